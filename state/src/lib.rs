@@ -1,1 +1,12 @@
-//!
+//! What a mirror knows and says about itself: its vocabulary, its index, its public
+//! `state.json` and the lock that gives it one owner. Nothing here talks to a service.
+
+mod hash;
+pub mod identity;
+pub mod ownership;
+mod path;
+pub mod report;
+pub mod row;
+
+pub use hash::{Hash, Hasher};
+pub use path::{InvalidPath, RELAY_DIR, RelPath, RemoteRoot};

@@ -1,0 +1,136 @@
+//! One path's three trees: what the service has, what was last agreed, and what the disk has.
+//!
+//! A row stores observations, never work. Work is derived from it, so a crash is an ordinary start.
+
+use compact_str::CompactString;
+use serde::{Deserialize, Serialize};
+
+use crate::{Hash, RelPath};
+
+/// The service's name for one write. Only ever a precondition: it has no order, and a reset
+/// service reuses it for other bytes.
+pub type Revision = CompactString;
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Row {
+    pub remote: Remote,
+    /// Reports about `remote` crossed each other, or it is inferred; a read must settle it.
+    pub unconfirmed: bool,
+    pub base: Option<Content>,
+    pub local: Local,
+    /// The local bytes may be old, or lost to the service. They are neither sent nor
+    /// overwritten without a copy.
+    pub unvouched: bool,
+    /// The path vanished on one side in a mass delete, which awaits `resolve`.
+    pub held: bool,
+    pub intent: Option<Box<Intent>>,
+}
+
+/// What two sides must share to be equal, and the one mode bit whose changes are followed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Content {
+    /// For a symlink, of its target.
+    pub hash: Hash,
+    pub kind: Kind,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Kind {
+    File,
+    Executable,
+    Symlink,
+}
+
+impl Kind {
+    pub fn of_file(mode: u32) -> Self {
+        if mode & 0o100 == 0 { Self::File } else { Self::Executable }
+    }
+}
+
+impl Content {
+    /// Equality of bytes, whatever the mode.
+    pub fn same_bytes(&self, other: &Self) -> bool {
+        self.hash == other.hash && (self.kind == Kind::Symlink) == (other.kind == Kind::Symlink)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub enum Remote {
+    /// The service has said nothing of this path, which does not mean that it lacks it.
+    #[default]
+    Unknown,
+    Absent,
+    File(Version),
+}
+
+/// A file as the service describes it.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Version {
+    pub revision: Revision,
+    /// Hosted services may leave it out of listings and events.
+    pub hash: Option<Hash>,
+    /// An estimate until the file is read: listings give the length of the encoded text.
+    pub size: u64,
+    pub symlink: bool,
+    /// Permission bits, where the service keeps them.
+    pub mode: Option<u16>,
+}
+
+impl Version {
+    pub fn content(&self) -> Option<Content> {
+        let kind = if self.symlink { Kind::Symlink } else { Kind::of_file(self.mode.unwrap_or(0).into()) };
+        Some(Content { hash: self.hash?, kind })
+    }
+}
+
+impl Remote {
+    pub fn version(&self) -> Option<&Version> {
+        match self {
+            Self::File(version) => Some(version),
+            Self::Unknown | Self::Absent => None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum Local {
+    #[default]
+    Absent,
+    /// `stamp` is missing when the file was read so soon after a write that another write could
+    /// leave it unchanged.
+    File { content: Content, stamp: Option<Stamp> },
+    /// Something is there that cannot be read or synced, which is not a deletion.
+    Opaque,
+}
+
+impl Local {
+    pub fn content(&self) -> Option<Content> {
+        match self {
+            Self::File { content, .. } => Some(*content),
+            Self::Absent | Self::Opaque => None,
+        }
+    }
+}
+
+/// While this stays the same, a file's bytes have too. Times are in nanoseconds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Stamp {
+    pub inode: u64,
+    pub size: u64,
+    pub mtime: i64,
+    pub ctime: i64,
+}
+
+/// A step that has begun, and that may or may not have taken effect.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Intent {
+    /// If the disk holds `local` (nothing, for a removal), the base is `base`.
+    Place { local: Option<Content>, base: Option<Content> },
+    /// A write of `content` (nothing, for a delete) over `revision` (nothing, for a create).
+    /// A repeat carries the same `key`, so that the service applies it once.
+    Send { content: Option<Content>, revision: Option<Revision>, key: String },
+    /// The file was renamed before it was fetched; its content belongs at `to`.
+    Move { to: RelPath },
+}

@@ -1,0 +1,138 @@
+//! How one mirror is to behave. Limits on a single request belong to the client, which mirrors share.
+
+use std::{os::unix::ffi::OsStrExt, path::PathBuf, time::Duration};
+
+use relayfile_state::{Hash, RemoteRoot, report::Writer};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Config {
+    pub workspace: String,
+    pub root: RemoteRoot,
+    /// Absolute, with symlinks unresolved.
+    pub local_dir: PathBuf,
+    /// Absolute, and outside `local_dir`.
+    pub state_dir: PathBuf,
+    /// Receives a progress record while work advances, for launchers that watch its mtime.
+    pub state_file: Option<PathBuf>,
+    pub writer: Writer,
+    pub face: Face,
+    pub sync_mode: SyncMode,
+    /// Whether to follow both sides between requests, as a daemon does.
+    pub live: bool,
+    pub websocket: bool,
+    /// How often to poll the feed and report, and the share by which that varies.
+    pub interval: Duration,
+    pub interval_jitter: f64,
+    /// The least gap between periodic full comparisons; nothing, for none.
+    pub audit_interval: Option<Duration>,
+    /// Files placed between two checkpoints of the bootstrap; nothing, for no limit.
+    pub files_per_cycle: Option<u64>,
+    pub max_cycles: Option<u64>,
+    /// The most calls in flight.
+    pub concurrency: usize,
+    /// How long a file that is still open must rest before it is sent.
+    pub file_settle_delay: Duration,
+    /// How long a file that was renamed into place rests.
+    pub atomic_save_settle_delay: Duration,
+    /// How long a new file rests, so that its neighbours share an upload and a temporary needs none.
+    pub change_batch_window: Duration,
+    /// Fetch below `/github/repos/<owner>/<repo>` only on demand.
+    pub lazy_repos: bool,
+    pub lazy_skip_untracked_push: bool,
+    pub low_memory: bool,
+    /// Extra rules in gitignore syntax.
+    pub ignore: Vec<String>,
+    /// Whether git's ignore files count too.
+    pub gitignore: bool,
+    /// The share of the tree, from 0 to 1, that may vanish in one burst without being held.
+    pub max_delete: f64,
+    pub max_upload_bytes: u64,
+    pub permissions: Permissions,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Face {
+    Plain,
+    /// Files may be asked for before they are fetched.
+    Fuse,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum SyncMode {
+    #[default]
+    Mirror,
+    PullOnly,
+    WriteOnly,
+}
+
+impl SyncMode {
+    pub fn pulls(self) -> bool {
+        self != Self::WriteOnly
+    }
+
+    pub fn pushes(self) -> bool {
+        self != Self::PullOnly
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Mirror => "mirror",
+            Self::PullOnly => "pull-only",
+            Self::WriteOnly => "write-only",
+        }
+    }
+}
+
+/// For the files and directories that the engine creates. Without a `umask` the process's own
+/// applies, but a setgid, group-writable mirror keeps its group-write bit.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Permissions {
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub umask: Option<u32>,
+}
+
+impl Config {
+    /// A plain, live, two-way mirror with the documented defaults.
+    pub fn new(workspace: String, root: RemoteRoot, local_dir: PathBuf, state_dir: PathBuf) -> Self {
+        Self {
+            workspace,
+            root,
+            local_dir,
+            state_dir,
+            state_file: None,
+            writer: Writer::default(),
+            face: Face::Plain,
+            sync_mode: SyncMode::Mirror,
+            live: true,
+            websocket: true,
+            interval: Duration::from_secs(30),
+            interval_jitter: 0.2,
+            audit_interval: Some(Duration::from_secs(24 * 3600)),
+            files_per_cycle: Some(2000),
+            max_cycles: None,
+            concurrency: 8,
+            file_settle_delay: Duration::from_millis(100),
+            atomic_save_settle_delay: Duration::from_millis(1),
+            change_batch_window: Duration::from_millis(5),
+            lazy_repos: false,
+            lazy_skip_untracked_push: true,
+            low_memory: false,
+            ignore: Vec::new(),
+            gitignore: false,
+            max_delete: 0.5,
+            max_upload_bytes: 64 << 20,
+            permissions: Permissions::default(),
+        }
+    }
+
+    /// Where this mirror's index and control socket live.
+    pub fn state_folder(&self) -> PathBuf {
+        let parts = [self.workspace.as_bytes(), self.root.as_str().as_bytes(), self.local_dir.as_os_str().as_bytes()];
+        self.state_dir.join(Hash::of_parts(&parts).short())
+    }
+}

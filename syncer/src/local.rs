@@ -1,0 +1,5 @@
+//! The directory: confined access, the watcher and the ignore rules.
+
+mod root;
+
+pub use root::Root;

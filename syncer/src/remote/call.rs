@@ -1,0 +1,151 @@
+//! What the engine may ask of the service, and what comes back, as plain values.
+//!
+//! Paths here are the service's own: absolute, exact and untrusted.
+
+use std::{fs::File, sync::Arc};
+
+use bytes::Bytes;
+use relayfile_state::{
+    Hash,
+    row::{Revision, Version},
+};
+
+use super::Failure;
+
+/// The most paths that one bulk read takes, and the most bytes that their names add up to.
+pub const BULK_READ_PATHS: usize = 32;
+pub const BULK_READ_PATH_BYTES: usize = 32 << 10;
+
+#[derive(Debug, Clone)]
+pub enum Call {
+    /// Answered by [`Reply::Features`].
+    Health,
+    /// One page of the feed, oldest first. Answered by [`Reply::Events`].
+    Events { after: Option<String> },
+    /// The event just before `before`, or the newest of all. Answered by [`Reply::Event`].
+    EventBefore { before: Option<String> },
+    /// Answered by [`Reply::Page`].
+    Tree { path: String, depth: u32, cursor: Option<String> },
+    /// Files are handed over in parts as they arrive; [`Reply::Exported`] follows the closing bracket.
+    Export { path: String },
+    /// Answered by [`Reply::Files`], with one item.
+    Read { path: String },
+    /// Answered by [`Reply::Files`], with one item a path, in order.
+    BulkRead { paths: Vec<String> },
+    /// Answered by [`Reply::Written`], with one item an upload, in order.
+    Write(Vec<Upload>),
+    /// Answered by [`Reply::Written`], with one item.
+    Delete { path: String, revision: Revision },
+}
+
+#[derive(Debug)]
+pub enum Reply {
+    Features(Features),
+    Events { events: Vec<Event>, more: bool },
+    Event(Option<Event>),
+    Page(Page),
+    Exported,
+    Files(Vec<Result<Fetched, Failure>>),
+    Written(Vec<Result<Stored, Failure>>),
+}
+
+/// What `/health` offers. Nothing newer than the oldest service is sent unless it is named here.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Features {
+    /// `symlink-v1`: symlinks and modes.
+    pub symlinks: bool,
+    /// `file-stream-v1`.
+    pub raw_upload: bool,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Page {
+    pub entries: Vec<Entry>,
+    pub next_cursor: Option<String>,
+    /// Files at any depth below the listed directory, where the service says.
+    pub total_files: Option<u64>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Entry {
+    pub path: String,
+    /// Nothing, for a directory.
+    pub version: Option<Version>,
+}
+
+/// A file's exact bytes (a symlink's target). `version.hash` and `version.size` are always those
+/// of `bytes`, and equal to the hash that the service claimed, if it claimed one.
+#[derive(Debug, Clone)]
+pub struct Fetched {
+    pub path: String,
+    pub version: Version,
+    pub bytes: Bytes,
+}
+
+#[derive(Debug, Clone)]
+pub struct Event {
+    pub id: String,
+    /// The service's text, compared only for equality: it tells an id from its reuse after a reset.
+    pub timestamp: String,
+    pub change: Change,
+}
+
+#[derive(Debug, Clone)]
+pub enum Change {
+    /// `bytes` is inline content that matched its hash; `version` then describes it as in [`Fetched`].
+    Written { path: String, version: Version, bytes: Option<Bytes> },
+    Deleted { path: String, revision: Revision },
+    /// Anything may have changed: compare in full.
+    Reconcile,
+    /// Changes no file, but still moves the cursor.
+    Other,
+}
+
+/// One conditional write.
+#[derive(Debug, Clone)]
+pub struct Upload {
+    pub path: String,
+    /// The revision to replace; nothing, to create.
+    pub revision: Option<Revision>,
+    pub body: Body,
+    pub hash: Hash,
+    /// `body` is then the target. Set only where the service offers it, like `mode` and `raw`.
+    pub symlink: bool,
+    pub mode: Option<u16>,
+    /// Whether the body may travel as plain bytes.
+    pub raw: bool,
+    pub identity: ContentIdentity,
+}
+
+#[derive(Debug, Clone)]
+pub enum Body {
+    Bytes(Bytes),
+    /// The first `len` bytes of a file too big to hold, read by offset. Unless they still have the
+    /// upload's hash, the write must not complete: it fails with `FailureKind::Changed`.
+    File { file: Arc<File>, len: u64 },
+}
+
+impl Body {
+    pub fn size(&self) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes.len() as u64,
+            Self::File { len, .. } => *len,
+        }
+    }
+}
+
+/// Lets the service recognise a repeat of a write, and apply it once.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ContentIdentity {
+    pub kind: &'static str,
+    pub key: String,
+    pub ttl_seconds: u32,
+}
+
+/// The service has the write, or the delete.
+#[derive(Debug, Clone, Default)]
+pub struct Stored {
+    /// Missing where the service did not say; it must then be read back.
+    pub revision: Option<Revision>,
+    pub op_id: Option<String>,
+}

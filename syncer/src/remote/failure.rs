@@ -1,0 +1,56 @@
+//! Why a call failed, sorted by what can be done about it.
+
+use std::time::Duration;
+
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub status: Option<u16>,
+    /// The service's error code.
+    pub code: Option<String>,
+    /// One line for people: the cause, the service's own sentence and the remedy. Never a token.
+    pub message: String,
+    pub retry_after: Option<Duration>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FailureKind {
+    /// 401, even after the credentials were reread or refreshed.
+    Unauthorized,
+    Forbidden,
+    /// The service itself said that there is no such file. A proxy's 404 is not this.
+    NotFound,
+    /// A precondition failed.
+    Conflict,
+    /// 413 for one file on its own, or a reply past our own limit.
+    TooLarge,
+    CursorExpired,
+    /// The route is not served.
+    Unsupported,
+    /// Any other refusal that a repeat would meet again.
+    Rejected,
+    /// 429.
+    Throttled,
+    /// 5xx.
+    Unavailable,
+    Unreachable,
+    /// Our own time limit passed with nothing arriving.
+    Deadline,
+    /// The reply was cut, empty, not JSON or wrongly hashed.
+    Malformed,
+    /// The local file changed while it was being sent, so nothing was stored.
+    Changed,
+}
+
+impl Failure {
+    pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
+        Self { kind, status: None, code: None, message: message.into(), retry_after: None }
+    }
+
+    /// Whether the same call may succeed later with nothing else changed.
+    pub fn is_transient(&self) -> bool {
+        use FailureKind::*;
+        matches!(self.kind, Throttled | Unavailable | Unreachable | Deadline | Malformed)
+    }
+}

@@ -1,0 +1,124 @@
+//! What can be asked of a running mirror, and its answers. All of it can cross a control socket.
+
+use std::time::Duration;
+
+use relayfile_state::{
+    RelPath,
+    report::{FileStatus, PathNote},
+};
+use serde::{Deserialize, Serialize};
+
+/// A state to reach. Each is judged from the moment it is asked for, so later changes on either
+/// side cannot keep it open for ever.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Goal {
+    /// The guard passes, and both sides have each other's changes. `full` lists the whole tree again.
+    Reconcile { full: bool },
+    /// After a scan, the service has every local file. Conflict copies fail it if `strict`, and are
+    /// warnings otherwise.
+    Flush { strict: bool },
+    /// Like a flush, but asks the service nothing unless there is something to send. For shutdown.
+    Drain,
+    /// These files and subtrees are fetched, ahead of all others.
+    Paths(Vec<RelPath>),
+}
+
+/// When to give up on a goal.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Patience {
+    pub total: Option<Duration>,
+    /// Without progress, on a finished mirror.
+    pub idle: Option<Duration>,
+    /// In place of those two, if the bootstrap is unfinished when the goal is asked for.
+    pub bootstrap_total: Option<Duration>,
+    pub bootstrap_idle: Option<Duration>,
+}
+
+impl Patience {
+    pub fn at_most(limit: Duration) -> Self {
+        Self { total: Some(limit), bootstrap_total: Some(limit), ..Self::default() }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Outcome {
+    pub verdict: Verdict,
+    /// One line: what happened, and for a failure its cause and remedy.
+    pub message: String,
+    /// The paths that stand in the way, capped.
+    pub paths: Vec<PathNote>,
+    /// Paths that were left out without failing the goal, capped.
+    pub warnings: Vec<PathNote>,
+}
+
+/// In rising order of gravity, so that `max` sums up several mirrors.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Verdict {
+    Done,
+    /// Asking again may finish it.
+    Unfinished,
+    /// Somebody must act first.
+    Failed,
+    /// 401 or 403.
+    Denied,
+}
+
+/// Why a path is, or is not, in sync.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Explanation {
+    pub path: RelPath,
+    pub remote_path: String,
+    pub in_sync: bool,
+    pub reason: String,
+    pub revision: Option<String>,
+    pub status: Option<FileStatus>,
+}
+
+/// Everything that awaits a person.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Unresolved {
+    pub conflicts: Vec<Conflict>,
+    /// Gone from the disk, and kept on the service.
+    pub held_local_deletes: Vec<RelPath>,
+    /// Gone from the service, and kept on the disk.
+    pub held_remote_deletes: Vec<RelPath>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Conflict {
+    pub path: RelPath,
+    /// The losing local bytes, relative to the mirror: `.relay/conflicts/...`.
+    pub copy: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Resolution {
+    /// The copy takes the path, to be sent.
+    KeepLocal(Conflict),
+    /// The path stays as it is, and the copy moves to `.relay/conflicts/resolved/`.
+    KeepRemote(Conflict),
+    /// Held deletes go ahead.
+    ConfirmDeletes,
+    /// Held deletes are undone, from the side that still has the files.
+    RestoreDeletes,
+}
+
+/// A file that the service has and the disk does not have yet.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Gap {
+    pub name: String,
+    /// As listed, which can be wrong.
+    pub size: u64,
+    pub symlink: bool,
+    /// The mode and owner that the file will get.
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+}

@@ -98,7 +98,12 @@ pub struct Permissions {
 
 impl Config {
     /// A plain, live, two-way mirror with the documented defaults.
-    pub fn new(workspace: String, root: RemoteRoot, local_dir: PathBuf, state_dir: PathBuf) -> Self {
+    pub fn new(
+        workspace: String,
+        root: RemoteRoot,
+        local_dir: PathBuf,
+        state_dir: PathBuf,
+    ) -> Self {
         Self {
             workspace,
             root,
@@ -132,7 +137,11 @@ impl Config {
 
     /// Where this mirror's index and control socket live.
     pub fn state_folder(&self) -> PathBuf {
-        let parts = [self.workspace.as_bytes(), self.root.as_str().as_bytes(), self.local_dir.as_os_str().as_bytes()];
+        let parts = [
+            self.workspace.as_bytes(),
+            self.root.as_str().as_bytes(),
+            self.local_dir.as_os_str().as_bytes(),
+        ];
         self.state_dir.join(Hash::of_parts(&parts).short())
     }
 }

@@ -1,7 +1,30 @@
 //! The service: HTTP, the WebSocket and credentials.
+//!
+//! A [`Client`] makes one try at a [`Call`] and says exactly what came of it. Retrying is the caller's job.
 
 mod call;
+mod client;
+mod content_type;
+mod credentials;
+mod events;
+mod export;
 mod failure;
+mod grants;
+mod limiter;
+mod listing;
+mod payload;
+mod read;
+mod refusal;
+mod scanner;
+mod socket;
+mod transport;
+mod unescape;
+mod write;
 
 pub use call::*;
+pub use client::{Client, ClientConfig, SetupError, Sink};
+pub use credentials::CredentialSource;
+pub use export::ExportParser;
 pub use failure::{Failure, FailureKind};
+pub use grants::Grants;
+pub use socket::Socket;

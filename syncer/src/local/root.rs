@@ -28,8 +28,14 @@ pub struct Root {
 impl Root {
     pub fn new(dir: BorrowedFd<'_>) -> io::Result<Self> {
         // A new open file, not a duplicate: it must not keep the directory's lock alive.
-        let dir = openat(dir, ".", OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty())?;
-        let has_openat2 = openat2(&dir, ".", OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC)).is_ok();
+        let dir = openat(
+            dir,
+            ".",
+            OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC,
+            Mode::empty(),
+        )?;
+        let has_openat2 =
+            openat2(&dir, ".", OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC)).is_ok();
         Ok(Self { device: fstat(&dir)?.st_dev, dir: Arc::new(dir), has_openat2 })
     }
 
@@ -41,7 +47,9 @@ impl Root {
         if !self.has_openat2 {
             return self.walk(path, flags, mode);
         }
-        let confined = ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_XDEV | ResolveFlag::RESOLVE_NO_SYMLINKS;
+        let confined = ResolveFlag::RESOLVE_BENEATH
+            | ResolveFlag::RESOLVE_NO_XDEV
+            | ResolveFlag::RESOLVE_NO_SYMLINKS;
         let mode = if flags.contains(OFlag::O_CREAT) { mode } else { Mode::empty() };
         openat2(self, path, OpenHow::new().flags(flags).mode(mode).resolve(confined))
     }
@@ -85,10 +93,21 @@ impl Root {
                 opened => opened,
             }?);
         }
-        self.step(dir.as_ref().map_or(self.as_fd(), AsFd::as_fd), last.unwrap_or(".".as_ref()), flags, mode)
+        self.step(
+            dir.as_ref().map_or(self.as_fd(), AsFd::as_fd),
+            last.unwrap_or(".".as_ref()),
+            flags,
+            mode,
+        )
     }
 
-    fn step(&self, at: BorrowedFd<'_>, name: &OsStr, flags: OFlag, mode: Mode) -> nix::Result<OwnedFd> {
+    fn step(
+        &self,
+        at: BorrowedFd<'_>,
+        name: &OsStr,
+        flags: OFlag,
+        mode: Mode,
+    ) -> nix::Result<OwnedFd> {
         let opened = openat(at, name, flags, mode)?;
         let stat = fstat(&opened)?;
         // Only directories are judged: on overlayfs, files report the device of their layer.
@@ -98,7 +117,8 @@ impl Root {
 }
 
 fn is_symlink(at: BorrowedFd<'_>, name: &OsStr) -> bool {
-    fstatat(at, name, AtFlags::AT_SYMLINK_NOFOLLOW).is_ok_and(|stat| stat.st_mode & libc::S_IFMT == libc::S_IFLNK)
+    fstatat(at, name, AtFlags::AT_SYMLINK_NOFOLLOW)
+        .is_ok_and(|stat| stat.st_mode & libc::S_IFMT == libc::S_IFLNK)
 }
 
 impl AsFd for Root {

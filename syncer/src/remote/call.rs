@@ -38,6 +38,8 @@ pub enum Call {
     Delete { path: String, revision: Revision },
 }
 
+/// A failure that concerns one path is that item's, even in a call about one path. Any other
+/// fails the call, unless some of its writes are already settled.
 #[derive(Debug)]
 pub enum Reply {
     Features(Features),
@@ -84,6 +86,7 @@ pub struct Fetched {
 
 #[derive(Debug, Clone)]
 pub struct Event {
+    /// Empty only for a socket message that could not be read, which must not move the cursor.
     pub id: String,
     /// The service's text, compared only for equality: it tells an id from its reuse after a reset.
     pub timestamp: String,
@@ -93,8 +96,15 @@ pub struct Event {
 #[derive(Debug, Clone)]
 pub enum Change {
     /// `bytes` is inline content that matched its hash; `version` then describes it as in [`Fetched`].
-    Written { path: String, version: Version, bytes: Option<Bytes> },
-    Deleted { path: String, revision: Revision },
+    Written {
+        path: String,
+        version: Version,
+        bytes: Option<Bytes>,
+    },
+    Deleted {
+        path: String,
+        revision: Revision,
+    },
     /// Anything may have changed: compare in full.
     Reconcile,
     /// Changes no file, but still moves the cursor.
@@ -122,7 +132,10 @@ pub enum Body {
     Bytes(Bytes),
     /// The first `len` bytes of a file too big to hold, read by offset. Unless they still have the
     /// upload's hash, the write must not complete: it fails with `FailureKind::Changed`.
-    File { file: Arc<File>, len: u64 },
+    File {
+        file: Arc<File>,
+        len: u64,
+    },
 }
 
 impl Body {

@@ -25,6 +25,7 @@ pub enum FailureKind {
     Conflict,
     /// 413 for one file on its own, or a reply past our own limit.
     TooLarge,
+    /// The feed's cursor, or a listing's, is no longer known.
     CursorExpired,
     /// The route is not served.
     Unsupported,
@@ -52,5 +53,11 @@ impl Failure {
     pub fn is_transient(&self) -> bool {
         use FailureKind::*;
         matches!(self.kind, Throttled | Unavailable | Unreachable | Deadline | Malformed)
+    }
+
+    /// Whether a call about another path may well succeed.
+    pub(super) fn concerns_the_path(&self) -> bool {
+        use FailureKind::*;
+        matches!(self.kind, Forbidden | NotFound | Conflict | TooLarge | Rejected | Changed)
     }
 }

@@ -1,0 +1,157 @@
+//! The client that all mirrors of a process share, and its settings.
+
+use std::{
+    path::PathBuf,
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
+
+use relayfile_state::RemoteRoot;
+
+use super::{
+    Call, CredentialSource, Failure, Fetched, Grants, Reply, Socket, events, export, listing, read,
+    transport::{Caller, Transport},
+    write,
+};
+
+#[derive(Debug, Clone)]
+pub struct ClientConfig {
+    pub base_url: String,
+    pub workspace: String,
+    pub credentials: CredentialSource,
+    /// Events of any other provider change nothing.
+    pub provider: Option<String>,
+    /// How long a call may go without a byte moving. The next three replace it for their calls.
+    pub timeout: Duration,
+    pub export_timeout: Duration,
+    pub cursor_timeout: Duration,
+    pub write_timeout: Duration,
+    /// The most requests in flight, however well the service copes.
+    pub concurrency: usize,
+    pub correlation_id: Option<String>,
+    pub log_http_status: bool,
+    pub user_agent: String,
+}
+
+impl ClientConfig {
+    pub fn new(base_url: String, workspace: String, credentials: CredentialSource) -> Self {
+        Self {
+            base_url,
+            workspace,
+            credentials,
+            provider: None,
+            timeout: Duration::from_secs(15),
+            export_timeout: Duration::from_secs(90),
+            cursor_timeout: Duration::from_secs(60),
+            write_timeout: Duration::from_secs(60),
+            concurrency: 8,
+            correlation_id: None,
+            log_http_status: false,
+            user_agent: concat!("relayfile-mount/", env!("CARGO_PKG_VERSION")).to_owned(),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SetupError {
+    #[error("the base URL is not usable: {0}; give one like https://relayfile.example.com")]
+    BaseUrl(String),
+    #[error("the workspace id is empty, `.` or `..`; check --workspace")]
+    Workspace,
+    #[error("the {0} contains characters that cannot be sent in an HTTP header")]
+    Header(&'static str),
+    #[error("cannot use the credentials file {path:?}: {cause}")]
+    Credentials { path: PathBuf, cause: String },
+    #[error(
+        "cannot set up HTTP: {0}; install ca-certificates, or point SSL_CERT_FILE at a PEM bundle"
+    )]
+    Http(String),
+}
+
+/// Receives what a call yields before it ends.
+pub trait Sink: Sync {
+    /// One part of an export. The download waits for it.
+    fn files(&self, files: Vec<Fetched>) -> impl Future<Output = ()> + Send;
+    /// Bytes moved, in either direction.
+    fn advanced(&self);
+}
+
+impl Sink for () {
+    async fn files(&self, _: Vec<Fetched>) {}
+    fn advanced(&self) {}
+}
+
+/// Clones share connections, the request limit, any pause that the service asked for, and credentials.
+#[derive(Clone)]
+pub struct Client {
+    transport: Arc<Transport>,
+    /// The size of body up to which writes are batched. It only falls.
+    batch_bytes: Arc<AtomicU64>,
+}
+
+impl Client {
+    /// Blocks: it reads the credentials file and, for HTTPS, the system's certificates.
+    pub fn new(config: ClientConfig) -> Result<Self, SetupError> {
+        Ok(Self {
+            transport: Arc::new(Transport::new(config)?),
+            batch_bytes: Arc::new(write::BATCH_BYTES.into()),
+        })
+    }
+
+    /// Tries `call` once, apart from renewing a refused token and splitting a refused batch.
+    /// An `urgent` call goes ahead of those that wait for their turn.
+    pub async fn perform(
+        &self,
+        call: Call,
+        urgent: bool,
+        sink: &impl Sink,
+    ) -> Result<Reply, Failure> {
+        let caller = Caller { transport: &self.transport, urgent, sink };
+        Ok(match call {
+            Call::Health => Reply::Features(listing::features(&caller).await?),
+            Call::Events { after } => {
+                let (events, more) = events::after(&caller, after).await?;
+                Reply::Events { events, more }
+            }
+            Call::EventBefore { before } => Reply::Event(events::before(&caller, before).await?),
+            Call::Tree { path, depth, cursor } => {
+                Reply::Page(listing::page(&caller, &path, depth, cursor.as_deref()).await?)
+            }
+            Call::Export { path } => {
+                export::stream(&caller, &path).await.map(|()| Reply::Exported)?
+            }
+            Call::Read { path } => {
+                Reply::Files(vec![for_one_path(read::one(&caller, &path).await)?])
+            }
+            Call::BulkRead { paths } => Reply::Files(read::many(&caller, &paths).await?),
+            Call::Write(uploads) => {
+                Reply::Written(write::all(&caller, uploads, &self.batch_bytes).await?)
+            }
+            Call::Delete { path, revision } => {
+                Reply::Written(vec![for_one_path(write::delete(&caller, &path, &revision).await)?])
+            }
+        })
+    }
+
+    /// Follows the events below `root`, from just after `cursor` or else from now.
+    pub async fn listen(&self, root: &RemoteRoot, cursor: Option<&str>) -> Result<Socket, Failure> {
+        Socket::open(&self.caller(true), root, cursor).await
+    }
+
+    /// What the current token allows.
+    pub fn grants(&self) -> Arc<Grants> {
+        self.transport.credentials.grants()
+    }
+
+    fn caller(&self, urgent: bool) -> Caller<'_, ()> {
+        Caller { transport: &self.transport, urgent, sink: &() }
+    }
+}
+
+/// Reports a failure that concerns only the path as that item's, the way the bulk routes do.
+fn for_one_path<T>(outcome: Result<T, Failure>) -> Result<Result<T, Failure>, Failure> {
+    match outcome {
+        Err(failure) if !failure.concerns_the_path() => Err(failure),
+        outcome => Ok(outcome),
+    }
+}

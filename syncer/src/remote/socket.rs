@@ -1,0 +1,148 @@
+//! The event WebSocket. Its handshake is an ordinary request, so it shares proxies, certificates,
+//! credentials and pauses with all the others.
+
+use std::{fmt::Display, time::Duration};
+
+use futures_util::{SinkExt, StreamExt};
+use relayfile_state::RemoteRoot;
+use reqwest::{
+    Method, StatusCode, Upgraded,
+    header::{
+        CONNECTION, HeaderValue, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION,
+        UPGRADE,
+    },
+};
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_tungstenite::{
+    WebSocketStream,
+    tungstenite::{
+        Message,
+        handshake::{client::generate_key, derive_accept_key},
+        protocol::{Role, WebSocketConfig},
+    },
+};
+
+use super::{
+    Change, Event, Failure, FailureKind, events, refusal,
+    transport::{Caller, Request},
+};
+
+const ROUTE: &str = "fs/ws";
+/// The service inlines up to 1 MiB, which escaping can grow sixfold.
+const MAX_MESSAGE_BYTES: usize = 8 << 20;
+/// The service never pings, and proxies drop a connection that is idle.
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+/// The peer is dead when this many intervals with a ping bring nothing at all.
+const MAX_UNANSWERED_PINGS: u32 = 2;
+
+pub struct Socket {
+    stream: WebSocketStream<Upgraded>,
+    provider: Option<String>,
+    next_ping: Instant,
+    unanswered_pings: u32,
+}
+
+impl Socket {
+    pub(super) async fn open(
+        caller: &Caller<'_, ()>,
+        root: &RemoteRoot,
+        cursor: Option<&str>,
+    ) -> Result<Self, Failure> {
+        let (filter, key) = (filter(root), generate_key());
+        let mut request = Request::new(Method::GET, ROUTE)
+            .query("path", filter.as_deref())
+            .query("cursor", cursor)
+            .query("from", cursor.is_none().then_some("now"));
+        request.token_in_query = true;
+        let headers = [
+            (CONNECTION, "Upgrade"),
+            (UPGRADE, "websocket"),
+            (SEC_WEBSOCKET_VERSION, "13"),
+            (SEC_WEBSOCKET_KEY, &key),
+        ];
+        request.headers.extend(
+            headers.map(|(name, text)| (name, HeaderValue::from_str(text).expect("it is ASCII"))),
+        );
+        let response = caller.send(&request).await?.response;
+        let accepted = response.headers().get(SEC_WEBSOCKET_ACCEPT);
+        if response.status() != StatusCode::SWITCHING_PROTOCOLS
+            || accepted.is_none_or(|accepted| *accepted != derive_accept_key(key.as_bytes()))
+        {
+            return Err(refusal::malformed(ROUTE, "is not a WebSocket handshake"));
+        }
+        let connection =
+            response.upgrade().await.map_err(|error| closed(refusal::root_cause(error)))?;
+        let limit = Some(MAX_MESSAGE_BYTES);
+        let config = WebSocketConfig::default().max_message_size(limit).max_frame_size(limit);
+        Ok(Self {
+            stream: WebSocketStream::from_raw_socket(connection, Role::Client, Some(config)).await,
+            provider: caller.transport.config.provider.clone(),
+            next_ping: Instant::now() + PING_INTERVAL,
+            unanswered_pings: 0,
+        })
+    }
+
+    /// The next event; an error means that the socket is closed. Dropping the future loses no event.
+    pub async fn next(&mut self) -> Result<Event, Failure> {
+        loop {
+            let Ok(received) = timeout_at(self.next_ping, self.stream.next()).await else {
+                self.ping().await?;
+                continue;
+            };
+            self.unanswered_pings = 0;
+            let json =
+                match received.ok_or_else(|| closed("the service hung up"))?.map_err(closed)? {
+                    Message::Close(Some(frame)) => {
+                        return Err(closed(format!("the service sent code {}", frame.code)));
+                    }
+                    Message::Close(None) => return Err(closed("the service ended it")),
+                    Message::Ping(_) | Message::Pong(_) | Message::Frame(_) => continue,
+                    message => message.into_data(),
+                };
+            let event = events::parse(&json, self.provider.as_deref());
+            // Greetings and pongs have no place in the feed.
+            if !(event.id.is_empty() && matches!(event.change, Change::Other)) {
+                return Ok(event);
+            }
+        }
+    }
+
+    async fn ping(&mut self) -> Result<(), Failure> {
+        let dead = || Failure {
+            kind: FailureKind::Deadline,
+            ..closed("the service stopped answering pings")
+        };
+        if self.unanswered_pings == MAX_UNANSWERED_PINGS {
+            return Err(dead());
+        }
+        self.unanswered_pings += 1;
+        self.next_ping = Instant::now() + PING_INTERVAL;
+        let sent =
+            timeout(PING_INTERVAL, self.stream.send(Message::Ping(Default::default()))).await;
+        sent.map_err(|_| dead())?.map_err(closed)
+    }
+}
+
+fn closed(cause: impl Display) -> Failure {
+    Failure::new(FailureKind::Unreachable, format!("the event socket closed: {cause}"))
+}
+
+/// A pattern for at least everything below `root`. Patterns have no escapes, so a name that would
+/// not match itself becomes a wildcard.
+fn filter(root: &RemoteRoot) -> Option<String> {
+    let names = root.as_str().split('/').map(|name| if name == "**" { "*" } else { name });
+    (root.as_str() != "/").then(|| names.chain(["**"]).collect::<Vec<_>>().join("/"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_filter_covers_the_root_whatever_its_name() {
+        let filter = |root| filter(&RemoteRoot::new(root).unwrap());
+        assert_eq!(filter("/"), None);
+        assert_eq!(filter("/docs/a*b").as_deref(), Some("/docs/a*b/**"));
+        assert_eq!(filter("/docs/**/x").as_deref(), Some("/docs/*/x/**"));
+    }
+}

@@ -1,3 +1,14 @@
 //! The real binary against the fixture service. One module for each area of promises; `scene` sets the stage.
 
+mod bad_paths;
+mod bad_replies;
+mod conflicts;
+mod credentials;
+mod down;
+mod features;
+mod guards;
+mod ready;
+mod recovery;
 pub mod scene;
+mod teardown;
+mod up;

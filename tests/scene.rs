@@ -13,7 +13,7 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use relayfile_fixtures::{Config, Profile, Service};
+use relayfile_fixtures::{Config, Profile, Request, Service};
 use tempfile::TempDir;
 
 pub use self::mirror::Mirror;
@@ -173,4 +173,14 @@ pub fn files_below(directory: &Path) -> Vec<String> {
     }
     names.sort();
     names
+}
+
+/// Picks the requests for content, by any transport.
+pub fn fetches(request: &Request) -> bool {
+    request.route.fetches()
+}
+
+/// Picks the requests that change files, by any route.
+pub fn writes(request: &Request) -> bool {
+    request.route.writes()
 }

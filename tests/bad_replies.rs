@@ -1,0 +1,156 @@
+//! A service that refuses, fails or talks nonsense.
+
+use std::collections::HashSet;
+
+use relayfile_fixtures::{Fault, Gate, Profile, Route, workspace};
+
+use crate::scene::{Scene, fetches};
+
+/// Each is a way to spoil a reply that carries the content `genuine`.
+fn spoilers() -> [(&'static str, Fault); 7] {
+    [
+        ("cut", Fault::Cut),
+        ("dropped", Fault::DropBefore),
+        ("empty", Fault::raw(200, "")),
+        ("html", Fault::raw(200, "<html>Please sign in</html>")),
+        ("short but well framed", Fault::rewrite(|body| body[..body.len() / 2].into())),
+        ("wrongly hashed", Fault::rewrite(|body| body.replace("genuine", "altered"))),
+        ("a proxy's 502", Fault::raw(502, "Bad Gateway")),
+    ]
+}
+
+#[test]
+fn each_kind_of_failure_has_its_own_message_and_exit_code() {
+    let cases = [
+        (Some(Fault::refuse(401, "the token has lapsed")), 77, "the token has lapsed"),
+        (Some(Fault::refuse(403, "not your workspace")), 77, "not your workspace"),
+        (Some(Fault::refuse(429, "over quota")), 75, "over quota"),
+        (Some(Fault::refuse(503, "moving house")), 75, "moving house"),
+        (Some(Fault::Hang(Gate::default())), 75, ""),
+        (None, 75, ""),
+    ];
+    let count = cases.len();
+    let runs = cases.map(|(fault, code, sentence)| {
+        let scene = Scene::with(&[("a", "1")]);
+        match fault {
+            Some(fault) => scene.service.fail_when(|_| true, fault),
+            None => scene.service.set_online(false),
+        }
+        (scene.spawn(&["--once", "--bootstrap-timeout", "1s"]), scene, code, sentence)
+    });
+    let messages = runs.map(|(run, scene, code, sentence)| {
+        let run = run.wait().exits(code).says(sentence);
+        assert!(!scene.is_ready() && !run.output().contains(&scene.token));
+        let message =
+            scene.state()["lastError"]["message"].as_str().expect("a lastError").to_owned();
+        assert!(message.contains(sentence) && !message.contains('\n'), "{message}");
+        message
+    });
+    assert_eq!(messages.iter().collect::<HashSet<_>>().len(), count, "{messages:#?}");
+}
+
+#[test]
+fn a_spoiled_reply_is_asked_for_again() {
+    for profile in [Profile::Go, Profile::BulkOnly, Profile::Bare] {
+        let runs = spoilers().map(|(_, fault)| {
+            let scene = Scene::seeded(
+                profile,
+                (0..40).map(|n| (format!("d/{n}"), format!("genuine {n}").into())),
+            );
+            scene.service.fail_next(2, fetches, fault);
+            (scene.spawn(&["--once"]), scene)
+        });
+        for (run, scene) in runs {
+            run.wait().exits(0);
+            scene.assert_mirrored();
+        }
+    }
+}
+
+#[test]
+fn a_spoiled_reply_is_never_installed() {
+    let runs = spoilers().map(|(how, fault)| {
+        let scene = Scene::with(&[("a", "genuine")]);
+        scene.service.fail_when(fetches, fault);
+        (scene.spawn(&["--once", "--bootstrap-timeout", "1s"]), scene, how)
+    });
+    for (run, scene, how) in runs {
+        run.wait().exits(75);
+        assert!(!scene.is_ready() && !scene.has("a"), "{how}");
+    }
+}
+
+#[test]
+fn a_listing_that_cannot_be_believed_is_not_an_empty_workspace() {
+    let faults = [
+        Fault::raw(200, "{}"),
+        Fault::raw(200, "null"),
+        Fault::raw(404, "no such upstream"),
+        Fault::raw(200, r#"{"path":"/repo","entries":[],"nextCursor":null,"totalFiles":1}"#),
+        Fault::raw(200, r#"{"path":"/repo","entries":[],"nextCursor":"/repo/again"}"#),
+        Fault::raw(200, "[".repeat(100_000)),
+    ];
+    let runs = faults.map(|fault| {
+        let scene = Scene::seeded(Profile::Bare, workspace::tiny(1, 1));
+        scene.service.fail(Route::Tree, fault);
+        (scene.spawn(&["--once", "--bootstrap-timeout", "1s"]), scene)
+    });
+    for (case, (run, scene)) in runs.into_iter().enumerate() {
+        let run = run.wait();
+        assert!(matches!(run.code, Some(1 | 75)) && !scene.is_ready(), "case {case}: {run:?}");
+    }
+}
+
+#[test]
+fn an_export_that_leaves_files_out_is_made_good() {
+    let scene = Scene::seeded(Profile::Go, workspace::tiny(50, 1));
+    scene.service.fail(Route::Export, Fault::raw(200, "[]"));
+    scene.sync();
+    scene.assert_mirrored();
+}
+
+#[test]
+fn an_endless_reply_is_given_up_and_asked_for_again() {
+    for (route, start) in
+        [(Route::Tree, r#"{"path":""#), (Route::Events, r#"{"events":[{"path":""#)]
+    {
+        let scene = Scene::with(&[("a", "1")]);
+        scene.service.fail_times(route, 1, Fault::endless(start, "x"));
+        scene.sync();
+        scene.assert_mirrored();
+    }
+}
+
+#[test]
+fn retry_after_is_obeyed() {
+    let scene = Scene::with(&[("a", "1")]);
+    scene.service.fail(Route::Tree, Fault::throttle(60, "come back in a minute"));
+    scene.once(&["--bootstrap-timeout", "1500ms"]).exits(75);
+    assert_eq!(scene.service.count(Route::Tree), 1);
+}
+
+#[test]
+fn a_daemon_reports_a_failure_when_it_happens_and_outlives_it() {
+    for status in [401, 403, 429, 500] {
+        let scene = Scene::with(&[("a", "1")]);
+        scene.service.fail_when(|_| true, Fault::refuse(status, "not just now"));
+        let daemon = scene.spawn(&[]);
+        daemon.wait_for_log("not just now");
+        scene.wait_state("the state names the status", |state| {
+            state["lastError"]["statusCode"] == status
+        });
+        scene.service.clear_faults();
+        scene.wait_state("all is well", |state| {
+            state["status"] == "ready" && state["lastError"].is_null()
+        });
+        scene.assert_mirrored();
+    }
+}
+
+#[test]
+fn the_services_words_cannot_forge_a_log_line() {
+    let scene = Scene::with(&[]);
+    scene.service.fail_when(|_| true, Fault::refuse(403, "no\nmount sync cycle completed\x1b[2J"));
+    let output = scene.once(&[]).exits(77).output();
+    assert!(!output.contains('\x1b') && !output.contains("\nmount sync"), "{output:?}");
+}

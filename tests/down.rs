@@ -1,0 +1,213 @@
+//! Changes on the service reach the disk.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use relayfile_fixtures::{Config, Fault, Profile, Route, workspace};
+
+use crate::scene::{Process, ROOT, Scene, require_root, wait_until};
+
+/// So long that only the WebSocket can explain a prompt change.
+const NO_POLLING: [&str; 2] = ["--interval", "1h"];
+const POLLING: [&str; 3] = ["--websocket=false", "--interval", "1s"];
+
+fn listening(scene: &Scene) -> Process {
+    let daemon = scene.daemon(&NO_POLLING);
+    wait_until("a socket is open", || scene.service.open_sockets() == 1);
+    daemon
+}
+
+#[test]
+fn creates_edits_and_deletes_arrive_inline_and_are_not_sent_back() {
+    let scene = Scene::with(&[("edited", "1"), ("d/e/deleted", "1")]);
+    let _daemon = listening(&scene);
+    scene.wait_state("it listens", |state| state["eventListener"]["status"] == "listening");
+    scene.service.clear_journal();
+    scene.put("edited", "2");
+    scene.put("new/empty", "");
+    scene.put("new/binary", [0, 0xff]);
+    scene.wait_mirrored();
+    assert_eq!(scene.service.sent_paths(), [""; 0]);
+    scene.delete_remote("d/e/deleted");
+    wait_until("the emptied directories go too", || !scene.has("d"));
+    scene.run(&["flush"]).exits(0);
+    assert_eq!(scene.service.writes(), []);
+}
+
+#[test]
+fn a_file_and_a_directory_can_trade_places() {
+    let scene = Scene::with(&[("was-file", "1"), ("was-directory/a", "1")]);
+    let _daemon = listening(&scene);
+    scene.put("was-file/a", "2");
+    scene.put("was-directory", "2");
+    scene.delete_remote("was-file");
+    scene.delete_remote("was-directory/a");
+    scene.wait_mirrored();
+}
+
+#[test]
+fn a_reader_never_sees_half_a_file() {
+    let version = |n: u8| vec![b'a' + n; 200_000];
+    let scene = Scene::seeded(Profile::Go, [("a".into(), version(0))]);
+    let _daemon = listening(&scene);
+    for n in 1..6 {
+        scene.put("a", version(n));
+        wait_until("the next version is there", || {
+            let reads: Vec<_> = (0..20).map(|_| fs::read(scene.path("a")).unwrap()).collect();
+            assert!(reads.iter().all(|read| *read == version(n - 1) || *read == version(n)));
+            reads.contains(&version(n))
+        });
+    }
+}
+
+#[test]
+fn a_broken_socket_resumes_from_the_cursor() {
+    let scene = Scene::with(&[("deleted", "1")]);
+    let _daemon = listening(&scene);
+    scene.service.set_online(false);
+    wait_until("the socket is gone", || scene.service.open_sockets() == 0);
+    // More than a socket without a cursor is told of.
+    scene.delete_remote("deleted");
+    scene.service.seed(ROOT, workspace::tiny(150, 1));
+    scene.service.set_online(true);
+    scene.wait_mirrored();
+}
+
+#[test]
+#[ignore = "waits for the ping interval, which is not a setting"]
+fn a_socket_that_has_gone_silent_is_replaced() {
+    let scene = Scene::with(&[]);
+    let _daemon = listening(&scene);
+    scene.service.silence_sockets();
+    scene.put("a", "1");
+    scene.wait_local("a", "1");
+}
+
+#[test]
+fn polling_serves_when_sockets_are_off_or_refused() {
+    let (off, refused) = (Scene::with(&[]), Scene::with(&[]));
+    refused.service.fail(Route::Socket, Fault::raw(404, "this proxy does not upgrade"));
+    let _daemons = (off.daemon(&POLLING), refused.daemon(&POLLING[1..]));
+    [&off, &refused].iter().for_each(|scene| scene.put("a", "1"));
+    [&off, &refused].iter().for_each(|scene| scene.wait_local("a", "1"));
+    assert_eq!(off.service.count(Route::Socket), 0);
+}
+
+#[test]
+fn a_path_scoped_token_follows_its_root() {
+    let mut scene = Scene::with(&[("deleted", "1")]);
+    scene.mirror.token = scene.service.scoped_token(&[&format!("relayfile:fs:manage:{ROOT}/**")]);
+    let daemon = listening(&scene);
+    scene.put("live", "1");
+    scene.wait_local("live", "1");
+    daemon.stop().exits(0);
+    scene.delete_remote("deleted");
+    scene.sync();
+    scene.assert_mirrored();
+}
+
+#[test]
+fn an_announced_file_that_is_not_readable_yet_is_asked_for_again() {
+    let scene = Scene::on(Config { max_inline: 0, ..Profile::Bare.into() });
+    let _daemon = listening(&scene);
+    scene.service.fail_times(Route::Read, 2, Fault::refuse(404, "not found"));
+    scene.put("early", "1");
+    scene.wait_local("early", "1");
+}
+
+#[test]
+fn an_old_delete_does_not_remove_a_file_that_exists_again() {
+    let scene = Scene::with(&[("a", "1")]);
+    scene.sync();
+    scene.delete_remote("a");
+    scene.put("a", "1");
+    scene.sync();
+    assert_eq!(scene.read("a").unwrap(), "1");
+}
+
+#[test]
+fn an_expired_cursor_leads_to_a_full_comparison() {
+    let scene = Scene::seeded(Profile::Hosted, workspace::tiny(5, 1));
+    scene.sync();
+    scene.delete_remote(&scene.files()[0]);
+    scene.put("new", "1");
+    scene.service.expire_cursors();
+    scene.sync();
+    scene.assert_mirrored();
+    assert_eq!(scene.service.writes(), []);
+}
+
+#[test]
+fn a_reset_service_that_reuses_revisions_is_noticed() {
+    // With as many events as before, or more, the old cursor names an event again.
+    for later_events in [0, 1, 5] {
+        let scene = Scene::with(&[("a", "before"), ("b", "same")]);
+        scene.sync();
+        scene.service.forget_everything();
+        scene.put("a", "after");
+        scene.service.put_silently(&scene.remote_path("b"), "same");
+        (0..later_events).for_each(|n| scene.put(&format!("c{n}"), "1"));
+        scene.sync();
+        assert_eq!(scene.differences(), [""; 0], "with {later_events} later events");
+        assert_eq!(scene.service.writes(), []);
+    }
+}
+
+#[test]
+fn a_daemon_notices_a_reset_service() {
+    let scene = Scene::with(&[("a", "1"), ("a", "2"), ("a", "3")]);
+    let _daemon = listening(&scene);
+    scene.service.set_online(false);
+    scene.service.forget_everything();
+    scene.put("a", "after");
+    scene.service.set_online(true);
+    scene.wait_local("a", "after");
+    scene.put("b", "live again");
+    scene.wait_local("b", "live again");
+}
+
+#[test]
+fn a_full_reconcile_finds_what_no_event_announced() {
+    let scene = Scene::with(&[("edited", "1"), ("deleted", "1"), ("kept", "1")]);
+    scene.sync();
+    scene.service.put_silently(&scene.remote_path("edited"), "2");
+    scene.service.delete_silently(&scene.remote_path("deleted"));
+    scene.once(&["--full-reconcile"]).exits(0);
+    scene.assert_mirrored();
+}
+
+#[test]
+fn the_periodic_audit_finds_it_too() {
+    let scene = Scene::with(&[("a", "1")]);
+    let _daemon = scene.daemon(&["--interval", "1s", "--full-pull-min-interval", "1s"]);
+    scene.service.put_silently(&scene.remote_path("a"), "2");
+    scene.wait_local("a", "2");
+}
+
+#[test]
+fn an_update_keeps_the_mode_and_owner() {
+    if !require_root() {
+        return;
+    }
+    let scene = Scene::with(&[("script", "1")]);
+    let _daemon = listening(&scene);
+    scene.shell("chown 1000:1001 script; chmod 750 script");
+    scene.put("script", "2");
+    scene.wait_local("script", "2");
+    let metadata = scene.path("script").metadata().unwrap();
+    assert_eq!((metadata.mode() & 0o7777, metadata.uid(), metadata.gid()), (0o750, 1000, 1001));
+}
+
+#[test]
+fn a_setgid_root_hands_its_group_and_write_bit_down() {
+    if !require_root() {
+        return;
+    }
+    let scene = Scene::with(&[("d/a", "1")]);
+    scene.shell("chgrp 1001 .; chmod 2775 .");
+    scene.sync();
+    for name in ["d", "d/a"] {
+        let metadata = scene.path(name).metadata().unwrap();
+        assert_eq!((metadata.gid(), metadata.mode() & 0o020), (1001, 0o020), "{name}");
+    }
+}

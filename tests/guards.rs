@@ -1,0 +1,203 @@
+//! Accidents on one side do not destroy the other.
+
+use std::fs;
+
+use relayfile_fixtures::{Fault, Profile, Route};
+
+use crate::scene::{Scene, wait_until};
+
+const FILES: usize = 60;
+
+/// A synced mirror with 50 files in `most/` and 10 in `rest/`.
+fn synced() -> Scene {
+    let name = |n| format!("{}/{n}", if n < 50 { "most" } else { "rest" });
+    let scene =
+        Scene::seeded(Profile::Go, (0..FILES).map(|n| (name(n), format!("file {n}\n").into())));
+    scene.sync();
+    scene
+}
+
+fn delete_most_remotely(scene: &Scene) {
+    (0..50).for_each(|n| scene.delete_remote(&format!("most/{n}")));
+}
+
+#[test]
+fn a_local_mass_delete_is_held_until_it_is_confirmed_or_restored() {
+    for (answer, left) in [("--confirm-deletes", 10), ("--restore-deletes", FILES)] {
+        let scene = synced();
+        let _daemon = scene.daemon(&[]);
+        scene.shell("rm -r most");
+        scene.wait_state("the deletes are held", |state| state["heldDeletes"]["local"] == 50);
+        scene.write("other", "work goes on");
+        scene.wait_remote("other", "work goes on");
+        assert_ne!(scene.run(&["flush", "--timeout", "2s"]).says("resolve").code, Some(0));
+        assert_eq!(scene.remote_files().len(), FILES + 1);
+
+        scene.run(&["resolve", answer]).exits(0);
+        scene.wait_mirrored();
+        assert_eq!(scene.files().len(), left + 1);
+    }
+}
+
+#[test]
+fn a_remote_mass_delete_is_held_until_it_is_confirmed_or_restored() {
+    for (answer, left) in [("--confirm-deletes", 10), ("--restore-deletes", FILES)] {
+        let scene = synced();
+        let _daemon = scene.daemon(&[]);
+        delete_most_remotely(&scene);
+        scene.wait_state("the deletes are held", |state| state["heldDeletes"]["remote"] == 50);
+        assert_eq!(scene.files().len(), FILES);
+
+        scene.run(&["resolve", answer]).exits(0);
+        scene.wait_mirrored();
+        assert_eq!(scene.files().len(), left);
+    }
+}
+
+#[test]
+fn held_deletes_stay_held_across_restarts() {
+    let scene = synced();
+    scene.shell("rm -r most");
+    for _ in 0..2 {
+        scene.once(&["--timeout", "1s"]);
+        assert_eq!(
+            (scene.state()["heldDeletes"]["local"].as_u64(), scene.service.writes()),
+            (Some(50), vec![])
+        );
+    }
+}
+
+#[test]
+fn a_slow_mass_delete_is_counted_as_one_burst() {
+    let scene = synced();
+    let _daemon = scene.daemon(&[]);
+    scene.shell("for file in most/*; do rm $file; sleep 0.03; done");
+    scene.wait_state("deletes are held", |state| state["heldDeletes"]["local"].as_u64() > Some(0));
+    assert!(scene.remote_files().len() >= FILES / 2);
+}
+
+#[test]
+fn a_move_is_not_a_mass_delete_on_either_side() {
+    let scene = synced();
+    let peer = scene.peer("peer");
+    let _daemons = (scene.daemon(&[]), peer.daemon(&[]));
+    scene.shell("mv most moved");
+    scene.wait_mirrored();
+    peer.wait_mirrored();
+    assert!(peer.has("moved/0") && !peer.has("most/0"));
+}
+
+#[test]
+fn deletes_below_either_threshold_go_through() {
+    let few = Scene::with(&[("a", "1"), ("b", "2")]);
+    few.sync();
+    few.shell("rm a b");
+    few.sync();
+    assert_eq!(few.remote_files(), [""; 0]);
+
+    let minority = synced();
+    (0..25).for_each(|n| fs::remove_file(minority.path(&format!("most/{n}"))).unwrap());
+    minority.sync();
+    assert_eq!(minority.remote_files().len(), 35);
+}
+
+#[test]
+fn the_share_that_may_vanish_can_be_raised() {
+    let scene = synced();
+    scene.shell("rm -r most");
+    scene.once(&["--max-delete", "100%"]).exits(0);
+    assert_eq!(scene.remote_files().len(), 10);
+}
+
+#[test]
+fn a_mirror_wiped_while_stopped_is_filled_again() {
+    // Too few files for the guard against mass deletes to be what saves them.
+    let scene = Scene::with(&[("a", "1"), ("d/b", "2")]);
+    scene.sync();
+    fs::remove_dir_all(&scene.dir).unwrap();
+    scene.sync();
+    assert_eq!((scene.files(), scene.service.writes()), (vec!["a".into(), "d/b".into()], vec![]));
+}
+
+#[test]
+fn a_mirror_wiped_under_a_daemon_is_filled_again() {
+    for wipe in ["rm -rf .relay ./*", "rm -rf ./* .relay", r#"mv "$PWD" "$PWD.old""#] {
+        let scene = Scene::with(&[("a", "1"), ("d/b", "2")]);
+        let _daemon = scene.daemon(&["--interval", "1s"]);
+        // The daemon may be writing its state again before `rm` has finished.
+        scene.shell(&format!("{wipe} || true"));
+        wait_until("it is whole and ready again", || scene.files().len() == 2 && scene.is_ready());
+        assert_eq!(scene.service.writes(), [], "{wipe}");
+    }
+}
+
+#[test]
+fn a_rolled_back_mirror_pushes_neither_its_old_bytes_nor_its_gaps() {
+    let scene = Scene::with(&[("edited", "old"), ("deleted", "old")]);
+    scene.sync();
+    scene.shell("cp -a . ../snapshot");
+    scene.shell("printf new > edited; printf new > created; rm deleted");
+    scene.sync();
+    fs::remove_dir_all(&scene.dir).unwrap();
+    fs::rename(scene.outside("snapshot"), &scene.dir).unwrap();
+    scene.service.clear_journal();
+
+    scene.sync();
+    assert_eq!(scene.service.writes(), []);
+    assert_eq!([scene.read("edited").unwrap(), scene.read("created").unwrap()], ["new"; 2]);
+}
+
+#[test]
+fn a_rolled_back_index_undoes_nothing() {
+    let scene = Scene::with(&[("a", "1")]);
+    scene.sync();
+    scene.shell("cp -a ../mirror-state ../snapshot");
+    for text in ["2", "3", "4"] {
+        scene.put("a", text);
+        scene.sync();
+    }
+    scene.shell("rm -r ../mirror-state; mv ../snapshot ../mirror-state");
+    scene.put("a", "5");
+    scene.sync();
+    assert_eq!((scene.read("a").unwrap(), scene.service.writes()), ("5".into(), vec![]));
+}
+
+#[test]
+fn a_directory_of_another_root_or_workspace_is_refused_untouched() {
+    let scene = Scene::with(&[("a", "1")]);
+    scene.sync();
+    let (mut other_root, mut other_workspace) = (scene.mirror.clone(), scene.mirror.clone());
+    other_root.root = "/elsewhere".into();
+    other_workspace.workspace = "another".into();
+    for stranger in [other_root, other_workspace] {
+        stranger.once(&[]).exits(1).says("/repo");
+    }
+    assert_eq!((scene.files(), scene.service.writes()), (vec!["a".into()], vec![]));
+    assert_eq!(scene.state()["remoteRoot"], "/repo");
+}
+
+#[test]
+fn a_service_that_lost_everything_does_not_empty_the_mirror() {
+    let scene = synced();
+    scene.service.forget_everything();
+    scene.once(&["--timeout", "1s"]);
+    assert_eq!(
+        (scene.files().len(), scene.state()["heldDeletes"]["remote"].as_u64()),
+        (FILES, Some(60))
+    );
+}
+
+#[test]
+fn a_file_missing_from_a_listing_is_kept_unless_a_404_confirms_it() {
+    let scene = Scene::with(&[("hidden/a", "1"), ("shown", "1")]);
+    scene.sync();
+    scene.service.restrict(&scene.remote_path("hidden"), &["allow:agent:somebody-else"]);
+    scene.once(&["--full-reconcile", "--timeout", "1s"]);
+    assert!(scene.has("hidden/a"));
+
+    scene
+        .service
+        .fail(Route::Tree, Fault::raw(200, r#"{"path":"/repo","entries":[],"nextCursor":null}"#));
+    scene.once(&["--full-reconcile", "--timeout", "1s"]);
+    assert!(scene.has("shown"));
+}

@@ -1,0 +1,167 @@
+"""What the benchmark can measure. Each case starts the services that it needs and returns a table."""
+
+import random
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from benchmark import measure
+from benchmark.measure import Figures
+from benchmark.table import Table, medians
+from support import binaries
+from support.mirror import sha256_of, temporary_mirror
+from support.service import Service, fixture
+
+OURS = "relayfile-mount"
+UPSTREAM = f"upstream {binaries.UPSTREAM_VERSION}"
+FLOOR = "floor: curl, tar, sync"
+
+REFERENCE_FILES = 5685
+REFERENCE_BYTES = 13_400
+SMALL_WORKSPACE = 100
+BIG_FILE_BYTES = 60_000_000
+SAVES = 50
+# Two of the daemon's default intervals, so that its periodic work is included.
+IDLE_SECONDS = 60
+CROWD = 30
+
+
+@dataclass(frozen=True)
+class Bench:
+    built: binaries.Binaries
+    with_upstream: bool
+    round_trip_ms: int
+    runs: int
+    scale: float
+
+    def scaled(self, size: int) -> int:
+        return max(2, round(size * self.scale))
+
+    def serve(self, profile: str, files: int, *options: str | int) -> AbstractContextManager[Service]:
+        return fixture(
+            self.built.fixture, "--rtt", self.round_trip_ms, "--profile", profile, "--files", files, *options
+        )
+
+    def contenders(self) -> dict[str, Path]:
+        return {OURS: self.built.mount} | ({UPSTREAM: binaries.upstream()} if self.with_upstream else {})
+
+    def title(self, subject: str) -> str:
+        return f"{subject}, {self.round_trip_ms} ms round trip"
+
+
+def ready(
+    bench: Bench, profile: str, files: int, mean_bytes: int = REFERENCE_BYTES, flat: bool = False, race: bool = False
+) -> Table:
+    """The floor and our binary take turns. In a race upstream runs too, only once because it takes minutes."""
+    files = bench.scaled(files)
+    with bench.serve(profile, files, "--mean-bytes", mean_bytes, *(["--flat"] if flat else [])) as service:
+        manifest = service.manifest()
+        turns = [
+            (measure.floor(service), measure.bootstrap(bench.built.mount, service, manifest)) for _ in range(bench.runs)
+        ]
+        rows = {OURS: medians([ours for _, ours in turns])}
+        if race and bench.with_upstream:
+            rows[UPSTREAM] = measure.bootstrap(binaries.upstream(), service, manifest)
+    if floors := [floor for floor, _ in turns if floor]:
+        rows[FLOOR] = medians(floors)
+        rows = {name: row | {"x floor": row["ready s"] / rows[FLOOR]["ready s"]} for name, row in rows.items()}
+    shape = " in one directory" if flat else ""
+    return Table(bench.title(f"{files:,} files of {mean_bytes / 1000:g} KB{shape}, profile {profile}"), rows)
+
+
+def saves(bench: Bench) -> Table:
+    rows = {}
+    for name, binary in bench.contenders().items():
+        with (
+            bench.serve("go", bench.scaled(SMALL_WORKSPACE)) as service,
+            measure.daemon(binary, service) as sender,
+            measure.daemon(binary, service) as receiver,
+        ):
+            rows[name] = measure.saves(sender, receiver, bench.scaled(SAVES))
+    return Table(bench.title("A save from one mirror to another"), rows)
+
+
+def idle(bench: Bench) -> Table:
+    rows = {}
+    for files in map(bench.scaled, (SMALL_WORKSPACE, 10 * REFERENCE_FILES)):
+        with (
+            bench.serve("go", files) as service,
+            measure.daemon(bench.built.mount, service) as sender,
+            measure.daemon(bench.built.mount, service) as receiver,
+        ):
+            share = measure.idle_share(sender, bench.scaled(IDLE_SECONDS))
+            rows[f"{files:,} files"] = {"idle % of a core": share} | measure.saves(
+                sender, receiver, bench.scaled(SAVES)
+            )
+    return Table(bench.title("An idle daemon, and then its saves"), rows)
+
+
+def big_file(bench: Bench) -> Table:
+    size = bench.scaled(BIG_FILE_BYTES)
+    with bench.serve("go", 0, "--large-file", size) as service, temporary_mirror(service) as mirror:
+        down = measure.once(bench.built.mount, mirror)
+        measure.verify(mirror, service.manifest())
+    costs = {
+        "down": down,
+        "up as JSON": _upload(bench, size, "--max-body", 2 * size + 4096),
+        "up as plain bytes": _upload(bench, size, "--raw-uploads"),
+    }
+    rows = {name: {"s": it.seconds, "CPU s": it.cpu_seconds, "peak MiB": it.peak_mib} for name, it in costs.items()}
+    return Table(bench.title(f"One binary file of {size / 1e6:g} MB"), rows)
+
+
+def _upload(bench: Bench, size: int, *options: str | int) -> measure.Cost:
+    with bench.serve("go", 0, *options) as service, temporary_mirror(service) as mirror:
+        file = mirror.directory / "large.bin"
+        file.write_bytes(random.Random(1).randbytes(size))
+        cost = measure.once(bench.built.mount, mirror)
+        if service.manifest() != {file.name: sha256_of(file)}:
+            raise mirror.failure("the service did not get the file")
+        return cost
+
+
+def crowd(bench: Bench) -> Table:
+    files = bench.scaled(REFERENCE_FILES)
+    with bench.serve("hosted", files) as service, ExitStack() as stack:
+        mirrors = [stack.enter_context(temporary_mirror(service)) for _ in range(CROWD)]
+        with ThreadPoolExecutor(CROWD) as pool:
+            times = [cost.seconds for cost in pool.map(partial(measure.once, bench.built.mount), mirrors)]
+        requests, manifest = service.requests_so_far(), service.manifest()
+        for mirror in mirrors:
+            measure.verify(mirror, manifest)
+    row: Figures = {"first s": min(times), "median s": statistics.median(times), "last s": max(times)}
+    return Table(
+        bench.title(f"{CROWD} mounts at once on {files:,} files, profile hosted"), {OURS: row | {"requests": requests}}
+    )
+
+
+@dataclass(frozen=True)
+class Case:
+    summary: str
+    run: Callable[[Bench], Table]
+
+
+def _ready(summary: str, profile: str, files: int, mean_bytes: int = REFERENCE_BYTES, flat: bool = False) -> Case:
+    return Case(summary, partial(ready, profile=profile, files=files, mean_bytes=mean_bytes, flat=flat))
+
+
+CASES = {
+    "reference": Case(
+        "5,685 files beside the floor and upstream; draws the chart",
+        partial(ready, profile="go", files=REFERENCE_FILES, race=True),
+    ),
+    "saves": Case("a save from one mirror to another, beside upstream", saves),
+    "hosted": _ready("5,685 files on the hosted profile", "hosted", REFERENCE_FILES),
+    "bulk-only": _ready("5,685 files with no export route", "bulk-only", REFERENCE_FILES),
+    "large": _ready("56,850 files", "go", 10 * REFERENCE_FILES),
+    "large-hosted": _ready("56,850 files, too many for one hosted export", "hosted", 10 * REFERENCE_FILES),
+    "many": _ready("500,000 files of 1 KB", "go", 500_000, 1000),
+    "flat": _ready("50,000 files of 1 KB in one directory", "go", 50_000, 1000, flat=True),
+    "big-file": Case("one 60 MB file, down and up", big_file),
+    "idle": Case("an idle daemon on 56,850 files, and its saves beside those on 100", idle),
+    "crowd": Case("30 mounts starting at once on one hosted workspace", crowd),
+}

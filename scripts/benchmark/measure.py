@@ -1,0 +1,156 @@
+"""Single measurements. A run that fails, or leaves a wrong byte, yields no figure."""
+
+import gzip
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from proof.guard import is_ready
+from support.mirror import Mirror, scratch, temporary_mirror
+from support.process import Failure, running, wait_until
+from support.service import Service
+
+# Upstream needs minutes for the reference workspace.
+PATIENCE_SECONDS = 1800
+# Between saves, so that each is timed on its own.
+SAVE_PAUSE_SECONDS = 0.03
+# Both ends of a save: long enough for their sockets to open after the guard has passed.
+CONNECT_SECONDS = 1
+
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    cpu_seconds: float
+    peak_mib: float
+
+
+def once(binary: Path, mirror: Mirror) -> Cost:
+    """Times `--once`. GNU time reads the peak, because a direct child of Python inherits Python's own."""
+    usage = mirror.home / "usage"
+    began = time.perf_counter()
+    with mirror.start(["time", "--format=%U %S %M", f"--output={usage}", binary, "--once"]) as child:
+        code = child.wait()
+        seconds = time.perf_counter() - began
+    if code != 0 or not is_ready(mirror.state_file):
+        raise mirror.failure(f"{binary} --once exited with {code}, not ready")
+    user, system, peak_kib = map(float, usage.read_text().split())
+    return Cost(seconds, user + system, peak_kib / 1024)
+
+
+def verify(mirror: Mirror, manifest: Mapping[str, str]) -> None:
+    files = mirror.compare(manifest)
+    if files.matching != len(manifest):
+        raise mirror.failure(f"a mirror said ready with {files.missing} files missing and {files.wrong} wrong")
+
+
+def bootstrap(binary: Path, service: Service, manifest: Mapping[str, str]) -> Figures:
+    """A cold `--once`, then a second one with nothing to do."""
+    with temporary_mirror(service) as mirror:
+        os.sync()
+        before = service.requests_so_far()
+        cold = once(binary, mirror)
+        requests = service.requests_so_far() - before
+        verify(mirror, manifest)
+        return {
+            "ready s": cold.seconds,
+            "requests": requests,
+            "CPU s": cold.cpu_seconds,
+            "peak MiB": cold.peak_mib,
+            "disk MiB": sum(path.lstat().st_blocks for path in mirror.home.rglob("*")) / 2048,
+            "warm s": once(binary, mirror).seconds,
+        }
+
+
+def floor(service: Service) -> Figures | None:
+    """One download of all content, an untar of the same files and a sync. None if the service will not export."""
+    with scratch() as folder:
+        archive, unpacked = Path(folder, "files.tar"), Path(folder, "unpacked")
+        unpacked.mkdir()
+        with service.send(
+            "GET", service.target("fs/export", format="tar", path=service.root), service.headers
+        ) as reply:
+            if reply.status != 200:
+                return None
+            with gzip.open(reply) as plain, archive.open("wb") as file:
+                shutil.copyfileobj(plain, file)
+        url = service.url + service.target("fs/export", format="json", path=service.root)
+        headers = [word for name, value in service.headers.items() for word in ("--header", f"{name}: {value}")]
+        os.sync()
+        began = time.perf_counter()
+        if not _succeeds("curl", "--silent", "--fail", "--noproxy", "*", "--output", os.devnull, *headers, url):
+            return None
+        if not (_succeeds("tar", "-xf", archive, "-C", unpacked) and _succeeds("sync", "--file-system", unpacked)):
+            raise Failure(f"cannot unpack the floor's archive in {folder}")
+        return {"ready s": time.perf_counter() - began, "requests": 1}
+
+
+def _succeeds(*command: str | Path) -> bool:
+    with running(command) as child:
+        return child.wait() == 0
+
+
+@dataclass(frozen=True)
+class Daemon:
+    mirror: Mirror
+    pid: int
+
+    def cpu_seconds(self) -> float:
+        # The id that clock_getcpuclockid(3) gives. /proc counts only in hundredths of a second.
+        return time.clock_gettime((~self.pid << 3) | 2)
+
+
+@contextmanager
+def daemon(binary: Path, service: Service) -> Iterator[Daemon]:
+    """A daemon on a mirror of its own, ready and listening."""
+    with temporary_mirror(service) as mirror, mirror.start([binary]) as child:
+        wait_until("a daemon is ready", lambda: _ready_or_dead(mirror, child), PATIENCE_SECONDS)
+        time.sleep(CONNECT_SECONDS)
+        yield Daemon(mirror, child.pid)
+
+
+def _ready_or_dead(mirror: Mirror, child: subprocess.Popen[bytes]) -> bool:
+    if child.poll() is not None:
+        raise mirror.failure(f"a daemon exited with {child.returncode}")
+    return is_ready(mirror.state_file)
+
+
+def idle_share(idler: Daemon, seconds: float) -> float:
+    """The percentage of one core that a daemon uses while nothing happens."""
+    before = idler.cpu_seconds()
+    time.sleep(seconds)
+    return 100 * (idler.cpu_seconds() - before) / seconds
+
+
+def saves(sender: Daemon, receiver: Daemon, count: int) -> Figures:
+    """The time from a save in one mirror until its bytes are in the other."""
+    figures = {}
+    before = sender.cpu_seconds()
+    for kind, by_rename in (("in place", False), ("by rename", True)):
+        times = [_save(sender.mirror, receiver.mirror, by_rename) for _ in range(count)]
+        figures[f"p95 ms {kind}"] = 1000 * statistics.quantiles(times, n=20, method="inclusive")[-1]
+    return figures | {"CPU ms a save": 1000 * (sender.cpu_seconds() - before) / (2 * count)}
+
+
+def _save(sender: Mirror, receiver: Mirror, by_rename: bool) -> float:
+    time.sleep(SAVE_PAUSE_SECONDS)
+    text = json.dumps({"saved": time.time_ns(), "padding": "x" * 200})
+    target, arrival = sender.directory / "saved.json", receiver.directory / "saved.json"
+    if by_rename:
+        draft = sender.home / "draft"
+        draft.write_text(text)
+        draft.rename(target)
+    else:
+        target.write_text(text)
+    began = time.perf_counter()
+    wait_until("a save arrives", lambda: arrival.exists() and arrival.read_text() == text, 60, pause=0.0005)
+    return time.perf_counter() - began

@@ -1,0 +1,1 @@
+"""The two-arm readiness proof. See docs/readiness-proof.md."""

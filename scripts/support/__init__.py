@@ -1,0 +1,1 @@
+"""What the demo, the benchmark and the readiness proof have in common."""

@@ -2,5 +2,8 @@
 
 pub mod config;
 pub mod local;
+pub mod receipts;
 pub mod remote;
 pub mod request;
+pub mod seal;
+pub mod upstream;

@@ -27,4 +27,7 @@ pub use credentials::CredentialSource;
 pub use export::ExportParser;
 pub use failure::{Failure, FailureKind};
 pub use grants::Grants;
+pub(crate) use read::decode;
+pub(crate) use refusal::quote;
 pub use socket::Socket;
+pub(crate) use transport::off_runtime;

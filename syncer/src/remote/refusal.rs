@@ -65,7 +65,7 @@ impl Refusal {
             self.message.map(|text| quote(&text, secret)).filter(|text| !text.is_empty());
         let label = [self.status.map(|status| format!("HTTP {status}")), code.clone()];
         let label = label.into_iter().flatten().collect::<Vec<_>>().join(" ");
-        let (cause, remedy) = wording(kind, status);
+        let (cause, remedy) = wording(kind, status, route);
         let message = format!(
             "{cause} ({route}, {label}): {}; {remedy}",
             sentence.as_deref().unwrap_or("no reason given")
@@ -101,6 +101,7 @@ impl Refusal {
     }
 }
 
+pub const SEALS: &str = "sync/checkpoint-seals";
 /// Stands for the route in the refusal of one item of a batch.
 pub const ITEM: &str = "one file of a batch";
 
@@ -123,7 +124,7 @@ fn status_of_item(code: Option<&str>) -> u16 {
     }
 }
 
-fn wording(kind: FailureKind, status: u16) -> (&'static str, &'static str) {
+fn wording(kind: FailureKind, status: u16, route: &str) -> (&'static str, &'static str) {
     match kind {
         FailureKind::Unauthorized => (
             "unauthorized: the service refused the token",
@@ -133,6 +134,13 @@ fn wording(kind: FailureKind, status: u16) -> (&'static str, &'static str) {
             ("access is forbidden", "check the token's workspace and scopes, and the path's ACL")
         }
         FailureKind::NotFound => ("not found on the service", "it may have been deleted"),
+        FailureKind::Conflict if route == SEALS => (
+            "the service refused the seal",
+            "stop other writers, and use a generation above the last",
+        ),
+        FailureKind::Unsupported if route == SEALS => {
+            ("the route is not served", "use a service that issues seals")
+        }
         FailureKind::Conflict => ("the file changed on the service", "it will be compared again"),
         FailureKind::TooLarge => {
             ("too large for the service", "make it smaller, or raise the service's limit")

@@ -1,6 +1,6 @@
 //! Healing a refused token.
 
-use std::{fs, os::unix::fs::PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 
 use futures_util::future::join_all;
 use relayfile_fixtures::{Fault, Gate, Profile, Route};

@@ -1,19 +1,23 @@
-//! The client against the fixture service.
+//! The client, and what is built directly on it, against the fixture service.
 
 mod credentials;
 mod failures;
 mod reading;
+mod receipts;
+mod seal;
 mod writing;
 
-use std::time::Duration;
+use std::{fs, os::fd::AsFd, time::Duration};
 
 use parking_lot::Mutex;
 use relayfile_fixtures::Service;
 use relayfile_state::Hash;
+use relayfile_syncer::local::Root;
 use relayfile_syncer::remote::{
     Body, Call, Client, ClientConfig, ContentIdentity, CredentialSource, Failure, FailureKind,
     Fetched, Reply, Sink, Stored, Upload,
 };
+use tempfile::TempDir;
 use tokio::sync::Notify;
 
 /// Far longer than any step takes, even on a busy machine.
@@ -29,6 +33,12 @@ fn client(service: &Service) -> Client {
 
 fn client_with(service: &Service, token: String) -> Client {
     Client::new(config(service, CredentialSource::Token(token))).unwrap()
+}
+
+fn directory() -> (TempDir, Root) {
+    let dir = tempfile::tempdir().unwrap();
+    let root = Root::new(fs::File::open(&dir).unwrap().as_fd()).unwrap();
+    (dir, root)
 }
 
 async fn perform(client: &Client, call: Call) -> Result<Reply, Failure> {

@@ -1,0 +1,144 @@
+//! Whole-file operations for what the mirror keeps in `.relay/`, where anyone who can write to the
+//! directory may have planted a link or a FIFO.
+
+use std::{
+    ffi::OsStr,
+    fs::File,
+    io::{self, Read, Write},
+    os::{
+        fd::OwnedFd,
+        unix::{ffi::OsStrExt, fs::MetadataExt},
+    },
+    path::{Path, PathBuf},
+};
+
+use nix::{
+    dir::Dir,
+    errno::Errno,
+    fcntl::{OFlag, renameat},
+    sys::stat::{Mode, fchmod, mkdirat},
+    unistd::{UnlinkatFlags, unlinkat},
+};
+
+use super::Root;
+
+/// Launchers read these files, perhaps as another user.
+const PUBLIC: Mode = Mode::from_bits_truncate(0o644);
+
+impl Root {
+    /// Opens a regular file, and fails at once on anything else.
+    pub(crate) fn open_file(&self, path: &Path, flags: OFlag) -> io::Result<File> {
+        let file =
+            File::from(self.open(path, flags | OFlag::O_NONBLOCK | OFlag::O_NOCTTY, PUBLIC)?);
+        if file.metadata()?.is_file() {
+            Ok(file)
+        } else {
+            Err(io::Error::other("not a regular file"))
+        }
+    }
+
+    pub(crate) fn read_file(&self, path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+        let (file, mut bytes) = (self.open_file(path, OFlag::O_RDONLY)?, Vec::new());
+        if file.metadata()?.len() > limit {
+            return Err(io::Error::new(
+                io::ErrorKind::FileTooLarge,
+                format!("larger than {limit} bytes"),
+            ));
+        }
+        file.take(limit).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Makes a whole file appear, with its directories, in place of whatever was there.
+    pub(crate) fn replace_file(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
+        let (dir, temporary) = (self.make_dirs(parent)?, parent.join(".new"));
+        self.remove_all(&temporary)?;
+        let mut file =
+            self.open_file(&temporary, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?;
+        fchmod(&file, PUBLIC)?;
+        file.write_all(bytes)?;
+        Ok(renameat(&dir, ".new", &dir, name)?)
+    }
+
+    /// Appends to a log, which starts afresh once it is longer than `limit`.
+    pub(crate) fn append_file(&self, path: &Path, bytes: &[u8], limit: u64) -> io::Result<()> {
+        let opened = self.open_file(path, OFlag::O_WRONLY | OFlag::O_APPEND);
+        // A second link could lead to a file elsewhere.
+        let usable =
+            |file: &File| file.metadata().is_ok_and(|it| it.nlink() == 1 && it.len() <= limit);
+        match opened.ok().filter(usable) {
+            Some(mut file) => file.write_all(bytes),
+            None => self.replace_file(path, bytes),
+        }
+    }
+
+    /// The paths of a directory's entries; none, if it is not there.
+    pub(crate) fn children(&self, dir: &Path) -> io::Result<Vec<PathBuf>> {
+        let mut listing = match self.open(dir, OFlag::O_RDONLY | OFlag::O_DIRECTORY, Mode::empty())
+        {
+            Err(Errno::ENOENT) => return Ok(Vec::new()),
+            opened => Dir::from_fd(opened?)?,
+        };
+        let entries = listing.iter().collect::<Result<Vec<_>, _>>()?;
+        let names = entries.iter().map(|entry| OsStr::from_bytes(entry.file_name().to_bytes()));
+        Ok(names.filter(|name| *name != "." && *name != "..").map(|name| dir.join(name)).collect())
+    }
+
+    /// Removes a file, a link or a tree, if it is there.
+    pub(crate) fn remove_all(&self, path: &Path) -> io::Result<()> {
+        let unlink = |flags| self.parent(path).and_then(|(dir, name)| unlinkat(dir, name, flags));
+        match unlink(UnlinkatFlags::NoRemoveDir) {
+            // The length of a path bounds the recursion.
+            Err(Errno::EISDIR) if path.as_os_str().len() < libc::PATH_MAX as usize / 2 => {
+                self.children(path)?.iter().try_for_each(|child| self.remove_all(child))?;
+                Ok(unlink(UnlinkatFlags::RemoveDir)?)
+            }
+            Err(Errno::ENOENT) => Ok(()),
+            removed => Ok(removed?),
+        }
+    }
+
+    pub(crate) fn make_dirs(&self, path: &Path) -> nix::Result<OwnedFd> {
+        match (self.dir(path), path.parent().zip(path.file_name())) {
+            (Err(Errno::ENOENT), Some((parent, name))) => {
+                match mkdirat(self.make_dirs(parent)?, name, Mode::from_bits_truncate(0o755)) {
+                    Ok(()) | Err(Errno::EEXIST) => self.dir(path),
+                    Err(error) => Err(error),
+                }
+            }
+            (opened, _) => opened,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, os::fd::AsFd};
+
+    use super::*;
+
+    #[test]
+    fn nothing_planted_leads_a_write_or_a_removal_outside() {
+        let home = tempfile::tempdir().unwrap();
+        let (mirror, outside) = (home.path().join("mirror"), home.path().join("outside"));
+        fs::create_dir_all(mirror.join("tree")).unwrap();
+        fs::write(&outside, "untouched").unwrap();
+        fs::hard_link(&outside, mirror.join("hard")).unwrap();
+        for link in ["soft", ".new"] {
+            std::os::unix::fs::symlink(&outside, mirror.join(link)).unwrap();
+        }
+        std::os::unix::fs::symlink(home.path(), mirror.join("tree/up")).unwrap();
+        nix::unistd::mkfifo(&mirror.join("fifo"), PUBLIC).unwrap();
+        let root = Root::new(File::open(&mirror).unwrap().as_fd()).unwrap();
+        assert!(root.read_file("fifo".as_ref(), 100).is_err());
+        assert!(root.replace_file("tree/up/outside".as_ref(), b"").is_err());
+        for name in ["hard", "soft", "fifo", "new/log"] {
+            (0..2).for_each(|_| root.append_file(name.as_ref(), b"line\n", 100).unwrap());
+            assert_eq!(root.read_file(name.as_ref(), 100).unwrap(), b"line\nline\n");
+        }
+        root.remove_all("tree".as_ref()).unwrap();
+        assert!(!mirror.join("tree").exists());
+        assert_eq!(fs::read_to_string(outside).unwrap(), "untouched");
+    }
+}

@@ -74,10 +74,10 @@ fn a_broken_socket_resumes_from_the_cursor() {
 }
 
 #[test]
-#[ignore = "waits for the ping interval, which is not a setting"]
-fn a_socket_that_has_gone_silent_is_replaced() {
+fn a_socket_that_has_gone_silent_hides_no_change() {
     let scene = Scene::with(&[]);
-    let _daemon = listening(&scene);
+    let _daemon = scene.daemon(&["--interval", "1s"]);
+    wait_until("a socket is open", || scene.service.open_sockets() == 1);
     scene.service.silence_sockets();
     scene.put("a", "1");
     scene.wait_local("a", "1");

@@ -1,0 +1,1 @@
+"""The outside suites and the benchmark for the FUSE mount."""

@@ -1,0 +1,170 @@
+"""The command line of scripts/bench-fuse. Each round visits the three directories in turn, so that they share noise."""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+from benchmark.table import Table
+from mounted.mount import MOUNT_SECONDS, ask, attempt, mounted, run
+from support import binaries
+from support.mirror import Mirror, is_mounted, sha256_of, temporary_mirror
+from support.process import Failure, running, wait_until
+from support.service import fixture
+
+RESULTS_VERSION = 1
+PLAIN, OURS, RCLONE = "plain", "ours", "rclone"
+GIT = ["git", "-c", "user.name=bench", "-c", "user.email=bench@example.com", "-c", "gc.auto=0"]
+MEGABYTE = 1_000_000
+# The cases that only read are over in milliseconds, so they can afford more rounds.
+WARM_ROUNDS_A_RUN = 5
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Measures a FUSE mount, a plain directory and rclone, in TMPDIR.")
+    parser.add_argument("--runs", type=int, default=3, help="to take a median of (default: %(default)s)")
+    parser.add_argument("--files", type=int, default=5685, help="in the workspace (default: %(default)s)")
+    parser.add_argument("--megabytes", type=int, default=200, help="of the large file (default: %(default)s)")
+    parser.add_argument("--rtt", type=int, default=40, help="round trip in ms (default: %(default)s)")
+    parser.add_argument("--json", type=Path, help="also save the tables in this file")
+    binaries.add_option(parser)
+    options = parser.parse_args()
+    if min(options.runs, options.files, options.megabytes) < 1:
+        parser.error("--runs, --files and --megabytes must be above 0")
+    return options
+
+
+def _milliseconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return (time.perf_counter() - start) * 1000
+
+
+@dataclass(frozen=True)
+class Contest:
+    places: dict[str, Path]
+    # Waits for what a round has left running, so that the next is not charged for it.
+    settle: Callable[[], None]
+
+    def row(self, rounds: int, action: Callable[[Path, int], object]) -> dict[str, float]:
+        times: dict[str, list[float]] = {name: [] for name in self.places}
+        for number in range(rounds):
+            for name, place in self.places.items():
+                times[name].append(_milliseconds(partial(action, place, number)))
+                self.settle()
+        medians = {name: statistics.median(figures) for name, figures in times.items()}
+        ratios = {f"{OURS} / {name}": medians[OURS] / medians[name] for name in (PLAIN, RCLONE)}
+        return {f"{name}, ms": median for name, median in medians.items()} | ratios
+
+    def warm_row(self, runs: int, action: Callable[[Path, int], object]) -> dict[str, float]:
+        self.row(2, action)
+        return self.row(runs * WARM_ROUNDS_A_RUN, action)
+
+
+@contextmanager
+def _rclone(home: Path, source: Path) -> Iterator[Path]:
+    """Over a local directory, and uploading nothing while it is measured: its best case."""
+    point = home / RCLONE
+    point.mkdir()
+    cache = ["--vfs-cache-mode", "full", "--vfs-write-back", "1h", "--cache-dir", str(home / "rclone-cache")]
+    with running(["rclone", "mount", "--quiet", "--config", os.devnull, *cache, source, point]):
+        try:
+            wait_until("rclone has mounted", lambda: is_mounted(point), MOUNT_SECONDS)
+            yield point
+        finally:
+            attempt("fusermount3", "-uzq", point)
+
+
+def _grep(place: Path, _: int) -> None:
+    code, _output = attempt("grep", "-r", "--exclude-dir=.git", "--exclude-dir=.relay", "no such words", place)
+    if code != 1:
+        raise Failure(f"grep in {place} exited with {code}")
+
+
+def _untar(archive: Path, place: Path, number: int) -> None:
+    target = place / f"untar-{number}"
+    target.mkdir()
+    run("tar", "--extract", "--no-same-owner", "--file", archive, "--directory", target)
+
+
+def _read(file: str, place: Path, _: int) -> None:
+    with (place / file).open("rb", buffering=0) as stream:
+        buffer = bytearray(1 << 17)
+        while stream.readinto(buffer):
+            pass
+
+
+def _everyday(mirror: Mirror, binary: Path, options: argparse.Namespace) -> Table:
+    plain, source, archive, large = mirror.home / PLAIN, mirror.home / "source", mirror.home / "tree.tar", "large.bin"
+    with mirror.start([binary, "--once"]) as once:
+        if once.wait() != 0:
+            raise mirror.failure("the bootstrap failed")
+    run("tar", "--create", "--exclude=.relay", "--file", archive, "--directory", mirror.directory, ".")
+    for command in (["init", "--quiet"], ["add", "--all"], ["commit", "--quiet", "--message", "All"]):
+        run(*GIT, "-C", mirror.directory, *command)
+    # In .git/, it is no part of the other cases, and stays local.
+    (mirror.directory / ".git" / large).write_bytes(os.urandom(MEGABYTE) * options.megabytes)
+    for copy in (plain, source):
+        shutil.copytree(mirror.directory, copy)
+    os.sync()
+
+    with mounted(mirror, binary), _rclone(mirror.home, source) as rclone:
+        ask(mirror, binary, "flush")
+        places = {PLAIN: plain, OURS: mirror.directory, RCLONE: rclone}
+        reading = Contest(places, settle=lambda: None)
+        writing = Contest(places, settle=lambda: ask(mirror, binary, "flush"))
+        rows = {
+            "find": reading.warm_row(options.runs, lambda place, _: run("find", place, "-name", "no such file")),
+            "git status": reading.warm_row(options.runs, lambda place, _: run(*GIT, "-C", place, "status", "--short")),
+            "grep -r": reading.warm_row(options.runs, _grep),
+            f"read {options.megabytes} MB": reading.warm_row(options.runs, partial(_read, f".git/{large}")),
+            "untar": writing.row(options.runs, partial(_untar, archive)),
+        }
+    return Table(f"Warm commands on {options.files:,} files, and an untar of as many", rows)
+
+
+def _first_read(mirror: Mirror, binary: Path, name: str, expected: str) -> float:
+    start = time.perf_counter()
+    with mounted(mirror, binary):
+        if sha256_of(mirror.directory / name) != expected:
+            raise mirror.failure(f"{name} was read wrongly")
+        return (time.perf_counter() - start) * 1000
+
+
+def _first_reads(built: binaries.Binaries, options: argparse.Namespace) -> Table:
+    rows: dict[str, dict[str, float]] = {}
+    for profile in ("go", "hosted"):
+        with fixture(built.fixture, "--profile", profile, "--files", options.files, "--rtt", options.rtt) as service:
+            manifest = service.manifest()
+            files = {"deepest": max(manifest, key=lambda name: (name.count("/"), name)), "last": max(manifest)}
+            rows[profile] = {}
+            for label, name in files.items():
+                times = []
+                for _ in range(options.runs):
+                    with temporary_mirror(service) as mirror:
+                        times.append(_first_read(mirror, built.mount, name, manifest[name]))
+                rows[profile][f"{label} file, ms"] = statistics.median(times)
+    return Table(f"From starting the process to reading one of {options.files:,} files, at {options.rtt} ms", rows)
+
+
+def main() -> int:
+    options = _parse()
+    if missing := [tool for tool in ("rclone", "fusermount3", "git", "tar") if not shutil.which(tool)]:
+        raise Failure(f"install these programs first: {' '.join(missing)}")
+    built = binaries.ours(options.bin_dir)
+    tables = {"first read": _first_reads(built, options)}
+    with fixture(built.fixture, "--files", options.files) as service, temporary_mirror(service) as mirror:
+        tables["everyday"] = _everyday(mirror, built.mount, options)
+    for table in tables.values():
+        print(table.markdown(), end="\n\n")
+    if options.json:
+        cases = {name: asdict(table) for name, table in tables.items()}
+        options.json.write_text(json.dumps({"schema_version": RESULTS_VERSION, "cases": cases}, indent=2) + "\n")
+    return 0

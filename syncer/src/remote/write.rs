@@ -5,7 +5,7 @@
 mod wire;
 
 use std::{
-    collections::VecDeque,
+    collections::{HashMap, VecDeque},
     sync::atomic::{AtomicU64, Ordering},
 };
 
@@ -30,8 +30,13 @@ pub async fn all(
     uploads: Vec<Upload>,
     batch_bytes: &AtomicU64,
 ) -> Result<Vec<Outcome>, Failure> {
-    let mut writer =
-        Writer { caller, batch_bytes, outcomes: vec![None; uploads.len()], bulk_is_open: None };
+    let mut writer = Writer {
+        caller,
+        batch_bytes,
+        outcomes: vec![None; uploads.len()],
+        lost: HashMap::new(),
+        bulk_is_open: None,
+    };
     let mut batches = VecDeque::from([Vec::new()]);
     for (index, upload) in uploads.into_iter().enumerate() {
         match Item::new(index, upload).await {
@@ -40,15 +45,8 @@ pub async fn all(
             Err(failure) => writer.outcomes[index] = Some(Err(failure)),
         }
     }
-    match writer.send_all(batches).await {
-        Ok(()) => Ok(writer.outcomes.into_iter().flatten().collect()),
-        Err(failure) if writer.outcomes.iter().all(Option::is_none) => Err(failure),
-        Err(failure) => Ok(writer
-            .outcomes
-            .into_iter()
-            .map(|known| known.unwrap_or(Err(failure.clone())))
-            .collect()),
-    }
+    let stop = writer.send_all(batches).await.err();
+    writer.finish(stop)
 }
 
 /// A file that is read from disk may change, which must not break off its neighbours' request.
@@ -75,6 +73,8 @@ struct Writer<'a, S> {
     caller: &'a Caller<'a, S>,
     batch_bytes: &'a AtomicU64,
     outcomes: Vec<Option<Outcome>>,
+    /// By index, the writes whose batch went unanswered and so may have landed.
+    lost: HashMap<usize, Failure>,
     /// Whether this token may use the bulk route at all, once a 403 has raised the question.
     bulk_is_open: Option<bool>,
 }
@@ -94,6 +94,22 @@ impl<S: Sink> Writer<'_, S> {
             batches.push_front(again);
         }
         Ok(())
+    }
+
+    /// `stop` is the outcome of whatever it left unsent. A refusal would say that nothing was
+    /// stored, so it does not replace the doubt about a lost write.
+    fn finish(mut self, stop: Option<Failure>) -> Result<Vec<Outcome>, Failure> {
+        if let Some(stop) = stop.as_ref().filter(|_| self.outcomes.iter().all(Option::is_none)) {
+            return Err(self.lost.into_values().next().unwrap_or_else(|| stop.clone()));
+        }
+        let outcomes =
+            self.outcomes.into_iter().filter_map(|known| known.or_else(|| stop.clone().map(Err)));
+        let in_doubt =
+            |(index, outcome): (usize, Outcome)| match (outcome, self.lost.remove(&index)) {
+                (Err(failure), Some(lost)) if failure.kind != FailureKind::TooLarge => Err(lost),
+                (outcome, _) => outcome,
+            };
+        Ok(outcomes.enumerate().map(in_doubt).collect())
     }
 
     /// Returns the items to send again, in halves.

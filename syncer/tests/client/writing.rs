@@ -169,3 +169,15 @@ async fn a_big_file_streams_from_disk_and_is_not_stored_if_it_changes() {
         assert_eq!(service.paths(), ["/small", "/é"]);
     }
 }
+
+#[tokio::test]
+async fn a_batch_that_may_have_landed_is_never_reported_as_refused() {
+    let service = Service::start(Profile::Go);
+    service.fail_times(Route::Bulk, 1, Fault::DropAfter);
+    service.fail(Route::Bulk, Fault::refuse(429, "busy"));
+    assert_eq!(
+        perform(&client(&service), Call::Write(many("/a", 2, 30_000))).await.unwrap_err().kind,
+        Unreachable
+    );
+    assert_eq!(service.writes().len(), 2);
+}

@@ -134,9 +134,10 @@ impl<S: Sink> Writer<'_, S> {
                 return self.sift(batch, failure).await;
             }
             Err(failure) if failure.kind == FailureKind::TooLarge => self.learn_limit(size),
-            // A poor network must not wear the limit down for good, so it teaches only the common one.
             Err(failure) if may_be_lost_for_size(&failure, size) => {
-                self.learn_limit(size.max(COMMON_LIMIT + 1))
+                self.lost.extend(batch.iter().map(|item| (item.index, failure.clone())));
+                // A poor network must not wear the limit down for good, so it teaches only the common one.
+                self.learn_limit(size.max(COMMON_LIMIT + 1));
             }
             Err(failure) if failure.concerns_the_path() => {}
             Err(failure) => return Err(failure),

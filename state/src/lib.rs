@@ -1,8 +1,12 @@
 //! What a mirror knows and says about itself: its vocabulary, its index, its public
 //! `state.json` and the lock that gives it one owner. Nothing here talks to a service.
 
+pub mod bases;
 mod hash;
 pub mod identity;
+pub mod index;
+pub mod journal;
+pub mod meta;
 pub mod ownership;
 mod path;
 pub mod report;

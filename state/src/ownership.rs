@@ -47,9 +47,13 @@ const OPTIONAL_KEYS: [&str; 11] = [
 
 #[derive(Debug, thiserror::Error)]
 pub enum AcquireError {
-    #[error("mount lease is already held: another process owns {0}; stop it, or use another --local-dir")]
+    #[error(
+        "mount lease is already held: another process owns {0}; stop it, or use another --local-dir"
+    )]
     Held(PathBuf),
-    #[error("cannot open {0}: {1}; check that --local-dir names a directory that this user can write")]
+    #[error(
+        "cannot open {0}: {1}; check that --local-dir names a directory that this user can write"
+    )]
     Io(PathBuf, #[source] io::Error),
 }
 
@@ -103,7 +107,8 @@ impl Ownership {
     /// A previous file that is missing or damaged has no keys to keep.
     fn foreign_keys(&self) -> Map<String, Value> {
         let previous = self.relay.read(report::FILE_NAME).ok().flatten();
-        let mut keys: Map<_, _> = previous.and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default();
+        let mut keys: Map<_, _> =
+            previous.and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default();
         keys.retain(|key, _| !OPTIONAL_KEYS.contains(&key.as_str()));
         keys
     }
@@ -175,7 +180,9 @@ impl RelayDir {
         match self.open() {
             Err(Errno::ENOENT) => {}
             // A symlink or file in its place is not ours, and must not be written through.
-            Err(Errno::ENOTDIR | Errno::ELOOP) => unlinkat(self.mirror(), RELAY_DIR, UnlinkatFlags::NoRemoveDir)?,
+            Err(Errno::ENOTDIR | Errno::ELOOP) => {
+                unlinkat(self.mirror(), RELAY_DIR, UnlinkatFlags::NoRemoveDir)?
+            }
             opened => return opened,
         }
         let mode = Mode::from_bits_truncate(0o755);
@@ -219,7 +226,8 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let file = dir.path().join(".relay/state.json");
         fs::create_dir(file.parent().unwrap()).unwrap();
-        fs::write(&file, r#"{"providers":[1],"lastSuccessfulReconcileAt":"2026-01-01T00:00:00Z"}"#).unwrap();
+        fs::write(&file, r#"{"providers":[1],"lastSuccessfulReconcileAt":"2026-01-01T00:00:00Z"}"#)
+            .unwrap();
         Ownership::acquire(dir.path()).unwrap().publish(&Report::default()).unwrap();
         let state: Value = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
         assert_eq!(state["providers"][0], 1);

@@ -246,7 +246,10 @@ mod tests {
     #[test]
     fn a_directorys_range_holds_its_descendants_and_no_lookalike() {
         let all = BTreeSet::from(["a", "a.txt", "a/b", "a/c/d", "a0", "ab"].map(path));
-        assert_eq!(all.range(path("a").below()).cloned().collect::<Vec<_>>(), ["a/b", "a/c/d"].map(path));
+        assert_eq!(
+            all.range(path("a").below()).cloned().collect::<Vec<_>>(),
+            ["a/b", "a/c/d"].map(path)
+        );
         assert_eq!(all.range(RelPath::root().below()).count(), all.len());
     }
 

@@ -252,7 +252,11 @@ mod tests {
     fn the_writer_and_the_guard_agree() {
         for bootstrap in [None, Some(Bootstrap::default())] {
             for last_successful_reconcile_at in [None, Some(Timestamp::UNIX_EPOCH)] {
-                let report = Report { bootstrap: bootstrap.clone(), last_successful_reconcile_at, ..Report::default() };
+                let report = Report {
+                    bootstrap: bootstrap.clone(),
+                    last_successful_reconcile_at,
+                    ..Report::default()
+                };
                 let text = serde_json::to_string(&report).unwrap();
                 assert_eq!(guard_passes_on(text.as_bytes()).unwrap(), report.is_ready());
                 assert_eq!(text.matches("\"bootstrap\":").count(), 1);

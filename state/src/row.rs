@@ -17,6 +17,8 @@ pub struct Row {
     /// Reports about `remote` crossed each other, or it is inferred; a read must settle it.
     pub unconfirmed: bool,
     pub base: Option<Content>,
+    /// Only names conflict copies.
+    pub base_revision: Revision,
     pub local: Local,
     /// The local bytes may be old, or lost to the service. They are neither sent nor
     /// overwritten without a copy.
@@ -79,7 +81,8 @@ pub struct Version {
 
 impl Version {
     pub fn content(&self) -> Option<Content> {
-        let kind = if self.symlink { Kind::Symlink } else { Kind::of_file(self.mode.unwrap_or(0).into()) };
+        let kind =
+            if self.symlink { Kind::Symlink } else { Kind::of_file(self.mode.unwrap_or(0).into()) };
         Some(Content { hash: self.hash?, kind })
     }
 }
@@ -127,10 +130,57 @@ pub struct Stamp {
 #[serde(rename_all = "camelCase")]
 pub enum Intent {
     /// If the disk holds `local` (nothing, for a removal), the base is `base`.
-    Place { local: Option<Content>, base: Option<Content> },
-    /// A write of `content` (nothing, for a delete) over `revision` (nothing, for a create).
-    /// A repeat carries the same `key`, so that the service applies it once.
-    Send { content: Option<Content>, revision: Option<Revision>, key: String },
+    Place {
+        local: Option<Content>,
+        base: Option<Content>,
+    },
+    Send(Sending),
     /// The file was renamed before it was fetched; its content belongs at `to`.
-    Move { to: RelPath },
+    Move {
+        to: RelPath,
+    },
+}
+
+/// A write whose outcome is not known.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Sending {
+    /// Nothing, for a delete.
+    pub content: Option<Content>,
+    /// The precondition; nothing, for a create.
+    pub revision: Option<Revision>,
+    /// A repeat carries the same key, so that the service applies it once.
+    pub key: String,
+    /// Unanswered writes under the same precondition, any one of which may yet land instead.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier: Vec<Option<Content>>,
+}
+
+impl Sending {
+    /// Every write that may have landed, newest first.
+    pub fn candidates(&self) -> impl Iterator<Item = Option<Content>> + '_ {
+        std::iter::once(self.content).chain(self.earlier.iter().copied())
+    }
+}
+
+impl Row {
+    /// Whether the row says nothing that its absence would not.
+    pub fn is_spent(&self) -> bool {
+        let nowhere =
+            self.remote.version().is_none() && self.base.is_none() && self.local == Local::Absent;
+        nowhere && self.intent.is_none() && !self.unconfirmed
+    }
+
+    pub fn sending(&self) -> Option<&Sending> {
+        match self.intent.as_deref() {
+            Some(Intent::Send(sending)) => Some(sending),
+            _ => None,
+        }
+    }
+
+    pub fn moving_to(&self) -> Option<&RelPath> {
+        match self.intent.as_deref() {
+            Some(Intent::Move { to }) => Some(to),
+            _ => None,
+        }
+    }
 }

@@ -1,0 +1,178 @@
+//! The SQLite index: one row a path, and what goes with them.
+//!
+//! It is read whole at the start and written in batches, each one transaction. It lives in the state
+//! folder, never in the mirror, where SQLite's own path lookups would re-enter a FUSE mount.
+
+mod columns;
+
+use std::{
+    collections::BTreeMap,
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use rusqlite::{Connection, ErrorCode, OptionalExtension};
+
+use crate::{RelPath, meta::Meta, row::Row};
+
+/// Step `n` takes an index from version `n` to `n + 1`. A released step never changes.
+const MIGRATIONS: [&str; 1] = [include_str!("index/v1.sql")];
+pub const FORMAT_VERSION: u32 = MIGRATIONS.len() as u32;
+const FILE_NAME: &str = "index.db";
+
+#[derive(Debug, thiserror::Error)]
+pub enum IndexError {
+    #[error(
+        "{0} has format {1}, and this build reads up to {FORMAT_VERSION}; run a newer relayfile-mount"
+    )]
+    Newer(PathBuf, u32),
+    #[error("cannot use the index {0}: {1}; check the space and permissions of --state-dir")]
+    Sqlite(PathBuf, #[source] rusqlite::Error),
+    #[error("cannot set the damaged index {0} aside: {1}; remove it")]
+    SetAside(PathBuf, #[source] io::Error),
+}
+
+/// Everything in an index.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Snapshot {
+    pub meta: Meta,
+    /// Sorted by path.
+    pub rows: Vec<(RelPath, Box<Row>)>,
+    /// Remote paths that have no place on disk, with the reason.
+    pub skipped: BTreeMap<String, String>,
+    /// Names on disk that stand for longer remote ones.
+    pub aliases: BTreeMap<String, String>,
+}
+
+/// Changes to an index. An empty value removes its key.
+#[derive(Debug, Clone, Default)]
+pub struct Batch {
+    pub meta: Meta,
+    pub rows: Vec<(RelPath, Option<Box<Row>>)>,
+    pub skipped: BTreeMap<String, Option<String>>,
+    pub aliases: BTreeMap<String, String>,
+}
+
+pub struct Index {
+    connection: Connection,
+    file: PathBuf,
+}
+
+impl Index {
+    /// The snapshot is missing when the index is new, or was damaged and has been set aside.
+    pub fn open(folder: &Path) -> Result<(Self, Option<Snapshot>), IndexError> {
+        let file = folder.join(FILE_NAME);
+        match Self::load(&file) {
+            Err(IndexError::Sqlite(_, error)) if is_damage(&error) => {
+                tracing::warn!(
+                    "the index {} is damaged ({error}); rebuilding it from hashes",
+                    file.display()
+                );
+                set_aside(&file).map_err(|error| IndexError::SetAside(file.clone(), error))?;
+                Self::load(&file)
+            }
+            loaded => loaded,
+        }
+    }
+
+    fn load(file: &Path) -> Result<(Self, Option<Snapshot>), IndexError> {
+        let failed = |error| IndexError::Sqlite(file.to_owned(), error);
+        let mut connection = Connection::open(file).map_err(failed)?;
+        // The owner is the only user, so no shared memory is needed. A commit lost to a power cut
+        // is an ordinary crash, so none waits for the disk.
+        let settings = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL";
+        connection.execute_batch(settings).map_err(failed)?;
+        let version = connection
+            .pragma_query_value(None, "user_version", |row| row.get(0))
+            .map_err(failed)?;
+        if version > FORMAT_VERSION {
+            return Err(IndexError::Newer(file.to_owned(), version));
+        }
+        migrate(&mut connection, version).map_err(failed)?;
+        let snapshot = read(&connection).map_err(failed)?;
+        Ok((Self { connection, file: file.to_owned() }, snapshot))
+    }
+
+    pub fn commit(&mut self, batch: &Batch) -> Result<(), IndexError> {
+        write(&mut self.connection, batch)
+            .map_err(|error| IndexError::Sqlite(self.file.clone(), error))
+    }
+}
+
+fn migrate(connection: &mut Connection, version: u32) -> rusqlite::Result<()> {
+    for (step, next) in MIGRATIONS.iter().zip(1..).skip(version as usize) {
+        let transaction = connection.transaction()?;
+        transaction.execute_batch(step)?;
+        transaction.pragma_update(None, "user_version", next)?;
+        transaction.commit()?;
+    }
+    Ok(())
+}
+
+fn read(connection: &Connection) -> rusqlite::Result<Option<Snapshot>> {
+    let meta = connection
+        .query_row("SELECT json FROM meta", [], |row| columns::json(row, 0))
+        .optional()?;
+    let Some(meta) = meta.flatten() else { return Ok(None) };
+    let pairs = |query| -> rusqlite::Result<_> {
+        connection.prepare(query)?.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
+    };
+    Ok(Some(Snapshot {
+        meta,
+        rows: connection
+            .prepare(columns::SELECT)?
+            .query_map([], columns::decode)?
+            .collect::<Result<_, _>>()?,
+        skipped: pairs("SELECT remote_path, reason FROM skipped")?,
+        aliases: pairs("SELECT local_name, remote_name FROM aliases")?,
+    }))
+}
+
+fn write(connection: &mut Connection, batch: &Batch) -> rusqlite::Result<()> {
+    let transaction = connection.transaction()?;
+    transaction.execute("REPLACE INTO meta VALUES (1, ?)", [columns::to_json(&batch.meta)?])?;
+    {
+        let mut replace = transaction.prepare_cached(columns::REPLACE)?;
+        let mut delete = transaction.prepare_cached("DELETE FROM rows WHERE path = ?")?;
+        for (path, row) in &batch.rows {
+            match row {
+                Some(row) => columns::encode(&mut replace, path, row)?,
+                None => delete.execute([path.as_str()])?,
+            };
+        }
+    }
+    for (path, reason) in &batch.skipped {
+        match reason {
+            Some(reason) => {
+                transaction.execute("REPLACE INTO skipped VALUES (?, ?)", [path, reason])?
+            }
+            None => transaction.execute("DELETE FROM skipped WHERE remote_path = ?", [path])?,
+        };
+    }
+    for (local, remote) in &batch.aliases {
+        transaction.execute("REPLACE INTO aliases VALUES (?, ?)", [local, remote])?;
+    }
+    transaction.commit()
+}
+
+/// Whether the bytes are at fault, rather than the disk or the permissions.
+pub(crate) fn is_damage(error: &rusqlite::Error) -> bool {
+    matches!(
+        error.sqlite_error_code(),
+        None | Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase | ErrorCode::Unknown)
+    )
+}
+
+/// Keeps one damaged copy, for diagnosis.
+pub(crate) fn set_aside(file: &Path) -> io::Result<()> {
+    for suffix in ["db-wal", "db-journal"] {
+        match fs::remove_file(file.with_extension(suffix)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            _ => {}
+        }
+    }
+    fs::rename(file, file.with_extension("damaged"))
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,117 @@
+use super::*;
+use crate::{
+    Hash,
+    identity::Epoch,
+    meta::Cursor,
+    row::{Content, Intent, Kind, Local, Remote, Sending, Stamp, Version},
+};
+
+fn path(text: &str) -> RelPath {
+    RelPath::new(text).unwrap()
+}
+
+/// Uses every column, and is what `v1-sample.sql` holds.
+fn sample() -> Snapshot {
+    let content = |byte, kind| Content { hash: Hash([byte; 32]), kind };
+    let edited = Row {
+        remote: Remote::File(Version {
+            revision: "rev_2".into(),
+            hash: Some(Hash([2; 32])),
+            size: 7,
+            symlink: false,
+            mode: Some(0o755),
+        }),
+        unconfirmed: true,
+        base: Some(content(1, Kind::Executable)),
+        base_revision: "rev_1".into(),
+        local: Local::File {
+            content: content(3, Kind::Symlink),
+            stamp: Some(Stamp { inode: u64::MAX, size: 9, mtime: -1, ctime: 4 }),
+        },
+        unvouched: true,
+        held: true,
+        intent: Some(Box::new(Intent::Send(Sending {
+            content: None,
+            revision: Some("rev_1".into()),
+            key: "key".into(),
+            earlier: Vec::new(),
+        }))),
+    };
+    let odd = Row { remote: Remote::Absent, local: Local::Opaque, ..Row::default() };
+    Snapshot {
+        meta: Meta {
+            epoch: Epoch { index_id: 7, generation: 3 },
+            following: true,
+            cursor: Some(Cursor { id: "evt_9".into(), timestamp: "then".into() }),
+            bootstrapped: true,
+            ..Meta::default()
+        },
+        rows: vec![(path("a/edited"), Box::new(edited)), (path("odd"), Box::new(odd))],
+        skipped: [("/..".into(), "reason".into())].into(),
+        aliases: [("short".into(), "long".into())].into(),
+    }
+}
+
+fn commit_sample(folder: &Path) {
+    let Snapshot { meta, rows, skipped, aliases } = sample();
+    let batch = Batch {
+        meta,
+        rows: rows.into_iter().map(|(path, row)| (path, Some(row))).collect(),
+        skipped: skipped.into_iter().map(|(path, reason)| (path, Some(reason))).collect(),
+        aliases,
+    };
+    Index::open(folder).unwrap().0.commit(&batch).unwrap();
+}
+
+#[test]
+fn what_is_committed_is_read_back() {
+    let folder = tempfile::tempdir().unwrap();
+    assert_eq!(Index::open(folder.path()).unwrap().1, None);
+    commit_sample(folder.path());
+    assert_eq!(Index::open(folder.path()).unwrap().1, Some(sample()));
+}
+
+#[test]
+fn an_empty_value_removes_its_key() {
+    let folder = tempfile::tempdir().unwrap();
+    commit_sample(folder.path());
+    let batch = Batch {
+        rows: vec![(path("odd"), None)],
+        skipped: [("/..".into(), None)].into(),
+        ..Batch::default()
+    };
+    Index::open(folder.path()).unwrap().0.commit(&batch).unwrap();
+    let snapshot = Index::open(folder.path()).unwrap().1.unwrap();
+    assert_eq!((snapshot.rows.len(), snapshot.skipped.len()), (1, 0));
+}
+
+#[test]
+fn an_index_of_format_1_opens_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    let connection = Connection::open(folder.path().join(FILE_NAME)).unwrap();
+    connection
+        .execute_batch(concat!(include_str!("v1.sql"), include_str!("v1-sample.sql")))
+        .unwrap();
+    drop(connection);
+    assert_eq!(Index::open(folder.path()).unwrap().1, Some(sample()));
+}
+
+#[test]
+fn a_damaged_index_is_set_aside() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join(FILE_NAME), "\0garbage".repeat(900)).unwrap();
+    assert_eq!(Index::open(folder.path()).unwrap().1, None);
+    assert!(folder.path().join("index.damaged").exists());
+}
+
+#[test]
+fn a_newer_index_is_refused_and_left_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    commit_sample(folder.path());
+    Connection::open(folder.path().join(FILE_NAME))
+        .unwrap()
+        .pragma_update(None, "user_version", 99)
+        .unwrap();
+    assert!(matches!(Index::open(folder.path()), Err(IndexError::Newer(_, 99))));
+    assert!(!folder.path().join("index.damaged").exists());
+}

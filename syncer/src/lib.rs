@@ -1,9 +1,22 @@
 //! Keeps a directory and a Relayfile workspace in step.
+//!
+//! [`Mirror`] is the way in. It runs an [`engine::Engine`], which decides everything, against the
+//! real disk in [`local`] and the real service in [`remote`].
 
+mod backoff;
+mod bootstrap;
 pub mod config;
+pub mod engine;
 pub mod local;
+mod merge;
+mod mirror;
+mod plan;
 pub mod receipts;
 pub mod remote;
 pub mod request;
 pub mod seal;
 pub mod upstream;
+mod verify;
+
+pub use mirror::{Mirror, StartError, Stopped};
+pub use verify::verify;

@@ -54,6 +54,19 @@ pub struct Outcome {
     pub warnings: Vec<PathNote>,
 }
 
+impl Outcome {
+    pub fn new(verdict: Verdict, message: String) -> Self {
+        Self { verdict, message, paths: Vec::new(), warnings: Vec::new() }
+    }
+
+    /// Unless it has already failed as gravely.
+    pub fn fail(&mut self, verdict: Verdict, message: String) {
+        if verdict > self.verdict {
+            (self.verdict, self.message) = (verdict, message);
+        }
+    }
+}
+
 /// In rising order of gravity, so that `max` sums up several mirrors.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

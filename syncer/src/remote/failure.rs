@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::request::Verdict;
+
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 #[error("{message}")]
 pub struct Failure {
@@ -47,6 +49,20 @@ pub enum FailureKind {
 impl Failure {
     pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
         Self { kind, status: None, code: None, message: message.into(), retry_after: None }
+    }
+
+    /// For a reply of the wrong shape, which a sound client never gives.
+    pub(crate) fn mismatched() -> Self {
+        Self::new(FailureKind::Malformed, "the service answered another question than was asked")
+    }
+
+    /// How a goal ends that cannot do without the call.
+    pub fn verdict(&self) -> Verdict {
+        match self.kind {
+            FailureKind::Unauthorized | FailureKind::Forbidden => Verdict::Denied,
+            _ if self.is_transient() => Verdict::Unfinished,
+            _ => Verdict::Failed,
+        }
     }
 
     /// Whether the same call may succeed later with nothing else changed.

@@ -1,0 +1,334 @@
+//! The event cursor: taking it, following it, and noticing when it no longer means anything.
+//!
+//! The service answers a cursor that it does not know without an error. So unless a socket has been
+//! open throughout, each poll is anchored: the event just before its first must be the very one that
+//! the cursor names.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use relayfile_state::{RelPath, meta::Cursor, row::Remote};
+
+use super::{
+    Engine, Tick,
+    agenda::Gate,
+    calls::{Job, Lane, failure_of},
+    consider::News,
+};
+use crate::{
+    backoff::Backoff,
+    remote::{Call, Change, Event, Failure, FailureKind, Reply},
+};
+
+/// Without a socket, this is how long a poll vouches for the revisions that writes depend on.
+const FRESH_FOR: Duration = Duration::from_millis(300);
+
+#[derive(Debug, Default)]
+pub struct Feed {
+    /// Whether the token may not read the feed, or the service has none. Listings stand in for it.
+    pub closed: bool,
+    /// Every remote change from before this tick is in the rows.
+    pub drained: Tick,
+    /// Every event still to come happened after this tick.
+    pub horizon: Tick,
+    pub failed: Tick,
+    pub last_event_at: Option<Timestamp>,
+    pub last_revision: Option<String>,
+    drained_at: Option<Instant>,
+    wanted: bool,
+    busy: bool,
+    paging: bool,
+    backoff: Backoff,
+}
+
+#[derive(Debug)]
+pub enum FeedJob {
+    Head,
+    Poll { after: Option<Cursor>, check: Check },
+    Anchor { after: Cursor, page: FeedPage, check: Check },
+}
+
+/// How far a poll has come with its anchor.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Check {
+    Due,
+    /// An event arrived between an empty page and its anchor, so the page was asked for again.
+    Repeated,
+    Passed,
+}
+
+#[derive(Debug)]
+pub struct FeedPage {
+    events: Vec<Event>,
+    more: bool,
+    sent: Tick,
+}
+
+impl Feed {
+    pub fn want(&mut self) {
+        self.wanted = true;
+    }
+
+    pub fn expedite(&mut self) {
+        self.backoff.reschedule(None);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        !self.wanted && !self.busy
+    }
+
+    /// Whether a poll has more pages to come.
+    pub fn is_paging(&self) -> bool {
+        self.busy && self.paging
+    }
+
+    pub fn is_failing(&self) -> bool {
+        self.backoff.failures() > 0
+    }
+
+    pub fn next_due(&self, now: Instant) -> Option<Instant> {
+        self.backoff.pending(now)
+    }
+
+    pub fn is_fresh(&self, now: Instant) -> bool {
+        self.drained_at.is_some_and(|at| now < at + FRESH_FOR)
+    }
+
+    /// The service may have restarted since the last poll.
+    pub fn doubt(&mut self) {
+        self.drained_at = None;
+    }
+}
+
+/// The place of an id in the feed, where ids have the Go server's form. Others cannot be ordered.
+pub fn ordinal(id: &str) -> Option<u64> {
+    id.strip_prefix("evt_")?.parse().ok()
+}
+
+fn is_at_or_before(id: &str, cursor: &Cursor) -> bool {
+    ordinal(id).zip(ordinal(&cursor.id)).is_some_and(|(id, cursor)| id <= cursor)
+}
+
+impl Engine {
+    pub(super) fn follow_feed(&mut self) {
+        let Feed { wanted, busy, backoff, .. } = self.feed;
+        if !wanted
+            || busy
+            || backoff.pending(self.now.instant).is_some()
+            || !self.config.sync_mode.pulls()
+        {
+            return;
+        }
+        self.feed.wanted = false;
+        if self.meta.following {
+            self.poll(if self.socket.is_trusted() { Check::Passed } else { Check::Due });
+        } else {
+            self.ask_feed(FeedJob::Head, Call::EventBefore { before: None });
+        }
+    }
+
+    fn poll(&mut self, check: Check) {
+        let after = self.meta.cursor.clone();
+        let call = Call::Events { after: after.as_ref().map(|cursor| cursor.id.clone()) };
+        self.ask_feed(FeedJob::Poll { after, check }, call);
+    }
+
+    fn ask_feed(&mut self, job: FeedJob, call: Call) {
+        self.feed.busy = true;
+        self.call(Lane::Control, Job::Feed(job), call);
+    }
+
+    pub(super) fn on_feed_reply(
+        &mut self,
+        job: FeedJob,
+        sent: Tick,
+        reply: Result<Reply, Failure>,
+    ) {
+        self.feed.busy = false;
+        match (job, reply) {
+            (FeedJob::Head, Ok(Reply::Event(newest))) => self.start_following(newest, sent),
+            (FeedJob::Poll { after, check }, Ok(Reply::Events { events, more })) => {
+                self.check_page(after, FeedPage { events, more, sent }, check);
+            }
+            (FeedJob::Anchor { after, page, check }, Ok(Reply::Event(anchor))) => {
+                self.check_anchor(&after, page, check, anchor)
+            }
+            (_, reply) => self.on_feed_failure(&failure_of(reply)),
+        }
+    }
+
+    fn start_following(&mut self, newest: Option<Event>, sent: Tick) {
+        self.feed.backoff = Backoff::default();
+        (self.feed.closed, self.feed.wanted, self.feed.horizon) = (false, false, sent);
+        self.socket.distrust();
+        let meta = self.meta_mut();
+        meta.cursor = newest.map(|event| Cursor { id: event.id, timestamp: event.timestamp });
+        (meta.following, meta.listed, meta.listing) = (true, false, None);
+        self.restart_listing();
+    }
+
+    fn check_page(&mut self, after: Option<Cursor>, page: FeedPage, check: Check) {
+        let first = page.events.first().map(|event| event.id.clone());
+        match after {
+            Some(after) if first.as_ref().is_some_and(|first| is_at_or_before(first, &after)) => {
+                self.lose_cursor(true)
+            }
+            Some(after) if check != Check::Passed => {
+                self.ask_feed(
+                    FeedJob::Anchor { after, page, check },
+                    Call::EventBefore { before: first },
+                );
+            }
+            after => {
+                // An empty feed has nothing to anchor on, and files that were never announced may be gone.
+                if after.is_none()
+                    && check != Check::Passed
+                    && self.meta.bootstrapped
+                    && self.table.totals().bases > 0
+                {
+                    self.want_listing();
+                }
+                self.take_page(page);
+            }
+        }
+    }
+
+    fn check_anchor(
+        &mut self,
+        after: &Cursor,
+        page: FeedPage,
+        check: Check,
+        anchor: Option<Event>,
+    ) {
+        let empty = page.events.is_empty();
+        match anchor {
+            Some(anchor) if anchor.id == after.id && anchor.timestamp == after.timestamp => {
+                self.take_page(page)
+            }
+            Some(anchor) if anchor.id == after.id || is_at_or_before(&anchor.id, after) => {
+                self.lose_cursor(true)
+            }
+            Some(_) if empty && check == Check::Due => self.poll(Check::Repeated),
+            anchor => self.lose_cursor(empty && anchor.is_none()),
+        }
+    }
+
+    fn take_page(&mut self, FeedPage { events, more, sent }: FeedPage) {
+        self.feed.backoff = Backoff::default();
+        self.feed.paging = more && !events.is_empty();
+        self.apply_events(events);
+        if self.feed.paging {
+            return self.poll(Check::Passed);
+        }
+        self.feed.horizon = sent;
+        self.trust_socket(sent);
+        self.note_drained(sent);
+    }
+
+    pub(super) fn note_drained(&mut self, as_of: Tick) {
+        (self.feed.drained, self.feed.drained_at) = (as_of, Some(self.now.instant));
+        self.forget_old_reports(as_of);
+        self.open_gate(Gate::Feed);
+    }
+
+    /// All events are observed before any is acted on, so that a file which came and went is not fetched.
+    pub(super) fn apply_events(&mut self, events: Vec<Event>) {
+        let mut touched = BTreeMap::<RelPath, Option<Bytes>>::new();
+        for Event { id, timestamp, change } in events {
+            if self.meta.following {
+                if self.meta.cursor.as_ref().is_some_and(|cursor| is_at_or_before(&id, cursor)) {
+                    continue;
+                }
+                self.meta_mut().cursor = Some(Cursor { id, timestamp });
+            }
+            let (remote_path, revision, remote, bytes) = match change {
+                Change::Written { path, version, bytes } => {
+                    (path, version.revision.clone(), Remote::File(version), bytes)
+                }
+                Change::Deleted { path, revision } => (path, revision, Remote::Absent, None),
+                Change::Reconcile => {
+                    self.want_listing();
+                    continue;
+                }
+                Change::Other => continue,
+            };
+            let Some(path) = self.locate(&remote_path, remote != Remote::Absent) else { continue };
+            self.counters.events += 1;
+            self.listing.note_churn();
+            (self.feed.last_event_at, self.feed.last_revision) =
+                (Some(self.now.wall), Some(revision.to_string()));
+            self.observe_event(&path, remote, revision);
+            touched.insert(path, bytes);
+        }
+        if !touched.is_empty() {
+            self.calls.wake_lanes();
+        }
+        for (path, bytes) in touched {
+            if self.table.row(&path).base.is_none() {
+                self.changed(&path);
+            }
+            self.consider_with(&path, News { bytes, looked: false });
+        }
+    }
+
+    /// Takes a new cursor and lists again. After a `reset`, the service's revisions and even its
+    /// silence mean nothing: what it held may now exist only here.
+    fn lose_cursor(&mut self, reset: bool) {
+        let cause = if reset {
+            "the service's history has started over"
+        } else {
+            "the event cursor has expired"
+        };
+        tracing::warn!("{cause}; comparing the whole tree");
+        self.stop_following();
+        self.meta_mut().listed = false;
+        self.listing.abandon();
+        self.feed.want();
+        if reset {
+            self.trails.clear();
+            self.distrust_remote();
+        }
+        self.open_gate(Gate::Feed);
+    }
+
+    fn stop_following(&mut self) {
+        self.socket.distrust();
+        self.feed.doubt();
+        if self.meta.following {
+            let meta = self.meta_mut();
+            (meta.following, meta.cursor) = (false, None);
+        }
+    }
+
+    fn on_feed_failure(&mut self, failure: &Failure) {
+        self.feed.failed = self.tick();
+        match failure.kind {
+            FailureKind::CursorExpired | FailureKind::Rejected if self.meta.following => {
+                self.lose_cursor(false)
+            }
+            FailureKind::Forbidden
+            | FailureKind::Unsupported
+            | FailureKind::NotFound
+            | FailureKind::Rejected => {
+                if !std::mem::replace(&mut self.feed.closed, true) {
+                    tracing::info!(
+                        "the event feed is not open to this token; listings and the WebSocket stand in for it"
+                    );
+                    self.stop_following();
+                }
+                self.feed.backoff = Backoff::default();
+                self.want_listing();
+            }
+            _ => {
+                self.feed.backoff.fail(self.now.instant, &mut self.rng);
+                self.feed.want();
+                self.report_failure(failure);
+            }
+        }
+        self.open_gate(Gate::Feed);
+    }
+}

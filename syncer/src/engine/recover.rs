@@ -1,0 +1,172 @@
+//! Starting from what was stored. A crash is an ordinary start: the work is derived from the rows.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use relayfile_state::{
+    index::Snapshot,
+    journal::Note,
+    row::{Intent, Remote},
+};
+
+use super::{
+    Engine, Ledger, Now, Tick,
+    calls::Calls,
+    consider::is_in_sync,
+    names::Names,
+    readiness::Readiness,
+    table::{Sight, Table},
+};
+use crate::{
+    config::{Config, SyncMode},
+    local::{Disk, NewMode, Rules},
+    plan::same_bytes,
+    remote::Grants,
+};
+
+/// When everything that was stored counts as having been seen: after any cursor, and before any call.
+pub const LOADED: Tick = 1;
+
+/// What earlier runs left.
+#[derive(Debug, Default)]
+pub struct Past {
+    pub snapshot: Snapshot,
+    pub notes: Vec<Note>,
+}
+
+impl Engine {
+    /// `seed` decides jitter and the keys of writes, so it must differ from run to run.
+    pub fn new(
+        config: Config,
+        rules: Rules,
+        disk: Box<dyn Disk>,
+        ledger: Box<dyn Ledger>,
+        past: Past,
+        now: Now,
+        seed: u64,
+    ) -> Self {
+        let Snapshot { meta, rows, skipped, aliases } = past.snapshot;
+        let mut engine = Self {
+            disk,
+            ledger,
+            rules,
+            grants: Arc::new(Grants::default()),
+            features: None,
+            now,
+            clock: LOADED,
+            rng: fastrand::Rng::with_seed(seed),
+            effects: Vec::new(),
+            table: Table::load(
+                rows,
+                Sight { seen: LOADED, ahead: LOADED, doubted: LOADED, ..Sight::default() },
+            ),
+            names: Names::new(config.root.clone(), aliases, skipped),
+            trails: BTreeMap::new(),
+            agenda: Default::default(),
+            calls: Calls::new(),
+            feed: Default::default(),
+            socket: Default::default(),
+            listing: Default::default(),
+            hydration: Default::default(),
+            scans: Default::default(),
+            deletes: Default::default(),
+            conflicts: Default::default(),
+            gaps: Default::default(),
+            checkpoint: Default::default(),
+            readiness: Readiness::new(meta.bootstrapped, now),
+            rounds: Default::default(),
+            trouble: Default::default(),
+            counters: Default::default(),
+            progress: 0,
+            progressed_at: now.instant,
+            config,
+            meta,
+        };
+        past.notes.into_iter().for_each(|note| engine.replay(note));
+        engine
+    }
+
+    /// Finds the work that the rows imply. Call it once, after [`Engine::set_grants`].
+    pub fn begin(&mut self) {
+        self.change_sync_mode();
+        if self.meta.suspicion.is_some() {
+            let doubtful = self.table.select(|row, _| row.intent.is_some() || row.held);
+            doubtful.iter().for_each(|path| {
+                self.table.update(path, |row, _| (row.intent, row.held) = (None, false))
+            });
+        }
+        for path in self.table.select(|row, _| row.moving_to().is_some()) {
+            if let Some(to) = self.table.row(&path).moving_to() {
+                self.gaps.note_move(path.clone(), to.clone(), self.now.instant);
+            }
+        }
+        if let Err(error) = self.recover_displaced() {
+            self.report_disk_error("cannot list .relay/tmp", &error);
+        }
+        self.recount_conflicts();
+        self.request_first_scan();
+        self.consider_all(self.table.select(|row, _| !is_in_sync(row)));
+        self.feed.want();
+        if !self.meta.listed {
+            self.want_listing();
+        }
+    }
+
+    /// The index may be older than the step in the note, on the remote side too.
+    fn replay(&mut self, Note { path, base, intent }: Note) {
+        self.table.update(&path, |row, _| {
+            let expected = match intent.as_deref() {
+                Some(Intent::Place { base, .. }) => *base,
+                _ => base,
+            };
+            let remote = row.remote.version().and_then(|version| version.content());
+            row.unconfirmed |= row.remote != Remote::Unknown
+                && !same_bytes(remote, expected)
+                && base.or(expected).or(row.base).is_some();
+            (row.base, row.intent) = (base, intent);
+        });
+    }
+
+    fn change_sync_mode(&mut self) {
+        let mode = self.config.sync_mode;
+        if self.meta.sync_mode == mode.name() {
+            return;
+        }
+        let previous = std::mem::replace(&mut self.meta_mut().sync_mode, mode.name().into());
+        // A write-only mirror has followed nothing.
+        if previous == SyncMode::WriteOnly.name() {
+            (self.meta.following, self.meta.listed) = (false, false);
+            self.begin_bootstrap();
+        }
+        if previous == SyncMode::PullOnly.name() {
+            for path in self.table.select(|row, _| row.base.is_some()) {
+                self.make_writable(&path);
+            }
+        }
+    }
+
+    /// Undoes the read-only mode that pull-only gave a file. One that is gone or foreign is left alone.
+    fn make_writable(&mut self, path: &relayfile_state::RelPath) {
+        if let Ok(reading) = self.disk.read(path.as_str())
+            && reading.mode & 0o222 == 0
+            && let Err(error) = self.disk.set_mode(
+                path.as_str(),
+                NewMode { bits: Some(reading.mode | 0o200), ..self.new_mode(path, None) },
+            )
+        {
+            tracing::warn!("cannot make {path} writable again: {error}");
+        }
+    }
+
+    /// After a reset of the service, nothing that it said holds, and the files that it had may exist only here.
+    pub(super) fn distrust_remote(&mut self) {
+        let (now, paths) = (self.tick(), self.table.select(|row, _| !row.is_spent()));
+        for path in &paths {
+            self.table.update(path, |row, sight| {
+                row.unvouched |= row.base.is_some() && same_bytes(row.local.content(), row.base);
+                (row.remote, row.unconfirmed, sight.seen) = (Remote::Unknown, false, now);
+                row.intent.take_if(|intent| matches!(**intent, Intent::Send(_)));
+            });
+        }
+        self.consider_all(paths);
+    }
+}

@@ -1,0 +1,167 @@
+//! What `state.json` is to say.
+
+use std::collections::BTreeMap;
+
+use relayfile_state::report::{
+    Bootstrap, ErrorKind, FileState, HeldDeletes, LIST_CAP, Outbox, PathNote, Report,
+    SCHEMA_VERSION, States, Status,
+};
+
+use super::{Engine, agenda::ProblemKind, explain::is_held};
+use crate::config::Face;
+
+impl Engine {
+    pub fn report(&self) -> Report {
+        let config = &self.config;
+        let count = |kinds: &[ProblemKind]| {
+            self.problems().filter(|(_, problem, _)| kinds.contains(&problem.kind)).count() as u64
+        };
+        let held_deletes = HeldDeletes {
+            local: count(&[ProblemKind::HeldLocal]),
+            remote: count(&[ProblemKind::HeldRemote]),
+        };
+        let refused =
+            self.problems().filter(|(_, problem, unsent)| *unsent || is_held(problem)).count()
+                as u64;
+        let pending = self.agenda.outbound.len() as u64;
+        let bootstrap = self.bootstrap_report(held_deletes);
+        let reconciled_at = self.reconciled_at();
+        let stale_after =
+            reconciled_at.and_then(|at| at.checked_add(config.interval.saturating_mul(2)).ok());
+        let behind = !self.rounds.caught_up || (config.sync_mode.pulls() && !self.meta.listed);
+        let states = States {
+            stale: stale_after.is_some_and(|after| after < self.now.wall),
+            offline: self
+                .trouble
+                .last
+                .as_ref()
+                .is_some_and(|error| error.kind == ErrorKind::Offline),
+            syncing: behind || !self.agenda.inbound.is_empty(),
+            has_conflicts: !self.conflicts.open.is_empty(),
+            has_pending_writeback: pending > 0,
+            outbox_needs_attention: refused > 0,
+        };
+        let (skipped_paths, skipped_paths_total) = self.skipped_report();
+        Report {
+            schema_version: SCHEMA_VERSION,
+            workspace_id: config.workspace.clone(),
+            remote_root: config.root.to_string(),
+            local_root: config.local_dir.clone(),
+            mode: if config.face == Face::Fuse { "fuse" } else { "poll" }.into(),
+            sync_mode: config.sync_mode.name().into(),
+            interval_ms: config.interval.as_millis().try_into().unwrap_or(u64::MAX),
+            writer: config.writer.clone(),
+            status: bootstrap
+                .as_ref()
+                .map_or_else(|| self.status(&states), |bootstrap| bootstrap.phase),
+            states,
+            // The SDK's launcher takes this field alone for "ready".
+            last_reconcile_at: self.rounds.last_attempt_at.filter(|_| bootstrap.is_none()),
+            bootstrap,
+            last_successful_reconcile_at: reconciled_at,
+            stale_after,
+            reconcile_age_secs: None,
+            last_event_at: self.feed.last_event_at,
+            last_applied_revision: self.feed.last_revision.clone(),
+            last_error: self.trouble.last.clone(),
+            tracked_files: self.table.totals().remote_files,
+            pending_downloads: self.agenda.inbound.len() as u64,
+            pending_writeback: pending,
+            pending_conflicts: self.conflicts.open.len() as u64,
+            denied_paths: count(&[ProblemKind::ReadDenied, ProblemKind::WriteDenied]),
+            held_deletes,
+            outbox: Outbox { pending, needs_attention: refused, ..Outbox::default() },
+            files: (!config.low_memory).then(|| self.files_report()),
+            skipped_paths,
+            skipped_paths_total,
+            event_listener: self.listener_report(),
+            counters: self.counters,
+            timings: self.readiness.timings.clone(),
+            low_memory: config.low_memory,
+            cred_expires_in_secs: None,
+        }
+    }
+
+    /// The first that applies, in upstream's order.
+    fn status(&self, states: &States) -> Status {
+        [
+            (states.offline, Status::Offline),
+            (states.outbox_needs_attention, Status::WritebackNeedsAttention),
+            (states.has_conflicts, Status::Conflict),
+            (states.has_pending_writeback, Status::WritebackPending),
+            (states.syncing, Status::Syncing),
+            (states.stale || self.trouble.last.is_some(), Status::Stale),
+        ]
+        .into_iter()
+        .find_map(|(applies, status)| applies.then_some(status))
+        .unwrap_or(Status::Ready)
+    }
+
+    /// A mirror that has lost most of its files is not ready either, whoever removed them.
+    fn bootstrap_report(&self, held: HeldDeletes) -> Option<Bootstrap> {
+        if self.reconciled_at().is_some() && held.local == 0 {
+            return None;
+        }
+        let totals = self.table.totals();
+        let stall = (held.local > 0).then(|| {
+            format!("{} files vanished from the disk; run `relayfile-mount resolve`", held.local)
+        });
+        let walker = self.listing.walker();
+        Some(Bootstrap {
+            phase: if stall.is_some() { Status::Stalled } else { Status::Bootstrapping },
+            files_synced: self
+                .readiness
+                .most_mirrored
+                .max(totals.mirrored_files)
+                .saturating_sub(held.local),
+            files_total: self
+                .meta
+                .listed
+                .then_some(totals.remote_files)
+                .or_else(|| walker?.total_files()),
+            bytes_synced: totals.mirrored_bytes,
+            bytes_total: self.meta.listed.then_some(totals.remote_bytes),
+            started_at: Some(self.readiness.started.wall),
+            directories_pending: walker.map_or(0, |walker| walker.spans_left() as u64),
+            reason: stall.or_else(|| self.trouble.last.as_ref().map(|error| error.message.clone())),
+        })
+    }
+
+    fn files_report(&self) -> BTreeMap<String, FileState> {
+        let conflicted = self.conflicts.open.iter().map(|conflict| &conflict.path);
+        let paths = conflicted
+            .chain(self.agenda.parked.keys())
+            .chain(self.agenda.outbound.keys())
+            .take(LIST_CAP);
+        let state = |path| {
+            let row = self.table.row(path);
+            let revision = row.remote.version().map(|version| version.revision.to_string());
+            let dirty = self.agenda.outbound.contains_key(path)
+                || self.agenda.parked.get(path).is_some_and(|parked| parked.unsent);
+            Some((
+                self.names.remote(path),
+                FileState { revision, dirty, status: self.file_status(path)? },
+            ))
+        };
+        paths.filter_map(state).collect()
+    }
+
+    fn skipped_report(&self) -> (Vec<PathNote>, u64) {
+        const LAZY: &str = "a lazy repository; its files are fetched on demand";
+        let local = || self.problems().filter(|(_, problem, _)| !is_held(problem));
+        let remote =
+            self.names.skipped().iter().map(|(path, reason)| (path.clone(), reason.as_str()));
+        let lazy = self.gaps.lazy_repos.iter().map(|repo| (repo.clone(), LAZY));
+        let all = local()
+            .map(|(path, problem, _)| (self.config.root.join(path), problem.reason.as_str()))
+            .chain(remote)
+            .chain(lazy);
+        let total = local().count() + self.names.skipped().len() + self.gaps.lazy_repos.len();
+        (
+            all.take(LIST_CAP)
+                .map(|(path, reason)| PathNote { path, reason: reason.into() })
+                .collect(),
+            total as u64,
+        )
+    }
+}

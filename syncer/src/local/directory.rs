@@ -1,0 +1,245 @@
+//! [`Disk`] on a real directory, reached only through its [`Root`].
+
+use std::{
+    ffi::{OsStr, OsString},
+    fs::File,
+    io::{self, Read},
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd},
+        unix::ffi::{OsStrExt, OsStringExt},
+    },
+    path::Path,
+    sync::Arc,
+};
+
+use nix::{
+    dir::Dir,
+    errno::Errno,
+    fcntl::{AtFlags, OFlag, readlinkat},
+    sys::stat::{FileStat, Mode, fchmod, fstat, fstatat},
+    time::{ClockId, clock_gettime},
+    unistd::{UnlinkatFlags, unlinkat},
+};
+use relayfile_state::{
+    Hash, Hasher,
+    row::{Content, Kind, Stamp},
+};
+
+use super::{Disk, NewFile, NewMode, Node, Reading, Root, Watcher, staging::Staging};
+use crate::{config::Permissions, remote::Body};
+
+/// Larger files are hashed in passing, and sent from the disk.
+const MAX_HELD_BYTES: u64 = 4 << 20;
+const SECOND: i64 = 1_000_000_000;
+/// From `asm-generic/fcntl.h`; the libc crate does not have it for every target.
+const F_SETSIG: libc::c_int = 10;
+
+pub struct Directory {
+    root: Root,
+    staging: Staging,
+    watcher: Option<Watcher>,
+}
+
+impl Directory {
+    pub fn new(root: Root, permissions: Permissions, watcher: Option<Watcher>) -> io::Result<Self> {
+        Ok(Self { staging: Staging::new(root.clone(), permissions)?, root, watcher })
+    }
+
+    /// Without `O_NONBLOCK`, a FIFO swapped in for the file would hang the open.
+    fn open_to_read(&self, path: &str) -> nix::Result<OwnedFd> {
+        self.root.open(
+            path.as_ref(),
+            OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY,
+            Mode::empty(),
+        )
+    }
+
+    fn read_link(&self, path: &str) -> io::Result<Reading> {
+        let link = self.root.open(path.as_ref(), OFlag::O_PATH, Mode::empty())?;
+        let target = readlinkat(&link, "")?.into_vec();
+        let content = Content { hash: Hash::of(&target), kind: Kind::Symlink };
+        Ok(Reading {
+            content,
+            stamp: Some(stamp(&fstat(&link)?)),
+            mode: 0o777,
+            body: Body::Bytes(target.into()),
+        })
+    }
+
+    fn unlink(&self, path: &str, flags: UnlinkatFlags) -> nix::Result<()> {
+        let (dir, name) = self.root.parent(Path::new(path))?;
+        unlinkat(dir, name, flags)
+    }
+}
+
+impl Disk for Directory {
+    fn stat(&mut self, path: &str) -> io::Result<Node> {
+        match self.root.stat(path.as_ref()) {
+            Err(Errno::ENOENT) => Ok(Node::Absent),
+            Err(Errno::ENOTDIR) => Ok(Node::UnderFile),
+            Err(Errno::ELOOP) => {
+                Err(io::Error::new(io::ErrorKind::NotADirectory, "a symlink stands in its way"))
+            }
+            stat => Ok(node(&stat?)),
+        }
+    }
+
+    fn list(&mut self, dir: &str) -> io::Result<Vec<(OsString, Node)>> {
+        let mut dir =
+            match self.root.open(dir.as_ref(), OFlag::O_RDONLY | OFlag::O_DIRECTORY, Mode::empty())
+            {
+                Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP) => return Ok(Vec::new()),
+                opened => Dir::from_fd(opened?)?,
+            };
+        let listed: Vec<_> = dir.iter().collect::<Result<_, _>>()?;
+        let mut entries = Vec::with_capacity(listed.len());
+        for entry in &listed {
+            let name = OsStr::from_bytes(entry.file_name().to_bytes());
+            if name == "." || name == ".." {
+                continue;
+            }
+            if entry.file_type() == Some(nix::dir::Type::Directory) {
+                entries.push((name.to_owned(), Node::Dir));
+                continue;
+            }
+            match fstatat(dir.as_fd(), name, AtFlags::AT_SYMLINK_NOFOLLOW) {
+                Err(Errno::ENOENT) => {}
+                stat => entries.push((name.to_owned(), node(&stat?))),
+            }
+        }
+        Ok(entries)
+    }
+
+    fn watch(&mut self, dir: &str) {
+        if let Some(watcher) = &mut self.watcher {
+            watcher.watch(&self.root, dir);
+        }
+    }
+
+    fn read(&mut self, path: &str) -> io::Result<Reading> {
+        let file = match self.open_to_read(path) {
+            Err(Errno::ELOOP) => return self.read_link(path),
+            opened => File::from(opened?),
+        };
+        let began = coarse_now()?;
+        let stat = fstat(&file)?;
+        let Node::File(before) = node(&stat) else { return Err(io::ErrorKind::NotFound.into()) };
+        let file = Arc::new(file);
+        let (hash, body) = hash_and_body(&file, before.size)?;
+        let steady = stamp(&fstat(&file)?) == before && !is_racy(&before, began);
+        let content = Content { hash, kind: Kind::of_file(stat.st_mode) };
+        Ok(Reading {
+            content,
+            stamp: steady.then_some(before),
+            mode: (stat.st_mode & 0o777) as u16,
+            body,
+        })
+    }
+
+    /// The kernel refuses a read lease exactly while a file is open for writing.
+    fn has_writer(&mut self, path: &str) -> Option<bool> {
+        let file = match self.open_to_read(path) {
+            Err(Errno::ELOOP | Errno::ENOENT) => return Some(false),
+            opened => opened.ok()?,
+        };
+        // SAFETY: both calls take a descriptor that we own and an integer; neither touches memory.
+        let leased = unsafe {
+            // Should a writer come before `file` closes, the kernel signals us: SIGIO would kill,
+            // and SIGURG is ignored.
+            Errno::result(libc::fcntl(file.as_raw_fd(), F_SETSIG, libc::SIGURG)).ok()?;
+            Errno::result(libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK))
+        };
+        match leased {
+            Ok(_) => Some(false),
+            Err(Errno::EAGAIN) => Some(true),
+            Err(_) => None,
+        }
+    }
+
+    fn create(&mut self, path: &str, file: &NewFile<'_>) -> io::Result<Option<Stamp>> {
+        self.staging.create(path, file)
+    }
+
+    fn exchange(
+        &mut self,
+        path: &str,
+        file: &NewFile<'_>,
+        displaced: &str,
+    ) -> io::Result<Option<Stamp>> {
+        self.staging.exchange(path, file, displaced)
+    }
+
+    fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {
+        self.staging.rename(from, to)
+    }
+
+    fn remove_file(&mut self, path: &str) -> io::Result<()> {
+        Ok(self.unlink(path, UnlinkatFlags::NoRemoveDir)?)
+    }
+
+    fn make_dir(&mut self, path: &str) -> io::Result<()> {
+        Ok(self.staging.make_dirs(path).map(drop)?)
+    }
+
+    fn remove_dir_if_empty(&mut self, path: &str) -> bool {
+        self.unlink(path, UnlinkatFlags::RemoveDir).is_ok()
+    }
+
+    fn set_mode(&mut self, path: &str, mode: NewMode) -> io::Result<()> {
+        Ok(fchmod(self.open_to_read(path)?, Mode::from_bits_truncate(self.attributes(mode).0))?)
+    }
+
+    fn attributes(&self, mode: NewMode) -> (u32, u32, u32) {
+        self.staging.attributes(mode)
+    }
+}
+
+fn hash_and_body(file: &Arc<File>, size: u64) -> io::Result<(Hash, Body)> {
+    let mut start = file.as_ref().take(size);
+    if size <= MAX_HELD_BYTES {
+        let mut bytes = Vec::with_capacity(size as usize);
+        start.read_to_end(&mut bytes)?;
+        return Ok((Hash::of(&bytes), Body::Bytes(bytes.into())));
+    }
+    let mut hasher = Hasher::default();
+    let len = io::copy(&mut io::BufReader::with_capacity(256 << 10, start), &mut hasher)?;
+    Ok((hasher.finish(), Body::File { file: file.clone(), len }))
+}
+
+/// Whether a write after `now` could get the same times: they advance by the kernel's tick, or by
+/// whole seconds on some file systems.
+fn is_racy(stamp: &Stamp, now: i64) -> bool {
+    let grain = if stamp.ctime % SECOND == 0 { 2 * SECOND } else { 0 };
+    stamp.ctime.saturating_add(grain) >= now
+}
+
+/// The clock that the kernel stamps files with, in nanoseconds.
+pub(super) fn coarse_now() -> nix::Result<i64> {
+    clock_gettime(ClockId::CLOCK_REALTIME_COARSE)
+        .map(|time| nanoseconds(time.tv_sec(), time.tv_nsec()))
+}
+
+fn nanoseconds(seconds: i64, rest: i64) -> i64 {
+    seconds.saturating_mul(SECOND).saturating_add(rest)
+}
+
+pub(super) fn stamp(stat: &FileStat) -> Stamp {
+    Stamp {
+        inode: stat.st_ino,
+        size: stat.st_size.cast_unsigned(),
+        mtime: nanoseconds(stat.st_mtime, stat.st_mtime_nsec),
+        ctime: nanoseconds(stat.st_ctime, stat.st_ctime_nsec),
+    }
+}
+
+pub(super) fn node(stat: &FileStat) -> Node {
+    match stat.st_mode & libc::S_IFMT {
+        libc::S_IFREG => Node::File(stamp(stat)),
+        libc::S_IFLNK => Node::Symlink(stamp(stat)),
+        libc::S_IFDIR => Node::Dir,
+        _ => Node::Special,
+    }
+}
+
+#[cfg(test)]
+mod tests;

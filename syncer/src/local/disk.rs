@@ -1,0 +1,95 @@
+//! What the engine needs from a directory.
+//!
+//! These are primitives with no policy, so that a simulated disk puts all of the engine's safety
+//! rules under test. None follows a symlink, and none overwrites anything. Paths are relative to the
+//! mirror and may lie in `.relay/`.
+
+use std::{ffi::OsString, io};
+
+use relayfile_state::row::{Content, Stamp};
+
+use crate::remote::Body;
+
+/// Holds files on their way in, and files that were just displaced.
+pub const TEMPORARY_DIR: &str = ".relay/tmp";
+
+pub trait Disk {
+    fn stat(&mut self, path: &str) -> io::Result<Node>;
+
+    /// A directory's entries; none, if it is not there.
+    fn list(&mut self, dir: &str) -> io::Result<Vec<(OsString, Node)>>;
+
+    /// Asks for hints about a directory's entries. Hints are optional, so this cannot fail.
+    fn watch(&mut self, dir: &str);
+
+    /// Reads a file, or a symlink's target. Anything else is `NotFound`.
+    fn read(&mut self, path: &str) -> io::Result<Reading>;
+
+    /// Whether some process has the file open for writing, where the system can tell.
+    fn has_writer(&mut self, path: &str) -> Option<bool>;
+
+    /// Makes a whole file appear, with its directories, or fails with `AlreadyExists`.
+    /// The stamp is missing if somebody has written to it already.
+    fn create(&mut self, path: &str, file: &NewFile<'_>) -> io::Result<Option<Stamp>>;
+
+    /// Like `create`, but in one step with moving what is at `path` to `displaced`. The new file
+    /// takes the old one's owner.
+    fn exchange(
+        &mut self,
+        path: &str,
+        file: &NewFile<'_>,
+        displaced: &str,
+    ) -> io::Result<Option<Stamp>>;
+
+    /// Creates the directories that `to` needs, and fails with `AlreadyExists` if it is taken.
+    fn rename(&mut self, from: &str, to: &str) -> io::Result<()>;
+
+    fn remove_file(&mut self, path: &str) -> io::Result<()>;
+
+    fn make_dir(&mut self, path: &str) -> io::Result<()>;
+
+    /// Whether it was empty, and is now gone.
+    fn remove_dir_if_empty(&mut self, path: &str) -> bool;
+
+    fn set_mode(&mut self, path: &str, mode: NewMode) -> io::Result<()>;
+
+    /// The mode, user and group that a created file would get.
+    fn attributes(&self, mode: NewMode) -> (u32, u32, u32);
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Node {
+    Absent,
+    /// Absent, because a file stands where one of its directories would.
+    UnderFile,
+    Dir,
+    File(Stamp),
+    Symlink(Stamp),
+    /// A FIFO, socket or device.
+    Special,
+}
+
+#[derive(Debug, Clone)]
+pub struct Reading {
+    pub content: Content,
+    /// Missing if the file could still change, or did change, without its stamp showing it.
+    pub stamp: Option<Stamp>,
+    pub mode: u16,
+    pub body: Body,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct NewFile<'a> {
+    /// For a symlink, its target.
+    pub bytes: &'a [u8],
+    pub symlink: bool,
+    pub mode: NewMode,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct NewMode {
+    /// The service's permission bits. Without them a file keeps its mode, or gets the default.
+    pub bits: Option<u16>,
+    /// For a path that may not be sent: a new file gets no write bits.
+    pub read_only: bool,
+}

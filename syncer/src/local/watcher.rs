@@ -1,0 +1,159 @@
+//! Hints about local changes, from inotify.
+//!
+//! Directories are watched by descriptor: a watch set by path would land on our own FUSE mount and
+//! miss everything that bypasses it. A hint only says where to look; scans find what it misses.
+
+use std::{
+    collections::HashMap,
+    io,
+    os::fd::{AsFd, AsRawFd},
+    sync::Arc,
+    thread,
+};
+
+use nix::{
+    errno::Errno,
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::{
+        eventfd::{EfdFlags, EventFd},
+        inotify::{AddWatchFlags as Mask, InitFlags, Inotify, InotifyEvent, WatchDescriptor},
+    },
+};
+use parking_lot::Mutex;
+use relayfile_state::{RELAY_DIR, RelPath};
+
+use super::Root;
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Hint {
+    File(RelPath, Touch),
+    /// Something came or went that takes a listing of this directory to understand.
+    Entries(RelPath),
+    /// A directory came, went or changed, with all that is below it.
+    Tree(RelPath),
+    /// `.relay/` or the mirror itself was removed or moved.
+    Uprooted,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Touch {
+    /// Created or written, and perhaps still open.
+    Writing,
+    Closed,
+    RenamedIn,
+    /// Removed, renamed away, or given other attributes.
+    Other,
+}
+
+pub struct Watcher {
+    shared: Arc<Shared>,
+    warned: bool,
+}
+
+struct Shared {
+    inotify: Inotify,
+    dirs: Mutex<HashMap<WatchDescriptor, RelPath>>,
+    stop: EventFd,
+}
+
+impl Watcher {
+    /// Calls `deliver` from a thread of its own, until the watcher is dropped.
+    pub fn start(deliver: impl Fn(Vec<Hint>) + Send + 'static) -> io::Result<Self> {
+        let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?;
+        let shared = Arc::new(Shared {
+            inotify,
+            dirs: Mutex::default(),
+            stop: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?,
+        });
+        let reader = shared.clone();
+        thread::Builder::new().name("watcher".into()).spawn(move || {
+            if let Err(error) = reader.run(deliver) {
+                tracing::warn!(
+                    "the file watcher stopped ({error}); local changes are now found by scans alone"
+                );
+            }
+        })?;
+        Ok(Self { shared, warned: false })
+    }
+
+    /// Watching a directory again after it has moved corrects its path.
+    pub(super) fn watch(&mut self, root: &Root, dir: &str) {
+        // A directory that cannot be opened cannot be listed either, and the scan reports that.
+        let (Ok(opened), Ok(path)) = (root.dir(dir.as_ref()), RelPath::new(dir)) else { return };
+        let changes = Mask::IN_CREATE
+            | Mask::IN_MODIFY
+            | Mask::IN_CLOSE_WRITE
+            | Mask::IN_ATTRIB
+            | Mask::IN_MOVE;
+        let mask = changes | Mask::IN_DELETE | Mask::IN_MOVE_SELF;
+        // Held across the call, so that the watch's first event finds its path.
+        let mut dirs = self.shared.dirs.lock();
+        match self
+            .shared
+            .inotify
+            .add_watch(format!("/proc/self/fd/{}", opened.as_raw_fd()).as_str(), mask)
+        {
+            Ok(watch) => drop(dirs.insert(watch, path)),
+            Err(error) if !std::mem::replace(&mut self.warned, true) => tracing::warn!(
+                "cannot watch {path} ({error}), so changes there are found by slower scans; raise fs.inotify.max_user_watches"
+            ),
+            Err(_) => {}
+        }
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        if let Err(error) = self.shared.stop.write(1) {
+            tracing::warn!("cannot stop the file watcher: {error}");
+        }
+    }
+}
+
+impl Shared {
+    fn run(&self, deliver: impl Fn(Vec<Hint>)) -> nix::Result<()> {
+        loop {
+            let mut sources = [self.stop.as_fd(), self.inotify.as_fd()]
+                .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            let events =
+                poll(&mut sources, PollTimeout::NONE).and_then(|_| self.inotify.read_events());
+            match events {
+                _ if sources[0].any() == Some(true) => return Ok(()),
+                Err(Errno::EINTR | Errno::EAGAIN) => {}
+                events => {
+                    deliver(events?.into_iter().filter_map(|event| self.hint(event)).collect())
+                }
+            }
+        }
+    }
+
+    fn hint(&self, InotifyEvent { wd, mask, name, .. }: InotifyEvent) -> Option<Hint> {
+        if mask.contains(Mask::IN_Q_OVERFLOW) {
+            return Some(Hint::Tree(RelPath::root()));
+        }
+        let mut dirs = self.dirs.lock();
+        let dir = if mask.contains(Mask::IN_IGNORED) {
+            dirs.remove(&wd)
+        } else {
+            dirs.get(&wd).cloned()
+        }?;
+        let Some(name) = name else {
+            return (dir.is_root() && mask.intersects(Mask::IN_MOVE_SELF | Mask::IN_IGNORED))
+                .then_some(Hint::Uprooted);
+        };
+        if name == RELAY_DIR {
+            return (dir.is_root() && mask.intersects(Mask::IN_DELETE | Mask::IN_MOVE))
+                .then_some(Hint::Uprooted);
+        }
+        let Some(path) = name.to_str().and_then(|name| dir.join(name).ok()) else {
+            return (!mask.contains(Mask::IN_MODIFY)).then_some(Hint::Entries(dir));
+        };
+        Some(match mask {
+            _ if mask.contains(Mask::IN_ISDIR) => Hint::Tree(path),
+            Mask::IN_CREATE | Mask::IN_MODIFY => Hint::File(path, Touch::Writing),
+            Mask::IN_CLOSE_WRITE => Hint::File(path, Touch::Closed),
+            Mask::IN_MOVED_TO => Hint::File(path, Touch::RenamedIn),
+            _ => Hint::File(path, Touch::Other),
+        })
+    }
+}

@@ -1,0 +1,107 @@
+//! The three-way merge of text by lines. It needs nothing from the service.
+
+use std::collections::HashMap;
+
+use relayfile_state::bases::is_mergeable;
+
+/// The line diff takes time in proportion to lines times changed lines, so both are bounded.
+const MAX_LINES: usize = 50_000;
+const MAX_CHANGED_LINES: usize = 5_000;
+
+/// Both edits in one text, or nothing if they collide.
+pub fn merge(base: &[u8], local: &[u8], remote: &[u8]) -> Option<Vec<u8>> {
+    // An emptied file is more often a save or a crash caught halfway than an edit.
+    if local.is_empty() || ![base, local, remote].into_iter().all(is_mergeable) {
+        return None;
+    }
+    match (appended(base, local), appended(base, remote)) {
+        (Some(_), Some(_)) if local.starts_with(remote) => Some(local.to_vec()),
+        (Some(_), Some(_)) if remote.starts_with(local) => Some(remote.to_vec()),
+        (Some(tail), Some(_)) => Some(append(remote, tail)),
+        (Some(tail), None) => {
+            by_lines(base, local, remote).or_else(|| append_to_edited(base, remote, tail))
+        }
+        (None, Some(tail)) => {
+            by_lines(base, local, remote).or_else(|| append_to_edited(base, local, tail))
+        }
+        (None, None) => by_lines(base, local, remote),
+    }
+}
+
+/// The lines that `side` adds after `base`, if it changes nothing else.
+fn appended<'a>(base: &[u8], side: &'a [u8]) -> Option<&'a [u8]> {
+    let tail = side.strip_prefix(base)?;
+    match base.last() {
+        Some(b'\n') => Some(tail),
+        Some(_) => tail.strip_prefix(b"\n").or_else(|| tail.strip_prefix(b"\r\n")),
+        // Filling an empty file is an append only if it adds whole lines.
+        None => tail.ends_with(b"\n").then_some(tail),
+    }
+}
+
+fn append(text: &[u8], tail: &[u8]) -> Vec<u8> {
+    let separator: &[u8] = if text.ends_with(b"\n") { b"" } else { b"\n" };
+    [text, separator, tail].concat()
+}
+
+/// For a side that edited elsewhere and appended too, but kept the line that the other appended after.
+fn append_to_edited(base: &[u8], edited: &[u8], tail: &[u8]) -> Option<Vec<u8>> {
+    let last = lines(base).next_back()?;
+    lines(edited).any(|line| line == last).then(|| append(edited, tail))
+}
+
+fn by_lines(base: &[u8], local: &[u8], remote: &[u8]) -> Option<Vec<u8>> {
+    let affordable = [local, remote].into_iter().all(|side| is_affordable(base, side));
+    affordable.then(|| diffy::merge_bytes(base, local, remote).ok())?
+}
+
+fn is_affordable(base: &[u8], side: &[u8]) -> bool {
+    let mut surplus = HashMap::<&[u8], isize>::new();
+    for (text, sign) in [(base, 1), (side, -1)] {
+        if lines(text).count() > MAX_LINES {
+            return false;
+        }
+        lines(text).for_each(|line| *surplus.entry(line).or_default() += sign);
+    }
+    surplus.values().map(|count| count.unsigned_abs()).sum::<usize>() <= MAX_CHANGED_LINES
+}
+
+fn lines(text: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+    text.split_inclusive(|byte| *byte == b'\n')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn edits_merge_unless_they_collide() {
+        for (case, base, local, remote, merged) in [
+            ("separate lines", "1\n2\n3\n", "L\n2\n3\n", "1\n2\nR\n", Some("L\n2\nR\n")),
+            ("line endings stay", "1\r\n2\r\n3", "L\r\n2\r\n3", "1\r\n2\r\nR", Some("L\r\n2\r\nR")),
+            ("the same line", "1\n2\n", "L\n2\n", "R\n2\n", None),
+            ("two appends", "1\n", "1\nL\n", "1\nR\n", Some("1\nR\nL\n")),
+            ("two appends with no final newline", "1", "1\nL", "1\nR", Some("1\nR\nL")),
+            ("two appends to an empty log", "", "L\n", "R\n", Some("R\nL\n")),
+            ("an append that holds the other", "1\n", "1\n2\n3\n", "1\n2\n", Some("1\n2\n3\n")),
+            ("an edit and two appends", "1\n2\n", "E\n2\nL\n", "1\n2\nR\n", Some("E\n2\nL\nR\n")),
+            ("two endings of one line", "1", "1L", "1R", None),
+            ("two documents in an empty file", "", "{1}", "{2}", None),
+            ("a rewrite and an append", "1\n", "L\n", "1\nR\n", None),
+            ("an emptied file", "1\n2\n3\n", "", "1\n2\n3\n4\n", None),
+            ("binary", "\0\n1\n2\n", "\0\n1\n2\nL\n", "\0\n1\n2\nR\n", None),
+        ] {
+            let outcome = merge(base.as_bytes(), local.as_bytes(), remote.as_bytes());
+            assert_eq!(outcome.as_deref(), merged.map(str::as_bytes), "{case}");
+        }
+    }
+
+    #[test]
+    fn a_rewrite_past_the_limit_is_not_diffed() {
+        let numbered =
+            |tag: &str| (0..MAX_CHANGED_LINES).map(|n| format!("{tag}{n}\n")).collect::<String>();
+        let [base, local, remote] = [("a", "end"), ("b", "end"), ("a", "END")]
+            .map(|(tag, last)| format!("{}gap\n{last}\n", numbered(tag)));
+        assert_eq!(merge(base.as_bytes(), local.as_bytes(), remote.as_bytes()), None);
+    }
+}

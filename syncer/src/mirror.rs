@@ -1,0 +1,217 @@
+//! The handle on one running mirror.
+//!
+//! Its engine has a thread of its own, where blocking on the disk is fine; calls to the service run
+//! on the async runtime, and flushes on a third thread.
+
+mod driver;
+mod keeper;
+mod network;
+mod open;
+mod rooting;
+mod takeover;
+
+use std::{
+    io,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+        mpsc,
+    },
+};
+
+use relayfile_state::{RelPath, ownership::Ownership, report::Report};
+use tokio::{
+    runtime::Handle,
+    sync::{oneshot, watch},
+};
+
+use self::driver::Message;
+pub use self::open::StartError;
+use crate::{
+    config::Config,
+    engine::Engine,
+    local::Root,
+    remote::Client,
+    request::{Explanation, Gap, Goal, Outcome, Patience, Resolution, Unresolved, Verdict},
+};
+
+/// Why an engine has ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Stopped {
+    #[error("the mount was stopped")]
+    Asked,
+    /// A daemon should acquire the directory again, and start anew.
+    #[error("the directory was removed or rolled back under the mount")]
+    Replaced,
+    #[error("the mount's engine failed; start it again, and report the log")]
+    Crashed,
+}
+
+type Listener = Box<dyn Fn(&RelPath) + Send + Sync>;
+
+#[derive(Clone)]
+pub struct Mirror {
+    shared: Arc<Shared>,
+    inbox: mpsc::Sender<Message>,
+    reports: watch::Receiver<Arc<Report>>,
+    stopped: watch::Receiver<Option<Stopped>>,
+}
+
+struct Shared {
+    config: Config,
+    client: Client,
+    root: Root,
+    has_gaps: AtomicBool,
+    listener: OnceLock<Listener>,
+}
+
+impl Mirror {
+    /// Blocks until the first `state.json` is written, which is before the first request.
+    pub fn start(
+        config: Config,
+        ownership: Ownership,
+        client: Client,
+        runtime: Handle,
+    ) -> Result<Self, StartError> {
+        driver::spawn(config, ownership, client, runtime)
+    }
+
+    /// `state.json` is current when this returns. Dropping the future withdraws the goal.
+    pub async fn reach(&self, goal: Goal, patience: Patience) -> Outcome {
+        self.ask(move |engine, answer| engine.reach(goal, patience, answer))
+            .await
+            .unwrap_or_else(unfinished)
+    }
+
+    pub async fn explain(&self, path: RelPath) -> Result<Explanation, Stopped> {
+        self.read(|engine| engine.explain(path)).await
+    }
+
+    pub async fn unresolved(&self) -> Result<Unresolved, Stopped> {
+        self.read(Engine::unresolved).await
+    }
+
+    /// Settles it on this side; a [`Goal::Reconcile`] then carries it to the service.
+    pub async fn resolve(&self, resolution: Resolution) -> Outcome {
+        self.ask(move |engine, answer| engine.resolve(&resolution, answer))
+            .await
+            .unwrap_or_else(unfinished)
+    }
+
+    /// Commits, writes `state.json` and releases the directory. Open goals end unfinished.
+    pub async fn stop(&self) {
+        self.send(Message::Stop);
+        self.stopped().await;
+    }
+
+    pub async fn stopped(&self) -> Stopped {
+        let mut stopped = self.stopped.clone();
+        stopped
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|why| *why)
+            .unwrap_or(Stopped::Crashed)
+    }
+
+    /// Each `state.json`, just after it is written.
+    pub fn reports(&self) -> watch::Receiver<Arc<Report>> {
+        self.reports.clone()
+    }
+
+    /// A trip through the engine's loop. The number rises when work advances.
+    pub async fn ping(&self) -> Result<u64, Stopped> {
+        self.read(|engine| engine.progress()).await
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.shared.config
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.shared.client
+    }
+
+    /// The directory itself, beneath any mount.
+    pub fn root(&self) -> &Root {
+        &self.shared.root
+    }
+
+    /// Whether the service may have files that the disk lacks. If not, the five calls below are not needed.
+    /// None of them times out; dropping its future ends the wait.
+    pub fn has_gaps(&self) -> bool {
+        self.shared.has_gaps.load(Ordering::Acquire)
+    }
+
+    /// The unfetched files in `dir`, whose subdirectories are on disk when this returns. Ask before
+    /// reading the directory, so that a file which arrives in between is in one of the two.
+    pub async fn gaps(&self, dir: RelPath) -> io::Result<Vec<Gap>> {
+        self.ask(|engine, answer| engine.list_gaps(dir, answer)).await?
+    }
+
+    /// For a lookup that missed on disk. After `None`, look on disk again.
+    pub async fn gap(&self, path: RelPath) -> io::Result<Option<Gap>> {
+        self.ask(|engine, answer| engine.find_gap(path, answer)).await?
+    }
+
+    /// Fetches the file ahead of all others, and its siblings next.
+    pub async fn fetch(&self, path: RelPath) -> io::Result<()> {
+        self.ask(|engine, answer| engine.fetch_gap(path, answer)).await?
+    }
+
+    /// Records that an unfetched file was unlinked, or is about to be overwritten. False if it was no gap.
+    pub async fn discard(&self, path: RelPath) -> io::Result<bool> {
+        self.read(move |engine| engine.discard_gap(&path)).await?
+    }
+
+    /// Records the rename of the gaps at and below `from`, just before the rename on disk. False if there were none.
+    pub async fn move_gaps(&self, from: RelPath, to: RelPath) -> io::Result<bool> {
+        self.ask(|engine, answer| engine.move_gaps(from, to, answer)).await?
+    }
+
+    /// By the sync mode and the token's scopes.
+    pub fn may_write(&self, path: &RelPath) -> bool {
+        let Shared { config, client, .. } = &*self.shared;
+        config.sync_mode.pushes() && client.grants().may_write(&config.root.join(path.as_str()))
+    }
+
+    /// Under the FUSE face, `listener` hears of each path that changes on disk or as a gap. It runs on
+    /// the engine's thread and must not block. A mirror has one face, so only the first is kept.
+    pub fn on_change(&self, listener: Listener) {
+        self.shared.listener.get_or_init(|| listener);
+    }
+
+    async fn read<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&mut Engine) -> T + Send + 'static,
+    ) -> Result<T, Stopped> {
+        self.ask(|engine, answer| drop(answer.send(question(engine)))).await
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&mut Engine, oneshot::Sender<T>) + Send + 'static,
+    ) -> Result<T, Stopped> {
+        let (answer, answered) = oneshot::channel();
+        self.send(Message::tell(|engine| question(engine, answer)));
+        match answered.await {
+            Ok(value) => Ok(value),
+            Err(_) => Err(self.stopped().await),
+        }
+    }
+
+    /// If the engine has ended, so has the wait for an answer, and `stopped` says why.
+    fn send(&self, message: Message) {
+        drop(self.inbox.send(message));
+    }
+}
+
+fn unfinished(why: Stopped) -> Outcome {
+    Outcome::new(Verdict::Unfinished, why.to_string())
+}
+
+impl From<Stopped> for io::Error {
+    fn from(why: Stopped) -> Self {
+        io::Error::other(why)
+    }
+}

@@ -1,0 +1,127 @@
+//! Runs the engine's calls and its socket on the async runtime.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use relayfile_state::RemoteRoot;
+use tokio::{runtime::Handle, sync::Semaphore, task::JoinSet};
+
+use super::driver::Inbox;
+use crate::{
+    engine::{CallId, SocketNews},
+    remote::{Call, Client, Failure, Fetched, Sink},
+};
+
+/// Exported content that may wait for the disk, in KiB. Beyond it, the stream waits instead.
+const BACKLOG_KIB: u32 = 4 << 10;
+/// Socket events that may wait for the engine, each of up to a few MiB.
+const BACKLOG_EVENTS: usize = 64;
+/// Only a transfer this long counts as progress by itself: short ones count by their results, so
+/// that replies which keep failing feed no watchdog.
+const LONG_TRANSFER: Duration = Duration::from_millis(400);
+
+/// Dropping it cancels everything in flight.
+pub struct Network {
+    client: Client,
+    root: RemoteRoot,
+    inbox: Inbox,
+    runtime: Handle,
+    backlog: Arc<Semaphore>,
+    tasks: JoinSet<()>,
+}
+
+impl Network {
+    pub fn new(client: Client, root: RemoteRoot, inbox: Inbox, runtime: Handle) -> Self {
+        Self {
+            client,
+            root,
+            inbox,
+            runtime,
+            backlog: Arc::new(Semaphore::new(BACKLOG_KIB as usize)),
+            tasks: JoinSet::new(),
+        }
+    }
+
+    pub fn call(&mut self, id: CallId, call: Call, urgent: bool) {
+        let client = self.client.clone();
+        let transfer = Transfer {
+            id,
+            inbox: self.inbox.clone(),
+            backlog: self.backlog.clone(),
+            counted_at: Mutex::new(None),
+        };
+        self.spawn(async move {
+            let reply = client.perform(call, urgent, &transfer).await;
+            transfer.inbox.tell(move |engine| engine.on_reply(id, reply));
+        });
+    }
+
+    pub fn listen(&mut self, cursor: Option<String>) {
+        let (client, root, inbox) = (self.client.clone(), self.root.clone(), self.inbox.clone());
+        self.spawn(async move {
+            let Err(failure) = relay_events(&client, &root, cursor.as_deref(), &inbox).await;
+            inbox.tell(|engine| engine.on_socket(SocketNews::Closed(failure)));
+        });
+    }
+
+    fn spawn(&mut self, task: impl Future<Output = ()> + Send + 'static) {
+        while let Some(ended) = self.tasks.try_join_next() {
+            // The engine would wait for that task's reply for ever.
+            if let Err(Ok(panic)) = ended.map_err(tokio::task::JoinError::try_into_panic) {
+                std::panic::resume_unwind(panic);
+            }
+        }
+        self.tasks.spawn_on(task, &self.runtime);
+    }
+}
+
+async fn relay_events(
+    client: &Client,
+    root: &RemoteRoot,
+    cursor: Option<&str>,
+    inbox: &Inbox,
+) -> Result<std::convert::Infallible, Failure> {
+    let mut socket = client.listen(root, cursor).await?;
+    inbox.tell(|engine| engine.on_socket(SocketNews::Opened));
+    let backlog = Arc::new(Semaphore::new(BACKLOG_EVENTS));
+    loop {
+        let place = backlog.clone().acquire_owned().await;
+        let event = socket.next().await?;
+        inbox.tell(move |engine| {
+            engine.on_socket(SocketNews::Event(event));
+            drop(place);
+        });
+    }
+}
+
+struct Transfer {
+    id: CallId,
+    inbox: Inbox,
+    backlog: Arc<Semaphore>,
+    counted_at: Mutex<Option<Instant>>,
+}
+
+impl Sink for Transfer {
+    async fn files(&self, files: Vec<Fetched>) {
+        // A KiB a file stands for its name and the rest.
+        let kib: usize = files.iter().map(|file| file.bytes.len() / 1024 + 1).sum();
+        let place =
+            self.backlog.clone().acquire_many_owned(kib.min(BACKLOG_KIB as usize) as u32).await;
+        let id = self.id;
+        self.inbox.tell(move |engine| {
+            engine.on_files(id, files);
+            drop(place);
+        });
+    }
+
+    fn advanced(&self) {
+        let (now, mut counted_at) = (Instant::now(), self.counted_at.lock());
+        if now >= *counted_at.get_or_insert(now) + LONG_TRANSFER {
+            *counted_at = Some(now);
+            self.inbox.tell(|engine| engine.note_progress());
+        }
+    }
+}

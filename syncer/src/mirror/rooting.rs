@@ -1,0 +1,113 @@
+//! Whether the directory is still the one that the index describes.
+
+use std::{
+    io,
+    os::unix::fs::MetadataExt,
+    path::PathBuf,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+};
+
+use nix::sys::stat::fstat;
+use parking_lot::Mutex;
+use relayfile_state::{
+    identity::{self, Epoch, Identity},
+    ownership::RelayDir,
+};
+
+use crate::config::{Config, Face};
+
+const GITIGNORE: (&str, &[u8]) = (".gitignore", b"*\n");
+
+pub struct Rooting {
+    relay: RelayDir,
+    /// Where the directory should still be found; not known under our own mount.
+    path: Option<PathBuf>,
+    /// What was last written, and whether it is still expected on disk. Held across each write.
+    identity: Mutex<(Identity, bool)>,
+    uprooted: AtomicBool,
+    lost_files: AtomicBool,
+    replaced: AtomicBool,
+}
+
+impl Rooting {
+    pub fn new(config: &Config, relay: RelayDir) -> Self {
+        let identity = Identity {
+            version: identity::FORMAT_VERSION,
+            workspace_id: config.workspace.clone(),
+            remote_root: config.root.clone(),
+            epoch: Epoch::default(),
+            state_folder: config.state_folder(),
+        };
+        let path = (config.face == Face::Plain).then(|| config.local_dir.clone());
+        let [uprooted, lost_files, replaced] = [false; 3].map(AtomicBool::new);
+        Self {
+            relay,
+            path,
+            identity: Mutex::new((identity, false)),
+            uprooted,
+            lost_files,
+            replaced,
+        }
+    }
+
+    /// An identity that cannot be parsed is as good as none.
+    pub fn read(relay: &RelayDir) -> io::Result<Option<Identity>> {
+        Ok(relay.read(identity::FILE_NAME)?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+    }
+
+    /// Refuses to mark a directory that has been replaced, which the next start must be able to tell.
+    pub fn write(&self, epoch: Epoch) -> io::Result<()> {
+        self.check();
+        if self.is_replaced() {
+            return Err(super::Stopped::Replaced.into());
+        }
+        let (identity, present) = &mut *self.identity.lock();
+        if !*present {
+            self.relay.write(GITIGNORE.0, GITIGNORE.1)?;
+        }
+        let next = Identity { epoch, ..identity.clone() };
+        self.relay.write(identity::FILE_NAME, &serde_json::to_vec(&next)?)?;
+        (*identity, *present) = (next, true);
+        Ok(())
+    }
+
+    pub fn check(&self) {
+        let (identity, present) = &mut *self.identity.lock();
+        match Self::read(&self.relay) {
+            _ if self.has_moved() => self.replaced.store(true, SeqCst),
+            Ok(Some(found)) if *present && found.epoch != identity.epoch => {
+                self.replaced.store(true, SeqCst)
+            }
+            Ok(Some(_)) => {}
+            // The next write finds out, and says, what is wrong.
+            Ok(None) | Err(_) if std::mem::take(present) => {
+                [&self.uprooted, &self.lost_files].iter().for_each(|flag| flag.store(true, SeqCst))
+            }
+            Ok(None) | Err(_) => {}
+        }
+    }
+
+    fn has_moved(&self) -> bool {
+        let Ok(held) = fstat(self.relay.mirror()) else { return true };
+        let is_elsewhere = |path: &PathBuf| match path.metadata() {
+            Ok(found) => (found.dev(), found.ino()) != (held.st_dev, held.st_ino),
+            Err(error) => error.kind() == io::ErrorKind::NotFound,
+        };
+        held.st_nlink == 0 || self.path.as_ref().is_some_and(is_elsewhere)
+    }
+
+    /// Whether `.relay/` has gone since this was last asked.
+    pub fn was_uprooted(&self) -> bool {
+        self.check();
+        self.uprooted.swap(false, SeqCst)
+    }
+
+    /// The same, for whoever has other files to put back.
+    pub fn lost_files(&self) -> bool {
+        self.lost_files.swap(false, SeqCst)
+    }
+
+    pub fn is_replaced(&self) -> bool {
+        self.replaced.load(SeqCst)
+    }
+}

@@ -1,0 +1,120 @@
+//! Turns what upstream's binary left into rows: its recorded hashes become the bases, and its unsent
+//! records become writes in doubt, which keep their identity.
+
+use std::{collections::BTreeMap, io};
+
+use bytes::Bytes;
+use relayfile_state::{
+    Hash, RelPath,
+    bases::MAX_BASE_BYTES,
+    index::{Batch, Snapshot},
+    row::{Content, Intent, Kind, Row, Sending},
+};
+
+use super::open::new_meta;
+use crate::{
+    config::Config,
+    engine::Names,
+    local::{Disk, NewFile, NewMode, Node, Root},
+    upstream::{self, Legacy, LegacyWrite},
+};
+
+/// Returns the new index and the batch that makes `stored` into it. `bases` receives the merge bases
+/// of the files that upstream had yet to send.
+pub fn take_over(
+    config: &Config,
+    root: &Root,
+    disk: &mut impl Disk,
+    legacy: &Legacy,
+    stored: Snapshot,
+    bases: &mut Vec<(RelPath, Bytes)>,
+) -> io::Result<(Snapshot, Batch)> {
+    tracing::info!(
+        "taking over from upstream's binary: {} files, {} writes pending",
+        legacy.files.len(),
+        legacy.pending.len()
+    );
+    let mut names = Names::new(config.root.clone(), stored.aliases, BTreeMap::new());
+    let mut rows = BTreeMap::<RelPath, Box<Row>>::new();
+    for file in &legacy.files {
+        if let Some(local_path) = &file.local_path {
+            names.adopt_spelling(&file.remote_path, local_path);
+        }
+        let Some(Ok(path)) = names.local(&file.remote_path) else { continue };
+        let edited = file.dirty
+            || disk.read(path.as_str()).is_ok_and(|reading| reading.content.hash != file.hash);
+        let shadow = edited
+            .then(|| {
+                upstream::shadow(root, &file.remote_path, &file.revision, MAX_BASE_BYTES as u64)
+            })
+            .flatten();
+        let hash = if file.dirty { shadow.as_ref().map(Hash::of) } else { Some(file.hash) };
+        bases.extend(shadow.map(|bytes| (path.clone(), bytes.into())));
+        let base = hash.map(|hash| content(hash, file.symlink));
+        rows.insert(
+            path,
+            Box::new(Row { base, base_revision: file.revision.clone(), ..Row::default() }),
+        );
+    }
+    for write in &legacy.pending {
+        if let Some(Ok(path)) = names.local(&write.remote_path) {
+            adopt_write(rows.entry(path).or_default(), write);
+        }
+    }
+    // Newest first: an unsent record whose file has gone holds the only copy of its bytes.
+    for write in
+        legacy.pending.iter().rev().filter(|write| write.stored.is_none() && !write.symlink)
+    {
+        if let Some(Ok(path)) = names.local(&write.remote_path)
+            && disk.stat(path.as_str()).is_ok_and(|node| node == Node::Absent)
+        {
+            disk.create(
+                path.as_str(),
+                &NewFile { bytes: &write.bytes, symlink: false, mode: NewMode::default() },
+            )?;
+        }
+    }
+    let dropped = stored.rows.into_iter().map(|(path, _)| (path, None));
+    let batch = Batch {
+        meta: new_meta(),
+        rows: dropped
+            .chain(rows.iter().map(|(path, row)| (path.clone(), Some(row.clone()))))
+            .collect(),
+        ..names.take_changes()
+    };
+    let snapshot = Snapshot {
+        meta: batch.meta.clone(),
+        rows: rows.into_iter().collect(),
+        skipped: stored.skipped,
+        aliases: names.into_aliases(),
+    };
+    Ok((snapshot, batch))
+}
+
+fn adopt_write(row: &mut Row, write: &LegacyWrite) {
+    let content = Some(content(write.hash, write.symlink));
+    match &write.stored {
+        // The record stays as a receipt for as long as its op is open, so the state may be newer.
+        Some(revision)
+            if row.base_revision.is_empty()
+                || Some(&row.base_revision) == write.expected_revision.as_ref() =>
+        {
+            (row.base, row.base_revision) = (content, revision.clone());
+        }
+        Some(_) => {}
+        None => {
+            let earlier = row.sending().into_iter().flat_map(Sending::candidates).collect();
+            let sending = Sending {
+                content,
+                revision: write.expected_revision.clone(),
+                key: write.command_id.clone(),
+                earlier,
+            };
+            row.intent = Some(Box::new(Intent::Send(sending)));
+        }
+    }
+}
+
+fn content(hash: Hash, symlink: bool) -> Content {
+    Content { hash, kind: if symlink { Kind::Symlink } else { Kind::File } }
+}

@@ -7,12 +7,13 @@ from dataclasses import asdict
 from pathlib import Path
 
 from benchmark import chart
-from benchmark.cases import CASES, OURS, Bench
+from benchmark.cases import CASES, OURS, REFERENCE_FILES, Bench
 from support import binaries
 from support.process import Failure, running
 
 RESULTS_VERSION = 1
 FUSE = "fuse"
+FUSE_READ_MEGABYTES = 200
 SUMMARIES = {name: case.summary for name, case in CASES.items()} | {FUSE: "the figures of scripts/bench-fuse"}
 DEFAULT_CASES = ["reference", "saves", FUSE]
 README_CHART = binaries.REPOSITORY / "docs/ready.svg"
@@ -46,7 +47,15 @@ def _parse() -> argparse.Namespace:
 
 
 def _fuse(bench: Bench) -> None:
-    with running([binaries.REPOSITORY / "scripts/bench-fuse", "--bin-dir", bench.built.mount.parent]) as child:
+    options = {
+        "--bin-dir": bench.built.mount.parent,
+        "--runs": bench.runs,
+        "--rtt": bench.round_trip_ms,
+        "--files": bench.scaled(REFERENCE_FILES),
+        "--megabytes": bench.scaled(FUSE_READ_MEGABYTES),
+    }
+    arguments = [f"{name}={value}" for name, value in options.items()]
+    with running([binaries.REPOSITORY / "scripts/bench-fuse", *arguments]) as child:
         if child.wait() != 0:
             raise Failure(f"scripts/bench-fuse exited with {child.returncode}")
 

@@ -1,0 +1,230 @@
+//! One call from the kernel, and how it waits.
+//!
+//! A call is first tried on a dispatcher, where it may not wait. If it needs the engine it stops
+//! with [`Fault::WouldWait`] and is run again, from the start, on a thread of its own. So an
+//! operation must ask the engine before it changes anything.
+
+use std::{
+    collections::{HashMap, HashSet},
+    future::pending,
+    io,
+    sync::Arc,
+    time::Duration,
+};
+
+use fuser::{INodeNo, Request, RequestId};
+use nix::{errno::Errno, sys::signal::Signal};
+use parking_lot::Mutex;
+use relayfile_state::RelPath;
+use tokio::{
+    runtime::Handle,
+    sync::watch,
+    time::{Instant, sleep_until},
+};
+
+use super::host::Status;
+
+/// A retry that ends before it reaches us leaves its mark behind; past this many, all are dropped.
+const MAX_RETRY_MARKS: usize = 1024;
+/// Programs get these in the ordinary course, and do not expect them to fail a call on a file.
+const ROUTINE_SIGNALS: [Signal; 5] =
+    [Signal::SIGCHLD, Signal::SIGURG, Signal::SIGWINCH, Signal::SIGPROF, Signal::SIGVTALRM];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Fault {
+    Errno(Errno),
+    WouldWait,
+    /// The kernel acted on an outdated name. On `ESTALE` it looks the path up again and repeats
+    /// the call, but only once: a [`Call::is_retry`] must make do.
+    Outdated,
+}
+
+pub type Result<T> = std::result::Result<T, Fault>;
+
+impl From<Errno> for Fault {
+    fn from(errno: Errno) -> Self {
+        Self::Errno(errno)
+    }
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        Self::Errno(error.raw_os_error().map_or(Errno::EIO, Errno::from_raw))
+    }
+}
+
+pub struct Call {
+    id: RequestId,
+    /// The calling thread; 0 for one outside our pid namespace.
+    thread: u32,
+    pub is_retry: bool,
+    wait: Option<Wait>,
+}
+
+struct Wait {
+    runtime: Handle,
+    deadline: Instant,
+    /// Gets the error to give up with.
+    cancelled: watch::Receiver<Option<Errno>>,
+}
+
+impl Call {
+    /// Marks a slow step, which no dispatcher may take.
+    pub fn leave_dispatcher(&self) -> Result<()> {
+        self.wait.as_ref().map(drop).ok_or(Fault::WouldWait)
+    }
+
+    /// Waits for the engine's answer about `path`, until the deadline or an interrupt.
+    pub fn ask<T>(&self, path: &RelPath, answer: impl Future<Output = io::Result<T>>) -> Result<T> {
+        let wait = self.wait.as_ref().ok_or(Fault::WouldWait)?;
+        let mut cancelled = wait.cancelled.clone();
+        let cancelled =
+            async move { cancelled.wait_for(Option::is_some).await.ok().and_then(|errno| *errno) };
+        wait.until(path, answer, cancelled)
+    }
+
+    /// For a quick change, whose outcome must be known even if the caller is interrupted.
+    pub fn commit<T>(
+        &self,
+        path: &RelPath,
+        answer: impl Future<Output = io::Result<T>>,
+    ) -> Result<T> {
+        self.wait.as_ref().ok_or(Fault::WouldWait)?.until(path, answer, pending())
+    }
+}
+
+impl Wait {
+    fn until<T>(
+        &self,
+        path: &RelPath,
+        answer: impl Future<Output = io::Result<T>>,
+        cancelled: impl Future<Output = Option<Errno>>,
+    ) -> Result<T> {
+        self.runtime.block_on(async {
+            tokio::select! {
+                biased;
+                answer = answer => answer.map_err(|error| {
+                    tracing::warn!("cannot serve {path:?} through the mount: {error}");
+                    error.into()
+                }),
+                Some(errno) = cancelled => Err(errno.into()),
+                () = sleep_until(self.deadline) => {
+                    tracing::warn!("{path:?} did not arrive within --timeout, so its caller got EIO; `status` says why");
+                    Err(Errno::EIO.into())
+                }
+            }
+        })
+    }
+}
+
+/// The calls that wait, and the threads whose call the kernel is about to repeat.
+pub struct Calls {
+    runtime: Handle,
+    timeout: Duration,
+    waiting: Mutex<Waiting>,
+    retrying: Mutex<HashSet<u32>>,
+}
+
+#[derive(Default)]
+struct Waiting {
+    calls: HashMap<RequestId, Waiter>,
+    closed: bool,
+}
+
+struct Waiter {
+    thread: u32,
+    /// The directories that the kernel keeps locked until the reply.
+    locks: Vec<INodeNo>,
+    cancel: watch::Sender<Option<Errno>>,
+}
+
+/// Keeps a call among the waiting ones.
+pub struct Parked(Arc<Calls>, RequestId);
+
+impl Drop for Parked {
+    fn drop(&mut self) {
+        self.0.waiting.lock().calls.remove(&self.1);
+    }
+}
+
+impl Calls {
+    pub fn new(runtime: Handle, timeout: Duration) -> Self {
+        Self { runtime, timeout, waiting: Mutex::default(), retrying: Mutex::default() }
+    }
+
+    pub fn begin(&self, request: &Request) -> Call {
+        Call { id: request.request_id(), thread: request.pid(), is_retry: false, wait: None }
+    }
+
+    /// For the calls that can be [`Fault::Outdated`]. Those of a nameless thread cannot be told
+    /// from retries.
+    pub fn begin_or_retry(&self, request: &Request) -> Call {
+        let is_retry = request.pid() == 0 || self.retrying.lock().remove(&request.pid());
+        Call { is_retry, ..self.begin(request) }
+    }
+
+    /// Lets `call` wait, from now until the deadline.
+    pub fn park(self: &Arc<Self>, call: &mut Call, locks: &[INodeNo]) -> Parked {
+        let mut waiting = self.waiting.lock();
+        let (cancel, cancelled) = watch::channel(waiting.closed.then_some(Errno::EIO));
+        waiting
+            .calls
+            .insert(call.id, Waiter { thread: call.thread, locks: locks.to_vec(), cancel });
+        call.wait = Some(Wait {
+            runtime: self.runtime.clone(),
+            deadline: Instant::now() + self.timeout,
+            cancelled,
+        });
+        Parked(Arc::clone(self), call.id)
+    }
+
+    /// The one place where a fault becomes the kernel's error.
+    pub fn errno(&self, call: &Call, fault: Fault) -> fuser::Errno {
+        match fault {
+            Fault::Errno(errno) => fuser::Errno::from_i32(errno as i32),
+            Fault::WouldWait => fuser::Errno::EIO,
+            Fault::Outdated => {
+                let mut retrying = self.retrying.lock();
+                if retrying.len() >= MAX_RETRY_MARKS {
+                    retrying.clear();
+                }
+                retrying.insert(call.thread);
+                fuser::Errno::ESTALE
+            }
+        }
+    }
+
+    /// Ends a wait whose caller got a signal. False for a routine signal: the kernel tells of only
+    /// the first one, so ask again later.
+    pub fn interrupt(&self, id: RequestId) -> bool {
+        let waiter =
+            self.waiting.lock().calls.get(&id).map(|waiter| (waiter.thread, waiter.cancel.clone()));
+        let Some((thread, cancel)) = waiter else { return true };
+        let routine = has_only_routine_signals(thread);
+        if !routine {
+            cancel.send_replace(Some(Errno::EINTR));
+        }
+        !routine
+    }
+
+    /// Whether the kernel has `dir` locked for a call that waits.
+    pub fn lock(&self, dir: INodeNo) -> bool {
+        self.waiting.lock().calls.values().any(|waiter| waiter.locks.contains(&dir))
+    }
+
+    /// Fails every wait, from now on.
+    pub fn close(&self) {
+        let mut waiting = self.waiting.lock();
+        waiting.closed = true;
+        for waiter in waiting.calls.values() {
+            waiter.cancel.send_replace(Some(Errno::EIO));
+        }
+    }
+}
+
+fn has_only_routine_signals(thread: u32) -> bool {
+    let routine = ROUTINE_SIGNALS.iter().fold(0, |mask, &signal| mask | 1 << (signal as u64 - 1));
+    Status::of(&thread.to_string()).is_ok_and(|status| {
+        (status.bits("SigPnd") | status.bits("ShdPnd")) & !status.bits("SigBlk") & !routine == 0
+    })
+}

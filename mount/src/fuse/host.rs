@@ -1,0 +1,196 @@
+//! What this machine allows and has mounted. Nothing here needs a running mirror.
+
+use std::{
+    env, fs, io,
+    os::{
+        fd::OwnedFd,
+        unix::ffi::{OsStrExt, OsStringExt},
+    },
+    path::{Path, PathBuf},
+    process::{self, Command},
+    sync::mpsc,
+    thread,
+    time::Duration,
+};
+
+use nix::{
+    errno::Errno,
+    fcntl::{OFlag, open},
+    mount::{MntFlags, umount2},
+    sys::{stat::Mode, statvfs::fstatvfs},
+};
+
+use super::backing::magic_link;
+
+const DEVICE: &str = "/dev/fuse";
+const HELPERS: [&str; 2] = ["fusermount3", "fusermount"];
+const CAP_SYS_ADMIN: u64 = 1 << 21;
+/// In the mount table, this and the daemon's pid name our mounts.
+const SOURCE_PREFIX: &str = "relayfile:";
+/// A dead mount answers at once, and a live one in well under this.
+const ANSWER_WAIT: Duration = Duration::from_secs(1);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unavailable {
+    #[error(
+        "cannot open {DEVICE}: {0}; load the fuse module, or give the container or this user the device"
+    )]
+    Device(io::Error),
+    #[error("cannot read /proc/self/status: {0}; mount /proc")]
+    Proc(io::Error),
+    #[error("this process may not mount, nor gain the right to; allow it CAP_SYS_ADMIN")]
+    Forbidden,
+    #[error(
+        "mounting without CAP_SYS_ADMIN needs fusermount3, which is not on PATH; install the fuse3 package"
+    )]
+    Helper,
+}
+
+/// Whether this process can mount, by itself or through the setuid helper.
+pub fn probe() -> Result<(), Unavailable> {
+    fs::File::options().read(true).write(true).open(DEVICE).map_err(Unavailable::Device)?;
+    let status = Status::of("self").map_err(Unavailable::Proc)?;
+    if status.bits("CapEff") & CAP_SYS_ADMIN != 0 {
+        Ok(())
+    } else if status.bits("CapBnd") & CAP_SYS_ADMIN == 0 || status.bits("NoNewPrivs") != 0 {
+        Err(Unavailable::Forbidden)
+    } else {
+        helper().map(drop).ok_or(Unavailable::Helper)
+    }
+}
+
+fn helper() -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let dirs = env::split_paths(&path).chain(["/bin".into(), "/sbin".into()]);
+    dirs.flat_map(|dir| HELPERS.map(|name| dir.join(name))).find(|file| file.is_file())
+}
+
+pub(super) fn source() -> String {
+    format!("{SOURCE_PREFIX}{}", process::id())
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Covering {
+    Nothing,
+    /// Another process owns the directory.
+    Live,
+    /// Its daemon is gone, and it hides the files until it is detached.
+    Dead,
+}
+
+/// Whether one of our mounts is over `dir`. Blocks for a second at most.
+pub fn covering(dir: &Path) -> io::Result<Covering> {
+    let Some(mount) = Mount::over(dir)? else { return Ok(Covering::Nothing) };
+    let (answer, answered) = mpsc::channel();
+    thread::Builder::new().spawn(move || answer.send(fstatvfs(&mount.root).err()))?;
+    let dead = match answered.recv_timeout(ANSWER_WAIT) {
+        Ok(error) => matches!(error, Some(Errno::ENOTCONN | Errno::ECONNABORTED)),
+        // A daemon killed amid an invalidation can leave a thread in the kernel, which keeps the
+        // connection open with nobody to serve it.
+        Err(_) => Status::of(&mount.pid).is_ok_and(|status| status.field("State").starts_with('Z')),
+    };
+    Ok(if dead { Covering::Dead } else { Covering::Live })
+}
+
+/// Removes a dead mount, even one that is in use.
+pub fn detach(dir: &Path) -> io::Result<()> {
+    let Some(mount) = Mount::over(dir)? else { return Ok(()) };
+    // Forcing aborts the connection, which frees whatever still waits on it.
+    match umount2(&mount.point, MntFlags::MNT_FORCE | MntFlags::MNT_DETACH) {
+        Err(Errno::EPERM) => detach_with_helper(&mount.point),
+        detached => Ok(detached?),
+    }
+}
+
+fn detach_with_helper(point: &Path) -> io::Result<()> {
+    let helper = helper().ok_or_else(|| io::Error::other(Unavailable::Helper))?;
+    let output = Command::new(helper).args(["-u", "-z", "--"]).arg(point).output()?;
+    if output.status.success() {
+        return Ok(());
+    }
+    Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned()))
+}
+
+/// One of our mounts, found without asking it anything.
+struct Mount {
+    root: OwnedFd,
+    point: PathBuf,
+    pid: String,
+}
+
+impl Mount {
+    fn over(dir: &Path) -> io::Result<Option<Self>> {
+        // A trailing dot would make the kernel ask the mount for permission to search it.
+        let dir: PathBuf = dir.components().collect();
+        let root = match open(&dir, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()) {
+            Err(Errno::ENOENT | Errno::ENOTDIR) => return Ok(None),
+            opened => opened?,
+        };
+        let (point, table) = match fs::read_link(magic_link(&root)) {
+            // Without /proc, none of our mounts could have been made.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            point => (point?, fs::read("/proc/self/mounts")?),
+        };
+        Ok(daemon_at(&table, &point).map(|pid| Self { root, point, pid }))
+    }
+}
+
+/// The pid that the topmost mount at `point` names, if that mount is ours.
+fn daemon_at(table: &[u8], point: &Path) -> Option<String> {
+    let point = escaped(point);
+    let source = table.rsplit(|&byte| byte == b'\n').find_map(|line| {
+        let mut fields = line.split(|&byte| byte == b' ');
+        let source = fields.next()?;
+        (fields.next()? == point.as_os_str().as_bytes()).then_some(source)
+    })?;
+    Some(str::from_utf8(source).ok()?.strip_prefix(SOURCE_PREFIX)?.to_owned())
+}
+
+/// A path as the mount table spells it.
+fn escaped(path: &Path) -> PathBuf {
+    let spell = |&byte| {
+        if b" \t\n\\".contains(&byte) { format!("\\{byte:03o}").into_bytes() } else { vec![byte] }
+    };
+    std::ffi::OsString::from_vec(path.as_os_str().as_bytes().iter().flat_map(spell).collect())
+        .into()
+}
+
+/// A process's or thread's `status` in /proc.
+pub(super) struct Status(String);
+
+impl Status {
+    pub(super) fn of(process: &str) -> io::Result<Self> {
+        Ok(Self(
+            String::from_utf8_lossy(&fs::read(format!("/proc/{process}/status"))?).into_owned(),
+        ))
+    }
+
+    fn field(&self, name: &str) -> &str {
+        self.0
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
+            .unwrap_or_default()
+            .trim()
+    }
+
+    /// A mask; empty on a kernel that lacks the field.
+    pub(super) fn bits(&self, name: &str) -> u64 {
+        u64::from_str_radix(self.field(name), 16).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_our_own_topmost_mount_at_the_very_path_counts() {
+        let table = b"relayfile:7 /w/my\\040files fuse rw 0 0\n\
+                      relayfile:8 /w/hidden fuse rw 0 0\n\
+                      tmpfs /w/hidden tmpfs rw 0 0\n";
+        let daemon = |point: &str| daemon_at(table, point.as_ref());
+        assert_eq!(daemon("/w/my files").as_deref(), Some("7"));
+        assert_eq!(daemon("/w/my files/below"), None);
+        assert_eq!(daemon("/w/hidden"), None);
+    }
+}

@@ -1,0 +1,280 @@
+//! The inodes that the kernel knows, and what it has cached of each. No I/O happens here.
+//!
+//! A file's node stands for one backing file, so each remote revision gets a new node and hard
+//! links share one. A directory's node stands for its path. A gap's node becomes its file's when
+//! that arrives. Only open files hold a descriptor, and a node lives until the kernel forgets it.
+
+mod node;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::HashMap,
+    ffi::OsStr,
+    hash::{DefaultHasher, Hash, Hasher},
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use fuser::{FileAttr, FileType, INodeNo};
+use relayfile_state::RELAY_DIR;
+
+pub use self::node::{Directory, Node, Reading};
+use super::backing::{Identity, Stat};
+
+/// A node takes its backing file's number, which is the same after a remount. Gaps, and files whose
+/// number an outdated node still has, count from here: above most file systems' numbers, and exact
+/// in a JavaScript number.
+const FIRST_SPARE_NUMBER: u64 = 1 << 48;
+/// The kernel may remember the absence of this many names in one directory.
+const MAX_MISSES: usize = 4096;
+
+/// A place in a directory.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Name {
+    pub parent: INodeNo,
+    pub name: Arc<OsStr>,
+}
+
+impl Name {
+    pub fn new(parent: INodeNo, name: &OsStr) -> Self {
+        Self { parent, name: name.into() }
+    }
+}
+
+/// A name's position in a listing, which no other name's coming or going moves. Positive as an
+/// `off_t`, and after those of `.` and `..`.
+pub fn cookie(name: &OsStr) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    name.hash(&mut hasher);
+    (hasher.finish() >> 1).max(3)
+}
+
+pub struct Nodes {
+    nodes: HashMap<INodeNo, Node>,
+    by_identity: HashMap<Identity, INodeNo>,
+    next_spare: u64,
+}
+
+impl Nodes {
+    pub fn new(root: &Stat) -> Self {
+        let mut node = Node::new(root);
+        node.attr.ino = INodeNo::ROOT;
+        Self {
+            nodes: [(INodeNo::ROOT, node)].into(),
+            by_identity: HashMap::new(),
+            next_spare: FIRST_SPARE_NUMBER,
+        }
+    }
+
+    pub fn get(&mut self, ino: INodeNo) -> Option<&mut Node> {
+        self.nodes.get_mut(&ino)
+    }
+
+    pub fn directory(&mut self, ino: INodeNo) -> Option<&mut Directory> {
+        self.get(ino)?.directory.as_deref_mut()
+    }
+
+    pub fn child(&self, at: &Name) -> Option<INodeNo> {
+        self.nodes.get(&at.parent)?.directory.as_ref()?.children.get(&at.name).copied()
+    }
+
+    pub fn children(&mut self, parent: INodeNo) -> Vec<Name> {
+        let names =
+            self.directory(parent).into_iter().flat_map(|directory| directory.children.keys());
+        names.map(|name| Name { parent, name: Arc::clone(name) }).collect()
+    }
+
+    pub fn open(&self) -> Vec<INodeNo> {
+        self.nodes.iter().filter(|(_, node)| !node.files.is_empty()).map(|(&ino, _)| ino).collect()
+    }
+
+    /// Nothing, if a directory on the way was removed.
+    pub fn path_at(&self, at: &Name) -> Option<PathBuf> {
+        let mut names = vec![&*at.name];
+        let mut dir = at.parent;
+        while dir != INodeNo::ROOT {
+            let at = self.name(dir)?;
+            names.push(&at.name);
+            dir = at.parent;
+        }
+        Some(names.into_iter().rev().collect())
+    }
+
+    /// Where a directory or gap is now.
+    pub fn path(&self, ino: INodeNo) -> Option<PathBuf> {
+        if ino == INodeNo::ROOT { Some(PathBuf::new()) } else { self.path_at(self.name(ino)?) }
+    }
+
+    /// Where to look for the node's file. What is found there must pass [`Self::claim`].
+    pub fn places(&self, ino: INodeNo) -> Vec<PathBuf> {
+        match self.nodes.get(&ino) {
+            Some(node) if node.is_gap() || node.directory.is_some() => {
+                self.path(ino).into_iter().collect()
+            }
+            _ => self.last_places(ino),
+        }
+    }
+
+    pub fn last_places(&self, ino: INodeNo) -> Vec<PathBuf> {
+        self.nodes
+            .get(&ino)
+            .iter()
+            .flat_map(|node| &node.names)
+            .filter_map(|at| self.path_at(at))
+            .collect()
+    }
+
+    /// A name that still leads to the node.
+    pub fn name(&self, ino: INodeNo) -> Option<&Name> {
+        self.nodes.get(&ino)?.names.iter().find(|at| self.child(at) == Some(ino))
+    }
+
+    /// Whether `stat`, found at one of its places, is the node's file. A gap takes what arrives.
+    pub fn claim(&mut self, ino: INodeNo, stat: &Stat) -> bool {
+        let Some(node) = self.nodes.get_mut(&ino).filter(|node| node.attr.kind == stat.attr.kind)
+        else {
+            return false;
+        };
+        if node.is_gap() {
+            node.identity = stat.identity;
+            self.by_identity.extend(stat.identity.map(|identity| (identity, ino)));
+        }
+        node.directory.is_some() || node.identity == stat.identity
+    }
+
+    /// Whether another directory has taken the node's path since this was last asked.
+    pub fn take_replaced(&mut self, ino: INodeNo, stat: &Stat) -> bool {
+        self.get(ino).is_some_and(|node| {
+            std::mem::replace(&mut node.identity, stat.identity) != stat.identity
+        })
+    }
+
+    /// Counts one lookup of what was found at a name.
+    pub fn enter(&mut self, at: &Name, stat: &Stat) -> &Node {
+        let known =
+            self.child(at).filter(|&ino| self.claim(ino, stat)).or_else(|| self.linked(stat));
+        self.enter_as(known, at, stat)
+    }
+
+    /// Counts one lookup of a node: the given one, or else a new one.
+    pub fn enter_as(&mut self, known: Option<INodeNo>, at: &Name, stat: &Stat) -> &Node {
+        let ino = known.unwrap_or_else(|| self.free_number(stat));
+        if known.is_none() && stat.attr.kind != FileType::Directory {
+            self.by_identity.extend(stat.identity.map(|identity| (identity, ino)));
+        }
+        let node = self.nodes.entry(ino).or_insert_with(|| Node::new(stat));
+        node.lookups += 1;
+        node.attr = FileAttr { ino, ..stat.attr };
+        self.place(ino, at);
+        &self.nodes[&ino]
+    }
+
+    /// The node that the same file has under another name. A closed file with one link is not
+    /// trusted to be the same: not every file system records births.
+    fn linked(&self, stat: &Stat) -> Option<INodeNo> {
+        let ino = *self.by_identity.get(&stat.identity?)?;
+        let node = self.nodes.get(&ino).filter(|node| node.identity == stat.identity)?;
+        (stat.attr.nlink > 1 || !node.files.is_empty()).then_some(ino)
+    }
+
+    fn free_number(&mut self, stat: &Stat) -> INodeNo {
+        let mut ino = stat.attr.ino;
+        while ino.0 == 0 || self.nodes.contains_key(&ino) {
+            ino = INodeNo(self.next_spare);
+            self.next_spare += 1;
+        }
+        ino
+    }
+
+    fn place(&mut self, ino: INodeNo, at: &Name) {
+        let Some(parent) = self.nodes.get_mut(&at.parent) else { return };
+        let uncached = parent.uncached || at.parent == INodeNo::ROOT && *at.name == *RELAY_DIR;
+        let Some(directory) = &mut parent.directory else { return };
+        directory.misses.remove(&cookie(&at.name));
+        if directory.children.insert(Arc::clone(&at.name), ino) == Some(ino) {
+            return;
+        }
+        let Some(mut names) = self.get(ino).map(|node| std::mem::take(&mut node.names)) else {
+            return;
+        };
+        names.retain(|name| name != at && self.child(name) == Some(ino));
+        names.reserve_exact(1);
+        names.push(at.clone());
+        if let Some(node) = self.get(ino) {
+            (node.names, node.uncached) = (names, uncached);
+        }
+    }
+
+    /// Takes a name from its node.
+    pub fn remove(&mut self, at: &Name) -> Option<INodeNo> {
+        self.overtake(at.parent);
+        self.directory(at.parent)?.children.remove(&at.name)
+    }
+
+    pub fn rename(&mut self, from: &Name, to: &Name, exchange: bool) {
+        let (moved, displaced) = (self.remove(from), self.remove(to));
+        for (ino, at) in [(moved, to), (displaced.filter(|_| exchange), from)] {
+            if let Some(ino) = ino {
+                self.place(ino, at);
+            }
+        }
+    }
+
+    /// Records that the kernel may take a name for absent, and says for how long it may.
+    pub fn miss(&mut self, at: &Name, ttl: Duration) -> Duration {
+        let cached =
+            self.get(at.parent).is_some_and(|parent| !parent.uncached) && *at.name != *RELAY_DIR;
+        let Some(directory) = self.directory(at.parent).filter(|_| cached) else {
+            return Duration::ZERO;
+        };
+        let now = Instant::now();
+        if directory.misses.len() >= MAX_MISSES {
+            // Sweeping only when a sample has expired keeps a flood of misses linear.
+            if directory.misses.values().next().is_some_and(|&until| until > now) {
+                return Duration::ZERO;
+            }
+            directory.misses.retain(|_, until| *until > now);
+        }
+        // Twice, since the kernel counts from the reply.
+        directory.misses.insert(cookie(&at.name), now + 2 * ttl);
+        ttl
+    }
+
+    /// Whether the kernel may take the name for absent. If so, the caller must correct it.
+    pub fn take_miss(&mut self, at: &Name) -> bool {
+        self.directory(at.parent)
+            .is_some_and(|directory| directory.misses.remove(&cookie(&at.name)).is_some())
+    }
+
+    /// Notes a change to a directory's entries for whoever is reading it.
+    pub fn overtake(&mut self, dir: INodeNo) {
+        if let Some(reading) = self.directory(dir).and_then(|directory| directory.reading.as_mut())
+        {
+            reading.overtaken = true;
+        }
+    }
+
+    pub fn forget(&mut self, ino: INodeNo, lookups: u64) {
+        let Some(node) = self.get(ino).filter(|_| ino != INodeNo::ROOT) else { return };
+        node.lookups = node.lookups.saturating_sub(lookups);
+        if node.lookups > 0 {
+            return;
+        }
+        let Some(node) = self.nodes.remove(&ino) else { return };
+        // The number may be given out again, so nothing may still lead to it.
+        for at in &node.names {
+            if self.child(at) == Some(ino)
+                && let Some(directory) = self.directory(at.parent)
+            {
+                directory.children.remove(&at.name);
+            }
+        }
+        if let Some(identity) =
+            node.identity.filter(|identity| self.by_identity.get(identity) == Some(&ino))
+        {
+            self.by_identity.remove(&identity);
+        }
+    }
+}

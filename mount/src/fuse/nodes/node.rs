@@ -1,0 +1,111 @@
+//! One inode, and whether the kernel's copy of it is still good.
+
+use std::{
+    collections::HashMap,
+    ffi::OsStr,
+    fs::File,
+    sync::Arc,
+    time::{Instant, SystemTime},
+};
+
+use fuser::{FileAttr, FileType, INodeNo};
+
+use super::Name;
+use crate::fuse::{
+    backing::{Identity, Stat},
+    tree::Listed,
+};
+
+/// Differs after any change to a file's content or attributes.
+type Stamp = (u64, SystemTime, SystemTime);
+
+fn stamp(attr: &FileAttr) -> Stamp {
+    (attr.size, attr.mtime, attr.ctime)
+}
+
+pub struct Node {
+    /// As the kernel was last told.
+    pub attr: FileAttr,
+    /// Whether it is in `.relay/`, where nothing is cached.
+    pub uncached: bool,
+    /// One for each open handle.
+    pub files: Vec<Arc<File>>,
+    pub directory: Option<Box<Directory>>,
+    pub(super) identity: Option<Identity>,
+    /// The last one stays when it is lost, so that a call in flight can find the successor.
+    pub(super) names: Vec<Name>,
+    pub(super) lookups: u64,
+    /// What the kernel's cached pages are a copy of; nothing, once they are known to be outdated.
+    cached: Option<Stamp>,
+    /// Changes under way through the mount, which the kernel makes to its cache as well.
+    changing: u32,
+}
+
+#[derive(Default)]
+pub struct Directory {
+    pub(super) children: HashMap<Arc<OsStr>, INodeNo>,
+    /// By cookie: until when the kernel may take the name for absent.
+    pub(super) misses: HashMap<u64, Instant>,
+    pub reading: Option<Reading>,
+}
+
+/// A listing that the kernel has begun and not finished.
+#[derive(Default)]
+pub struct Reading {
+    pub entries: Option<Arc<[Listed]>>,
+    /// The directory changed meanwhile, so the kernel must not keep what it is given.
+    pub overtaken: bool,
+}
+
+impl Node {
+    pub(super) fn new(stat: &Stat) -> Self {
+        Self {
+            attr: stat.attr,
+            uncached: false,
+            files: Vec::new(),
+            directory: (stat.attr.kind == FileType::Directory).then(Box::default),
+            identity: stat.identity,
+            names: Vec::new(),
+            lookups: 0,
+            cached: Some(stamp(&stat.attr)),
+            changing: 0,
+        }
+    }
+
+    pub fn is_gap(&self) -> bool {
+        self.identity.is_none()
+    }
+
+    /// Records attributes that the kernel is about to be told.
+    pub fn tell(&mut self, attr: &FileAttr) {
+        self.attr = FileAttr { ino: self.attr.ino, ..*attr };
+    }
+
+    /// Whether the file changed past the mount. If so, the caller must drop the kernel's cache.
+    pub fn take_outdated(&mut self, now: &FileAttr) -> bool {
+        self.changing == 0 && self.cached.replace(stamp(now)) != Some(stamp(now))
+    }
+
+    pub fn has_wrong_size(&self, now: &FileAttr) -> bool {
+        self.changing == 0 && self.attr.size != now.size
+    }
+
+    pub fn begin_change(&mut self, before: &FileAttr) {
+        if self.changing == 0 {
+            self.cached.take_if(|cached| *cached != stamp(before));
+        }
+        self.changing += 1;
+    }
+
+    pub fn end_change(&mut self, after: &FileAttr) {
+        self.changing -= 1;
+        self.cached = self.cached.and(Some(stamp(after)));
+        self.tell(after);
+    }
+
+    /// Makes it stand for another file than it did. Only for a node that nobody has open.
+    pub fn succeed(&mut self, successor: &Stat) {
+        self.identity = successor.identity;
+        self.cached = None;
+    }
+}

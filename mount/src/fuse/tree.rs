@@ -1,0 +1,268 @@
+//! The file system that the kernel sees: the backing directory, and the engine's gaps.
+//!
+//! This file finds things and describes them. The disk is asked first and is always right; the
+//! engine is asked only about what the disk lacks, and never under a lock.
+
+mod files;
+mod listing;
+mod names;
+mod rename;
+mod review;
+
+use std::{
+    fs::File,
+    io,
+    path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
+    time::{Duration, SystemTime},
+};
+
+use fuser::{FileAttr, FileType, INodeNo, Notifier};
+use nix::{
+    errno::Errno,
+    fcntl::OFlag,
+    sys::statvfs::{Statvfs, fstatvfs},
+};
+use parking_lot::{Mutex, RwLock};
+use relayfile_state::RelPath;
+use relayfile_syncer::{Mirror, request::Gap};
+
+pub use self::{
+    files::{Opened, Placement},
+    listing::Listed,
+};
+use super::{
+    backing::{self, Found, Stat},
+    call::{Call, Fault, Result},
+    nodes::{Name, Node, Nodes},
+};
+
+/// Attributes, and how long the kernel may keep them and the name that led to them.
+#[derive(Debug, Clone, Copy)]
+pub struct Entry {
+    pub attr: FileAttr,
+    pub ttl: Duration,
+}
+
+pub struct Tree {
+    mirror: Mirror,
+    ttl: Duration,
+    nodes: Mutex<Nodes>,
+    /// Read from working out a path until what was found there is recorded; written by a rename.
+    /// Taken before `nodes`, and never twice.
+    paths: RwLock<()>,
+    notifier: OnceLock<Notifier>,
+    /// The listing has no times, so gaps show this one.
+    mounted_at: SystemTime,
+}
+
+impl Tree {
+    pub fn new(mirror: Mirror, ttl: Duration) -> io::Result<Self> {
+        let root = Stat::of(&backing::open_dir(mirror.root(), Path::new(""))?)?;
+        let nodes = Mutex::new(Nodes::new(&root));
+        Ok(Self {
+            mirror,
+            ttl,
+            nodes,
+            paths: RwLock::new(()),
+            notifier: OnceLock::new(),
+            mounted_at: SystemTime::now(),
+        })
+    }
+
+    pub fn connect(&self, notifier: Notifier) {
+        self.notifier.get_or_init(|| notifier);
+    }
+
+    /// An absent name is an entry with inode 0, which the kernel can cache.
+    pub fn lookup(&self, call: &Call, at: &Name) -> Result<Entry> {
+        if let Some(entry) = self.enter(at, None)? {
+            return Ok(entry);
+        }
+        // Recorded before the last look, so that whatever comes after that look corrects it.
+        let ttl = self.nodes.lock().miss(at, self.ttl);
+        let gap = match self.gap_path(&self.path_at(at)?) {
+            Some(path) => call.ask(&path, self.mirror.gap(path.clone()))?,
+            None => None,
+        };
+        let absent = Entry { attr: self.blank_attr(), ttl };
+        Ok(self.enter(at, gap.as_ref())?.unwrap_or(absent))
+    }
+
+    pub fn forget(&self, ino: INodeNo, lookups: u64) {
+        self.nodes.lock().forget(ino, lookups);
+    }
+
+    /// Never waits. A file that is gone keeps its last attributes, since `fstat` must not fail.
+    pub fn attributes(&self, ino: INodeNo) -> Result<Entry> {
+        let now = match self.held(ino)? {
+            Some(file) => Some(Stat::of(&file)?),
+            None => self.locate(ino)?.map(|found| found.stat),
+        };
+        self.with_node(ino, |node| {
+            if let Some(now) = now {
+                node.tell(&now.attr);
+            }
+            let entry = self.entry(node);
+            if now.is_some() || node.is_gap() {
+                entry
+            } else {
+                Entry { ttl: Duration::ZERO, ..entry }
+            }
+        })
+    }
+
+    pub fn space(&self) -> Result<Statvfs> {
+        Ok(fstatvfs(self.mirror.root())?)
+    }
+
+    /// Counts a lookup of what the disk has at a name, or else of the gap there.
+    fn enter(&self, at: &Name, gap: Option<&Gap>) -> Result<Option<Entry>> {
+        let _paths = self.paths.read();
+        let found = backing::find(self.mirror.root(), &self.path_at(at)?)?;
+        let stat = found.map(|found| found.stat).or_else(|| gap.map(|gap| self.gap_stat(gap)));
+        Ok(stat.map(|stat| self.entry(self.nodes.lock().enter(at, &stat))))
+    }
+
+    /// The node's file, if one of its names still leads there.
+    fn locate(&self, ino: INodeNo) -> Result<Option<Found>> {
+        self.locate_as(ino, OFlag::O_PATH)
+    }
+
+    fn locate_as(&self, ino: INodeNo, flags: OFlag) -> Result<Option<Found>> {
+        let _paths = self.paths.read();
+        let places = self.nodes.lock().places(ino);
+        for path in places {
+            let found = backing::find_as(self.mirror.root(), &path, flags)?;
+            if let Some(found) = found.filter(|found| self.nodes.lock().claim(ino, &found.stat)) {
+                return Ok(Some(found));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The file for a call that came by path. If it has been replaced, the kernel is sent to look
+    /// again; a retry that is overtaken as well gets the version that is open, or else the newest.
+    fn reach(&self, call: &Call, ino: INodeNo) -> Result<Arc<File>> {
+        match self.locate(ino)? {
+            Some(found) => Ok(Arc::new(found.file)),
+            None if call.is_retry => self.held(ino)?.map_or_else(|| self.successor(ino), Ok),
+            None => Err(Fault::Outdated),
+        }
+    }
+
+    fn successor(&self, ino: INodeNo) -> Result<Arc<File>> {
+        let _paths = self.paths.read();
+        let path = self.nodes.lock().last_places(ino).pop().ok_or(Errno::ENOENT)?;
+        let found = backing::find(self.mirror.root(), &path)?.ok_or(Errno::ENOENT)?;
+        // The kernel has judged the caller by the old attributes.
+        let access = |attr: &FileAttr| (attr.kind, attr.perm, attr.uid, attr.gid);
+        self.with_node(ino, |node| match node.files.first() {
+            Some(opened_meanwhile) => Ok(Arc::clone(opened_meanwhile)),
+            None if node.directory.is_some() => Err(Errno::ENOENT.into()),
+            None if access(&node.attr) != access(&found.stat.attr) => Err(Errno::ESTALE.into()),
+            None => {
+                node.succeed(&found.stat);
+                Ok(Arc::new(found.file))
+            }
+        })?
+    }
+
+    /// A descriptor on the node's file, if anybody has it open.
+    fn held(&self, ino: INodeNo) -> Result<Option<Arc<File>>> {
+        self.with_node(ino, |node| node.files.first().cloned())
+    }
+
+    /// Where the node is, if it is still a gap.
+    fn unfetched(&self, ino: INodeNo) -> Result<Option<RelPath>> {
+        if !self.with_node(ino, |node| node.is_gap())? || self.locate(ino)?.is_some() {
+            return Ok(None);
+        }
+        Ok(self.nodes.lock().path(ino).and_then(|path| self.gap_path(&path)))
+    }
+
+    /// Waits until the node is a gap no more, following it through renames.
+    fn hydrate(&self, call: &Call, ino: INodeNo) -> Result<()> {
+        let mut fetched = None;
+        while let Some(path) = self.unfetched(ino)?.filter(|path| Some(path) != fetched.as_ref()) {
+            call.ask(&path, self.mirror.fetch(path.clone()))?;
+            fetched = Some(path);
+        }
+        Ok(())
+    }
+
+    /// The engine's name for a path, if a gap could be there.
+    fn gap_path(&self, path: &Path) -> Option<RelPath> {
+        self.mirror.has_gaps().then(|| RelPath::from_path(path).ok()).flatten()
+    }
+
+    /// Refuses a change that could never be saved. What the service cannot name stays local.
+    fn check_writable(&self, path: &Path) -> Result<()> {
+        match RelPath::from_path(path) {
+            Ok(path) if !self.mirror.may_write(&path) => {
+                Err(if self.mirror.config().sync_mode.pushes() {
+                    Errno::EACCES
+                } else {
+                    Errno::EROFS
+                }
+                .into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn path_at(&self, at: &Name) -> Result<PathBuf> {
+        Ok(self.nodes.lock().path_at(at).ok_or(Errno::ENOENT)?)
+    }
+
+    fn path(&self, dir: INodeNo) -> Result<PathBuf> {
+        Ok(self.nodes.lock().path(dir).ok_or(Errno::ENOENT)?)
+    }
+
+    fn is_directory(&self, ino: INodeNo) -> bool {
+        self.nodes.lock().directory(ino).is_some()
+    }
+
+    fn with_node<T>(&self, ino: INodeNo, action: impl FnOnce(&mut Node) -> T) -> Result<T> {
+        Ok(self.nodes.lock().get(ino).map(action).ok_or(Errno::ESTALE)?)
+    }
+
+    fn entry(&self, node: &Node) -> Entry {
+        Entry { attr: node.attr, ttl: if node.uncached { Duration::ZERO } else { self.ttl } }
+    }
+
+    fn gap_stat(&self, gap: &Gap) -> Stat {
+        // The kernel rejects an inode whose size is negative as an `off_t`.
+        let size = gap.size.min(i64::MAX.cast_unsigned());
+        let attr = FileAttr {
+            size,
+            blocks: size.div_ceil(512),
+            kind: if gap.symlink { FileType::Symlink } else { FileType::RegularFile },
+            perm: (gap.mode & 0o7777) as u16,
+            uid: gap.uid,
+            gid: gap.gid,
+            ..self.blank_attr()
+        };
+        Stat { identity: None, attr }
+    }
+
+    fn blank_attr(&self) -> FileAttr {
+        FileAttr {
+            ino: INodeNo(0),
+            size: 0,
+            blocks: 0,
+            atime: self.mounted_at,
+            mtime: self.mounted_at,
+            ctime: self.mounted_at,
+            crtime: self.mounted_at,
+            kind: FileType::RegularFile,
+            perm: 0,
+            nlink: 1,
+            uid: 0,
+            gid: 0,
+            rdev: 0,
+            blksize: 4096,
+            flags: 0,
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Reading a directory. Entries go in the order of their cookies, so a reader resumes by name and
+//! needs no handle: one that was there throughout is shown exactly once, whatever else changes.
+
+use std::{
+    collections::BTreeMap,
+    ffi::{OsStr, OsString},
+    sync::Arc,
+    time::Duration,
+};
+
+use fuser::{FileAttr, FileType, INodeNo};
+use nix::errno::Errno;
+use relayfile_syncer::request::Gap;
+
+use super::{Entry, Tree};
+use crate::fuse::{
+    backing,
+    call::{Call, Result},
+    nodes::{Name, Reading, cookie},
+};
+
+pub struct Listed {
+    cookie: u64,
+    name: OsString,
+    /// What to show if the disk lacks the name.
+    gap: Option<Gap>,
+}
+
+impl Tree {
+    /// A reader that has begun shares the newest listing, so a big directory is read from disk once.
+    pub fn listing(&self, call: &Call, dir: INodeNo, offset: u64) -> Result<Arc<[Listed]>> {
+        if let Some(entries) =
+            self.reading(dir, |reading| reading.entries.clone())?.filter(|_| offset > 0)
+        {
+            return Ok(entries);
+        }
+        // Gaps first: one that is fetched in between is then in both lists, and never in neither.
+        let mut names: BTreeMap<_, _> = self
+            .gaps(call, dir)?
+            .into_iter()
+            .map(|gap| (gap.name.clone().into(), Some(gap)))
+            .collect();
+        for name in self.names_on_disk(dir)? {
+            names.entry(name).or_default();
+        }
+        let mut entries: Vec<_> = names
+            .into_iter()
+            .map(|(name, gap)| Listed { cookie: cookie(&name), name, gap })
+            .collect();
+        entries.sort_unstable_by_key(|entry| entry.cookie);
+        let entries = Arc::from(entries);
+        self.reading(dir, |reading| reading.entries = Some(Arc::clone(&entries)))?;
+        Ok(entries)
+    }
+
+    /// Offers `add` the entries after `offset`, until it says that it is full. `counts` says whether
+    /// the kernel takes each for a lookup.
+    pub fn show(
+        &self,
+        dir: INodeNo,
+        entries: &[Listed],
+        offset: u64,
+        counts: bool,
+        mut add: impl FnMut(u64, &OsStr, &Entry) -> bool,
+    ) -> Result<()> {
+        let parent = self.nodes.lock().name(dir).map_or(dir, |at| at.parent);
+        let mut shown = false;
+        for (cookie, name, ino) in
+            [(1, ".", dir), (2, "..", parent)].into_iter().filter(|dot| dot.0 > offset)
+        {
+            let attr = FileAttr { ino, kind: FileType::Directory, ..self.blank_attr() };
+            shown |= !add(cookie, name.as_ref(), &Entry { attr, ttl: Duration::ZERO });
+        }
+        for listed in &entries[entries.partition_point(|entry| entry.cookie <= offset)..] {
+            let entry = match self.enter_listed(dir, listed) {
+                Ok(Some(entry)) => entry,
+                Ok(None) => continue,
+                // The lookups counted so far must reach the kernel; the next call meets the fault.
+                Err(_) if shown => break,
+                Err(fault) => return Err(fault),
+            };
+            let full = add(listed.cookie, &listed.name, &entry);
+            if full || !counts {
+                self.forget(entry.attr.ino, 1);
+            }
+            if full {
+                return Ok(());
+            }
+            shown = true;
+        }
+        if shown { Ok(()) } else { self.finish_reading(dir) }
+    }
+
+    pub(super) fn gaps(&self, call: &Call, dir: INodeNo) -> Result<Vec<Gap>> {
+        match self.gap_path(&self.path(dir)?) {
+            Some(path) => call.ask(&path, self.mirror.gaps(path.clone())),
+            None => Ok(Vec::new()),
+        }
+    }
+
+    fn names_on_disk(&self, dir: INodeNo) -> Result<Vec<OsString>> {
+        let _paths = self.paths.read();
+        Ok(backing::names(self.mirror.root(), &self.path(dir)?)?)
+    }
+
+    fn enter_listed(&self, dir: INodeNo, listed: &Listed) -> Result<Option<Entry>> {
+        let entry = self.enter(&Name::new(dir, &listed.name), listed.gap.as_ref())?;
+        // The gap may have gone since the engine was asked.
+        let doubtful = listed.gap.is_some() && self.reading(dir, |reading| reading.overtaken)?;
+        Ok(entry.map(|entry| if doubtful { Entry { ttl: Duration::ZERO, ..entry } } else { entry }))
+    }
+
+    /// The kernel caches a listing as it arrives, so an invalidation in the meantime was too early.
+    fn finish_reading(&self, dir: INodeNo) -> Result<()> {
+        let keep = self.with_node(dir, |node| {
+            let reading = node.directory.as_mut().and_then(|directory| directory.reading.take());
+            !node.uncached && !reading.is_some_and(|reading| reading.overtaken)
+        })?;
+        if !keep {
+            self.drop_cache(dir);
+        }
+        Ok(())
+    }
+
+    fn reading<T>(&self, dir: INodeNo, action: impl FnOnce(&mut Reading) -> T) -> Result<T> {
+        Ok(action(
+            self.nodes.lock().directory(dir).ok_or(Errno::ENOTDIR)?.reading.get_or_insert_default(),
+        ))
+    }
+}

@@ -1,0 +1,98 @@
+//! Creating, linking and removing.
+//!
+//! The kernel has looked up every name first, and has checked kinds and permissions against what it
+//! found, gaps included.
+
+use fuser::INodeNo;
+use nix::{
+    errno::Errno,
+    fcntl::{AT_FDCWD, AtFlags},
+    unistd::{UnlinkatFlags, linkat, unlinkat},
+};
+
+use super::{Entry, Opened, Tree};
+use crate::fuse::{
+    backing::{Blueprint, Found, Shape, Stat, magic_link},
+    call::{Call, Fault, Result},
+    nodes::Name,
+};
+
+impl Tree {
+    pub fn make(&self, at: &Name, blueprint: &Blueprint) -> Result<Entry> {
+        self.build(at, blueprint).map(|(entry, _)| entry)
+    }
+
+    pub fn create(
+        &self,
+        at: &Name,
+        blueprint: &Blueprint,
+        exclusive: bool,
+    ) -> Result<(Entry, Opened)> {
+        let (entry, made) = match self.build(at, blueprint) {
+            // It came after the lookup. The kernel must judge whether the caller may open it.
+            Err(Fault::Errno(Errno::EEXIST)) if !exclusive => return Err(Errno::ESTALE.into()),
+            built => built?,
+        };
+        self.with_node(entry.attr.ino, |node| (entry, Opened::new(node, made.file, true)))
+    }
+
+    pub fn link(&self, call: &Call, ino: INodeNo, at: &Name) -> Result<Entry> {
+        self.check_writable(&self.path_at(at)?)?;
+        self.hydrate(call, ino)?;
+        let file = self.reach(call, ino)?;
+        let _paths = self.paths.read();
+        let dir = self.mirror.root().dir(&self.path(at.parent)?)?;
+        linkat(AT_FDCWD, &magic_link(&file), dir, &*at.name, AtFlags::AT_SYMLINK_FOLLOW)?;
+        let stat = Stat::of(&file)?;
+        Ok(self.entry(self.nodes.lock().enter_as(Some(ino), at, &stat)))
+    }
+
+    pub fn unlink(&self, call: &Call, at: &Name) -> Result<()> {
+        self.check_writable(&self.path_at(at)?)?;
+        if self.discard(call, at)? {
+            self.nodes.lock().remove(at);
+            return Ok(());
+        }
+        self.remove(at, UnlinkatFlags::NoRemoveDir)
+    }
+
+    pub fn remove_dir(&self, call: &Call, at: &Name) -> Result<()> {
+        self.check_empty(call, at)?;
+        self.remove(at, UnlinkatFlags::RemoveDir)
+    }
+
+    /// Refuses a directory that has gaps. Whether it has files, the disk will say.
+    pub(super) fn check_empty(&self, call: &Call, at: &Name) -> Result<()> {
+        let known = self.nodes.lock().child(at);
+        match known.filter(|&ino| self.is_directory(ino)) {
+            Some(dir) if !self.gaps(call, dir)?.is_empty() => Err(Errno::ENOTEMPTY.into()),
+            _ => Ok(()),
+        }
+    }
+
+    fn build(&self, at: &Name, blueprint: &Blueprint) -> Result<(Entry, Found)> {
+        let _paths = self.paths.read();
+        let path = self.path_at(at)?;
+        // The service has no directories, and a token may be allowed paths below this one.
+        if !matches!(blueprint.shape, Shape::Directory) || !self.mirror.config().sync_mode.pushes()
+        {
+            self.check_writable(&path)?;
+        }
+        let made = blueprint.build(self.mirror.root(), &path)?;
+        Ok((self.entry(self.nodes.lock().enter_as(None, at, &made.stat)), made))
+    }
+
+    pub(super) fn remove(&self, at: &Name, kind: UnlinkatFlags) -> Result<()> {
+        let _paths = self.paths.read();
+        unlinkat(self.mirror.root().dir(&self.path(at.parent)?)?, &*at.name, kind)?;
+        self.nodes.lock().remove(at);
+        Ok(())
+    }
+
+    /// Drops the gap at a name; false if there is none.
+    pub(super) fn discard(&self, call: &Call, at: &Name) -> Result<bool> {
+        let Some(ino) = self.nodes.lock().child(at) else { return Ok(false) };
+        let Some(path) = self.unfetched(ino)? else { return Ok(false) };
+        call.commit(&path, self.mirror.discard(path.clone()))
+    }
+}

@@ -1,0 +1,131 @@
+//! Renaming. Gaps move in the engine, and then whatever is on the disk moves there.
+//!
+//! The kernel has checked kinds, permissions and `RENAME_NOREPLACE` against its own lookups, and
+//! keeps both directories locked, so no other call sees the steps in between.
+
+use fuser::INodeNo;
+use nix::{
+    errno::Errno,
+    fcntl::{RenameFlags, renameat2},
+    unistd::UnlinkatFlags,
+};
+use relayfile_state::RelPath;
+
+use super::Tree;
+use crate::fuse::{
+    call::{Call, Fault, Result},
+    nodes::Name,
+};
+
+impl Tree {
+    pub fn rename(&self, call: &Call, from: &Name, to: &Name, flags: RenameFlags) -> Result<()> {
+        if !(RenameFlags::RENAME_NOREPLACE | RenameFlags::RENAME_EXCHANGE).contains(flags) {
+            return Err(Errno::EINVAL.into());
+        }
+        self.check_writable(&self.path_at(from)?)?;
+        self.check_writable(&self.path_at(to)?)?;
+        if self.gaps_at(from)?.is_none() && self.gaps_at(to)?.is_none() {
+            return self.rename_on_disk(from, to, flags);
+        }
+        call.leave_dispatcher()?;
+        if flags.contains(RenameFlags::RENAME_EXCHANGE) {
+            self.exchange(call, from, to)
+        } else {
+            self.replace(call, from, to, flags)
+        }
+    }
+
+    /// The engine cannot swap, so one side steps aside.
+    fn exchange(&self, call: &Call, first: &Name, second: &Name) -> Result<()> {
+        let aside = Name::new(first.parent, format!(".exchange-{}", self.known(first)?.0).as_ref());
+        let step = |from, to| self.replace(call, from, to, RenameFlags::RENAME_NOREPLACE);
+        step(first, &aside)?;
+        let moved = step(second, first);
+        step(&aside, if moved.is_ok() { second } else { first })?;
+        moved
+    }
+
+    fn replace(&self, call: &Call, from: &Name, to: &Name, flags: RenameFlags) -> Result<()> {
+        let ino = self.known(from)?;
+        match (self.gaps_at(from)?, RelPath::from_path(&self.path_at(to)?)) {
+            (Some(source), Ok(target)) if self.is_directory(ino) => {
+                return self.move_directory(call, (from, source), (to, target), flags);
+            }
+            (Some(source), Ok(target)) => {
+                return self.move_gap(call, (from, source), (to, target), flags);
+            }
+            // No gap can be where the service has no name. On EXDEV, `mv` copies and so fetches.
+            (Some(_), Err(_)) if self.is_directory(ino) => return Err(Errno::EXDEV.into()),
+            (Some(_), Err(_)) => self.hydrate(call, ino)?,
+            (None, _) => {}
+        }
+        self.check_empty(call, to)?;
+        self.discard(call, to)?;
+        self.rename_on_disk(from, to, flags)
+    }
+
+    fn move_gap(
+        &self,
+        call: &Call,
+        (from, source): Place,
+        (to, target): Place,
+        flags: RenameFlags,
+    ) -> Result<()> {
+        if !self.discard(call, to)? && !flags.contains(RenameFlags::RENAME_NOREPLACE) {
+            match self.remove(to, UnlinkatFlags::NoRemoveDir) {
+                Ok(()) | Err(Fault::Errno(Errno::ENOENT)) => {}
+                Err(fault) => return Err(fault),
+            }
+        }
+        if !call.commit(&source, self.mirror.move_gaps(source.clone(), target))? {
+            // It has just arrived.
+            return self.rename_on_disk(from, to, flags);
+        }
+        let _paths = self.paths.write();
+        self.nodes.lock().rename(from, to, false);
+        Ok(())
+    }
+
+    fn move_directory(
+        &self,
+        call: &Call,
+        (from, source): Place,
+        (to, target): Place,
+        flags: RenameFlags,
+    ) -> Result<()> {
+        self.check_empty(call, to)?;
+        let moved = call.ask(&source, self.mirror.move_gaps(source.clone(), target.clone()))?;
+        let renamed = self.rename_on_disk(from, to, flags);
+        if moved && renamed.is_err() {
+            call.commit(&target, self.mirror.move_gaps(target.clone(), source))?;
+        }
+        renamed
+    }
+
+    fn rename_on_disk(&self, from: &Name, to: &Name, flags: RenameFlags) -> Result<()> {
+        let _paths = self.paths.write();
+        let root = self.mirror.root();
+        let (source, target) =
+            (root.dir(&self.path(from.parent)?)?, root.dir(&self.path(to.parent)?)?);
+        renameat2(source, &*from.name, target, &*to.name, flags)?;
+        self.nodes.lock().rename(from, to, flags.contains(RenameFlags::RENAME_EXCHANGE));
+        Ok(())
+    }
+
+    /// The engine's name for a gap, or for a directory that may hold gaps.
+    fn gaps_at(&self, at: &Name) -> Result<Option<RelPath>> {
+        let Some(ino) = self.nodes.lock().child(at) else { return Ok(None) };
+        if self.is_directory(ino) {
+            Ok(self.gap_path(&self.path_at(at)?))
+        } else {
+            self.unfetched(ino)
+        }
+    }
+
+    fn known(&self, at: &Name) -> Result<INodeNo> {
+        Ok(self.nodes.lock().child(at).ok_or(Errno::ENOENT)?)
+    }
+}
+
+/// A name as the kernel has it, and as the engine does.
+type Place<'a> = (&'a Name, RelPath);

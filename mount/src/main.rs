@@ -1,1 +1,5 @@
-fn main() {}
+use std::{env, process::ExitCode};
+
+fn main() -> ExitCode {
+    relayfile_mount::run(env::args_os().skip(1)).into()
+}

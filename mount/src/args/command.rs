@@ -1,0 +1,98 @@
+//! The commands and their own flags. The doc comments are their help.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, Subcommand, ValueEnum};
+
+use super::values;
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Exit 0 if the mirror is complete, and 75 if not
+    Ready(ReadyArgs),
+    /// Show progress, pending work and conflicts, or why one path is or is not in sync
+    Status(StatusArgs),
+    /// Upload every local change; exit 0 only when the service has them all
+    Flush(WorkArgs),
+    /// Compare the hash of every file on disk with the service's
+    Verify(WorkArgs),
+    /// List, compare and settle conflicts and held deletes
+    Resolve(ResolveArgs),
+    /// Check the service, the token and this machine, with a remedy for each fault
+    Doctor(Format),
+    /// Print the version and the commit that this binary was built from
+    Version(Format),
+    /// Print a completion script
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page, in roff
+    Man,
+}
+
+#[derive(Debug, Clone, Copy, Args)]
+pub struct Format {
+    /// Print JSON, one object a line
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct ReadyArgs {
+    /// Fetch these files and directories first, and answer for them alone
+    #[arg(value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
+    /// Wait until it is, even for a mount that has yet to start
+    #[arg(long)]
+    pub wait: bool,
+    /// Wait, but no longer than this
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    pub timeout: Option<Duration>,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Debug, Args)]
+pub struct StatusArgs {
+    /// The path to explain
+    pub path: Option<PathBuf>,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Debug, Args)]
+pub struct WorkArgs {
+    /// Exit 75 after this long [default: once nothing has advanced for 15s]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    pub timeout: Option<Duration>,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Debug, Args)]
+pub struct ResolveArgs {
+    /// Only the conflicts at or below these paths, or with these copies
+    #[arg(value_name = "PATH", group = "selection")]
+    pub paths: Vec<PathBuf>,
+    /// Show how each local copy differs from the file that took its place
+    #[arg(long, group = "action", conflicts_with = "json")]
+    pub diff: bool,
+    /// Settle conflicts: local puts the copy back and uploads it; remote keeps the file as it is now
+    #[arg(long, value_name = "SIDE", group = "action", requires = "selection")]
+    pub keep: Option<Side>,
+    /// With --keep, settle every conflict
+    #[arg(long, group = "selection", requires = "keep")]
+    pub all: bool,
+    /// Let the held deletes go ahead
+    #[arg(long, group = "action", conflicts_with = "selection")]
+    pub confirm_deletes: bool,
+    /// Undo the held deletes, from the side that still has the files
+    #[arg(long, group = "action", conflicts_with = "selection")]
+    pub restore_deletes: bool,
+    #[command(flatten)]
+    pub work: WorkArgs,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Side {
+    Local,
+    Remote,
+}

@@ -1,0 +1,193 @@
+//! The commands, which need only `--local-dir`. Given the parent of scoped roots, each covers them all.
+
+mod doctor;
+mod mirrors;
+mod ready;
+mod resolve;
+mod status;
+mod work;
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use relayfile_syncer::request::{Outcome, Patience, Verdict};
+use serde::Serialize;
+use tokio::time::sleep;
+
+use self::mirrors::{Mirrors, Target};
+use crate::{
+    args::{self, Command, Flags, Format},
+    disk,
+    exit::{Exit, Fault, Result},
+    link::Link,
+    output,
+    owner::Role,
+    progress::Board,
+    settings,
+    signals::Stop,
+};
+
+/// After its deadline or a signal, a command has this long to say what stood in its way. Past that,
+/// it is stuck on something that cannot be cancelled, such as a frozen mount.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+
+struct Context {
+    flags: Arc<Flags>,
+    /// Whether the command line describes the mount, in place of the stored settings.
+    described: bool,
+    /// What it means that there is no mirror.
+    absent: Exit,
+    stop: Stop,
+    board: Board,
+}
+
+pub async fn run(command: Command, flags: Flags, typed: Vec<String>, stop: Stop) -> Result<Exit> {
+    let described = typed.iter().any(|flag| flag == "workspace");
+    if !described && !typed.is_empty() && !matches!(command, Command::Doctor(_)) {
+        tracing::warn!(
+            "--{}: used only together with --workspace; going by the mount's own settings",
+            typed.join(", --")
+        );
+    }
+    // To the guard, a missing mirror is one that may be about to start.
+    let absent = if matches!(command, Command::Ready(_)) { Exit::Unfinished } else { Exit::Failed };
+    let context =
+        Context { flags: Arc::new(flags), described, absent, stop, board: Board::shown(None) };
+    let limit = match &command {
+        Command::Ready(args) => args.timeout,
+        Command::Flush(args) | Command::Verify(args) => args.timeout,
+        Command::Resolve(args) => args.work.timeout,
+        _ => None,
+    };
+    let overdue = async {
+        context
+            .stop
+            .unless_requested(sleep(settings::positive(limit).unwrap_or(Duration::MAX)))
+            .await;
+        sleep(LAST_WORDS).await;
+    };
+    tokio::select! {
+        ended = dispatch(command, &context) => ended,
+        () = overdue => Err(Fault::unfinished("gave up waiting for the mirror; check that its daemon is not frozen")),
+    }
+}
+
+async fn dispatch(command: Command, context: &Context) -> Result<Exit> {
+    match command {
+        Command::Ready(args) => ready::run(context, args).await,
+        Command::Status(args) => status::run(context, args).await,
+        Command::Flush(args) => work::flush(context, args).await,
+        Command::Verify(args) => work::verify(context, args).await,
+        Command::Resolve(args) => resolve::run(context, args).await,
+        Command::Doctor(format) => doctor::run(context, format).await,
+        Command::Version(format) => version(format).map(|()| Exit::Done),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut args::definition(), crate::NAME, &mut script);
+            output::bytes(&script).map(|()| Exit::Done)
+        }
+        Command::Man => output::bytes(&manual().map_err(Fault::failed)?).map(|()| Exit::Done),
+    }
+}
+
+fn version(format: Format) -> Result<()> {
+    if format.json {
+        return output::json(
+            &serde_json::json!({ "version": crate::VERSION, "commit": crate::COMMIT }),
+        );
+    }
+    output::line(format!("{} {} (commit {})", crate::NAME, crate::VERSION, crate::COMMIT))
+}
+
+/// One page, in which each command's flags follow the mount's.
+fn manual() -> std::io::Result<Vec<u8>> {
+    let mut page = Vec::new();
+    let source = format!("{} {}", crate::NAME, crate::VERSION);
+    clap_mangen::Man::new(args::definition()).source(source).render(&mut page)?;
+    for command in args::definition().get_subcommands() {
+        let section = format!("{} options", command.get_name());
+        let command =
+            command.clone().disable_help_flag(true).mut_args(|arg| arg.help_heading(&section));
+        clap_mangen::Man::new(command).render_options_section(&mut page)?;
+    }
+    Ok(page)
+}
+
+impl Context {
+    async fn mirrors(&self) -> Result<Mirrors> {
+        let (flags, described, absent) = (self.flags.clone(), self.described, self.absent);
+        disk::blocking(move || Mirrors::find(&flags, described, absent)).await
+    }
+
+    /// For the commands that do work: the mirrors that `paths` reach, each with its share of them.
+    async fn select(&self, paths: &[PathBuf]) -> Result<Vec<(Target, Vec<PathBuf>)>> {
+        let (mut mirrors, flags, paths) =
+            (self.mirrors().await?, self.flags.clone(), paths.to_vec());
+        disk::blocking(move || {
+            mirrors.all = mirrors.all.into_iter().map(|target| target.uncovered(&flags)).collect();
+            mirrors.select(&paths)
+        })
+        .await
+    }
+
+    /// Does `work` on all of `selection` at once. A fault is one more outcome.
+    async fn on_each(
+        &self,
+        selection: Vec<(Target, Vec<PathBuf>)>,
+        work: impl AsyncFn(&mut Link, Vec<PathBuf>) -> Result<Outcome>,
+    ) -> Vec<(PathBuf, Outcome)> {
+        let outcomes = selection.into_iter().map(async |(target, paths)| {
+            let dir = target.dir.clone();
+            let outcome =
+                self.link(target).run(&self.stop, async |link| work(link, paths).await).await;
+            (dir, outcome.unwrap_or_else(Outcome::from))
+        });
+        join_all(outcomes).await
+    }
+
+    fn link(&self, target: Target) -> Link {
+        Link::new(target.dir, target.settings, target.expects, Role::Command, self.board.slot())
+    }
+
+    fn patience(&self, limit: Option<Duration>) -> Patience {
+        let idle = settings::patience(&self.flags).idle;
+        let while_advancing = Patience { idle, bootstrap_idle: idle, ..Patience::default() };
+        settings::positive(limit).map_or(while_advancing, Patience::at_most)
+    }
+}
+
+/// Any report of a command, as one line of JSON that names its mirror.
+fn print_json(dir: &Path, report: impl Serialize) -> Result<()> {
+    #[derive(Serialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Line<'a, T> {
+        local_dir: &'a Path,
+        #[serde(flatten)]
+        report: T,
+    }
+    output::json(&Line { local_dir: dir, report })
+}
+
+/// Shows each mirror's outcome, and gives the gravest.
+fn conclude(outcomes: Vec<(PathBuf, Outcome)>, format: Format) -> Result<Exit> {
+    let exit = outcomes.iter().map(|(_, outcome)| outcome.verdict.into()).max().unwrap_or_default();
+    let several = outcomes.len() > 1;
+    for (dir, mut outcome) in outcomes {
+        if format.json {
+            print_json(&dir, outcome)?;
+            continue;
+        }
+        if several {
+            outcome.message.insert_str(0, &format!("{}: ", dir.display()));
+        }
+        output::log_trouble(&outcome);
+        if outcome.verdict == Verdict::Done {
+            output::line(&outcome.message)?;
+        }
+    }
+    Ok(exit)
+}

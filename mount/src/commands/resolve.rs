@@ -1,0 +1,191 @@
+//! `resolve`: lists, compares and settles what awaits a person.
+
+use std::{
+    collections::BTreeSet,
+    fs::File,
+    io::{self, IsTerminal, Read},
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+};
+
+use futures_util::future::join_all;
+use nix::{fcntl::OFlag, sys::stat::Mode};
+use relayfile_syncer::{
+    local::Root,
+    request::{Conflict, Goal, Outcome, Patience, Resolution, Unresolved, Verdict},
+};
+
+use super::{Context, conclude, print_json};
+use crate::{
+    args::{ResolveArgs, Side},
+    control::Request,
+    disk,
+    exit::{Exit, Fault, Result, outcome},
+    link::Link,
+    output,
+};
+
+/// A diff's time can grow with the square of its input.
+const MAX_DIFF_BYTES: u64 = 1 << 20;
+/// How many held deletes are named; `--json` names them all.
+const DELETES_SHOWN: usize = 20;
+
+pub async fn run(context: &Context, args: ResolveArgs) -> Result<Exit> {
+    let selection = context.select(&args.paths).await?;
+    if args.keep.is_some() || args.confirm_deletes || args.restore_deletes {
+        let patience = context.patience(args.work.timeout);
+        let outcomes = context
+            .on_each(selection, async |link, paths| settle(link, &paths, &args, patience).await);
+        return conclude(outcomes.await, args.work.format);
+    }
+    let lists = selection.into_iter().map(async |(target, paths)| {
+        context
+            .link(target)
+            .run(&context.stop, async |link| Ok((link.dir().to_owned(), list(link, &paths).await?)))
+            .await
+    });
+    for found in join_all(lists).await {
+        let (dir, unresolved) = found?;
+        if args.work.format.json {
+            print_json(&dir, unresolved)?;
+        } else if args.diff {
+            disk::blocking(move || {
+                unresolved.conflicts.iter().try_for_each(|conflict| print_diff(&dir, conflict))
+            })
+            .await?;
+        } else {
+            print_list(&dir, &unresolved)?;
+        }
+    }
+    Ok(Exit::Done)
+}
+
+async fn list(link: &mut Link, paths: &[PathBuf]) -> Result<Unresolved> {
+    let mut found: Unresolved = link.ask(Request::Unresolved).await?;
+    let named = |path: &Path| paths.is_empty() || paths.iter().any(|given| path.starts_with(given));
+    found
+        .conflicts
+        .retain(|conflict| named(conflict.path.as_path()) || named(conflict.copy.as_ref()));
+    found.held_local_deletes.retain(|path| named(path.as_path()));
+    found.held_remote_deletes.retain(|path| named(path.as_path()));
+    Ok(found)
+}
+
+/// Exit 0 means that the service has heard of it too.
+async fn settle(
+    link: &mut Link,
+    paths: &[PathBuf],
+    args: &ResolveArgs,
+    patience: Patience,
+) -> Result<Outcome> {
+    let found = list(link, paths).await?;
+    let held = found.held_local_deletes.len() + found.held_remote_deletes.len();
+    let (message, resolutions) = match args.keep {
+        Some(_) if found.conflicts.is_empty() && !paths.is_empty() => {
+            return Err(Fault::failed("there is no conflict at that path; `resolve` lists them"));
+        }
+        Some(side) => {
+            (format!("settled {} conflicts", found.conflicts.len()), keep(side, found.conflicts)?)
+        }
+        None if held == 0 => (String::new(), Vec::new()),
+        None if args.confirm_deletes => {
+            (format!("confirmed {held} deletes"), vec![Resolution::ConfirmDeletes])
+        }
+        None => (format!("restored {held} files"), vec![Resolution::RestoreDeletes]),
+    };
+    if resolutions.is_empty() {
+        return Ok(outcome(Verdict::Done, "there is nothing to settle"));
+    }
+    for resolution in resolutions {
+        let settled: Outcome = link.ask(Request::Resolve(resolution)).await?;
+        if settled.verdict != Verdict::Done {
+            return Ok(settled);
+        }
+    }
+    let synced = link.reach(Goal::Reconcile { full: false }, patience).await?;
+    let message = match synced.verdict {
+        Verdict::Done => message,
+        _ => format!("{message} on this side, but the sync is not finished: {}", synced.message),
+    };
+    Ok(Outcome { message, ..synced })
+}
+
+fn keep(side: Side, conflicts: Vec<Conflict>) -> Result<Vec<Resolution>> {
+    if side == Side::Remote {
+        return Ok(conflicts.into_iter().map(Resolution::KeepRemote).collect());
+    }
+    let mut seen = BTreeSet::new();
+    if let Some(Conflict { path, copy }) =
+        conflicts.iter().find(|conflict| !seen.insert(&conflict.path))
+    {
+        return Err(Fault::failed(format!(
+            "{path} has several local copies; name the one to keep, such as {copy}"
+        )));
+    }
+    Ok(conflicts.into_iter().map(Resolution::KeepLocal).collect())
+}
+
+fn print_list(dir: &Path, found: &Unresolved) -> Result<()> {
+    let mut lines = Vec::new();
+    if !found.conflicts.is_empty() {
+        lines.push(
+            "conflicts; compare with --diff, and settle with --keep local or --keep remote:".into(),
+        );
+        lines.extend(
+            found
+                .conflicts
+                .iter()
+                .map(|Conflict { path, copy }| format!("  {path}  (local copy: {copy})")),
+        );
+    }
+    for (paths, side) in
+        [(&found.held_local_deletes, "this disk"), (&found.held_remote_deletes, "the service")]
+    {
+        if !paths.is_empty() {
+            lines.push(format!("{} files are gone from {side}; settle with --confirm-deletes or --restore-deletes:", paths.len()));
+            lines.extend(paths.iter().take(DELETES_SHOWN).map(|path| format!("  {path}")));
+            lines.extend((paths.len() > DELETES_SHOWN).then(|| "  ...".into()));
+        }
+    }
+    output::line(format!(
+        "{}:{}",
+        dir.display(),
+        if lines.is_empty() { " nothing to resolve" } else { "" }
+    ))?;
+    lines.iter().try_for_each(|line| output::line(format!("  {line}")))
+}
+
+/// A patch from the file as it stands to the local copy: what `--keep local` would change.
+fn print_diff(dir: &Path, Conflict { path, copy }: &Conflict) -> Result<()> {
+    let texts = File::open(dir)
+        .and_then(|dir| Root::new(dir.as_fd()))
+        .and_then(|root| Ok((read_text(&root, path.as_path())?, read_text(&root, copy.as_ref())?)));
+    let (current, local) = match texts {
+        Ok(texts) => texts,
+        Err(why) => return output::line(format!("{path} and {copy} are not compared: {why}")),
+    };
+    let mut options = diffy::DiffOptions::new();
+    let patch = options
+        .set_original_filename(path.to_string())
+        .set_modified_filename(copy.clone())
+        .create_patch(&current, &local);
+    if io::stdout().is_terminal() {
+        return patch
+            .to_string()
+            .lines()
+            .try_for_each(|line| output::line(line.replace('\t', "    ")));
+    }
+    output::bytes(patch.to_string().as_bytes())
+}
+
+/// A file that is gone reads as empty.
+fn read_text(root: &Root, path: &Path) -> io::Result<String> {
+    let file = match root.open(path, OFlag::O_RDONLY | OFlag::O_NONBLOCK, Mode::empty()) {
+        Err(nix::Error::ENOENT) => return Ok(String::new()),
+        opened => File::from(opened?),
+    };
+    if file.metadata()?.len() > MAX_DIFF_BYTES {
+        return Err(io::Error::other(format!("one is larger than {} MiB", MAX_DIFF_BYTES >> 20)));
+    }
+    io::read_to_string(file.take(MAX_DIFF_BYTES))
+}

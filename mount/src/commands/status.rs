@@ -1,0 +1,160 @@
+//! `status`: a mirror's `state.json` for people, or the engine's account of one path.
+
+use std::{path::PathBuf, time::Duration};
+
+use relayfile_state::report::{FileStatus, Report};
+use relayfile_syncer::request::Explanation;
+use serde::Serialize;
+use tokio::time::timeout;
+
+use super::{
+    Context,
+    mirrors::{Target, rel_path},
+    print_json,
+};
+use crate::{
+    args::{Format, StatusArgs},
+    control::{Handover, Request, Tenure},
+    disk,
+    exit::{Exit, Fault, Result},
+    output, progress,
+};
+
+/// How many paths of each kind the summary names; `--json` has the rest.
+const PATHS_SHOWN: usize = 10;
+/// The state is worth showing even when its writer is frozen.
+const ANSWER_LIMIT: Duration = Duration::from_secs(2);
+
+pub async fn run(context: &Context, args: StatusArgs) -> Result<Exit> {
+    if let Some(path) = args.path {
+        return explain(context, path, args.format).await;
+    }
+    let mut exit = Exit::Done;
+    for target in context.mirrors().await?.all {
+        exit = exit.max(
+            summarise(context, target, args.format)
+                .await
+                .map_or_else(Fault::report, |()| Exit::Done),
+        );
+    }
+    Ok(exit)
+}
+
+async fn explain(context: &Context, path: PathBuf, format: Format) -> Result<Exit> {
+    for (target, tails) in context.select(&[path]).await? {
+        let (dir, request) = (target.dir.clone(), Request::Explain(rel_path(&tails[0])?));
+        let found: Explanation =
+            context.link(target).run(&context.stop, async |link| link.ask(request).await).await?;
+        if format.json {
+            print_json(&dir, found)?;
+        } else {
+            let revision =
+                found.revision.map(|revision| format!(", revision {revision}")).unwrap_or_default();
+            output::line(format!(
+                "{}: {} ({}{revision})",
+                found.path, found.reason, found.remote_path
+            ))?;
+        }
+    }
+    Ok(Exit::Done)
+}
+
+async fn summarise(context: &Context, target: Target, format: Format) -> Result<()> {
+    #[derive(Serialize)]
+    struct Summary {
+        ready: bool,
+        running: bool,
+        #[serde(flatten)]
+        report: Report,
+    }
+    let link = context.link(target.clone());
+    let answer = timeout(ANSWER_LIMIT, link.guest().ask::<Tenure>(Request::Tenure)).await;
+    let running = matches!(answer, Ok(Ok(Handover::Answered(_))));
+    let report: Report = serde_json::from_slice(&disk::blocking(move || target.state()).await?)
+        .map_err(|error| {
+            Fault::failed(format!(
+                "{}/.relay/state.json is damaged ({error}); a mount rewrites it",
+                link.dir().display()
+            ))
+        })?;
+    if format.json {
+        return print_json(link.dir(), Summary { ready: report.is_ready(), running, report });
+    }
+    output::line(format!(
+        "{} mirrors {} of workspace {}",
+        link.dir().display(),
+        report.remote_root,
+        report.workspace_id
+    ))?;
+    let mut rows = overview(&report, running)
+        .into_iter()
+        .chain(open_work(&report))
+        .chain(named_paths(&report));
+    rows.try_for_each(|(label, text)| output::line(format!("  {label:<13}{text}")))
+}
+
+type Row = (&'static str, String);
+
+fn overview(report: &Report, running: bool) -> Vec<Row> {
+    let readiness = if report.is_ready() { "the guard passes" } else { "not ready" };
+    let writer = &report.writer;
+    let process = match running {
+        true => format!(
+            "{} (version {}, {}, {})",
+            writer.pid, writer.version, report.mode, report.sync_mode
+        ),
+        false => "none answers, so this is the state that the last one left".into(),
+    };
+    let files =
+        report.bootstrap.as_ref().map_or_else(|| report.tracked_files.to_string(), progress::files);
+    let mut rows = vec![
+        ("status", format!("{} ({readiness})", name(report.status))),
+        ("process", process),
+        ("files", files),
+    ];
+    rows.extend(
+        report.last_successful_reconcile_at.map(|time| ("current at", format!("{time:.0}"))),
+    );
+    rows.extend(
+        report
+            .last_error
+            .as_ref()
+            .map(|error| ("last error", format!("{} ({:.0})", error.message, error.at))),
+    );
+    rows
+}
+
+fn open_work(report: &Report) -> impl Iterator<Item = Row> {
+    let counts = [
+        ("to download", report.pending_downloads, ""),
+        ("to upload", report.pending_writeback, "; `flush` waits for them"),
+        ("conflicts", report.pending_conflicts, "; see `resolve`"),
+        ("held deletes", report.held_deletes.local, " gone from this disk; see `resolve`"),
+        ("held deletes", report.held_deletes.remote, " gone from the service; see `resolve`"),
+        ("denied", report.denied_paths, "; see `doctor` for the token's scopes"),
+        (
+            "not taken",
+            report.outbox.failed,
+            " stored, but refused by the provider; see .relay/outbox/failed",
+        ),
+        ("skipped", report.skipped_paths_total, ""),
+    ];
+    counts
+        .into_iter()
+        .filter(|(_, count, _)| *count > 0)
+        .map(|(label, count, hint)| (label, format!("{count}{hint}")))
+}
+
+fn named_paths(report: &Report) -> impl Iterator<Item = Row> {
+    // Upstream lists every file.
+    let unsynced =
+        report.files.iter().flatten().filter(|(_, file)| file.status != FileStatus::Ready);
+    let unsynced = unsynced.map(|(path, file)| format!("{path}: {}", name(file.status)));
+    let skipped = report.skipped_paths.iter().map(|note| format!("{}: {}", note.path, note.reason));
+    unsynced.take(PATHS_SHOWN).chain(skipped.take(PATHS_SHOWN)).map(|text| ("", text))
+}
+
+/// As `state.json` spells it.
+fn name(status: impl Serialize) -> String {
+    serde_json::json!(status).as_str().unwrap_or_default().to_owned()
+}

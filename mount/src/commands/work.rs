@@ -1,0 +1,45 @@
+//! `flush` and `verify`.
+
+use std::{fs::File, os::fd::AsFd, time::Duration};
+
+use relayfile_syncer::{
+    local::Root,
+    request::{Goal, Outcome},
+};
+use tokio::time::timeout;
+
+use super::{Context, conclude};
+use crate::{
+    args::WorkArgs,
+    control::{Handover, Request},
+    disk,
+    exit::{Exit, Fault, Result},
+    link::Link,
+    settings,
+};
+
+pub async fn flush(context: &Context, args: WorkArgs) -> Result<Exit> {
+    let patience = context.patience(args.timeout);
+    let flush = async |link: &mut Link, _| link.reach(Goal::Flush { strict: true }, patience).await;
+    conclude(context.on_each(context.select(&[]).await?, flush).await, args.format)
+}
+
+pub async fn verify(context: &Context, args: WorkArgs) -> Result<Exit> {
+    let limit = settings::positive(args.timeout).unwrap_or(Duration::MAX);
+    let overdue =
+        |_| Fault::unfinished(format!("the comparison took more than {limit:?}; raise --timeout"));
+    let verify = async |link: &mut Link, _| timeout(limit, compare(link)).await.map_err(overdue)?;
+    conclude(context.on_each(context.select(&[]).await?, verify).await, args.format)
+}
+
+/// An owner has the token and sees beneath its mount. Without one, no engine is started: this changes nothing.
+async fn compare(link: &Link) -> Result<Outcome> {
+    if let Handover::Answered(outcome) = link.guest().ask(Request::Verify).await? {
+        return Ok(outcome);
+    }
+    let (settings, dir) = (link.settings()?, link.dir().to_owned());
+    let root = disk::blocking(move || Root::new(File::open(dir)?.as_fd())).await;
+    let root = root
+        .map_err(|error| Fault::failed(format!("cannot open {}: {error}", link.dir().display())))?;
+    Ok(relayfile_syncer::verify(&settings.config, &root, &settings.service.client().await?).await)
+}

@@ -1,0 +1,136 @@
+//! How a guest process hands a request to a directory's owner.
+//!
+//! A connection carries lines of JSON: one [`Call`] from the guest, then [`Frame`]s from the owner,
+//! the last of which is an answer or a refusal. If it closes before that, the guest starts over.
+//! No token crosses it.
+
+mod address;
+mod guest;
+mod host;
+mod server;
+
+use std::{io, path::PathBuf, time::Duration};
+
+use relayfile_state::{RelPath, RemoteRoot};
+use relayfile_syncer::{
+    config::SyncMode,
+    request::{Goal, Patience, Resolution},
+};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+pub use self::{
+    guest::{Guest, Handover},
+    host::Host,
+    server::{Door, Server},
+};
+use crate::{log, progress::Pulse};
+
+const PROTOCOL_VERSION: u32 = 1;
+/// As much as a command line can hold.
+const MAX_CALL_BYTES: u64 = 2 << 20;
+/// Room for the names of half a million held deletes.
+const MAX_FRAME_BYTES: u64 = 64 << 20;
+/// An owner sends a pulse this often, so that silence means that it is frozen.
+const PULSE_EVERY: Duration = Duration::from_millis(200);
+/// How long either side waits for the other's next line.
+const SILENCE_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Request {
+    /// Answered by a [`Tenure`].
+    Tenure,
+    /// Answered by an `Outcome`, as are `Resolve` and `Verify`.
+    Reach(Goal, Patience),
+    /// Answered by an `Explanation`.
+    Explain(RelPath),
+    /// Answered by an `Unresolved`.
+    Unresolved,
+    Resolve(Resolution),
+    Verify,
+    /// Answered by the service's seal, or the `Outcome` that prevented it.
+    Seal(SealTerms),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SealTerms {
+    pub session: String,
+    pub generation: u64,
+    pub ttl: Duration,
+}
+
+/// Whether an owner is worth waiting out.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Tenure {
+    /// A daemon.
+    Lasting,
+    /// A one-shot run, or a daemon that is stopping.
+    Passing,
+}
+
+/// The mirror that a guest's flags describe. An owner that keeps a different one refuses.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Expectation {
+    pub workspace: String,
+    pub root: RemoteRoot,
+    /// Given where success means that changes travelled in each of this mode's directions.
+    pub sync_mode: Option<SyncMode>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Call {
+    version: u32,
+    dir: PathBuf,
+    /// Still matches where a container shows the directory under another path.
+    dir_id: address::DirId,
+    expects: Option<Expectation>,
+    request: Request,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum Frame {
+    Log(log::Line),
+    Pulse(Pulse),
+    Answer(serde_json::Value),
+    /// Keeps this shape in every version, so that a mismatch can be explained.
+    Refusal(String),
+}
+
+async fn send(stream: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    tokio::time::timeout(SILENCE_LIMIT, stream.write_all(&line)).await?
+}
+
+/// The next line. `UnexpectedEof` if the peer has gone, and `TimedOut` if it is silent.
+async fn receive(stream: &mut (impl AsyncBufRead + Unpin), limit: u64) -> io::Result<Vec<u8>> {
+    let mut line = Vec::new();
+    tokio::time::timeout(SILENCE_LIMIT, stream.take(limit).read_until(b'\n', &mut line)).await??;
+    match line.last() {
+        Some(b'\n') => Ok(line),
+        _ if (line.len() as u64) < limit => Err(io::ErrorKind::UnexpectedEof.into()),
+        _ => Err(io::Error::new(
+            io::ErrorKind::InvalidData,
+            format!("a message is longer than {limit} bytes"),
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_line_is_whole_and_bounded_or_an_error() {
+        let read =
+            async |mut bytes: &[u8]| receive(&mut bytes, 4).await.map_err(|error| error.kind());
+        assert_eq!(read(b"abc\nd").await, Ok(b"abc\n".to_vec()));
+        assert_eq!(read(b"ab").await, Err(io::ErrorKind::UnexpectedEof));
+        assert_eq!(read(b"abcd\n").await, Err(io::ErrorKind::InvalidData));
+    }
+}

@@ -1,0 +1,102 @@
+//! An owner's answers, the same for its own process and for guests, and whom it refuses.
+
+use std::path::PathBuf;
+
+use nix::{sys::stat::fstat, unistd::geteuid};
+use parking_lot::Mutex;
+use relayfile_syncer::Mirror;
+use serde_json::{Value, json};
+use tokio::net::unix::UCred;
+
+use super::{Call, Expectation, Request, SealTerms, Tenure};
+use crate::{
+    exit::{Fault, Result, outcome},
+    progress::Slot,
+};
+
+pub struct Host {
+    pub mirror: Mirror,
+    pub(super) dir: PathBuf,
+    pub(super) slot: Slot,
+    tenure: Mutex<Tenure>,
+}
+
+impl Host {
+    pub fn new(mirror: Mirror, dir: PathBuf, tenure: Tenure, slot: Slot) -> Self {
+        Self { mirror, dir, slot, tenure: Mutex::new(tenure) }
+    }
+
+    /// Lets the next daemon wait for this one, where it would have exited.
+    pub fn announce_leaving(&self) {
+        *self.tenure.lock() = Tenure::Passing;
+    }
+
+    /// Fails only if the engine has stopped.
+    pub async fn answer(&self, request: Request) -> Result<Value> {
+        let mirror = &self.mirror;
+        Ok(match request {
+            Request::Tenure => json!(*self.tenure.lock()),
+            Request::Reach(goal, patience) => json!(mirror.reach(goal, patience).await),
+            Request::Explain(path) => json!(mirror.explain(path).await.map_err(Fault::unfinished)?),
+            Request::Unresolved => json!(mirror.unresolved().await.map_err(Fault::unfinished)?),
+            Request::Resolve(resolution) => json!(mirror.resolve(resolution).await),
+            Request::Verify => json!(
+                relayfile_syncer::verify(mirror.config(), mirror.root(), mirror.client()).await
+            ),
+            Request::Seal(SealTerms { session, generation, ttl }) => {
+                let (config, root, client) = (mirror.config(), mirror.root(), mirror.client());
+                let seal =
+                    relayfile_syncer::seal::seal(config, root, client, &session, generation, ttl)
+                        .await;
+                json!(seal.map_err(|error| outcome(error.verdict(), error.to_string())))
+            }
+        })
+    }
+
+    /// Why `call` will not be served, if it will not.
+    pub(super) fn objection(&self, call: &Call, peer: UCred) -> Option<String> {
+        let Ok(dir) = fstat(self.mirror.root()) else {
+            return Some("its directory cannot be examined".into());
+        };
+        if call.dir != self.dir && call.dir_id != (dir.st_dev, dir.st_ino) {
+            return Some(
+                "the socket that .relay/identity.json names belongs to another directory".into(),
+            );
+        }
+        let writes_here = [Some(dir.st_uid), self.mirror.config().permissions.uid]
+            .contains(&Some(peer.uid()))
+            || (peer.gid() == dir.st_gid && dir.st_mode & 0o020 != 0)
+            || dir.st_mode & 0o002 != 0;
+        // Whoever can write in the mirror can already cause uploads, but not overrule a guard or speak for the token.
+        let permitted = match call.request {
+            Request::Tenure => true,
+            Request::Resolve(_) | Request::Seal(_) => false,
+            _ => writes_here,
+        };
+        if !permitted && !is_trusted(peer) {
+            return Some(format!(
+                "user {} may not ask this; run it as user {}",
+                peer.uid(),
+                geteuid()
+            ));
+        }
+        call.expects.as_ref().and_then(|expects| self.mismatch(expects))
+    }
+
+    fn mismatch(&self, expects: &Expectation) -> Option<String> {
+        let config = self.mirror.config();
+        let remedy = "stop it, or pass the same flags";
+        if (&expects.workspace, &expects.root) != (&config.workspace, &config.root) {
+            let (root, workspace) = (config.root.as_str(), &config.workspace);
+            return Some(format!("it mirrors {root} of workspace {workspace}; {remedy}"));
+        }
+        let (wanted, ours) = (expects.sync_mode?, config.sync_mode);
+        let falls_short = (wanted.pulls() && !ours.pulls()) || (wanted.pushes() && !ours.pushes());
+        falls_short.then(|| format!("it runs with --sync-mode {}; {remedy}", ours.name()))
+    }
+}
+
+/// Whether the other end of a socket is this user, or root.
+pub(super) fn is_trusted(peer: UCred) -> bool {
+    [0, geteuid().as_raw()].contains(&peer.uid())
+}

@@ -1,0 +1,88 @@
+//! How the process ends. Launchers branch on these codes, so they are part of the interface.
+
+use std::{fmt, process::ExitCode};
+
+use relayfile_syncer::request::{Outcome, Verdict};
+
+/// In rising order of gravity, so that `max` sums up several mirrors.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Exit {
+    #[default]
+    Done,
+    /// Running again may finish it.
+    Unfinished,
+    Failed,
+    Denied,
+    Usage,
+}
+
+impl From<Verdict> for Exit {
+    fn from(verdict: Verdict) -> Self {
+        match verdict {
+            Verdict::Done => Self::Done,
+            Verdict::Unfinished => Self::Unfinished,
+            Verdict::Failed => Self::Failed,
+            Verdict::Denied => Self::Denied,
+        }
+    }
+}
+
+impl From<Exit> for ExitCode {
+    fn from(exit: Exit) -> Self {
+        Self::from(match exit {
+            Exit::Done => 0,
+            Exit::Failed => 1,
+            Exit::Usage => 2,
+            // EX_TEMPFAIL and EX_NOPERM of sysexits.h.
+            Exit::Unfinished => 75,
+            Exit::Denied => 77,
+        })
+    }
+}
+
+/// Why the process cannot go on.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct Fault {
+    pub exit: Exit,
+    /// One line: the cause and the remedy.
+    pub message: String,
+}
+
+pub type Result<T, E = Fault> = std::result::Result<T, E>;
+
+impl Fault {
+    pub fn failed(message: impl fmt::Display) -> Self {
+        Self { exit: Exit::Failed, message: message.to_string() }
+    }
+
+    pub fn unfinished(message: impl fmt::Display) -> Self {
+        Self { exit: Exit::Unfinished, message: message.to_string() }
+    }
+
+    pub fn usage(message: impl fmt::Display) -> Self {
+        Self { exit: Exit::Usage, message: message.to_string() }
+    }
+
+    /// Logs the message, and gives the code that goes with it.
+    pub fn report(self) -> Exit {
+        tracing::error!("{}", self.message);
+        self.exit
+    }
+}
+
+impl From<Fault> for Outcome {
+    fn from(fault: Fault) -> Self {
+        let verdict = match fault.exit {
+            Exit::Unfinished => Verdict::Unfinished,
+            Exit::Denied => Verdict::Denied,
+            _ => Verdict::Failed,
+        };
+        outcome(verdict, fault.message)
+    }
+}
+
+/// An outcome that names no paths.
+pub fn outcome(verdict: Verdict, message: impl Into<String>) -> Outcome {
+    Outcome { verdict, message: message.into(), paths: Vec::new(), warnings: Vec::new() }
+}

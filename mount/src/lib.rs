@@ -1,0 +1,117 @@
+//! The `relayfile-mount` program: what stands between a launcher or a person and the engine.
+//!
+//! A run is a daemon, a one-shot mode or a command. The last two reach a mirror through a
+//! `link`, which does the work here or hands it to the directory's `owner` over `control`.
+
+pub mod args;
+mod commands;
+mod control;
+mod daemon;
+mod disk;
+mod exit;
+mod fuse;
+mod lease;
+mod link;
+mod log;
+mod one_shot;
+mod output;
+mod owner;
+mod progress;
+mod settings;
+mod signals;
+
+use std::{env, ffi::OsString, thread};
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+pub use crate::exit::Exit;
+use crate::{
+    args::Invocation,
+    exit::{Fault, Result},
+    signals::Stop,
+};
+
+const NAME: &str = "relayfile-mount";
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const COMMIT: &str = env!("RELAYFILE_BUILD_COMMIT");
+
+/// The engine and FUSE have threads of their own; these only move bytes to and from the network.
+const MAX_WORKERS: usize = 2;
+
+/// Runs the program with `words`, which follow its name.
+pub fn run(words: impl IntoIterator<Item = OsString>) -> Exit {
+    let invocation = match args::parse(words, |name| env::var_os(name)) {
+        Ok(invocation) => invocation,
+        Err(answer) => {
+            // Probes pipe the help into `grep -q`, which may hang up before the end.
+            answer.print().ok();
+            return if answer.use_stderr() { Exit::Usage } else { Exit::Done };
+        }
+    };
+    log::install(&invocation);
+    let ended = if invocation.flags.version {
+        output::line(VERSION).map(|()| Exit::Done)
+    } else {
+        run_async(invocation)
+    };
+    ended.unwrap_or_else(Fault::report)
+}
+
+fn run_async(invocation: Invocation) -> Result<Exit> {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    use_built_in_name_services();
+    raise_descriptor_limit();
+    let workers = thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_WORKERS));
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build();
+    let runtime =
+        runtime.map_err(|error| Fault::failed(format!("cannot start threads: {error}")))?;
+    let ended = runtime.block_on(dispatch(invocation));
+    // Whatever had to be finished was awaited; a name lookup still under way must not delay the exit.
+    runtime.shutdown_background();
+    progress::erase_bar();
+    ended
+}
+
+async fn dispatch(invocation: Invocation) -> Result<Exit> {
+    let stop = Stop::on_signals()?;
+    for warning in &invocation.warnings {
+        tracing::warn!("{warning}");
+    }
+    let Invocation { flags, command, typed, .. } = invocation;
+    if let Some(command) = command {
+        return commands::run(command, flags, typed, stop).await;
+    }
+    let idle = flags.without_effect();
+    if !idle.is_empty() {
+        tracing::info!("accepted, but without effect in this run: {}", idle.join(", "));
+    }
+    match flags.one_shot() {
+        Some(mode) => one_shot::run(mode, &flags, &stop).await,
+        None => daemon::run(&flags, &stop).await,
+    }
+}
+
+/// A FUSE mount holds a descriptor for each file that any of its users has open.
+fn raise_descriptor_limit() {
+    let limit = Resource::RLIMIT_NOFILE;
+    if let Err(error) = getrlimit(limit).and_then(|(_, hard)| setrlimit(limit, hard, hard)) {
+        tracing::debug!("cannot raise the limit on open files: {error}");
+    }
+}
+
+/// A static glibc would still load the plug-ins that `nsswitch.conf` names, which were built for
+/// the machine's own glibc and can crash in ours. Files and DNS are built in.
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+fn use_built_in_name_services() {
+    unsafe extern "C" {
+        fn __nss_configure_lookup(
+            database: *const libc::c_char,
+            services: *const libc::c_char,
+        ) -> libc::c_int;
+    }
+    for (database, services) in [(c"hosts", c"files dns"), (c"passwd", c"files")] {
+        // SAFETY: both strings are static and end in NUL, and no other thread has started yet.
+        unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+    }
+}

@@ -1,0 +1,143 @@
+//! A short run's way to one mirror: through its owner if it has one, and as its owner if not.
+//!
+//! Owners come and go at any moment, so each request is repeated until one of the two ways answers it.
+
+use std::{
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use relayfile_syncer::request::{Goal, Outcome, Patience};
+use serde::de::DeserializeOwned;
+use tokio::time::sleep;
+
+use crate::{
+    control::{Expectation, Guest, Handover, Request},
+    exit::{Fault, Result},
+    owner::{self, Owner, Role},
+    progress::Slot,
+    settings::Settings,
+    signals::Stop,
+};
+
+/// An owner listens within milliseconds of taking the lock, unless it first has a large state to take over.
+const OWNER_START_LIMIT: Duration = Duration::from_secs(30);
+pub const RETRY_EVERY: Duration = Duration::from_millis(10);
+/// A guest may have no token with which to take over, so a finished run stays a little for it.
+const GUEST_GRACE: Duration = Duration::from_secs(2);
+
+pub struct Link {
+    guest: Guest,
+    /// An error matters only if this process has to do the work itself.
+    settings: Result<Settings>,
+    role: Role,
+    owner: Option<Owner>,
+}
+
+impl Link {
+    pub fn new(
+        dir: PathBuf,
+        settings: Result<Settings>,
+        expects: Option<Expectation>,
+        role: Role,
+        slot: Slot,
+    ) -> Self {
+        Self { guest: Guest { dir, expects, slot }, settings, role, owner: None }
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.guest.dir
+    }
+
+    pub fn guest(&self) -> &Guest {
+        &self.guest
+    }
+
+    pub fn settings(&self) -> Result<&Settings> {
+        self.settings.as_ref().map_err(Clone::clone)
+    }
+
+    /// Does `work`, unless a signal interrupts it, and then lets go of the directory.
+    pub async fn run<T>(
+        mut self,
+        stop: &Stop,
+        work: impl AsyncFnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let done = stop.unless_requested(work(&mut self)).await;
+        if let Some(owner) = self.owner {
+            owner.close(if done.is_some() { GUEST_GRACE } else { Duration::ZERO }).await;
+        }
+        done.unwrap_or_else(|| {
+            Err(Fault::unfinished("interrupted by a signal; run again to resume"))
+        })
+    }
+
+    pub async fn reach(&mut self, goal: Goal, patience: Patience) -> Result<Outcome> {
+        self.ask(Request::Reach(goal, patience)).await
+    }
+
+    pub async fn ask<T: DeserializeOwned>(&mut self, request: Request) -> Result<T> {
+        let began = Instant::now();
+        let mut last_heard = began;
+        loop {
+            if self.owner.is_none()
+                && let Some(ownership) = owner::claim(self.dir()).await?
+            {
+                self.owner = Some(
+                    Owner::start(self.settings()?, ownership, self.role, self.guest.slot.clone())
+                        .await?,
+                );
+            }
+            let request = shortened(request.clone(), began.elapsed());
+            if let Some(owner) = &self.owner {
+                return serde_json::from_value(owner.host.answer(request).await?)
+                    .map_err(Fault::failed);
+            }
+            match self.guest.ask(request).await? {
+                Handover::Answered(answer) => return Ok(answer),
+                Handover::Dropped => last_heard = Instant::now(),
+                Handover::Unheard(error) => self.keep_waiting(&error, last_heard)?,
+            }
+            sleep(RETRY_EVERY).await;
+        }
+    }
+
+    fn keep_waiting(&self, error: &std::io::Error, last_heard: Instant) -> Result<()> {
+        let problem =
+            format!("cannot reach the process that owns {}: {error}", self.dir().display());
+        // An owner that is just starting has a private folder, but not yet the socket that other users may use.
+        if error.kind() == std::io::ErrorKind::PermissionDenied
+            && last_heard.elapsed() > GUEST_GRACE
+        {
+            return Err(Fault::failed(format!("{problem}; run this as the user who mounts it")));
+        }
+        if last_heard.elapsed() > OWNER_START_LIMIT {
+            return Err(Fault::unfinished(format!("{problem}; restart it if this lasts")));
+        }
+        Ok(())
+    }
+}
+
+/// `request`, with the time that was already spent on it taken off its deadlines.
+fn shortened(request: Request, spent: Duration) -> Request {
+    let Request::Reach(goal, patience) = request else { return request };
+    let left = |limit: Option<Duration>| limit.map(|limit| limit.saturating_sub(spent));
+    Request::Reach(
+        goal,
+        Patience {
+            total: left(patience.total),
+            bootstrap_total: left(patience.bootstrap_total),
+            ..patience
+        },
+    )
+}
+
+impl Expectation {
+    pub fn of(settings: &Settings) -> Self {
+        Self {
+            workspace: settings.config.workspace.clone(),
+            root: settings.config.root.clone(),
+            sync_mode: None,
+        }
+    }
+}

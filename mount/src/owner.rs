@@ -1,0 +1,169 @@
+//! Becoming the one process that works in a directory, and ceasing to be it.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::fd::AsRawFd,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use relayfile_state::{
+    RELAY_DIR,
+    ownership::{AcquireError, Ownership, RelayDir},
+};
+use relayfile_syncer::Mirror;
+use tokio::{runtime::Handle, task::JoinHandle, time::timeout};
+
+use crate::{
+    control::{Host, Server, Tenure},
+    disk,
+    exit::{Fault, Result},
+    fuse::{self, Covering},
+    lease::Lease,
+    progress::Slot,
+    settings::{Settings, stored},
+};
+
+/// Past this the process exits anyway: to the next run, a crash is an ordinary start.
+const STOP_LIMIT: Duration = Duration::from_secs(5);
+
+/// What kind of run an owner is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Daemon,
+    OneShot,
+    /// It borrows the latest mount's settings, and may have no token.
+    Command,
+}
+
+/// A running engine, and all that tells other processes so.
+pub struct Owner {
+    pub host: Arc<Host>,
+    pub server: Server,
+    follower: JoinHandle<()>,
+    // Dropped in this order, so that a successor who gets the directory finds the lease free.
+    _lease: Option<File>,
+    _lock: RelayDir,
+}
+
+/// Locks `dir`, a path without symlinks. Nothing, if another process of ours has it.
+pub async fn claim(dir: &Path) -> Result<Option<Ownership>> {
+    let dir = dir.to_owned();
+    disk::blocking(move || {
+        let failed = |error| Fault::failed(format!("cannot take {}: {error}", dir.display()));
+        if is_mounted(&dir).map_err(failed)? {
+            return Ok(None);
+        }
+        refuse_redirection(&dir, &disk::real(&dir))?;
+        let ownership = match Ownership::acquire(&dir) {
+            Err(AcquireError::Held(_)) => return Ok(None),
+            acquired => acquired.map_err(Fault::failed)?,
+        };
+        // Mounted since the first look: then what we have locked is the mount, not the directory.
+        if is_mounted(&dir).map_err(failed)? {
+            return Ok(None);
+        }
+        if let Ok(opened) =
+            fs::read_link(format!("/proc/self/fd/{}", ownership.relay().mirror().as_raw_fd()))
+        {
+            refuse_redirection(&dir, &opened)?;
+        }
+        Ok(Some(ownership))
+    })
+    .await
+}
+
+/// Marks the place of each of several roots before any starts, so that the first to be ready cannot
+/// be taken for all there are. Whatever goes wrong here goes wrong again, and is reported, in [`claim`].
+pub async fn stake_out(roots: &[Settings]) {
+    if roots.len() > 1 {
+        let dirs: Vec<_> = roots.iter().map(|root| root.dir.clone()).collect();
+        let mark = |dir: &Path| {
+            fs::create_dir_all(dir).and_then(|()| RelayDir::of(dir)?.write(".gitignore", b"*\n"))
+        };
+        let unmarked = |dir: &&PathBuf| disk::real(dir) == **dir && !dir.join(RELAY_DIR).exists();
+        disk::blocking(move || dirs.iter().filter(unmarked).for_each(|dir| drop(mark(dir)))).await;
+    }
+}
+
+/// Whether a live mount covers `dir`, once any dead ones are out of the way.
+pub fn is_mounted(dir: &Path) -> io::Result<bool> {
+    loop {
+        match fuse::covering(dir)? {
+            Covering::Nothing => return Ok(false),
+            Covering::Live => return Ok(true),
+            Covering::Dead => {
+                fuse::detach(dir)?;
+                tracing::info!("detached the dead FUSE mount on {}", dir.display());
+            }
+        }
+    }
+}
+
+fn refuse_redirection(dir: &Path, reached: &Path) -> Result<()> {
+    if reached == dir {
+        return Ok(());
+    }
+    let (dir, reached) = (dir.display(), reached.display());
+    Err(Fault::failed(format!(
+        "a symlink leads from the mirror {dir} to {reached}; remove it, or mount that path by name"
+    )))
+}
+
+impl Owner {
+    pub async fn start(
+        settings: &Settings,
+        ownership: Ownership,
+        role: Role,
+        slot: Slot,
+    ) -> Result<Self> {
+        if role != Role::Command {
+            settings.service.require_token()?;
+        }
+        let client = settings.service.client().await?;
+        let (settings, runtime) = (settings.clone(), Handle::current());
+        disk::blocking(move || {
+            let lock = ownership.relay().clone();
+            let lease = Lease::of(&settings).map(|lease| lease.take()).transpose()?.flatten();
+            let mirror = Mirror::start(settings.config.clone(), ownership, client, runtime)
+                .map_err(Fault::failed)?;
+            if role != Role::Command
+                && let Err(error) = stored::save(&settings)
+            {
+                let folder = settings.config.state_folder();
+                tracing::warn!(
+                    "cannot keep the settings in {}: {error}; commands will need them as flags",
+                    folder.display()
+                );
+            }
+            let tenure = if role == Role::Daemon { Tenure::Lasting } else { Tenure::Passing };
+            let follower = tokio::spawn(slot.clone().follow(mirror.clone()));
+            let host = Arc::new(Host::new(mirror, settings.dir, tenure, slot));
+            Ok(Self {
+                server: Server::listen(host.clone()),
+                host,
+                follower,
+                _lease: lease,
+                _lock: lock,
+            })
+        })
+        .await
+    }
+
+    pub fn mirror(&self) -> &Mirror {
+        &self.host.mirror
+    }
+
+    /// Gives guests up to `grace` to be answered; those that are not take the work over.
+    pub async fn close(self, grace: Duration) {
+        self.server.close(grace).await;
+        if timeout(STOP_LIMIT, self.host.mirror.stop()).await.is_err() {
+            tracing::warn!(
+                "the engine did not stop within {STOP_LIMIT:?}; the next run will pick up after it"
+            );
+        }
+        self.follower.abort();
+    }
+}

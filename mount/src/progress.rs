@@ -1,0 +1,215 @@
+//! The latest news of each root, and two of its readers: the progress bar and `--state-file`.
+//!
+//! News comes alike from an engine in this process and from an owner that took the work over.
+
+use std::{
+    io::{self, IsTerminal},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use relayfile_state::report::{Bootstrap, Report};
+use relayfile_syncer::Mirror;
+use serde::{Deserialize, Serialize};
+use tokio::{sync::watch, time::sleep};
+
+use crate::{disk, log};
+
+/// Often enough for a `--state-file` that must advance once a second.
+const PING_EVERY: Duration = Duration::from_millis(400);
+const BAR_TEMPLATE: &str = "{wide_bar} {msg}  {bytes} of {total_bytes}  {eta} left";
+/// While the listing goes on, there is no total to draw a bar against.
+const LISTING_TEMPLATE: &str = "{spinner} {msg}  {bytes}";
+
+static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Pulse {
+    pub report: Arc<Report>,
+    /// Changes when work advances.
+    pub advance: u64,
+    /// Trips made through the engine's loop.
+    pub beats: u64,
+    /// Whether the engine runs in another process.
+    #[serde(skip)]
+    pub relayed: bool,
+}
+
+/// One pulse for each root.
+#[derive(Clone, Default)]
+pub struct Board(watch::Sender<Vec<Pulse>>);
+
+/// One root's place on the board.
+#[derive(Clone)]
+pub struct Slot {
+    board: Board,
+    index: usize,
+}
+
+impl Board {
+    /// Starts the readers that this run needs.
+    pub fn shown(state_file: Option<PathBuf>) -> Self {
+        let board = Self::default();
+        if io::stderr().is_terminal() && !log::is_json() {
+            tokio::spawn(draw(board.subscribe()));
+        }
+        if let Some(file) = state_file {
+            tokio::spawn(feed(file, board.subscribe()));
+        }
+        board
+    }
+
+    pub fn slot(&self) -> Slot {
+        let mut index = 0;
+        self.0.send_modify(|pulses| {
+            index = pulses.len();
+            pulses.push(Pulse::default());
+        });
+        Slot { board: self.clone(), index }
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Vec<Pulse>> {
+        self.0.subscribe()
+    }
+}
+
+impl Slot {
+    pub fn get(&self) -> Pulse {
+        self.board.0.borrow()[self.index].clone()
+    }
+
+    pub fn update(&self, change: impl FnOnce(&mut Pulse)) {
+        self.board.0.send_modify(|pulses| change(&mut pulses[self.index]));
+    }
+
+    /// Keeps this slot current for as long as the engine runs.
+    pub async fn follow(self, mirror: Mirror) {
+        let reports = async {
+            let mut reports = mirror.reports();
+            reports.mark_changed();
+            while reports.changed().await.is_ok() {
+                let report = reports.borrow_and_update().clone();
+                self.update(|pulse| (pulse.report, pulse.relayed) = (report, false));
+            }
+        };
+        let pings = async {
+            while let Ok(advance) = mirror.ping().await {
+                self.update(|pulse| (pulse.advance, pulse.beats) = (advance, pulse.beats + 1));
+                sleep(PING_EVERY).await;
+            }
+        };
+        tokio::join!(reports, pings);
+    }
+}
+
+/// A number that changes when any root advances.
+pub fn advance(pulses: &[Pulse]) -> u64 {
+    pulses.iter().fold(0, |sum, pulse| sum.wrapping_add(pulse.advance))
+}
+
+/// The sum of the bootstraps that are under way.
+pub fn bootstrap(pulses: &[Pulse]) -> Option<Bootstrap> {
+    let add = |a: Option<u64>, b: Option<u64>| Some(a?.saturating_add(b?));
+    pulses.iter().filter_map(|pulse| pulse.report.bootstrap.clone()).reduce(|sum, one| Bootstrap {
+        files_synced: sum.files_synced.saturating_add(one.files_synced),
+        bytes_synced: sum.bytes_synced.saturating_add(one.bytes_synced),
+        files_total: add(sum.files_total, one.files_total),
+        bytes_total: add(sum.bytes_total, one.bytes_total),
+        ..sum
+    })
+}
+
+pub fn files(bootstrap: &Bootstrap) -> String {
+    match bootstrap.files_total {
+        Some(total) => format!("{} of {total} files", bootstrap.files_synced),
+        None => format!("{} files so far", bootstrap.files_synced),
+    }
+}
+
+/// Runs `print` with the bar, if there is one, out of the way.
+pub fn above_bar<T>(print: impl FnOnce() -> T) -> T {
+    match BAR.lock().as_ref() {
+        Some(bar) => bar.suspend(print),
+        None => print(),
+    }
+}
+
+pub fn erase_bar() {
+    if let Some(bar) = BAR.lock().take() {
+        bar.finish_and_clear();
+    }
+}
+
+async fn draw(mut board: watch::Receiver<Vec<Pulse>>) {
+    while board.changed().await.is_ok() {
+        let Some(bootstrap) = bootstrap(&board.borrow_and_update()) else {
+            erase_bar();
+            continue;
+        };
+        let template =
+            if bootstrap.bytes_total.is_some() { BAR_TEMPLATE } else { LISTING_TEMPLATE };
+        let mut shown = BAR.lock();
+        let bar = shown.get_or_insert_with(ProgressBar::no_length);
+        bar.set_style(ProgressStyle::with_template(template).expect("the templates are constants"));
+        bar.update(|state| {
+            state.set_len(bootstrap.bytes_total.unwrap_or(0));
+            state.set_pos(bootstrap.bytes_synced);
+        });
+        bar.set_message(files(&bootstrap));
+    }
+}
+
+/// Rewrites `file` when work advances, unless the work is that of one engine here, which does so itself.
+async fn feed(file: PathBuf, mut board: watch::Receiver<Vec<Pulse>>) {
+    let (mut fed, mut warned) = (None, false);
+    while board.changed().await.is_ok() {
+        let pulses = board.borrow_and_update().clone();
+        let ours_to_feed = pulses.len() > 1 || pulses.iter().any(|pulse| pulse.relayed);
+        if !ours_to_feed || fed.replace(advance(&pulses)) == fed {
+            continue;
+        }
+        let record = serde_json::json!({ "version": 1, "at": Timestamp::now(), "bootstrap": bootstrap(&pulses) });
+        let path = file.clone();
+        let written = disk::blocking(move || {
+            path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+            disk::replace(&path, format!("{record}\n").as_bytes())
+        });
+        if let (Err(error), false) = (written.await, warned) {
+            tracing::warn!(
+                "cannot write --state-file {}: {error}; a watchdog on it will fire",
+                file.display()
+            );
+            warned = true;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pulse(bootstrap: Option<(u64, Option<u64>)>) -> Pulse {
+        let bootstrap = bootstrap.map(|(files_synced, files_total)| Bootstrap {
+            files_synced,
+            files_total,
+            ..Bootstrap::default()
+        });
+        Pulse { report: Arc::new(Report { bootstrap, ..Report::default() }), ..Pulse::default() }
+    }
+
+    #[test]
+    fn a_total_is_claimed_only_when_every_root_has_one() {
+        let summed = |pulses: &[Pulse]| bootstrap(pulses).as_ref().map(files);
+        let (counted, listing) = (pulse(Some((1, Some(5)))), pulse(Some((2, None))));
+        assert_eq!(
+            summed(&[counted.clone(), counted.clone(), pulse(None)]).unwrap(),
+            "2 of 10 files"
+        );
+        assert_eq!(summed(&[counted, listing]).unwrap(), "3 files so far");
+        assert_eq!(summed(&[pulse(None)]), None);
+    }
+}

@@ -1,0 +1,115 @@
+//! The remote roots that flags and a paths file name.
+
+use std::{collections::BTreeSet, fs::File, path::Path};
+
+use relayfile_state::RemoteRoot;
+
+use crate::{
+    args::PlaceFlags,
+    disk,
+    exit::{Fault, Result},
+};
+
+/// Each root has an engine, with threads and an index of its own.
+const MAX_ROOTS: usize = 256;
+
+/// Sorted, without those that lie inside another, and never empty.
+pub fn roots(flags: &PlaceFlags) -> Result<Vec<RemoteRoot>> {
+    let mut named = flags.remote_path.clone();
+    match &flags.paths_file {
+        Some(file) => named.extend(read(file, named.is_empty())?),
+        None if named.is_empty() => named.push(RemoteRoot::new("/").map_err(Fault::failed)?),
+        None => {}
+    }
+    outermost(named)
+}
+
+/// An empty file must not come to mean the whole workspace, so it is an error if `needed`.
+fn read(file: &Path, needed: bool) -> Result<Vec<RemoteRoot>> {
+    let text = File::open(file).and_then(disk::read_text).map_err(|error| error.to_string());
+    let roots =
+        text.and_then(|text| parse(&text)).and_then(|roots| match needed && roots.is_empty() {
+            true => Err("it names no remote path".into()),
+            false => Ok(roots),
+        });
+    roots.map_err(|why| {
+        let expected = "expected UTF-8 text with one path a line, or a JSON array of paths";
+        Fault::failed(format!("cannot use --paths-file {}: {why}; {expected}", file.display()))
+    })
+}
+
+fn parse(text: &str) -> Result<Vec<RemoteRoot>, String> {
+    let paths: Vec<String> = if text.trim_start().starts_with(['[', '{']) {
+        serde_json::from_str(text).map_err(|error| error.to_string())?
+    } else {
+        text.split(['\n', '\r'])
+            .filter(|line| !line.trim_start().starts_with('#'))
+            .map(Into::into)
+            .collect()
+    };
+    let paths = paths.iter().map(|path| path.trim()).filter(|path| !path.is_empty());
+    paths.map(|path| RemoteRoot::new(path).map_err(|error| format!("{path:?}: {error}"))).collect()
+}
+
+fn outermost(named: Vec<RemoteRoot>) -> Result<Vec<RemoteRoot>> {
+    let mut kept: Vec<RemoteRoot> = Vec::new();
+    // In this order a directory comes before everything inside it.
+    for root in BTreeSet::from_iter(named) {
+        if !kept.iter().any(|outer| outer.strip(root.as_str()).is_some()) {
+            kept.push(root);
+        }
+        if kept.len() > MAX_ROOTS {
+            return Err(Fault::failed(format!(
+                "more than {MAX_ROOTS} remote paths were named; mount a common parent"
+            )));
+        }
+    }
+    Ok(kept)
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::settings::tests::settings;
+
+    fn roots_in(content: impl AsRef<[u8]>) -> Result<Vec<String>, String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, content).unwrap();
+        let settings =
+            settings(&format!("--local-layout scoped --paths-file {}", file.path().display()));
+        let settings = settings
+            .map_err(|fault| fault.message.replace(file.path().to_str().unwrap(), "FILE"))?;
+        Ok(settings.iter().map(|root| root.config.root.as_str().to_owned()).collect())
+    }
+
+    #[test]
+    fn a_paths_file_means_the_same_however_it_was_saved() {
+        for content in [
+            "/a\n/a-b\n",
+            "\u{feff}# roots\r\n\r\n  a/ \r\n/a-b\r\n/a/nested\r\n/a",
+            "/a\r/a-b\r",
+            "\u{feff} [\"/a-b\",\r\n \"/a\", \"\"]",
+        ] {
+            assert_eq!(roots_in(content).unwrap(), ["/a", "/a-b"], "{content:?}");
+        }
+    }
+
+    #[test]
+    fn a_bad_paths_file_is_named_with_the_cause() {
+        for (content, cause) in [
+            (&b"# nothing\n"[..], "names no remote path"),
+            (b"[\"/a\",", "EOF"),
+            (b"{\"paths\": []}", "expected a sequence"),
+            (b"/a/../b", "`..`"),
+            (b"\xff\xfe/\0a\0", "valid UTF-8"),
+        ] {
+            let message = roots_in(content).unwrap_err();
+            assert!(message.contains("--paths-file FILE") && message.contains(cause), "{message}");
+        }
+    }
+
+    #[test]
+    fn there_is_a_limit_to_the_roots() {
+        let many: String = (0..300).map(|n| format!("/{n}\n")).collect();
+        assert!(roots_in(many).unwrap_err().contains("more than 256"));
+    }
+}

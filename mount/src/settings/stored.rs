@@ -1,0 +1,177 @@
+//! The settings of a mirror's latest mount, kept in its state folder so that commands need only `--local-dir`.
+//!
+//! They say where a token is sent, and the way to them leads through `.relay/`, which the agent can
+//! write. So they count only if nobody but this user can have written them, for this very directory.
+
+use std::{
+    fs::File,
+    io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use nix::{
+    fcntl::{OFlag, open, openat},
+    sys::stat::Mode,
+    unistd::geteuid,
+};
+use relayfile_state::{identity, identity::Identity, ownership::RelayDir};
+use relayfile_syncer::config::{Config, Face};
+use serde::{Deserialize, Serialize};
+
+use super::{Settings, this_writer};
+use crate::{
+    args::Flags,
+    disk,
+    exit::{Fault, Result},
+};
+
+const FORMAT_VERSION: u32 = 1;
+const FILE_NAME: &str = "settings.json";
+
+#[derive(Serialize, Deserialize)]
+struct Record<T> {
+    version: u32,
+    settings: T,
+}
+
+pub fn save(settings: &Settings) -> io::Result<()> {
+    let text = serde_json::to_vec(&Record { version: FORMAT_VERSION, settings })?;
+    disk::replace(&settings.config.state_folder().join(FILE_NAME), &text)
+}
+
+/// The settings for a command that does its own work in `dir`, with the credentials in `flags`.
+pub fn load(dir: &Path, flags: &Flags) -> Result<Settings> {
+    let stored = read(dir).map_err(|why| {
+        let remedy =
+            "run this as the user who mounts it, or pass the mount's flags, --workspace included";
+        Fault::failed(format!("cannot tell how {} is mounted: {why}; {remedy}", dir.display()))
+    })?;
+    let config = Config {
+        writer: this_writer(),
+        face: Face::Plain,
+        live: false,
+        state_file: None,
+        max_cycles: None,
+        ..stored.config
+    };
+    Ok(Settings {
+        dir: stored.dir,
+        service: Arc::new(stored.service.with_credentials(flags)?),
+        config,
+    })
+}
+
+/// What `.relay/` claims about `dir`.
+pub fn identity(dir: &Path) -> io::Result<Identity> {
+    let text = RelayDir::of(dir)?.read(identity::FILE_NAME)?;
+    let text = text
+        .ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, "it has no .relay/identity.json"))?;
+    serde_json::from_slice(&text)
+        .map_err(|error| io::Error::other(format!("its .relay/identity.json is damaged ({error})")))
+}
+
+fn read(dir: &Path) -> io::Result<Settings> {
+    let folder = identity(dir)?.state_folder;
+    let about = |why: &dyn std::fmt::Display| {
+        io::Error::other(format!("{}: {why}", folder.join(FILE_NAME).display()))
+    };
+    let text = open_private(&folder).and_then(disk::read_text).map_err(|error| about(&error))?;
+    let record: Record<serde_json::Value> =
+        serde_json::from_str(&text).map_err(|error| about(&error))?;
+    if record.version != FORMAT_VERSION {
+        return Err(about(&"it was written by another version of this program"));
+    }
+    let settings: Settings =
+        serde_json::from_value(record.settings).map_err(|error| about(&error))?;
+    // Files in the mirror are ours by uid too, and hold whatever the service was given.
+    if settings.dir != dir
+        || settings.config.state_folder() != folder
+        || disk::real(&folder).starts_with(dir)
+    {
+        return Err(about(&"it belongs to another directory"));
+    }
+    Ok(settings)
+}
+
+fn open_private(folder: &PathBuf) -> io::Result<File> {
+    let flags = OFlag::O_RDONLY | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
+    let folder = private(open(folder, flags | OFlag::O_DIRECTORY, Mode::empty())?.into())?;
+    private(openat(&folder, FILE_NAME, flags, Mode::empty())?.into())
+}
+
+fn private(file: File) -> io::Result<File> {
+    let metadata = file.metadata()?;
+    if metadata.uid() == geteuid().as_raw() && metadata.mode() & 0o077 == 0 {
+        return Ok(file);
+    }
+    Err(io::Error::other("it is not private to this user"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, os::unix::fs::PermissionsExt};
+
+    use super::*;
+    use crate::settings::tests::settings;
+
+    fn mounted(home: &Path, name: &str) -> Settings {
+        let home = home.display();
+        let line = format!(
+            "--local-dir {home}/{name} --state-dir {home}/state --token s3cret --ignore *.log"
+        );
+        let settings = settings(&line).unwrap().remove(0);
+        let folder = settings.config.state_folder();
+        fs::create_dir_all(&folder).unwrap();
+        fs::set_permissions(&folder, fs::Permissions::from_mode(0o700)).unwrap();
+        save(&settings).unwrap();
+        point(&settings.dir, folder);
+        settings
+    }
+
+    fn point(dir: &Path, state_folder: PathBuf) {
+        let (workspace_id, remote_root) = ("ws".into(), "/".to_owned().try_into().unwrap());
+        let identity = Identity {
+            version: 1,
+            workspace_id,
+            remote_root,
+            epoch: Default::default(),
+            state_folder,
+        };
+        fs::create_dir_all(dir).unwrap();
+        RelayDir::of(dir)
+            .unwrap()
+            .write(identity::FILE_NAME, &serde_json::to_vec(&identity).unwrap())
+            .unwrap();
+    }
+
+    #[test]
+    fn settings_come_back_without_the_token() {
+        let home = tempfile::tempdir().unwrap();
+        let saved = mounted(home.path(), "mirror");
+        assert_eq!(read(&saved.dir).unwrap().config.ignore, ["*.log"]);
+        assert!(
+            !fs::read_to_string(saved.config.state_folder().join(FILE_NAME))
+                .unwrap()
+                .contains("s3cret")
+        );
+    }
+
+    #[test]
+    fn another_mirrors_settings_are_not_trusted() {
+        let home = tempfile::tempdir().unwrap();
+        let (ours, other) = (mounted(home.path(), "mirror"), mounted(home.path(), "other"));
+        point(&ours.dir, other.config.state_folder());
+        assert!(read(&ours.dir).err().unwrap().to_string().contains("another directory"));
+    }
+
+    #[test]
+    fn a_folder_that_others_can_write_is_not_trusted() {
+        let home = tempfile::tempdir().unwrap();
+        let saved = mounted(home.path(), "mirror");
+        fs::set_permissions(saved.config.state_folder(), fs::Permissions::from_mode(0o777))
+            .unwrap();
+        assert!(read(&saved.dir).err().unwrap().to_string().contains("not private"));
+    }
+}

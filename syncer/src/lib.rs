@@ -15,6 +15,7 @@ pub mod receipts;
 pub mod remote;
 pub mod request;
 pub mod seal;
+mod survey;
 pub mod upstream;
 mod verify;
 

@@ -1,29 +1,22 @@
 //! Compares every hash on disk with the service's. It trusts no index and changes nothing.
 
-use std::{
-    collections::BTreeMap,
-    io,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, io};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use relayfile_state::{
     Hash, InvalidPath, RelPath,
     report::{LIST_CAP, PathNote},
+    row::Version,
 };
 
 use crate::{
-    backoff::Backoff,
-    bootstrap::{Reach, Walker},
     config::Config,
-    engine::{Names, is_lazy},
+    engine::is_lazy,
     local::{Directory, Disk, Node, Root, Rules},
-    remote::{Call, Client, Failure, FailureKind, Reply},
+    remote::{Call, Client, Failure, Reply},
     request::{Outcome, Verdict},
+    survey::{self, Locator},
 };
-
-/// How long one call is retried.
-const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Done only if both sides have the same files. What cannot be mirrored at all is a warning.
 pub async fn verify(config: &Config, root: &Root, client: &Client) -> Outcome {
@@ -48,31 +41,11 @@ async fn remote_hashes(
     config: &Config,
     client: &Client,
 ) -> Result<BTreeMap<String, Hash>, Failure> {
-    let (mut walker, mut files) = (Walker::new(config.root.as_str(), Reach::Tree), BTreeMap::new());
-    while walker.spans_left() > 0 {
-        let calls: Vec<_> = std::iter::from_fn(|| walker.next_call(Instant::now())).collect();
-        let ask = |(span, call)| async move { Ok((span, patiently(client, call).await?)) };
-        let mut pages = stream::iter(calls).map(ask).buffer_unordered(config.concurrency.max(1));
-        while let Some((span, reply)) = pages.try_next().await? {
-            let Reply::Page(page) = reply else { return Err(Failure::mismatched()) };
-            walker.take_page(span, &page)?;
-            files.extend(
-                page.entries
-                    .into_iter()
-                    .filter_map(|entry| Some((entry.path, entry.version?.hash))),
-            );
-        }
-    }
-    if let Some(total) = walker.total_files().filter(|total| *total > files.len() as u64) {
-        return Err(Failure::new(
-            FailureKind::Malformed,
-            format!("it counts {total} files but lists {}; run it again", files.len()),
-        ));
-    }
-    let hash = |(path, listed): (String, Option<Hash>)| async move {
-        let hash = match listed {
+    let files = survey::list(config, client).await?;
+    let hash = |(path, listed): (String, Version)| async move {
+        let hash = match listed.hash {
             Some(hash) => hash,
-            None => match patiently(client, Call::Read { path: path.clone() }).await? {
+            None => match survey::perform(client, Call::Read { path: path.clone() }).await? {
                 Reply::Files(mut items) => {
                     Hash::of(items.pop().ok_or_else(Failure::mismatched)??.bytes)
                 }
@@ -82,21 +55,6 @@ async fn remote_hashes(
         Ok((path, hash))
     };
     stream::iter(files).map(hash).buffer_unordered(config.concurrency.max(1)).try_collect().await
-}
-
-async fn patiently(client: &Client, call: Call) -> Result<Reply, Failure> {
-    let (mut backoff, began) = (Backoff::default(), Instant::now());
-    loop {
-        match client.perform(call.clone(), false, &()).await {
-            Err(failure) if failure.is_transient() && began.elapsed() < PATIENCE => {
-                tokio::time::sleep_until(
-                    backoff.fail(Instant::now(), &mut fastrand::Rng::new()).into(),
-                )
-                .await;
-            }
-            outcome => return outcome,
-        }
-    }
 }
 
 struct Comparison {
@@ -118,11 +76,10 @@ impl Comparison {
     }
 
     fn run(mut self, remote: BTreeMap<String, Hash>) -> io::Result<Outcome> {
-        let mut names = Names::new(self.config.root.clone(), BTreeMap::new(), BTreeMap::new());
+        let mut locator = Locator::new(&self.config.root);
         let mut expected = BTreeMap::new();
         for (remote_path, hash) in remote {
-            self.find_upstream_spelling(&mut names, &remote_path);
-            match names.local(&remote_path) {
+            match locator.locate(&mut self.disk, &remote_path) {
                 Some(Ok(path)) => drop(expected.insert(path, hash)),
                 Some(Err(reason)) => {
                     self.outcome.warnings.push(PathNote { path: remote_path, reason })
@@ -143,15 +100,6 @@ impl Comparison {
         self.outcome.paths.truncate(LIST_CAP);
         self.outcome.warnings.truncate(LIST_CAP);
         Ok(self.outcome)
-    }
-
-    /// A mirror that was taken over keeps upstream's short names, which start at a lesser length.
-    fn find_upstream_spelling(&mut self, names: &mut Names, remote_path: &str) {
-        let Some(tail) = self.config.root.strip(remote_path) else { return };
-        let short = tail.split('/').map(crate::upstream::short_name).collect::<Vec<_>>().join("/");
-        if short != tail && matches!(self.disk.stat(&short), Ok(Node::File(_) | Node::Symlink(_))) {
-            names.adopt_spelling(remote_path, &short);
-        }
     }
 
     fn compare(&mut self, path: &RelPath, hash: Hash, expected: &BTreeMap<RelPath, Hash>) {

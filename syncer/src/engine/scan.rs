@@ -409,9 +409,10 @@ impl Engine {
         }
     }
 
-    /// Whether the ignore file at the top is still to be fetched.
+    /// Whether the ignore file at the top is still to be fetched. One that only the disk has is not.
     pub(super) fn awaits_rules(&self) -> bool {
-        self.agenda.inbound.contains_key(self.rules.file_names(&RelPath::root())[0])
+        let inbound = self.agenda.inbound.get_key_value(self.rules.file_names(&RelPath::root())[0]);
+        inbound.is_some_and(|(path, _)| self.table.row(path).remote.version().is_some())
     }
 
     pub(super) fn reload_rules_at(&mut self, path: &RelPath) {

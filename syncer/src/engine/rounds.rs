@@ -226,7 +226,10 @@ impl Engine {
     fn time_out(&mut self, round: &Round) -> Option<Outcome> {
         self.deadline(round).filter(|deadline| *deadline <= self.now.instant)?;
         let waited = (self.now.instant - round.began_at).as_secs_f64();
-        Some(self.unfinished(&round.goal, &format!("the deadline passed after {waited:.1} s")))
+        let outcome =
+            self.unfinished(&round.goal, &format!("the deadline passed after {waited:.1} s"));
+        self.report_deadline(&outcome.message);
+        Some(outcome)
     }
 
     /// The service has refused something that every goal needs.

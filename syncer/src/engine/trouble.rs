@@ -17,6 +17,8 @@ const LOG_GAP: Duration = Duration::from_secs(10);
 #[derive(Debug, Default)]
 pub struct Trouble {
     pub last: Option<LastError>,
+    /// The run is ending unfinished, so its last error stays for whoever reads the state next.
+    gave_up: bool,
     /// By kind of failure and status; local errors have neither.
     logged_at: BTreeMap<(Option<u8>, Option<u16>), Instant>,
 }
@@ -61,6 +63,20 @@ impl Engine {
         );
     }
 
+    /// A daemon carries on past a caller's deadline. A single run ends, and its state must say why.
+    pub(super) fn report_deadline(&mut self, message: &str) {
+        if !self.config.live {
+            self.trouble.gave_up = true;
+            self.trouble.last.get_or_insert(LastError {
+                kind: ErrorKind::Error,
+                status_code: None,
+                code: None,
+                message: message.into(),
+                at: self.now.wall,
+            });
+        }
+    }
+
     fn record_error(&mut self, kind: Option<FailureKind>, error: LastError) {
         let (now, key) = (self.now.instant, (kind.map(|kind| kind as u8), error.status_code));
         if self.trouble.logged_at.get(&key).is_none_or(|at| now >= *at + LOG_GAP) {
@@ -78,7 +94,7 @@ impl Engine {
                 || self.agenda.is_failing()
                 || self.conflicts.is_stuck()
         };
-        if self.trouble.last.is_some() && !failing() {
+        if self.trouble.last.is_some() && !self.trouble.gave_up && !failing() {
             self.trouble.last = None;
         }
     }

@@ -56,8 +56,8 @@ fn overlapping_edits_leave_the_remote_version_and_a_copy() {
 
 #[test]
 fn binary_files_are_never_merged() {
-    let scene = diverge(b"\xff\n1\n2\n3\n", b"\xfe\n1\n2\n3\n", b"\xff\n1\n2\n4\n");
-    assert_eq!(scene.conflict_copies(), [b"\xfe\n1\n2\n3\n"]);
+    let scene = diverge(b"\0a\n1\n2\n3\n", b"\0b\n1\n2\n3\n", b"\0a\n1\n2\n4\n");
+    assert_eq!(scene.conflict_copies(), [b"\0b\n1\n2\n3\n"]);
 }
 
 #[test]

@@ -143,7 +143,7 @@ fn a_full_disk_is_reported_and_clears_by_itself() {
     let large = "new ".repeat(100_000);
     scene.put("a", &large);
     let state =
-        scene.wait_state("the full disk is reported", |state| state.to_string().contains("space"));
+        scene.wait_state("the full disk is reported", |state| state["lastError"].to_string().contains("space"));
     assert_ne!(state["status"], "ready");
     assert_eq!(scene.read("a").unwrap(), "old");
 
@@ -159,7 +159,7 @@ fn a_full_disk_is_reported_and_clears_by_itself() {
 fn a_bootstrap_that_does_not_fit_the_disk_is_never_ready() {
     let mut scene = Scene::with(&[("small", "1"), ("large", &"x".repeat(2_000_000))]);
     let Some(_) = on_small_disk(&mut scene) else { return };
-    let run = scene.once(&["--bootstrap-timeout", "1s"]).says("space");
+    let run = scene.once(&["--bootstrap-timeout", "1s"]).says("No space left");
     assert_ne!(run.code, Some(0));
     assert!(!scene.is_ready() && !scene.has("large"));
 }

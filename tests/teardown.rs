@@ -112,7 +112,7 @@ fn status_explains_any_path() {
     scene.shell("echo 1 > waiting; echo 1 > build.log; mkfifo pipe");
     scene.run(&["flush", "--timeout", "300ms"]).exits(75);
     for (name, word) in
-        [("synced", "in sync"), ("waiting", "down"), ("build.log", "*.log"), ("pipe", "FIFO")]
+        [("synced", "same bytes"), ("waiting", "down"), ("build.log", "ignore rule"), ("pipe", "FIFO")]
     {
         scene.run(&["status", name]).says(word);
         assert_eq!(

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 
 use relayfile_fixtures::{Config, Fault, Gate, Profile, Route, workspace};
 
-use crate::scene::{Scene, fetches, wait_until, writes};
+use crate::scene::{Scene, wait_until, writes};
 
 const BEFORE: [(&str, &str); 8] = [
     ("edited", "1"),
@@ -81,7 +81,7 @@ fn changes_made_while_offline_are_sent() {
 #[test]
 fn an_upload_does_not_wait_for_the_bootstrap() {
     let scene = Scene::seeded(Profile::Bare, workspace::tiny(40, 1));
-    scene.service.fail_when(fetches, Fault::Hang(Gate::default()));
+    scene.service.fail(Route::Read, Fault::Hang(Gate::default()));
     let _daemon = scene.spawn(&[]);
     wait_until("downloads are stuck", || scene.service.count(Route::Read) > 0);
     scene.write("early", "1");

@@ -32,7 +32,8 @@ pub struct Invocation {
 
 /// Every flag and command, for help, completions and the manual.
 pub fn definition() -> clap::Command {
-    Cli::command()
+    // A variable's value may be a token.
+    Cli::command().mut_args(|arg| arg.hide_env_values(true).next_line_help(true))
 }
 
 /// Reads `words`, which follow the program's name. A request for help comes back as an error.

@@ -8,11 +8,13 @@ mod status;
 mod work;
 
 use std::{
+    io::Write,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
 
+use clap_mangen::Man;
 use futures_util::future::join_all;
 use relayfile_syncer::request::{Outcome, Patience, Verdict};
 use serde::Serialize;
@@ -103,16 +105,33 @@ fn version(format: Format) -> Result<()> {
     output::line(format!("{} {} (commit {})", crate::NAME, crate::VERSION, crate::COMMIT))
 }
 
-/// One page, in which each command's flags follow the mount's.
+/// One page, in which a section for each command follows the mount's flags.
 fn manual() -> std::io::Result<Vec<u8>> {
+    let definition = args::definition();
+    let man = Man::new(definition.clone()).source(format!("{} {}", crate::NAME, crate::VERSION));
     let mut page = Vec::new();
-    let source = format!("{} {}", crate::NAME, crate::VERSION);
-    clap_mangen::Man::new(args::definition()).source(source).render(&mut page)?;
-    for command in args::definition().get_subcommands() {
-        let section = format!("{} options", command.get_name());
+    man.render_title(&mut page)?;
+    man.render_name_section(&mut page)?;
+    writeln!(page, ".SH SYNOPSIS\n.B {}\n[\\fIFLAGS\\fR] [\\fICOMMAND\\fR]", crate::NAME)?;
+    writeln!(
+        page,
+        ".SH DESCRIPTION\n{}\n.SH COMMANDS",
+        definition.get_after_help().cloned().unwrap_or_default()
+    )?;
+    for command in definition.get_subcommands() {
+        writeln!(
+            page,
+            ".TP\n.B {}\n{}",
+            command.get_name(),
+            command.get_about().cloned().unwrap_or_default()
+        )?;
+    }
+    man.render_options_section(&mut page)?;
+    for command in definition.get_subcommands() {
+        let section = format!("Arguments of {}", command.get_name());
         let command =
             command.clone().disable_help_flag(true).mut_args(|arg| arg.help_heading(&section));
-        clap_mangen::Man::new(command).render_options_section(&mut page)?;
+        Man::new(command).render_options_section(&mut page)?;
     }
     Ok(page)
 }

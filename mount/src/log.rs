@@ -4,13 +4,15 @@
 
 use std::{
     collections::BTreeMap,
+    env,
     fmt::{self, Write as _},
+    fs,
     io::{self, IsTerminal, Write},
     process,
     sync::{LazyLock, OnceLock},
 };
 
-use jiff::{Timestamp, ZonedDateTime};
+use jiff::{Timestamp, tz::TimeZone};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -30,6 +32,15 @@ const SHARED_LINES: usize = 256;
 static PRINTER: OnceLock<Printer> = OnceLock::new();
 static SHARED: LazyLock<broadcast::Sender<Line>> =
     LazyLock::new(|| broadcast::Sender::new(SHARED_LINES));
+
+/// Asked for the system's zone, jiff first lists the whole zone database, which would delay every start.
+static LOCAL_ZONE: LazyLock<TimeZone> = LazyLock::new(|| match env::var_os("TZ") {
+    Some(_) => TimeZone::system(),
+    None => fs::read("/etc/localtime")
+        .ok()
+        .and_then(|zone| TimeZone::tzif("Local", &zone).ok())
+        .unwrap_or(TimeZone::UTC),
+});
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Line {
@@ -145,7 +156,14 @@ impl<S: Subscriber> Layer<S> for Printer {
 
 impl Style {
     fn format(self, line: &Line) -> String {
-        let timed = |text| format!("{} {text}", ZonedDateTime::now().strftime("%Y/%m/%d %H:%M:%S"));
+        let timed = |text| {
+            format!(
+                "{} {text}",
+                Timestamp::now()
+                    .to_zoned_datetime(LOCAL_ZONE.clone())
+                    .strftime("%Y/%m/%d %H:%M:%S")
+            )
+        };
         match (self, line.level) {
             (Self::Json, _) => line.json(),
             (Self::Plain, Level::Error) => format!("error: {}", line.text()),

@@ -54,6 +54,7 @@ pub async fn run(mode: OneShot, flags: &Flags, stop: &Stop) -> Result<Exit> {
     match (exit, mode) {
         (Exit::Done, OneShot::PushLocal) => tracing::info!("local push + outbox flush completed"),
         (Exit::Done, OneShot::FlushOutbox) => tracing::info!("outbox flush completed"),
+        (Exit::Done, OneShot::NotifyFlush) => tracing::info!("flush acknowledged"),
         _ => {}
     }
     Ok(exit)

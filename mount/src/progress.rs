@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use relayfile_state::report::{Bootstrap, Report};
@@ -21,9 +21,9 @@ use crate::{disk, log};
 
 /// Often enough for a `--state-file` that must advance once a second.
 const PING_EVERY: Duration = Duration::from_millis(400);
-const BAR_TEMPLATE: &str = "{wide_bar} {msg}  {bytes} of {total_bytes}  {eta} left";
-/// While the listing goes on, there is no total to draw a bar against.
-const LISTING_TEMPLATE: &str = "{spinner} {msg}  {bytes}";
+const BAR_TEMPLATE: &str = "{wide_bar} {msg}, {eta} left";
+/// Until the service has given a total, there is nothing to draw a bar against.
+const LISTING_TEMPLATE: &str = "{spinner} {msg}";
 
 static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
 
@@ -151,15 +151,15 @@ async fn draw(mut board: watch::Receiver<Vec<Pulse>>) {
             continue;
         };
         let template =
-            if bootstrap.bytes_total.is_some() { BAR_TEMPLATE } else { LISTING_TEMPLATE };
+            if bootstrap.files_total.is_some() { BAR_TEMPLATE } else { LISTING_TEMPLATE };
         let mut shown = BAR.lock();
         let bar = shown.get_or_insert_with(ProgressBar::no_length);
         bar.set_style(ProgressStyle::with_template(template).expect("the templates are constants"));
         bar.update(|state| {
-            state.set_len(bootstrap.bytes_total.unwrap_or(0));
-            state.set_pos(bootstrap.bytes_synced);
+            state.set_len(bootstrap.files_total.unwrap_or(0));
+            state.set_pos(bootstrap.files_synced);
         });
-        bar.set_message(files(&bootstrap));
+        bar.set_message(format!("{}, {}", files(&bootstrap), HumanBytes(bootstrap.bytes_synced)));
     }
 }
 

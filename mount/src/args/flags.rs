@@ -20,7 +20,7 @@ Exit status: 0 done; 75 not finished, run again; 77 the service refused the toke
 /// Mirrors a Relayfile workspace into a directory, as plain files or through FUSE.
 /// Without a command, it keeps the two in step until it is stopped.
 #[derive(Debug, Parser)]
-#[command(name = crate::NAME, after_help = AFTER_HELP, max_term_width = 120, next_line_help = true)]
+#[command(name = crate::NAME, after_help = AFTER_HELP, max_term_width = 120)]
 pub struct Cli {
     #[command(flatten)]
     pub flags: Flags,
@@ -57,14 +57,14 @@ pub struct Flags {
 #[derive(Debug, Args)]
 pub struct ServiceFlags {
     /// The service's address
-    #[arg(long, env = "RELAYFILE_BASE_URL", hide_env_values = true, value_name = "URL")]
+    #[arg(long, env = "RELAYFILE_BASE_URL", value_name = "URL")]
     #[arg(default_value = "http://127.0.0.1:8080")]
     pub base_url: String,
     /// The workspace's id
     #[arg(long, env = "RELAYFILE_WORKSPACE", value_name = "ID")]
     pub workspace: Option<String>,
     /// Bearer token; also read from RELAYFILE_MOUNT_TOKEN. Other users can see a command line, so prefer a variable or a file
-    #[arg(long, env = "RELAYFILE_TOKEN", hide_env_values = true, global = true)]
+    #[arg(long, env = "RELAYFILE_TOKEN", global = true)]
     pub token: Option<Secret>,
     /// A file that holds only the token; beats --token
     #[arg(long, env = "RELAYFILE_MOUNT_TOKEN_FILE", value_name = "FILE", global = true)]

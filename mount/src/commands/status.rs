@@ -105,8 +105,9 @@ fn overview(report: &Report, running: bool) -> Vec<Row> {
         ),
         false => "none answers, so this is the state that the last one left".into(),
     };
-    let files =
-        report.bootstrap.as_ref().map_or_else(|| report.tracked_files.to_string(), progress::files);
+    // Upstream has no count, but lists every file.
+    let tracked = report.tracked_files.max(report.files.iter().flatten().count() as u64);
+    let files = report.bootstrap.as_ref().map_or_else(|| tracked.to_string(), progress::files);
     let mut rows = vec![
         ("status", format!("{} ({readiness})", name(report.status))),
         ("process", process),

@@ -2,6 +2,7 @@
 
 mod bad_paths;
 mod bad_replies;
+mod callers;
 mod conflicts;
 mod credentials;
 mod down;

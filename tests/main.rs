@@ -7,6 +7,7 @@ mod conflicts;
 mod credentials;
 mod down;
 mod features;
+mod fuse;
 mod guards;
 mod ready;
 mod recovery;

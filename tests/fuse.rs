@@ -1,0 +1,56 @@
+//! The FUSE face, on real mounts.
+
+mod coherence;
+mod gaps;
+mod life;
+mod posix;
+mod users;
+
+use relayfile_fixtures::{Fault, Gate, Profile};
+
+use crate::scene::{Process, Scene, wait_until};
+
+/// Ends the test, loudly, where there is no FUSE.
+macro_rules! needs_fuse {
+    () => {
+        if !crate::scene::require_fuse() {
+            return;
+        }
+    };
+}
+use needs_fuse;
+
+/// With caches that never expire within a test, so that only an invalidation can refresh them.
+const FUSE: [&str; 4] = ["--mode", "fuse", "--fuse-content-ttl", "1h"];
+
+/// Returns once the mount is up, however far the bootstrap is.
+fn mount(scene: &Scene, arguments: &[&str]) -> Process {
+    let mut daemon = scene.spawn(&[&FUSE, arguments].concat());
+    wait_until("the mount is up", || {
+        assert!(daemon.is_running(), "the daemon ended before it had mounted");
+        scene.is_mounted() && scene.state()["writer"]["pid"] == daemon.pid()
+    });
+    daemon
+}
+
+fn mount_ready(scene: &Scene, arguments: &[&str]) -> Process {
+    let daemon = mount(scene, arguments);
+    scene.wait_ready();
+    daemon
+}
+
+/// A scene whose files stay gaps until the gate opens.
+fn unfetched(files: &[(&str, &str)]) -> (Scene, Gate) {
+    let scene = Scene::on(Profile::Bare);
+    files.iter().for_each(|(name, text)| scene.put(name, text));
+    let gate = Gate::default();
+    scene.service.fail_when(|request| request.route.fetches(), Fault::Hang(gate.clone()));
+    (scene, gate)
+}
+
+/// Whether the process is in a call that waits for the mount.
+fn waits_on_mount(process: &Process) -> bool {
+    let channel =
+        std::fs::read_to_string(format!("/proc/{}/wchan", process.pid())).unwrap_or_default();
+    channel.contains("request_wait_answer") || channel.contains("fuse")
+}

@@ -1,0 +1,137 @@
+//! Changes that do not come through the mount, against the kernel's caches.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use super::{mount_ready, needs_fuse};
+use crate::scene::{Scene, wait_until};
+
+/// The directory beneath the mount, as a process that was in it first still sees it.
+struct Beneath(File);
+
+impl Beneath {
+    fn path(&self, name: &str) -> PathBuf {
+        format!("/proc/self/fd/{}/{name}", self.0.as_raw_fd()).into()
+    }
+}
+
+#[test]
+fn remote_changes_show_through_every_cache() {
+    needs_fuse!();
+    let scene = Scene::with(&[("dir/edited", "short"), ("dir/removed", "doomed")]);
+    let _daemon = mount_ready(&scene, &[]);
+    scene.shell("cat dir/*; ls -lR; [ ! -e dir/added ]; [ ! -e new/deep/file ]");
+    scene.put("dir/edited", "a longer text");
+    scene.delete_remote("dir/removed");
+    scene.put("dir/added", "added");
+    scene.put("dir/never-asked-for", "");
+    scene.put("new/deep/file", "deep");
+    // By `stat` alone, since an open would check the disk.
+    wait_until("the names follow", || {
+        scene.has("dir/added") && scene.has("new/deep/file") && !scene.has("dir/removed")
+    });
+    wait_until("the size follows", || fs::metadata(scene.path("dir/edited")).unwrap().len() == 13);
+    wait_until("the listing follows", || scene.files() == scene.remote_files());
+    scene.assert_mirrored();
+}
+
+#[test]
+fn an_open_descriptor_keeps_its_version() {
+    needs_fuse!();
+    let old = "a".repeat(1 << 20);
+    let scene = Scene::with(&[("file", &old)]);
+    let _daemon = mount_ready(&scene, &[]);
+    let mut file = File::open(scene.path("file")).unwrap();
+    scene.put("file", "new");
+    scene.wait_local("file", "new");
+    assert_eq!(file.metadata().unwrap().len(), 1 << 20);
+    assert_ne!(file.metadata().unwrap().ino(), fs::metadata(scene.path("file")).unwrap().ino());
+    let mut text = String::new();
+    file.read_to_string(&mut text).unwrap();
+    assert!(text == old);
+    assert_eq!(scene.read("file").unwrap(), "new");
+}
+
+#[test]
+fn a_write_through_a_superseded_descriptor_is_kept() {
+    needs_fuse!();
+    let scene = Scene::with(&[("file", "old\0")]);
+    let _daemon = mount_ready(&scene, &[]);
+    let mut file = File::options().append(true).open(scene.path("file")).unwrap();
+    scene.put("file", "theirs\0");
+    scene.wait_local("file", "theirs\0");
+    file.write_all(b"mine").unwrap();
+    drop(file);
+    wait_until("the write is a conflict copy", || scene.conflict_copies() == [b"old\0mine"]);
+    assert_eq!(scene.read("file").unwrap(), "theirs\0");
+}
+
+#[test]
+fn readers_see_one_whole_version_however_fast_a_file_is_replaced() {
+    needs_fuse!();
+    let version = |number: usize| vec![number as u8; 5000 + number % 256 * 40];
+    let scene = Scene::with(&[]);
+    let beneath = Beneath(File::open(&scene.dir).unwrap());
+    fs::write(beneath.path("file"), version(0)).unwrap();
+    let _daemon = mount_ready(&scene, &[]);
+    let (file, finished) = (scene.path("file"), AtomicBool::new(false));
+    thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| {
+                while !finished.load(Ordering::Relaxed) {
+                    let bytes = fs::read(&file).unwrap();
+                    assert!(bytes == version(bytes[0].into()), "a mix of versions");
+                    fs::metadata(&file).unwrap();
+                }
+            });
+        }
+        // Past the mount and through it in turn. The disk reuses the same few inode numbers.
+        let saved = (1..1000).try_for_each(|number| {
+            let path =
+                |name| if number % 200 < 100 { beneath.path(name) } else { scene.path(name) };
+            let draft = if number % 200 < 100 { "beneath.tmp" } else { "through.tmp" };
+            fs::write(path(draft), version(number))
+                .and_then(|()| fs::rename(path(draft), path("file")))
+        });
+        finished.store(true, Ordering::Relaxed);
+        saved.unwrap();
+    });
+}
+
+#[test]
+fn a_write_past_the_mount_shows_in_it_and_reaches_the_service() {
+    needs_fuse!();
+    let scene = Scene::with(&[("file", "one")]);
+    let beneath = Beneath(File::open(&scene.dir).unwrap());
+    let _daemon = mount_ready(&scene, &[]);
+    let held = File::open(scene.path("file")).unwrap();
+    let through_held = || {
+        let mut bytes = [0; 3];
+        std::os::unix::fs::FileExt::read_at(&held, &mut bytes, 0).unwrap();
+        bytes
+    };
+    assert_eq!(&through_held(), b"one");
+    fs::write(beneath.path("file"), "two").unwrap();
+    wait_until("the cached page is dropped", || &through_held() == b"two");
+    scene.wait_remote("file", "two");
+}
+
+#[test]
+fn nothing_in_the_relay_folder_is_cached() {
+    needs_fuse!();
+    let scene = Scene::with(&[]);
+    let beneath = Beneath(File::open(&scene.dir).unwrap());
+    let _daemon = mount_ready(&scene, &[]);
+    scene.shell("ls .relay; [ ! -e .relay/note ]");
+    for text in ["one", "two", "longer"] {
+        fs::write(beneath.path(".relay/note"), text).unwrap();
+        let seen =
+            scene.shell("ls .relay | grep note; stat -c %s .relay/note; cat .relay/note").stdout;
+        assert_eq!(seen, format!("note\n{}\n{text}", text.len()));
+    }
+}

@@ -2,10 +2,11 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
+use std::process::Command;
 
 use relayfile_fixtures::{Config, Fault, Profile};
 
-use crate::scene::{Scene, files_below, wait_until};
+use crate::scene::{Finished, Process, Scene, files_below, is_root, wait_until};
 
 #[test]
 fn unsafe_remote_names_are_skipped_and_named() {
@@ -210,4 +211,53 @@ fn a_listed_file_that_may_not_be_read_is_named_and_not_taken_for_deleted() {
         (vec!["public".into()], vec![scene.remote_path("secret")])
     );
     assert_eq!(scene.service.writes(), []);
+}
+
+/// A `--once` that file permissions bind, even when the tests run as root.
+fn once_unprivileged(scene: &Scene) -> Finished {
+    let mount = scene.mount_command(&["--once", "--timeout", "2s"]);
+    let mut command = Command::new("setpriv");
+    command.args(is_root().then_some("--bounding-set=-dac_override,-dac_read_search"));
+    command.arg(mount.get_program()).args(mount.get_args());
+    Process::run(command.envs(mount.get_envs().filter_map(|(name, value)| Some((name, value?)))))
+}
+
+#[test]
+fn what_cannot_be_read_is_named_and_not_taken_for_deleted() {
+    let scene = Scene::with(&[("file", "1"), ("directory/a", "1")]);
+    scene.sync();
+    scene.shell("echo 2 > file; chmod 000 file directory; echo 1 > good");
+    let run = once_unprivileged(&scene);
+    scene.shell("chmod 755 file directory");
+    assert_ne!(run.says("file").says("directory").code, Some(0));
+    assert_eq!(scene.remote_files(), ["directory/a", "file", "good"]);
+    once_unprivileged(&scene).exits(0);
+    scene.assert_mirrored();
+}
+
+#[test]
+fn a_directory_that_cannot_be_written_holds_up_no_other() {
+    let scene = Scene::with(&[("locked/a", "1"), ("open/a", "1")]);
+    scene.shell("mkdir -m 555 locked");
+    once_unprivileged(&scene).exits(0);
+    assert_eq!(
+        (scene.files(), scene.skipped()),
+        (vec!["open/a".into()], vec![scene.remote_path("locked/a")])
+    );
+    scene.shell("chmod 755 locked");
+    once_unprivileged(&scene).exits(0);
+    scene.assert_mirrored();
+}
+
+#[test]
+fn a_write_that_the_service_always_fails_holds_up_no_other() {
+    let scene = Scene::with(&[]);
+    let poison = scene.remote_path("poison");
+    scene.service.fail_when(
+        move |request| request.route.writes() && request.mentions(&poison),
+        Fault::refuse(500, "cannot store that"),
+    );
+    scene.shell("echo 1 > before; echo 1 > poison; echo 1 > since");
+    let _daemon = scene.spawn(&[]);
+    wait_until("the others are stored", || scene.remote_files() == ["before", "since"]);
 }

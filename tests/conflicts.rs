@@ -174,3 +174,24 @@ fn resolve_keeps_either_side_with_or_without_a_daemon() {
         scene.wait_state("no conflict is left", |state| state["pendingConflicts"] == 0);
     }
 }
+
+#[test]
+fn a_file_here_and_a_directory_there_lose_nothing() {
+    for (mine, theirs) in [("x", "x/y"), ("x/y", "x")] {
+        let scene = Scene::with(&[]);
+        scene.sync();
+        scene.write(mine, "mine");
+        scene.put(theirs, "theirs");
+        scene.once(&[]);
+        let flushed = scene.run(&["flush"]).code == Some(0);
+        assert!(scene.read(mine).is_some() || scene.conflict_copies() == [b"mine"]);
+        assert!(!flushed || scene.remote(mine).is_some(), "{mine} was called flushed");
+        assert_eq!(scene.remote(theirs).unwrap(), "theirs");
+    }
+}
+
+#[test]
+fn a_flush_does_not_pass_over_bytes_that_only_a_conflict_copy_has() {
+    let scene = diverge("base\n", "mine\n", "theirs\n");
+    assert_ne!(scene.run(&["flush"]).says("d/a").code, Some(0));
+}

@@ -201,3 +201,59 @@ fn a_file_missing_from_a_listing_is_kept_unless_a_404_confirms_it() {
     scene.once(&["--full-reconcile", "--timeout", "1s"]);
     assert!(scene.has("shown"));
 }
+
+#[test]
+fn held_deletes_can_be_settled_without_a_daemon() {
+    for (remote, answer, left) in [
+        (false, "--confirm-deletes", 10),
+        (false, "--restore-deletes", FILES),
+        (true, "--confirm-deletes", 10),
+        (true, "--restore-deletes", FILES),
+    ] {
+        let scene = synced();
+        if remote {
+            delete_most_remotely(&scene)
+        } else {
+            drop(scene.shell("rm -r most"))
+        }
+        scene.once(&[]).says("resolve");
+        scene.run(&["resolve", answer]).exits(0);
+        scene.sync();
+        scene.assert_mirrored();
+        assert_eq!(scene.files().len(), left);
+    }
+}
+
+#[test]
+fn a_tree_that_is_removed_and_written_again_is_only_edited() {
+    let scene = synced();
+    let _daemon = scene.daemon(&[]);
+    scene.shell("rm -r most; mkdir most; for n in $(seq 0 49); do echo again $n > most/$n; done");
+    scene.run(&["flush"]).exits(0);
+    scene.assert_mirrored();
+}
+
+#[test]
+fn held_deletes_end_when_the_files_come_back() {
+    let scene = synced();
+    let _daemon = scene.daemon(&[]);
+    scene.shell("mv most ../away");
+    scene.wait_state("the deletes are held", |state| state["heldDeletes"]["local"] == 50);
+    scene.shell("mv ../away most");
+    scene.wait_state("all is well", |state| state["status"] == "ready");
+    assert_eq!(scene.service.writes(), []);
+}
+
+#[test]
+fn an_edit_in_a_mirror_that_lost_only_its_relay_folder_is_not_lost() {
+    let scene = Scene::with(&[("a", "old")]);
+    scene.sync();
+    scene.shell("rm -r .relay; printf edited > a; printf created > b");
+    scene.sync();
+    let kept = [
+        scene.conflict_copies(),
+        scene.files().iter().map(|name| fs::read(scene.path(name)).unwrap()).collect(),
+    ]
+    .concat();
+    assert!(kept.contains(&b"edited".into()) && kept.contains(&b"created".into()));
+}

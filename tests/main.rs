@@ -4,6 +4,7 @@ mod bad_paths;
 mod bad_replies;
 mod callers;
 mod conflicts;
+mod crashes;
 mod credentials;
 mod down;
 mod features;

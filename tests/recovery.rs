@@ -142,8 +142,9 @@ fn a_full_disk_is_reported_and_clears_by_itself() {
     fs::write(&ballast, vec![1; 800_000]).unwrap();
     let large = "new ".repeat(100_000);
     scene.put("a", &large);
-    let state =
-        scene.wait_state("the full disk is reported", |state| state["lastError"].to_string().contains("space"));
+    let state = scene.wait_state("the full disk is reported", |state| {
+        state["lastError"].to_string().contains("space")
+    });
     assert_ne!(state["status"], "ready");
     assert_eq!(scene.read("a").unwrap(), "old");
 

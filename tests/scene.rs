@@ -80,13 +80,18 @@ impl Drop for Scene {
     fn drop(&mut self) {
         for point in mount_points().iter().rev().filter(|point| point.starts_with(self.home.path()))
         {
-            // Only root may unmount directly; anybody else can have mounted nothing but FUSE.
-            if nix::mount::umount2(point, nix::mount::MntFlags::MNT_DETACH).is_err() {
-                let detached = Command::new("fusermount3").arg("-uz").arg(point).status();
-                if !detached.is_ok_and(|status| status.success()) {
-                    eprintln!("could not detach {}", point.display());
-                }
-            }
+            detach(point);
+        }
+    }
+}
+
+/// Takes a mount away, dead or alive.
+pub fn detach(point: &Path) {
+    // Only root may unmount directly; anybody else can have mounted nothing but FUSE.
+    if nix::mount::umount2(point, nix::mount::MntFlags::MNT_DETACH).is_err() {
+        let detached = Command::new("fusermount3").arg("-uz").arg(point).status();
+        if !detached.is_ok_and(|status| status.success()) {
+            eprintln!("could not detach {}", point.display());
         }
     }
 }
@@ -153,7 +158,7 @@ pub fn require_root() -> bool {
     require("root", is_root())
 }
 
-fn is_root() -> bool {
+pub fn is_root() -> bool {
     nix::unistd::geteuid().is_root()
 }
 

@@ -111,9 +111,12 @@ fn status_explains_any_path() {
     scene.service.fail_when(writes, Fault::refuse(503, "down"));
     scene.shell("echo 1 > waiting; echo 1 > build.log; mkfifo pipe");
     scene.run(&["flush", "--timeout", "300ms"]).exits(75);
-    for (name, word) in
-        [("synced", "same bytes"), ("waiting", "down"), ("build.log", "ignore rule"), ("pipe", "FIFO")]
-    {
+    for (name, word) in [
+        ("synced", "same bytes"),
+        ("waiting", "down"),
+        ("build.log", "ignore rule"),
+        ("pipe", "FIFO"),
+    ] {
         scene.run(&["status", name]).says(word);
         assert_eq!(
             scene.run(&["status", "--json", name]).json()["inSync"],

@@ -4,6 +4,7 @@ use std::fs;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 
+use nix::sys::signal::Signal;
 use relayfile_fixtures::{Config, Fault, Gate, Profile, Route, workspace};
 
 use crate::scene::{Scene, wait_until, writes};
@@ -297,4 +298,32 @@ fn a_running_daemon_follows_its_ignore_file() {
     assert_eq!(scene.remote("draft"), None);
     scene.write(".relayignore", "");
     scene.wait_remote("draft", "1");
+}
+
+#[test]
+fn a_change_lost_in_a_watcher_overflow_is_found() {
+    let scene = Scene::with(&[]);
+    let mut daemon = scene.daemon(&["--interval", "1h"]);
+    let queue = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap();
+    daemon.signal(Signal::SIGSTOP);
+    // A write and a close are two events, which the kernel does not merge.
+    (0..queue.trim().parse::<usize>().unwrap() / 2 + 1)
+        .for_each(|_| scene.append("noise.tmp", "x"));
+    scene.write("unseen/a", "1");
+    daemon.signal(Signal::SIGCONT);
+    scene.wait_remote("unseen/a", "1");
+}
+
+#[test]
+fn a_file_that_is_deleted_while_its_first_upload_is_in_flight_is_deleted() {
+    let scene = Scene::with(&[]);
+    let _daemon = scene.daemon(&[]);
+    let gate = Gate::default();
+    scene.service.fail_next(1, writes, Fault::Hang(gate.clone()));
+    scene.write("a", "1");
+    wait_until("the upload is in flight", || scene.service.requests().iter().any(writes));
+    scene.shell("rm a");
+    gate.open();
+    scene.run(&["flush"]).exits(0);
+    assert_eq!((scene.files(), scene.remote_files()), (vec![], vec![]));
 }

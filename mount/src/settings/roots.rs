@@ -42,13 +42,19 @@ fn parse(text: &str) -> Result<Vec<RemoteRoot>, String> {
     let paths: Vec<String> = if text.trim_start().starts_with(['[', '{']) {
         serde_json::from_str(text).map_err(|error| error.to_string())?
     } else {
-        text.split(['\n', '\r'])
-            .filter(|line| !line.trim_start().starts_with('#'))
-            .map(Into::into)
-            .collect()
+        let lines = text.split(['\n', '\r']).map(str::trim).filter(|line| !line.starts_with('#'));
+        lines.map(bare_path).collect::<Result<_, _>>()?
     };
     let paths = paths.iter().map(|path| path.trim()).filter(|path| !path.is_empty());
     paths.map(|path| RemoteRoot::new(path).map_err(|error| format!("{path:?}: {error}"))).collect()
+}
+
+/// Any text is a possible path, so a line of some other syntax would mount an empty directory.
+fn bare_path(line: &str) -> Result<String, String> {
+    if line.starts_with(['[', '"', '\'', '`']) || line.starts_with("//") || line.contains(" #") {
+        return Err(format!("the line {line:?} has quotes, brackets or a comment around its path"));
+    }
+    Ok(line.to_owned())
 }
 
 fn outermost(named: Vec<RemoteRoot>) -> Result<Vec<RemoteRoot>> {
@@ -100,6 +106,8 @@ mod tests {
             (b"[\"/a\",", "EOF"),
             (b"{\"paths\": []}", "expected a sequence"),
             (b"/a/../b", "`..`"),
+            (b"// exported\n[\"/a\"]", "// exported"),
+            (b"/a # the first", "a comment"),
             (b"\xff\xfe/\0a\0", "valid UTF-8"),
         ] {
             let message = roots_in(content).unwrap_err();

@@ -133,6 +133,12 @@ fn manual() -> std::io::Result<Vec<u8>> {
             command.clone().disable_help_flag(true).mut_args(|arg| arg.help_heading(&section));
         Man::new(command).render_options_section(&mut page)?;
     }
+    writeln!(page, ".SH ENVIRONMENT")?;
+    for (variable, flag) in
+        definition.get_arguments().filter_map(|arg| arg.get_env().zip(arg.get_long()))
+    {
+        writeln!(page, ".TP\n.B {}\nStands in for --{flag}.", variable.display())?;
+    }
     Ok(page)
 }
 

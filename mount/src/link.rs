@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::future::LocalBoxFuture;
 use relayfile_syncer::request::{Goal, Outcome, Patience};
 use serde::de::DeserializeOwned;
 use tokio::time::sleep;
@@ -22,6 +23,8 @@ use crate::{
 
 /// An owner listens within milliseconds of taking the lock, unless it first has a large state to take over.
 const OWNER_START_LIMIT: Duration = Duration::from_secs(30);
+/// An owner that is just starting has a private folder, and not yet the socket for other users.
+const CLOSED_FOLDER_LIMIT: Duration = Duration::from_secs(2);
 pub const RETRY_EVERY: Duration = Duration::from_millis(10);
 /// A guest may have no token with which to take over, so a finished run stays a little for it.
 const GUEST_GRACE: Duration = Duration::from_secs(2);
@@ -31,6 +34,8 @@ pub struct Link {
     /// An error matters only if this process has to do the work itself.
     settings: Result<Settings>,
     role: Role,
+    /// Kept here, so that an engine whose start was interrupted is still stopped in order.
+    starting: Option<LocalBoxFuture<'static, Result<Owner>>>,
     owner: Option<Owner>,
 }
 
@@ -42,7 +47,7 @@ impl Link {
         role: Role,
         slot: Slot,
     ) -> Self {
-        Self { guest: Guest { dir, expects, slot }, settings, role, owner: None }
+        Self { guest: Guest { dir, expects, slot }, settings, role, starting: None, owner: None }
     }
 
     pub fn dir(&self) -> &Path {
@@ -64,6 +69,7 @@ impl Link {
         work: impl AsyncFnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         let done = stop.unless_requested(work(&mut self)).await;
+        self.finish_starting().await?;
         if let Some(owner) = self.owner {
             owner.close(if done.is_some() { GUEST_GRACE } else { Duration::ZERO }).await;
         }
@@ -83,10 +89,9 @@ impl Link {
             if self.owner.is_none()
                 && let Some(ownership) = owner::claim(self.dir()).await?
             {
-                self.owner = Some(
-                    Owner::start(self.settings()?, ownership, self.role, self.guest.slot.clone())
-                        .await?,
-                );
+                let (settings, slot) = (self.settings()?.clone(), self.guest.slot.clone());
+                self.starting = Some(Box::pin(Owner::start(settings, ownership, self.role, slot)));
+                self.finish_starting().await?;
             }
             let request = shortened(request.clone(), began.elapsed());
             if let Some(owner) = &self.owner {
@@ -102,12 +107,20 @@ impl Link {
         }
     }
 
+    async fn finish_starting(&mut self) -> Result<()> {
+        if let Some(starting) = &mut self.starting {
+            let started = starting.await;
+            self.starting = None;
+            self.owner = Some(started?);
+        }
+        Ok(())
+    }
+
     fn keep_waiting(&self, error: &std::io::Error, last_heard: Instant) -> Result<()> {
         let problem =
             format!("cannot reach the process that owns {}: {error}", self.dir().display());
-        // An owner that is just starting has a private folder, but not yet the socket that other users may use.
         if error.kind() == std::io::ErrorKind::PermissionDenied
-            && last_heard.elapsed() > GUEST_GRACE
+            && last_heard.elapsed() > CLOSED_FOLDER_LIMIT
         {
             return Err(Fault::failed(format!("{problem}; run this as the user who mounts it")));
         }

@@ -114,7 +114,7 @@ fn refuse_redirection(dir: &Path, reached: &Path) -> Result<()> {
 
 impl Owner {
     pub async fn start(
-        settings: &Settings,
+        settings: Settings,
         ownership: Ownership,
         role: Role,
         slot: Slot,
@@ -123,7 +123,7 @@ impl Owner {
             settings.service.require_token()?;
         }
         let client = settings.service.client().await?;
-        let (settings, runtime) = (settings.clone(), Handle::current());
+        let runtime = Handle::current();
         disk::blocking(move || {
             let lock = ownership.relay().clone();
             let lease = Lease::of(&settings).map(|lease| lease.take()).transpose()?.flatten();

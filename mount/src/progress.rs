@@ -86,23 +86,29 @@ impl Slot {
         self.board.0.send_modify(|pulses| change(&mut pulses[self.index]));
     }
 
-    /// Keeps this slot current for as long as the engine runs.
-    pub async fn follow(self, mirror: Mirror) {
-        let reports = async {
-            let mut reports = mirror.reports();
-            reports.mark_changed();
-            while reports.changed().await.is_ok() {
-                let report = reports.borrow_and_update().clone();
-                self.update(|pulse| (pulse.report, pulse.relayed) = (report, false));
-            }
-        };
-        let pings = async {
-            while let Ok(advance) = mirror.ping().await {
-                self.update(|pulse| (pulse.advance, pulse.beats) = (advance, pulse.beats + 1));
-                sleep(PING_EVERY).await;
-            }
-        };
-        tokio::join!(reports, pings);
+    /// Posts the engine's report at once. The future keeps this slot current while the engine runs.
+    pub fn follow(self, mirror: Mirror) -> impl Future<Output = ()> {
+        let mut reports = mirror.reports();
+        self.post(reports.borrow_and_update().clone());
+        async move {
+            let reports = async {
+                while reports.changed().await.is_ok() {
+                    let report = reports.borrow_and_update().clone();
+                    self.post(report);
+                }
+            };
+            let pings = async {
+                while let Ok(advance) = mirror.ping().await {
+                    self.update(|pulse| (pulse.advance, pulse.beats) = (advance, pulse.beats + 1));
+                    sleep(PING_EVERY).await;
+                }
+            };
+            tokio::join!(reports, pings);
+        }
+    }
+
+    fn post(&self, report: Arc<Report>) {
+        self.update(|pulse| (pulse.report, pulse.relayed) = (report, false));
     }
 }
 
@@ -169,9 +175,11 @@ async fn feed(file: PathBuf, mut board: watch::Receiver<Vec<Pulse>>) {
     while board.changed().await.is_ok() {
         let pulses = board.borrow_and_update().clone();
         let ours_to_feed = pulses.len() > 1 || pulses.iter().any(|pulse| pulse.relayed);
-        if !ours_to_feed || fed.replace(advance(&pulses)) == fed {
+        let advanced = Some(advance(&pulses));
+        if !ours_to_feed || advanced == fed {
             continue;
         }
+        fed = advanced;
         let record = serde_json::json!({ "version": 1, "at": Timestamp::now(), "bootstrap": bootstrap(&pulses) });
         let path = file.clone();
         let written = disk::blocking(move || {

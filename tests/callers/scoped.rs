@@ -5,7 +5,7 @@ use std::fs;
 use relayfile_fixtures::Fault;
 
 use super::{modified, text};
-use crate::scene::{Scene, files_below};
+use crate::scene::Scene;
 
 const SCOPED: [&str; 4] = ["--local-layout", "scoped", "--remote-path", "/chat/general"];
 
@@ -62,10 +62,5 @@ fn a_symlink_on_the_way_to_a_root_is_not_followed() {
     fs::create_dir(scene.outside("elsewhere")).unwrap();
     scene.shell("ln -s ../elsewhere chat");
     scene.spawn(&SCOPED).wait().exits(1).says("symlink");
-    assert_eq!(
-        fs::read_dir(scene.outside("elsewhere")).unwrap().count(),
-        0,
-        "{:?}",
-        files_below(&scene.home)
-    );
+    assert_eq!(fs::read_dir(scene.outside("elsewhere")).unwrap().count(), 0);
 }

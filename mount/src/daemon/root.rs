@@ -6,7 +6,7 @@ use relayfile_state::ownership::{AcquireError, Ownership};
 use relayfile_syncer::{
     Mirror, Stopped,
     config::Face,
-    request::{Goal, Patience, Verdict},
+    request::{Goal, Outcome, Patience, Verdict},
 };
 use tokio::{
     runtime::Handle,
@@ -81,8 +81,8 @@ impl<'a> Root<'a> {
         let ownership = ownership.ok_or_else(|| {
             Fault::unfinished("stopped before the mirror was taken; nothing was sent")
         })??;
-        self.owner =
-            Some(Owner::start(&self.settings, ownership, Role::Daemon, self.slot.clone()).await?);
+        let (settings, slot) = (self.settings.clone(), self.slot.clone());
+        self.owner = Some(Owner::start(settings, ownership, Role::Daemon, slot).await?);
         Ok(())
     }
 
@@ -173,25 +173,15 @@ impl<'a> Root<'a> {
     async fn serve_signals(&mut self, mirror: &Mirror) -> Infallible {
         let full_reconcile = async {
             if self.flags.sync.full_reconcile {
-                output::log_trouble(
-                    &mirror.reach(Goal::Reconcile { full: true }, Patience::default()).await,
-                );
+                let goal = Goal::Reconcile { full: true };
+                output::log_trouble(&mirror.reach(goal, Patience::default()).await);
             }
         };
         let flushes = async {
             while self.flush_requests.recv().await.is_some() {
-                let outcome = mirror
-                    .reach(Goal::Reconcile { full: false }, settings::patience(self.flags))
-                    .await;
-                let (lease, failure) = (
-                    Lease::of(&self.settings),
-                    Some(outcome.message).filter(|_| outcome.verdict != Verdict::Done),
-                );
-                if let Some(Err(error)) =
-                    disk::blocking(move || Some(lease?.acknowledge(failure))).await
-                {
-                    tracing::warn!("cannot acknowledge SIGUSR1 beside the lease: {error}");
-                }
+                let goal = Goal::Reconcile { full: false };
+                let outcome = mirror.reach(goal, settings::patience(self.flags)).await;
+                acknowledge(self.settings.clone(), outcome).await;
             }
         };
         tokio::join!(full_reconcile, flushes);
@@ -231,5 +221,13 @@ impl<'a> Root<'a> {
         if let Some(owner) = self.owner.take() {
             owner.close(Duration::ZERO).await;
         }
+    }
+}
+
+async fn acknowledge(settings: Settings, outcome: Outcome) {
+    let failure = (outcome.verdict != Verdict::Done).then_some(outcome.message);
+    let written = disk::blocking(move || Some(Lease::of(&settings)?.acknowledge(failure)));
+    if let Some(Err(error)) = written.await {
+        tracing::warn!("cannot acknowledge SIGUSR1 beside the lease: {error}");
     }
 }

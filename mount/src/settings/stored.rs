@@ -3,13 +3,7 @@
 //! They say where a token is sent, and the way to them leads through `.relay/`, which the agent can
 //! write. So they count only if nobody but this user can have written them, for this very directory.
 
-use std::{
-    fs::File,
-    io,
-    os::unix::fs::MetadataExt,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{fs::File, io, os::unix::fs::MetadataExt, path::Path, sync::Arc};
 
 use nix::{
     fcntl::{OFlag, open, openat},
@@ -95,7 +89,7 @@ fn read(dir: &Path) -> io::Result<Settings> {
     Ok(settings)
 }
 
-fn open_private(folder: &PathBuf) -> io::Result<File> {
+fn open_private(folder: &Path) -> io::Result<File> {
     let flags = OFlag::O_RDONLY | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
     let folder = private(open(folder, flags | OFlag::O_DIRECTORY, Mode::empty())?.into())?;
     private(openat(&folder, FILE_NAME, flags, Mode::empty())?.into())
@@ -111,7 +105,7 @@ fn private(file: File) -> io::Result<File> {
 
 #[cfg(test)]
 mod tests {
-    use std::{fs, os::unix::fs::PermissionsExt};
+    use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf};
 
     use super::*;
     use crate::settings::tests::settings;

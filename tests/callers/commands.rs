@@ -32,7 +32,7 @@ fn ready_with_paths_answers_for_them_alone() {
         let stuck = scene.remote_path("stuck");
         scene
             .service
-            .fail_when(move |request| request.mentions(&stuck), Fault::Hang(Gate::default()));
+            .fail_when(move |request| request.path() == stuck, Fault::Hang(Gate::default()));
         let daemon = scene.spawn(&[]);
         scene.wait_state("it has begun", |state| state["status"] == "bootstrapping");
         scene.run(&["ready", "--wait", "wanted"]).exits(0);

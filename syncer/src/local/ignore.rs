@@ -40,6 +40,7 @@ const DEFAULTS: [&str; 20] = [
     ".nfs[0-9a-f]*",
 ];
 
+#[derive(Clone)]
 pub struct Rules {
     flags: Gitignore,
     defaults: Gitignore,
@@ -137,6 +138,7 @@ impl Rules {
     }
 }
 
+#[derive(Clone)]
 struct Compiled {
     rules: Gitignore,
     fault: Option<String>,

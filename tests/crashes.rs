@@ -25,6 +25,23 @@ fn a_fuse_mount_survives_being_killed() {
     }
 }
 
+#[test]
+fn a_daemon_that_is_killed_as_it_mounts_really_ends() {
+    if !require_fuse() {
+        return;
+    }
+    let scene = Scene::with(&[]);
+    for _ in 0..40 {
+        let mut daemon = scene.spawn(&["--mode", "fuse"]);
+        // The moment is too short for any pause between looks.
+        while !scene.is_mounted() {
+            assert!(daemon.is_running());
+        }
+        daemon.crash();
+        detach(&scene.dir);
+    }
+}
+
 fn seeds() -> std::ops::Range<u64> {
     let kills =
         std::env::var("RELAYFILE_TEST_KILLS").map_or(2 * KILLS_A_SCENE, |n| n.parse().unwrap());

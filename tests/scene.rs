@@ -13,6 +13,7 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use nix::mount::{MntFlags, umount2};
 use relayfile_fixtures::{Config, Profile, Request, Service};
 use tempfile::TempDir;
 
@@ -88,7 +89,8 @@ impl Drop for Scene {
 /// Takes a mount away, dead or alive.
 pub fn detach(point: &Path) {
     // Only root may unmount directly; anybody else can have mounted nothing but FUSE.
-    if nix::mount::umount2(point, nix::mount::MntFlags::MNT_DETACH).is_err() {
+    // Forcing it also frees whoever still waits for a reply.
+    if umount2(point, MntFlags::MNT_DETACH | MntFlags::MNT_FORCE).is_err() {
         let detached = Command::new("fusermount3").arg("-uz").arg(point).status();
         if !detached.is_ok_and(|status| status.success()) {
             eprintln!("could not detach {}", point.display());
@@ -106,17 +108,22 @@ pub fn mount_points() -> Vec<PathBuf> {
         .collect()
 }
 
-/// Polls until `probe` yields a value. Panics with `what` at the deadline.
-#[track_caller]
-pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+/// The first value that `probe` yields before the deadline.
+fn poll<T>(mut probe: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
     loop {
-        if let Some(value) = probe() {
-            return value;
+        match probe() {
+            None if start.elapsed() < DEADLINE => sleep(POLL),
+            outcome => return outcome,
         }
-        assert!(start.elapsed() < DEADLINE, "gave up waiting until {what}");
-        sleep(POLL);
     }
+}
+
+/// Polls until `probe` yields a value. Panics with `what` at the deadline.
+#[track_caller]
+pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
+    let Some(value) = poll(probe) else { panic!("gave up waiting until {what}") };
+    value
 }
 
 #[track_caller]

@@ -9,11 +9,12 @@ mod backing;
 mod call;
 mod coherence;
 mod host;
+mod inward;
 mod nodes;
 mod reply;
 mod tree;
 
-use std::{fs, io, path::PathBuf, sync::Arc, thread, time::Duration};
+use std::{io, path::PathBuf, sync::Arc, thread, time::Duration};
 
 use fuser::{MountOption, Session, SessionACL, SessionUnmounter};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -21,7 +22,10 @@ use relayfile_state::RELAY_DIR;
 use relayfile_syncer::Mirror;
 use tokio::runtime::Handle;
 
-pub use self::host::{Covering, covering, detach, probe};
+pub use self::{
+    host::{Covering, covering, detach, probe},
+    inward::stat_inward,
+};
 use self::{adapter::Adapter, call::Calls, coherence::Coherence, tree::Tree};
 
 /// Calls that wait leave these threads, so a few suffice to ride out a slow disk.
@@ -76,7 +80,7 @@ fn start(mirror: Mirror, options: Options, runtime: Handle) -> io::Result<Mounte
     })?;
     // A first lookup needs the root's lock, which a call that waits for the service can hold. With
     // this one done, `.relay/` never needs it.
-    if let Err(error) = fs::symlink_metadata(mirror.config().local_dir.join(RELAY_DIR)) {
+    if let Err(error) = stat_inward(&mirror.config().local_dir.join(RELAY_DIR)) {
         tracing::warn!("cannot find {RELAY_DIR} in the new mount: {error}");
     }
     Ok(Mounted { unmounter, calls, coherence })

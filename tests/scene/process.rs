@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-use super::{wait_for, wait_until};
+use super::{poll, wait_for, wait_until};
 
 pub struct Process {
     child: Child,
@@ -73,15 +73,18 @@ impl Process {
     }
 
     /// SIGKILL.
-    pub fn crash(self) {
-        drop(self);
+    #[track_caller]
+    pub fn crash(mut self) {
+        self.signal(Signal::SIGKILL);
+        self.wait();
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        if let Err(error) = self.child.kill().and_then(|()| self.child.wait()) {
-            eprintln!("could not end process {}: {error}", self.pid());
+        // A process that is stuck in the kernel must not hang the whole suite.
+        if self.child.kill().is_err() || poll(|| self.child.try_wait().ok()?).is_none() {
+            eprintln!("could not end process {}", self.pid());
         }
         if std::thread::panicking() {
             eprintln!("--- log of {}\n{}", self.description, self.log());

@@ -19,6 +19,8 @@ use std::{
 
 use relayfile_state::Hash;
 
+use crate::{disk, fuse};
+
 const FILE_NAME: &str = "control.sock";
 /// The kernel's limit on a socket's path, with its final NUL.
 const MAX_PATH_BYTES: usize = 108;
@@ -28,7 +30,9 @@ pub type DirId = (u64, u64);
 
 /// Of what shows at `dir`, which may be a FUSE mount.
 pub async fn dir_id(dir: &Path) -> io::Result<DirId> {
-    let found = tokio::time::timeout(super::SILENCE_LIMIT, tokio::fs::metadata(dir)).await??;
+    let dir = dir.to_owned();
+    let look = disk::blocking(move || fuse::stat_inward(&dir));
+    let found = tokio::time::timeout(super::SILENCE_LIMIT, look).await??;
     Ok((found.dev(), found.ino()))
 }
 

@@ -1,0 +1,22 @@
+//! The one safe way for this process to look into its own mount.
+//!
+//! A thread that waits for a FUSE reply cannot be killed once its request has been read. If it shares
+//! the descriptor of `/dev/fuse`, SIGKILL then takes the threads that would answer but leaves the
+//! connection open: the process, its lock and the mount would all hang for ever.
+
+use std::{fs, io, panic, path::Path, thread};
+
+/// `stat`, on a thread that holds none of the process's descriptors. Blocking.
+pub fn stat_inward(path: &Path) -> io::Result<fs::Metadata> {
+    let look = || {
+        // A kernel before 5.9 refuses this, and the look is then worth its brief risk.
+        // SAFETY: `CLOSE_RANGE_UNSHARE` first gives this thread a table of its own, so no other thread
+        // loses a descriptor. This one owns none, and ends after a call that needs none.
+        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_UNSHARE) };
+        fs::metadata(path)
+    };
+    thread::scope(|scope| {
+        let looker = thread::Builder::new().spawn_scoped(scope, look)?;
+        looker.join().unwrap_or_else(|payload| panic::resume_unwind(payload))
+    })
+}

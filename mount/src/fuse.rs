@@ -22,11 +22,11 @@ use relayfile_state::RELAY_DIR;
 use relayfile_syncer::Mirror;
 use tokio::runtime::Handle;
 
+use self::{adapter::Adapter, call::Calls, coherence::Coherence, tree::Tree};
 pub use self::{
     host::{Covering, covering, detach, probe},
     inward::stat_inward,
 };
-use self::{adapter::Adapter, call::Calls, coherence::Coherence, tree::Tree};
 
 /// Calls that wait leave these threads, so a few suffice to ride out a slow disk.
 const DISPATCHERS: usize = 4;

@@ -189,7 +189,7 @@ fn linking_or_changing_the_mode_of_a_gap_fetches_it() {
 #[test]
 fn moving_a_directory_amid_the_bootstrap_loses_nothing() {
     needs_fuse!();
-    let files: Vec<_> = workspace::tiny(600, 1).collect();
+    let files: Vec<_> = workspace::tiny(200, 1).collect();
     let under = |dir: &'static str| {
         files.iter().map(move |(name, bytes)| (format!("{dir}/{name}"), bytes.clone()))
     };

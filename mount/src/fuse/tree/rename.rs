@@ -17,6 +17,15 @@ use crate::fuse::{
     nodes::Name,
 };
 
+/// A rename, in the kernel's names and in the engine's.
+struct Move<'a> {
+    from: &'a Name,
+    to: &'a Name,
+    source: RelPath,
+    target: RelPath,
+    flags: RenameFlags,
+}
+
 impl Tree {
     pub fn rename(&self, call: &Call, from: &Name, to: &Name, flags: RenameFlags) -> Result<()> {
         if !(RenameFlags::RENAME_NOREPLACE | RenameFlags::RENAME_EXCHANGE).contains(flags) {
@@ -49,10 +58,10 @@ impl Tree {
         let ino = self.known(from)?;
         match (self.gaps_at(from)?, RelPath::from_path(&self.path_at(to)?)) {
             (Some(source), Ok(target)) if self.is_directory(ino) => {
-                return self.move_directory(call, (from, source), (to, target), flags);
+                return self.move_directory(call, Move { from, to, source, target, flags });
             }
             (Some(source), Ok(target)) => {
-                return self.move_gap(call, (from, source), (to, target), flags);
+                return self.move_gap(call, Move { from, to, source, target, flags });
             }
             // No gap can be where the service has no name. On EXDEV, `mv` copies and so fetches.
             (Some(_), Err(_)) if self.is_directory(ino) => return Err(Errno::EXDEV.into()),
@@ -64,13 +73,7 @@ impl Tree {
         self.rename_on_disk(from, to, flags)
     }
 
-    fn move_gap(
-        &self,
-        call: &Call,
-        (from, source): Place,
-        (to, target): Place,
-        flags: RenameFlags,
-    ) -> Result<()> {
+    fn move_gap(&self, call: &Call, Move { from, to, source, target, flags }: Move) -> Result<()> {
         if !self.discard(call, to)? && !flags.contains(RenameFlags::RENAME_NOREPLACE) {
             match self.remove(to, UnlinkatFlags::NoRemoveDir) {
                 Ok(()) | Err(Fault::Errno(Errno::ENOENT)) => {}
@@ -89,9 +92,7 @@ impl Tree {
     fn move_directory(
         &self,
         call: &Call,
-        (from, source): Place,
-        (to, target): Place,
-        flags: RenameFlags,
+        Move { from, to, source, target, flags }: Move,
     ) -> Result<()> {
         self.check_empty(call, to)?;
         let moved = call.ask(&source, self.mirror.move_gaps(source.clone(), target.clone()))?;
@@ -126,6 +127,3 @@ impl Tree {
         Ok(self.nodes.lock().child(at).ok_or(Errno::ENOENT)?)
     }
 }
-
-/// A name as the kernel has it, and as the engine does.
-type Place<'a> = (&'a Name, RelPath);

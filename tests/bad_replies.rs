@@ -154,3 +154,16 @@ fn the_services_words_cannot_forge_a_log_line() {
     let output = scene.once(&[]).exits(77).output();
     assert!(!output.contains('\x1b') && !output.contains("\nmount sync"), "{output:?}");
 }
+
+#[test]
+fn content_without_a_hash_is_checked_against_the_listing() {
+    for profile in [Profile::Go, Profile::BulkOnly, Profile::Bare] {
+        let scene = Scene::seeded(
+            profile,
+            (0..40).map(|n| (format!("d/{n}"), format!("genuine {n}").into())),
+        );
+        let spoil = |body: &str| body.replace("contentHash", "other").replace("genuine", "altered");
+        scene.service.fail_next(3, fetches, Fault::rewrite(spoil));
+        scene.sync();
+    }
+}

@@ -27,6 +27,8 @@ mod send;
 mod socket;
 mod table;
 mod trouble;
+mod verdicts;
+mod write;
 
 use std::{
     collections::BTreeMap,

@@ -13,7 +13,7 @@ use relayfile_state::{
     row::{Kind, Row},
 };
 
-use super::{Effect, Engine, Tick, agenda::Gate, feed::FeedJob, send::Sent};
+use super::{Effect, Engine, Tick, agenda::Gate, feed::FeedJob, write::Sent};
 use crate::{
     backoff::{Backoff, LONGEST},
     bootstrap::{Reach, SpanId},

@@ -2,38 +2,34 @@
 //!
 //! Only files are gaps: the directories that lead to one are created as soon as somebody looks.
 
+mod moves;
+mod peeks;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use relayfile_state::{
-    Hash, RelPath, RemoteRoot,
-    row::{Intent, Local, Remote, Row},
+    RelPath, RemoteRoot,
+    row::{Local, Row},
 };
 use tokio::sync::oneshot;
 
 use super::{
-    Engine, Tick,
-    agenda::{Problem, ProblemKind, Standing, Way},
-    calls::{Job, Lane, failure_of},
-    consider::{Case, News},
-    deletes::Side,
-    names::link_stays_inside,
+    Engine,
+    agenda::{ProblemKind, Way},
 };
 use crate::{
-    bootstrap::{Reach, SpanId, Walker},
+    bootstrap::{Reach, Walker},
     config::Config,
-    local::{NewFile, Node},
-    remote::{Failure, Reply},
+    local::Node,
     request::Gap,
 };
 
 /// Fetched beside a file that is opened, since tools that read one file of a directory read the next.
 const SIBLINGS: usize = 64;
-/// The face records a rename here and then makes it on disk. No content may land in between.
-const RENAME_TIME: Duration = Duration::from_millis(500);
 
 /// Returns whether it has answered.
 type Waiter = Box<dyn FnMut(&mut Engine) -> bool>;
@@ -210,196 +206,6 @@ impl Engine {
                 self.consider(&path);
             }
         }
-    }
-
-    /// The user has removed or overwritten a gap, having seen its name: that counts as its base.
-    pub fn discard_gap(&mut self, path: &RelPath) -> io::Result<bool> {
-        if is_unfetched(self.table.row(path)) {
-            self.examine(path)?;
-        }
-        let Some(source) = self.source(path) else { return Ok(false) };
-        self.gaps.moves.remove(path);
-        self.claim(&source);
-        self.consider_all([source, path.clone()]);
-        Ok(true)
-    }
-
-    fn claim(&mut self, path: &RelPath) {
-        let base = self.table.update(path, |row, _| {
-            let Remote::File(version) = &mut row.remote else { return None };
-            // Where the listing gave no hash, any value serves that the next revision will not have.
-            version.hash.get_or_insert_with(|| {
-                Hash::of_parts(&[b"unfetched", version.revision.as_bytes()])
-            });
-            version.content()
-        });
-        self.set_base(path, base);
-        self.note_row(path);
-    }
-
-    pub fn move_gaps(&mut self, from: RelPath, to: RelPath, answer: Answer<bool>) {
-        // A file has nothing below it to list.
-        let is_dir = matches!(self.disk.stat(from.as_str()), Ok(Node::Dir));
-        let (dir, reach) =
-            if is_dir { (from.clone(), Reach::Tree) } else { (from.parent(), Reach::Children) };
-        self.once_known(dir, reach, answer, move |engine| {
-            let renamed =
-                |gap: RelPath| Ok((to.join(gap.strip_prefix(&from).unwrap_or_default())?, gap));
-            let renames = engine
-                .gaps_within(&from)
-                .map(renamed)
-                .collect::<Result<Vec<_>, relayfile_state::InvalidPath>>();
-            let renames =
-                renames.map_err(|error| io::Error::new(io::ErrorKind::InvalidFilename, error))?;
-            renames.iter().try_for_each(|(to, from)| engine.move_gap(from, to))?;
-            Ok(!renames.is_empty())
-        });
-    }
-
-    fn move_gap(&mut self, from: &RelPath, to: &RelPath) -> io::Result<()> {
-        let Some(source) = self.source(from) else { return Ok(()) };
-        self.gaps.moves.remove(from);
-        let intent = (source != *to).then(|| Box::new(Intent::Move { to: to.clone() }));
-        if intent.is_some() {
-            self.discard_gap(to)?;
-            self.gaps.note_move(source.clone(), to.clone(), self.after(RENAME_TIME));
-        }
-        self.table.update(&source, |row, _| row.intent = intent);
-        self.note_row(&source);
-        self.consider_all([source, from.clone()]);
-        Ok(())
-    }
-
-    /// Places a renamed gap's content at its new path; the old one is then an ordinary local delete.
-    pub(super) fn finish_move(
-        &mut self,
-        path: &RelPath,
-        case: &Case,
-        to: &RelPath,
-        news: &News,
-    ) -> io::Result<Standing> {
-        if let Some((_, due)) = self.gaps.moves.get(to).filter(|(_, due)| *due > self.now.instant) {
-            return Ok(Standing::Until(*due));
-        }
-        let placed = match (case.row.remote.version(), &news.bytes) {
-            (None, _) if !case.row.unconfirmed && case.row.remote == Remote::Absent => false,
-            (Some(version), Some(bytes)) if !case.row.unconfirmed => {
-                if version.symlink && !link_stays_inside(to, bytes) {
-                    self.refuse(
-                        path,
-                        Way::In,
-                        Problem::new(
-                            ProblemKind::Unplaceable,
-                            "the symlink leads outside the mirror",
-                        ),
-                    );
-                    return Ok(Standing::Wanted);
-                }
-                let file = NewFile {
-                    bytes,
-                    symlink: version.symlink,
-                    mode: self.new_mode(to, version.mode),
-                };
-                match self.disk.create(to.as_str(), &file) {
-                    // Placed before a crash; or the name was taken since, and the file stays where it was.
-                    Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                        Some(self.disk.read(to.as_str())?.content.hash) == version.hash
-                    }
-                    created => created.map(|_| true)?,
-                }
-            }
-            _ => return Ok(Standing::Wanted),
-        };
-        self.gaps.moves.remove(to);
-        self.table.update(path, |row, _| row.intent = None);
-        if let Some(content) = case.remote.filter(|_| placed) {
-            self.claim(path);
-            self.deletes.note_arrival(Side::Local, to, content.hash, self.now.instant);
-        }
-        self.table.update(to, |_, sight| (sight.hinted, sight.witnessed) = (true, true));
-        self.changed(to);
-        self.consider(to);
-        // A flush that was waiting for the move now waits for its upload.
-        if let Some((since, sent)) =
-            self.agenda.outbound.get(path).copied().zip(self.agenda.outbound.get_mut(to))
-        {
-            *sent = since.min(*sent);
-        }
-        Ok(Standing::Again)
-    }
-
-    /// Whether the rows hold everything that the service has in `dir`, as far as `reach`.
-    pub(super) fn knows(&self, dir: &RelPath, reach: Reach) -> bool {
-        let listed =
-            || self.listing.walker().is_some_and(|walker| walker.covers(&self.names.remote(dir)));
-        let settled_above = |above: RelPath| {
-            let peek = self.gaps.peeked.get(&above);
-            peek.is_some_and(|(got, dirs)| {
-                *got > Reach::Children
-                    || dir.step_from(&above).is_some_and(|child| !dirs.contains(&child))
-            })
-        };
-        self.meta.listed
-            || self.readiness.is_done()
-            || !self.config.sync_mode.pulls()
-            || self.gaps.peeked.get(dir).is_some_and(|(got, _)| *got >= reach)
-            || dir.ancestors().chain([RelPath::root()]).any(settled_above)
-            || listed()
-    }
-
-    /// Starts listing `dir` unless it is known, and says whether it is.
-    pub(super) fn peek(&mut self, dir: &RelPath, reach: Reach) -> bool {
-        if self.knows(dir, reach) {
-            return true;
-        }
-        let (key, top) = ((dir.clone(), reach), self.names.remote(dir));
-        self.gaps
-            .peeks
-            .entry(key.clone())
-            .or_insert_with(|| (Walker::new(&top, reach), BTreeSet::new()));
-        while self.has_room(Lane::Demand)
-            && let Some((span, call)) = self
-                .gaps
-                .peeks
-                .get_mut(&key)
-                .and_then(|(walker, _)| walker.next_call(self.now.instant))
-        {
-            self.call(Lane::Demand, Job::Peek { dir: dir.clone(), reach, span }, call);
-        }
-        false
-    }
-
-    pub(super) fn on_peek(
-        &mut self,
-        dir: RelPath,
-        reach: Reach,
-        span: SpanId,
-        sent: Tick,
-        reply: Result<Reply, Failure>,
-    ) {
-        let key = (dir, reach);
-        let Some((walker, dirs)) = self.gaps.peeks.get_mut(&key) else { return };
-        let page = match reply {
-            Ok(Reply::Page(page)) => walker.take_page(span, &page).map(|()| page),
-            other => Err(failure_of(other)),
-        };
-        let page = match page {
-            Ok(page) => page,
-            Err(failure) => {
-                walker.take_failure(span, &failure, self.now.instant, &mut self.rng);
-                return self.report_failure(&failure);
-            }
-        };
-        let named =
-            page.entries.iter().filter(|entry| entry.version.is_none() && reach == Reach::Children);
-        dirs.extend(named.filter_map(|entry| self.names.local(&entry.path)?.ok()));
-        if walker.spans_left() == 0
-            && let Some((_, dirs)) = self.gaps.peeks.remove(&key)
-            && !self.knows(&key.0, reach)
-        {
-            self.gaps.peeked.insert(key.0, (reach, dirs));
-        }
-        self.take_entries(page, sent);
     }
 
     fn once_known<T: 'static>(

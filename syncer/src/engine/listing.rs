@@ -83,6 +83,13 @@ impl Listing {
         }
     }
 
+    /// An export without hashes cannot stand in for the listing, which has them.
+    pub fn need_hashes(&mut self) {
+        if let Some(pass) = &mut self.pass {
+            pass.exporting = false;
+        }
+    }
+
     pub fn abandon(&mut self) {
         (self.pass, self.wanted) = (None, None);
     }
@@ -278,7 +285,7 @@ impl Engine {
         let Some(pass) = self.listing.pass.as_mut().filter(|pass| sent > pass.began) else {
             return;
         };
-        pass.exporting = false;
+        let complete = std::mem::take(&mut pass.exporting) && complete;
         let confirms_shortfall = self.listing.shortfalls.failures() >= 2 && pass.summary.files > 0;
         if complete
             && (pass.walker.total_files().is_some_and(|total| pass.summary.files >= total)

@@ -7,7 +7,7 @@ use relayfile_state::report::{
     SCHEMA_VERSION, States, Status,
 };
 
-use super::{Engine, agenda::ProblemKind, explain::is_held};
+use super::{Engine, agenda::ProblemKind, verdicts::is_held};
 use crate::config::Face;
 
 impl Engine {

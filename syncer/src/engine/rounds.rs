@@ -3,6 +3,8 @@
 //! A round first observes both sides afresh, then waits for the work that was known at that moment,
 //! and then commits. Work that arrives later is not its concern, so a busy workspace cannot starve it.
 
+mod periodic;
+
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -265,56 +267,5 @@ impl Engine {
             .filter_map(|round| self.deadline(round))
             .chain(self.rounds.periodic_due)
             .min()
-    }
-
-    fn advance_periodic(&mut self) {
-        if self.config.live && self.rounds.periodic_due.is_none_or(|due| due <= self.now.instant) {
-            self.begin_periodic();
-        }
-        // With no feed, a socket that has stayed open since a listing is the evidence.
-        let listening = self.feed.closed && self.socket.is_trusted() && !self.listing.is_pending();
-        if let Some((began, Stage::Observing)) = self.rounds.periodic
-            && self.readiness.is_done()
-            && (listening || self.is_current_since(began))
-        {
-            self.rounds.periodic = Some((began, Stage::Settling(self.tick())));
-        }
-        if let Some((began, Stage::Settling(mark))) = self.rounds.periodic
-            && self.agenda.is_clear(Way::In, mark)
-        {
-            self.rounds.periodic = None;
-            self.note_reconciled();
-            if listening {
-                self.forget_old_reports(began);
-            }
-            tracing::info!("mount sync cycle completed");
-        }
-    }
-
-    fn begin_periodic(&mut self) {
-        let spread = self.config.interval_jitter * (2.0 * self.rng.f64() - 1.0);
-        let interval = later(self.now.instant, self.config.interval) - self.now.instant;
-        self.rounds.periodic_due = Some(self.after(interval.mul_f64((1.0 + spread).max(0.1))));
-        self.rounds.last_attempt_at = Some(self.now.wall);
-        if let Some(error) = self.trouble.last.as_ref().filter(|_| self.rounds.periodic.is_some()) {
-            tracing::warn!("mount sync cycle failed: {}", error.message);
-        }
-        let began = self.tick();
-        self.rounds.periodic.get_or_insert((began, Stage::Observing));
-        self.deletes.forget_old_arrivals(self.now.instant);
-        self.recount_conflicts();
-        self.check_identity();
-        if !self.meta.bootstrapped {
-            return;
-        }
-        if !(self.feed.closed && self.socket.is_trusted()) {
-            self.feed.want();
-        }
-        let age = self.meta.listed_at.map(|at| self.now.wall.duration_since(at).unsigned_abs());
-        if age.zip(self.config.audit_interval).is_some_and(|(age, interval)| age >= interval)
-            && !self.listing.is_pending()
-        {
-            self.want_listing();
-        }
     }
 }

@@ -1,27 +1,27 @@
 //! Learning what is on disk: from hints, which are quick, and from scans, which are the truth.
 
+mod examine;
+mod hints;
+mod rules;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
-    ffi::{OsStr, OsString},
+    ffi::OsStr,
     io,
     time::{Duration, Instant},
 };
 
 use relayfile_state::{
     InvalidPath, RelPath,
-    meta::Suspicion,
     row::{Local, Row},
 };
 
+use self::examine::is_unchanged;
 use super::{
     Engine, Tick,
-    agenda::{Problem, ProblemKind, Way},
-    deletes::Side,
+    agenda::{Problem, ProblemKind},
 };
-use crate::{
-    local::{Hint, Node, Touch},
-    plan::same_bytes,
-};
+use crate::local::Node;
 
 /// Entries looked at before the engine turns to its other work.
 const SLICE: usize = 2000;
@@ -30,10 +30,6 @@ const SLICE: usize = 2000;
 const PATROL_SLICE: usize = 500;
 const PATROL_REST_PER_ENTRY: Duration = Duration::from_millis(3);
 const PATROL_REST: Duration = Duration::from_secs(2);
-/// A file that never stops being written is still sent, after this many settle delays.
-const MAX_SETTLES: u32 = 10;
-/// No service holds a larger file, so there is no use in hashing it.
-const MAX_HASHED_BYTES: u64 = 128 << 20;
 
 #[derive(Debug, Default)]
 pub struct Scans {
@@ -71,165 +67,6 @@ impl Scans {
 }
 
 impl Engine {
-    pub fn on_hints(&mut self, hints: Vec<Hint>) {
-        let mut listed = BTreeSet::new();
-        for hint in hints {
-            match hint {
-                Hint::File(path, touch) => self.on_touch(path, touch),
-                Hint::Entries(dir) => drop(listed.insert(dir)),
-                Hint::Tree(dir) => {
-                    self.changed(&dir);
-                    self.consider_all(
-                        self.agenda
-                            .obstructed_by(&dir)
-                            .into_iter()
-                            .chain(self.agenda.parked.contains_key(&dir).then(|| dir.clone())),
-                    );
-                    if self.table.below(&dir).next().is_some() || !self.rules.ignores(&dir, true) {
-                        self.request_scan(dir);
-                    }
-                }
-                Hint::Uprooted => drop(self.check_identity()),
-            }
-        }
-        listed.iter().for_each(|dir| drop(self.scan_dir(dir)));
-    }
-
-    fn on_touch(&mut self, path: RelPath, touch: Touch) {
-        self.changed(&path);
-        if touch != Touch::Writing {
-            self.reload_rules_at(&path);
-        }
-        let row = self.table.row(&path);
-        let is_new = row.base.is_none();
-        if row.is_spent() && self.rules.ignores(&path, false) {
-            return;
-        }
-        self.table.update(&path, |_, sight| (sight.hinted, sight.witnessed) = (true, true));
-        if matches!(touch, Touch::Writing | Touch::Closed) {
-            self.distrust_stamp(&path);
-        }
-        let now = self.now.instant;
-        let since = self.scans.resting.get(&path).map_or(now, |(since, _)| *since);
-        let settle = self.config.file_settle_delay;
-        let until = match touch {
-            Touch::Writing => {
-                self.after(settle).min(super::later(since, settle.saturating_mul(MAX_SETTLES)))
-            }
-            Touch::Other => self.scans.resting_until(&path).unwrap_or(now),
-            _ if is_new => self.after(self.config.change_batch_window),
-            Touch::RenamedIn => self.after(self.config.atomic_save_settle_delay),
-            Touch::Closed => now,
-        };
-        self.agenda.wake_at(&path, until);
-        self.scans.resting.insert(path, (since, until));
-    }
-
-    /// A path's timer has run out.
-    pub(super) fn wake(&mut self, path: &RelPath) {
-        match self.scans.resting_until(path) {
-            Some(until) if until > self.now.instant => self.agenda.wake_at(path, until),
-            _ => {
-                self.scans.resting.remove(path);
-                self.recheck(path);
-            }
-        }
-    }
-
-    /// Stops waiting for files that are still being written.
-    pub(super) fn end_rests(&mut self) {
-        std::mem::take(&mut self.scans.resting).keys().for_each(|path| self.recheck(path));
-    }
-
-    fn recheck(&mut self, path: &RelPath) {
-        self.table.update(path, |_, sight| sight.hinted = true);
-        self.consider(path);
-        if self.table.row(path).local == Local::Absent {
-            self.consider_all(self.agenda.obstructed_by(path));
-        }
-    }
-
-    /// Has the file read again when it is next examined.
-    pub(super) fn distrust_stamp(&mut self, path: &RelPath) {
-        self.table.update(path, |row, sight| {
-            sight.hinted = true;
-            if let Local::File { stamp, .. } = &mut row.local {
-                *stamp = None;
-            }
-        });
-    }
-
-    /// Brings the row's local side up to date.
-    pub(super) fn examine(&mut self, path: &RelPath) -> io::Result<Node> {
-        let found =
-            self.disk.stat(path.as_str()).and_then(|node| Ok((node, self.identify(path, node)?)));
-        self.record_local(path, found.as_ref().map_or(Local::Opaque, |(_, local)| *local));
-        found.map(|(node, _)| node)
-    }
-
-    fn identify(&mut self, path: &RelPath, node: Node) -> io::Result<Local> {
-        let known = self.table.row(path).local;
-        Ok(match node {
-            _ if is_unchanged(known, node) => known,
-            Node::Absent | Node::UnderFile | Node::Dir => Local::Absent,
-            Node::File(stamp)
-                if stamp.size > MAX_HASHED_BYTES.max(self.config.max_upload_bytes) =>
-            {
-                Local::Opaque
-            }
-            Node::Special => Local::Opaque,
-            Node::File(_) | Node::Symlink(_) => match self.disk.read(path.as_str()) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => Local::Absent,
-                reading => reading.map(|reading| Local::File {
-                    content: reading.content,
-                    stamp: reading.stamp,
-                })?,
-            },
-        })
-    }
-
-    fn record_local(&mut self, path: &RelPath, local: Local) {
-        let (suspicion, scanned) = (self.meta.suspicion, self.scans.first_done);
-        let (changed, arrived) = self.table.update(path, |row, sight| {
-            let changed = row.local.content() != local.content();
-            let first_look = !std::mem::replace(&mut sight.examined, true);
-            row.unvouched &= same_bytes(row.local.content(), local.content());
-            // What differs from its base in a suspect directory is neither an edit nor a deletion.
-            if first_look && suspicion.is_some() && !same_bytes(local.content(), row.base) {
-                (row.base, row.base_revision) = Default::default();
-                row.unvouched = suspicion == Some(Suspicion::OldDirectory)
-                    && local.content().is_some()
-                    && !sight.witnessed;
-            }
-            sight.witnessed |= scanned && changed;
-            (row.local, sight.hinted) = (local, false);
-            (
-                changed,
-                local.content().filter(|_| {
-                    (changed || first_look) && row.base.is_none() && row.remote.version().is_none()
-                }),
-            )
-        });
-        if let Some(content) = arrived.filter(|_| self.table.totals().bases > 0) {
-            self.deletes.note_arrival(Side::Local, path, content.hash, self.now.instant);
-        }
-        // A refusal was of other bytes, but a denial is of the path.
-        let refused = self.agenda.retry(path, Way::Out).and_then(|retry| retry.problem.as_ref());
-        if changed && refused.is_some_and(|problem| problem.kind == ProblemKind::Unsendable) {
-            self.agenda.forgive(path, Way::Out);
-        }
-    }
-
-    pub(super) fn opaque_problem(&self, node: Node) -> Problem {
-        match node {
-            Node::File(stamp) => Problem::new(ProblemKind::Unsendable, self.too_large(stamp.size)),
-            _ => Problem::new(
-                ProblemKind::StaysLocal,
-                "the service cannot hold a FIFO, socket or device",
-            ),
-        }
-    }
-
     pub(super) fn request_scan(&mut self, dir: RelPath) {
         // A scan of the whole mirror that has not begun serves any later request.
         if self.scans.queue.last().is_none_or(|(_, last)| !last.is_root()) {
@@ -408,58 +245,4 @@ impl Engine {
             self.scans.strays.insert(dir.clone(), strays);
         }
     }
-
-    /// Whether the ignore file at the top is still to be fetched. One that only the disk has is not.
-    pub(super) fn awaits_rules(&self) -> bool {
-        let inbound = self.agenda.inbound.get_key_value(self.rules.file_names(&RelPath::root())[0]);
-        inbound.is_some_and(|(path, _)| self.table.row(path).remote.version().is_some())
-    }
-
-    pub(super) fn reload_rules_at(&mut self, path: &RelPath) {
-        let dir = path.split().0;
-        if let Some(rank) = self.rules.file_names(path).iter().position(|name| *name == path.name())
-            && let Ok(dir) = RelPath::new(dir)
-        {
-            self.load_rule_file(&dir, rank, true);
-        }
-    }
-
-    fn load_rules(
-        &mut self,
-        dir: &RelPath,
-        entries: &[(OsString, Node)],
-        strays: &mut Vec<(String, Problem)>,
-    ) {
-        for (rank, name) in self.rules.file_names(dir).iter().enumerate() {
-            let present = entries
-                .iter()
-                .any(|(entry, _)| name.split('/').next().is_some_and(|top| entry == top));
-            if let Some(fault) = self.load_rule_file(dir, rank, present) {
-                let reason = format!("not all of its rules apply: {fault}");
-                strays.push((
-                    dir.as_path().join(name).to_string_lossy().into_owned(),
-                    Problem::new(ProblemKind::StaysLocal, reason),
-                ));
-            }
-        }
-    }
-
-    /// Returns what is wrong with the file. Changed rules have the directory scanned again.
-    fn load_rule_file(&mut self, dir: &RelPath, rank: usize, present: bool) -> Option<String> {
-        let (changed, fault) = self.rules.reload(self.disk.as_mut(), dir, rank, present);
-        if changed && self.scans.first_done {
-            self.request_scan(dir.clone());
-            let unsent = self.agenda.outbound.range(dir.below()).map(|(path, _)| path);
-            let unsent: Vec<_> = unsent
-                .chain(self.agenda.parked.range(dir.below()).map(|(path, _)| path))
-                .cloned()
-                .collect();
-            unsent.iter().for_each(|path| self.agenda.wake_at(path, self.now.instant));
-        }
-        fault
-    }
-}
-
-fn is_unchanged(known: Local, node: Node) -> bool {
-    matches!((known, node), (Local::File { stamp: Some(known), .. }, Node::File(now) | Node::Symlink(now)) if known == now)
 }

@@ -62,11 +62,14 @@ impl Rooting {
             return Err(super::Stopped::Replaced.into());
         }
         let (identity, present) = &mut *self.identity.lock();
-        if !*present {
+        if self.relay.read(GITIGNORE.0)?.is_none() {
             self.relay.write(GITIGNORE.0, GITIGNORE.1)?;
         }
         let next = Identity { epoch, ..identity.clone() };
-        self.relay.write(identity::FILE_NAME, &serde_json::to_vec(&next)?)?;
+        // A start that has nothing to change must work on a full disk.
+        if Self::read(&self.relay)?.as_ref() != Some(&next) {
+            self.relay.write(identity::FILE_NAME, &serde_json::to_vec(&next)?)?;
+        }
         (*identity, *present) = (next, true);
         Ok(())
     }

@@ -82,6 +82,8 @@ pub struct Fetched {
     pub path: String,
     pub version: Version,
     pub bytes: Bytes,
+    /// Whether it did claim one.
+    pub checked: bool,
 }
 
 #[derive(Debug, Clone)]

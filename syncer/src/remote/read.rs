@@ -76,7 +76,8 @@ impl WireFile {
             symlink,
             mode: mode(self.mode),
         };
-        Ok(Fetched { path: self.path, version, bytes: bytes.into_boxed_slice().into() })
+        let (bytes, checked) = (bytes.into_boxed_slice().into(), claimed.is_some());
+        Ok(Fetched { path: self.path, version, bytes, checked })
     }
 }
 

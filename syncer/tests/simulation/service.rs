@@ -181,6 +181,7 @@ impl Service {
             path: path.into(),
             version: self.version(revision, text, true),
             bytes: text.clone().into(),
+            checked: true,
         })
     }
 

@@ -1,0 +1,126 @@
+//! Running exports, and learning from each failure what to ask for next.
+
+use super::MAX_EXPORT_FAILURES;
+use crate::engine::{
+    Engine, Tick,
+    calls::{CallId, Job, Lane, failure_of},
+    consider::News,
+};
+use crate::{
+    bootstrap::{ExportLimits, choose_exports},
+    config::Face,
+    remote::{BULK_READ_PATHS, Call, Failure, FailureKind, Fetched, Reply},
+};
+use relayfile_state::RelPath;
+
+/// Under the hosted service's 128 MiB and 50,000 files. Applied once a service has shown a limit.
+const LIMITED_EXPORT: (u64, usize) = (100 << 20, 40_000);
+const MIN_EXPORT_FILES: usize = 8;
+
+impl Engine {
+    /// Whether everything will be wanted, so that no listing is needed to choose the transport.
+    pub(in crate::engine) fn is_cold_start(&self) -> bool {
+        let whole = self.config.max_cycles.is_none() && !self.config.lazy_repos;
+        self.scans.found_nothing && whole && self.config.face == Face::Plain
+    }
+
+    pub(in crate::engine) fn export_everything(&mut self) -> bool {
+        let possible = self.hydration.exports_work()
+            && self.hydration.exports.insert(RelPath::root(), 0).is_none();
+        if possible {
+            self.start_export(RelPath::root());
+        }
+        possible
+    }
+
+    pub(super) fn start_export(&mut self, dir: RelPath) {
+        let call = Call::Export { path: self.names.remote(&dir) };
+        self.call(Lane::Bulk, Job::Export(dir), call);
+    }
+
+    pub(super) fn choose_exports(&mut self) {
+        let hydration = &self.hydration;
+        let has_bulk_read = hydration.bulk_read.unwrap_or(hydration.exports_are_limited);
+        let min_files = if has_bulk_read { BULK_READ_PATHS } else { MIN_EXPORT_FILES };
+        if !self.meta.listed || !hydration.exports_work() || hydration.newly_wanted < min_files {
+            return;
+        }
+        let (max_bytes, max_files) =
+            if hydration.exports_are_limited { LIMITED_EXPORT } else { (u64::MAX, usize::MAX) };
+        let limits = ExportLimits { min_files, max_files, max_bytes, budget: self.allowance() };
+        let open = self.agenda.wanted.iter().filter(|path| hydration.export_over(path).is_none());
+        let wanted: Vec<_> = open
+            .filter_map(|path| Some((path.clone(), self.table.row(path).remote.version()?.size)))
+            .collect();
+        let sizes_below = |dir: &RelPath| {
+            self.table.below(dir).filter_map(|(_, row)| Some(row.remote.version()?.size))
+        };
+        for (dir, files) in choose_exports(&wanted, sizes_below, &hydration.refused_exports, limits)
+        {
+            self.hydration.exports.insert(dir.clone(), files);
+            self.hydration.queued_exports.push_back(dir);
+        }
+        self.hydration.newly_wanted = 0;
+    }
+
+    /// Part of an export.
+    pub fn on_files(&mut self, id: CallId, files: Vec<Fetched>) {
+        if matches!(self.calls.job(id), Some(Job::Export(_))) {
+            for file in files {
+                if !file.checked {
+                    self.listing.need_hashes();
+                }
+                // What is left out here is read later, and that failure is reported.
+                if self.check_against_listing(&file).is_ok() {
+                    self.take_listed(
+                        &file.path,
+                        file.version,
+                        News { bytes: Some(file.bytes), looked: false },
+                        id,
+                    );
+                }
+            }
+        }
+    }
+
+    pub(in crate::engine) fn on_export_end(
+        &mut self,
+        dir: &RelPath,
+        sent: Tick,
+        reply: Result<Reply, Failure>,
+    ) {
+        let hydration = &mut self.hydration;
+        hydration.exports.remove(dir);
+        let complete = matches!(reply, Ok(Reply::Exported));
+        if complete {
+            hydration.export_failures = 0;
+        } else {
+            let failure = failure_of(reply);
+            hydration.paused_until = None;
+            hydration.newly_wanted = self.agenda.wanted.len();
+            hydration.export_failures += 1;
+            match failure.kind {
+                // The service is busy or the token old, which says nothing about this export.
+                FailureKind::Throttled | FailureKind::Unauthorized => {}
+                FailureKind::Unsupported | FailureKind::NotFound => {
+                    hydration.export_failures = MAX_EXPORT_FAILURES
+                }
+                kind => {
+                    hydration.exports_are_limited |= kind == FailureKind::TooLarge;
+                    hydration.refused_exports.insert(dir.clone());
+                }
+            }
+            if !hydration.exports_work() {
+                for dir in hydration.queued_exports.drain(..) {
+                    hydration.exports.remove(&dir);
+                }
+            }
+            if failure.is_transient() {
+                self.report_failure(&failure);
+            }
+        }
+        if dir.is_root() {
+            self.on_whole_export(sent, complete);
+        }
+    }
+}

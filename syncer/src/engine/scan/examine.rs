@@ -1,0 +1,108 @@
+//! Bringing one row's local side up to date. A file is read only when its stamp has changed.
+
+use crate::engine::{
+    Engine,
+    agenda::{Problem, ProblemKind, Way},
+    deletes::Side,
+};
+use crate::{local::Node, plan::same_bytes};
+use relayfile_state::{RelPath, meta::Suspicion, row::Local};
+use std::io;
+
+/// No service holds a larger file, so there is no use in hashing it.
+const MAX_HASHED_BYTES: u64 = 128 << 20;
+
+impl Engine {
+    pub(super) fn recheck(&mut self, path: &RelPath) {
+        self.table.update(path, |_, sight| sight.hinted = true);
+        self.consider(path);
+        if self.table.row(path).local == Local::Absent {
+            self.consider_all(self.agenda.obstructed_by(path));
+        }
+    }
+
+    /// Has the file read again when it is next examined.
+    pub(in crate::engine) fn distrust_stamp(&mut self, path: &RelPath) {
+        self.table.update(path, |row, sight| {
+            sight.hinted = true;
+            if let Local::File { stamp, .. } = &mut row.local {
+                *stamp = None;
+            }
+        });
+    }
+
+    /// Brings the row's local side up to date.
+    pub(in crate::engine) fn examine(&mut self, path: &RelPath) -> io::Result<Node> {
+        let found =
+            self.disk.stat(path.as_str()).and_then(|node| Ok((node, self.identify(path, node)?)));
+        self.record_local(path, found.as_ref().map_or(Local::Opaque, |(_, local)| *local));
+        found.map(|(node, _)| node)
+    }
+
+    fn identify(&mut self, path: &RelPath, node: Node) -> io::Result<Local> {
+        let known = self.table.row(path).local;
+        Ok(match node {
+            _ if is_unchanged(known, node) => known,
+            Node::Absent | Node::UnderFile | Node::Dir => Local::Absent,
+            Node::File(stamp)
+                if stamp.size > MAX_HASHED_BYTES.max(self.config.max_upload_bytes) =>
+            {
+                Local::Opaque
+            }
+            Node::Special => Local::Opaque,
+            Node::File(_) | Node::Symlink(_) => match self.disk.read(path.as_str()) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Local::Absent,
+                reading => reading.map(|reading| Local::File {
+                    content: reading.content,
+                    stamp: reading.stamp,
+                })?,
+            },
+        })
+    }
+
+    fn record_local(&mut self, path: &RelPath, local: Local) {
+        let (suspicion, scanned) = (self.meta.suspicion, self.scans.first_done);
+        let (changed, arrived) = self.table.update(path, |row, sight| {
+            let changed = row.local.content() != local.content();
+            let first_look = !std::mem::replace(&mut sight.examined, true);
+            row.unvouched &= same_bytes(row.local.content(), local.content());
+            // What differs from its base in a suspect directory is neither an edit nor a deletion.
+            if first_look && suspicion.is_some() && !same_bytes(local.content(), row.base) {
+                (row.base, row.base_revision) = Default::default();
+                row.unvouched = suspicion == Some(Suspicion::OldDirectory)
+                    && local.content().is_some()
+                    && !sight.witnessed;
+            }
+            sight.witnessed |= scanned && changed;
+            (row.local, sight.hinted) = (local, false);
+            (
+                changed,
+                local.content().filter(|_| {
+                    (changed || first_look) && row.base.is_none() && row.remote.version().is_none()
+                }),
+            )
+        });
+        if let Some(content) = arrived.filter(|_| self.table.totals().bases > 0) {
+            self.deletes.note_arrival(Side::Local, path, content.hash, self.now.instant);
+        }
+        // A refusal was of other bytes, but a denial is of the path.
+        let refused = self.agenda.retry(path, Way::Out).and_then(|retry| retry.problem.as_ref());
+        if changed && refused.is_some_and(|problem| problem.kind == ProblemKind::Unsendable) {
+            self.agenda.forgive(path, Way::Out);
+        }
+    }
+
+    pub(in crate::engine) fn opaque_problem(&self, node: Node) -> Problem {
+        match node {
+            Node::File(stamp) => Problem::new(ProblemKind::Unsendable, self.too_large(stamp.size)),
+            _ => Problem::new(
+                ProblemKind::StaysLocal,
+                "the service cannot hold a FIFO, socket or device",
+            ),
+        }
+    }
+}
+
+pub(super) fn is_unchanged(known: Local, node: Node) -> bool {
+    matches!((known, node), (Local::File { stamp: Some(known), .. }, Node::File(now) | Node::Symlink(now)) if known == now)
+}

@@ -1,0 +1,66 @@
+//! Keeping the ignore rules in step with their files.
+
+use crate::engine::{
+    Engine,
+    agenda::{Problem, ProblemKind},
+};
+use crate::local::Node;
+use relayfile_state::RelPath;
+use std::ffi::OsString;
+
+impl Engine {
+    /// Whether the ignore file at the top is still to be fetched. One that only the disk has is not.
+    pub(in crate::engine) fn awaits_rules(&self) -> bool {
+        let inbound = self.agenda.inbound.get_key_value(self.rules.file_names(&RelPath::root())[0]);
+        inbound.is_some_and(|(path, _)| self.table.row(path).remote.version().is_some())
+    }
+
+    pub(in crate::engine) fn reload_rules_at(&mut self, path: &RelPath) {
+        let dir = path.split().0;
+        if let Some(rank) = self.rules.file_names(path).iter().position(|name| *name == path.name())
+            && let Ok(dir) = RelPath::new(dir)
+        {
+            self.load_rule_file(&dir, rank, true);
+        }
+    }
+
+    pub(super) fn load_rules(
+        &mut self,
+        dir: &RelPath,
+        entries: &[(OsString, Node)],
+        strays: &mut Vec<(String, Problem)>,
+    ) {
+        for (rank, name) in self.rules.file_names(dir).iter().enumerate() {
+            let present = entries
+                .iter()
+                .any(|(entry, _)| name.split('/').next().is_some_and(|top| entry == top));
+            if let Some(fault) = self.load_rule_file(dir, rank, present) {
+                let reason = format!("not all of its rules apply: {fault}");
+                strays.push((
+                    dir.as_path().join(name).to_string_lossy().into_owned(),
+                    Problem::new(ProblemKind::StaysLocal, reason),
+                ));
+            }
+        }
+    }
+
+    /// Returns what is wrong with the file. Changed rules have the directory scanned again.
+    pub(super) fn load_rule_file(
+        &mut self,
+        dir: &RelPath,
+        rank: usize,
+        present: bool,
+    ) -> Option<String> {
+        let (changed, fault) = self.rules.reload(self.disk.as_mut(), dir, rank, present);
+        if changed && self.scans.first_done {
+            self.request_scan(dir.clone());
+            let unsent = self.agenda.outbound.range(dir.below()).map(|(path, _)| path);
+            let unsent: Vec<_> = unsent
+                .chain(self.agenda.parked.range(dir.below()).map(|(path, _)| path))
+                .cloned()
+                .collect();
+            unsent.iter().for_each(|path| self.agenda.wake_at(path, self.now.instant));
+        }
+        fault
+    }
+}

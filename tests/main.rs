@@ -12,6 +12,6 @@ mod fuse;
 mod guards;
 mod ready;
 mod recovery;
-pub mod scene;
+mod scene;
 mod teardown;
 mod up;

@@ -165,5 +165,6 @@ fn content_without_a_hash_is_checked_against_the_listing() {
         let spoil = |body: &str| body.replace("contentHash", "other").replace("genuine", "altered");
         scene.service.fail_next(3, fetches, Fault::rewrite(spoil));
         scene.sync();
+        scene.assert_mirrored();
     }
 }

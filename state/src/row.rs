@@ -156,6 +156,11 @@ pub struct Sending {
 }
 
 impl Sending {
+    /// In upstream's form, which receipts are named after.
+    pub fn new_key(random: u128) -> String {
+        format!("mountcmd_{random:032x}")
+    }
+
     /// Every write that may have landed, newest first.
     pub fn candidates(&self) -> impl Iterator<Item = Option<Content>> + '_ {
         std::iter::once(self.content).chain(self.earlier.iter().copied())

@@ -7,7 +7,7 @@ use std::{io, time::Duration};
 
 use bytes::Bytes;
 use relayfile_state::{
-    RelPath,
+    Hash, RelPath,
     row::{Content, Intent, Kind, Local, Remote, Row},
 };
 
@@ -29,10 +29,21 @@ const BUSY_PATH_REST: Duration = Duration::from_millis(50);
 /// What came with the report that has a path considered.
 #[derive(Debug, Default)]
 pub struct News {
-    /// The content of the row's remote version.
-    pub bytes: Option<Bytes>,
+    /// Content, and its hash. It is used only while that is the hash of the row's remote version.
+    content: Option<(Hash, Bytes)>,
     /// Whether the path has just been read from the service.
     pub looked: bool,
+}
+
+impl News {
+    pub fn new(hash: Option<Hash>, bytes: Option<Bytes>, looked: bool) -> Self {
+        Self { content: hash.zip(bytes), looked }
+    }
+
+    pub fn bytes_for(&self, row: &Row) -> Option<&Bytes> {
+        let (hash, bytes) = self.content.as_ref()?;
+        (row.remote.version()?.hash == Some(*hash)).then_some(bytes)
+    }
 }
 
 /// A row as the planner sees it, and what is on disk at its path.
@@ -132,20 +143,6 @@ impl Engine {
         if case.row.local == Local::Opaque {
             return Ok(Standing::Parked(self.opaque_problem(node)));
         }
-        // Upstream's state names the revision that an unsent edit began from, but not its hash.
-        let began_here = case
-            .row
-            .remote
-            .version()
-            .is_some_and(|version| version.revision == case.row.base_revision);
-        if began_here
-            && case.base.is_none()
-            && case.local.and(case.remote).is_some()
-            && !case.row.base_revision.is_empty()
-        {
-            self.table.update(path, |row, _| row.base = case.remote);
-            return Ok(Standing::Again);
-        }
         let action = case.action();
         let clearance = self.guard_deletes(path, &case, action);
         if let Some(standing) = self
@@ -174,7 +171,7 @@ impl Engine {
             row.remote.version().is_some() && row.base.is_none() && row.local == Local::Absent;
         let unhindered = !self.table.sight(path).hinted && !self.agenda.parked.contains_key(path);
         gap && unhindered
-            && (news.bytes.is_some() || (self.scans.found_nothing && !self.meta.listed))
+            && (news.bytes_for(row).is_some() || (self.scans.found_nothing && !self.meta.listed))
     }
 
     /// A rule stops only what the service does not have.

@@ -9,9 +9,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bytes::Bytes;
 use jiff::Timestamp;
-use relayfile_state::{RelPath, meta::Cursor, row::Remote};
+use relayfile_state::{meta::Cursor, row::Remote};
 
 use super::{
     Engine, Tick,
@@ -237,7 +236,7 @@ impl Engine {
 
     /// All events are observed before any is acted on, so that a file which came and went is not fetched.
     pub(super) fn apply_events(&mut self, events: Vec<Event>) {
-        let mut touched = BTreeMap::<RelPath, Option<Bytes>>::new();
+        let mut touched = BTreeMap::new();
         for Event { id, timestamp, change } in events {
             if self.meta.following {
                 if self.meta.cursor.as_ref().is_some_and(|cursor| is_at_or_before(&id, cursor)) {
@@ -261,17 +260,18 @@ impl Engine {
             self.listing.note_churn();
             (self.feed.last_event_at, self.feed.last_revision) =
                 (Some(self.now.wall), Some(revision.to_string()));
+            let news = News::new(remote.version().and_then(|version| version.hash), bytes, false);
             self.observe_event(&path, remote, revision);
-            touched.insert(path, bytes);
+            touched.insert(path, news);
         }
         if !touched.is_empty() {
             self.calls.wake_lanes();
         }
-        for (path, bytes) in touched {
+        for (path, news) in touched {
             if self.table.row(&path).base.is_none() {
                 self.changed(&path);
             }
-            self.consider_with(&path, News { bytes, looked: false });
+            self.consider_with(&path, news);
         }
     }
 

@@ -31,6 +31,8 @@ pub struct Listing {
     pass: Option<Pass>,
     /// A pass must begin after this tick.
     wanted: Option<Tick>,
+    /// When the last complete pass began.
+    pub completed_from: Tick,
     number: u32,
     /// Counts passes that fell short of the service's total.
     shortfalls: Backoff,
@@ -263,9 +265,9 @@ impl Engine {
         }
         let Some(path) = path else { return };
         let revision = version.revision.clone();
-        let current = self.observe_reply(&path, Remote::File(version), Some(revision), sent);
+        self.observe_reply(&path, Remote::File(version), Some(revision), sent);
         if !self.is_at_rest(&path) {
-            self.consider_with(&path, if current { news } else { News::default() });
+            self.consider_with(&path, news);
         }
     }
 
@@ -327,7 +329,7 @@ impl Engine {
 
     fn complete_pass(&mut self, pass: &Pass) {
         let (number, now) = (self.listing.number, self.now.wall);
-        self.listing.shortfalls = Backoff::default();
+        (self.listing.shortfalls, self.listing.completed_from) = (Backoff::default(), pass.began);
         if pass.summary.files == 0 && !self.meta.listed {
             tracing::warn!(
                 "the remote root {} is empty; check --remote-path, --workspace and the token",
@@ -350,7 +352,7 @@ impl Engine {
         let lacking = self.table.select(|row, sight| {
             let was_there = row.remote.version().is_some()
                 || (row.remote == Remote::Unknown && row.base.is_some());
-            was_there && sight.listing != number && sight.seen < pass.began
+            was_there && sight.listing != number && sight.as_of < pass.began
         });
         lacking.iter().for_each(|path| self.presume(path, Remote::Absent));
         self.consider_all(lacking);

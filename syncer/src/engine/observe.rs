@@ -52,7 +52,7 @@ impl Engine {
             }
             // The same bytes again may be a change of mode, which an event need not spell out.
             let hides_mode = modes && hides_mode(&row.remote, &remote);
-            (row.unconfirmed, sight.seen) = (sight.ahead > 0 || hides_mode, now);
+            (row.unconfirmed, sight.seen, sight.as_of) = (sight.ahead > 0 || hides_mode, now, now);
             adopt(&mut row.remote, remote);
         });
         self.agenda.forgive(path, Way::In);
@@ -67,6 +67,11 @@ impl Engine {
         revision: Option<Revision>,
         sent: Tick,
     ) -> bool {
+        // What a whole listing has shown since is not undone, even where it showed nothing.
+        if sent < self.listing.completed_from && !is_same(&self.table.row(path).remote, &remote) {
+            self.presume(path, Remote::Unknown);
+            return false;
+        }
         let now = self.tick();
         let mut trail = self.trails.get_mut(path);
         let announced = trail
@@ -89,7 +94,7 @@ impl Engine {
                 row.unconfirmed = true;
             }
             if newest {
-                row.unconfirmed = false;
+                (row.unconfirmed, sight.as_of) = (false, sent.max(sight.as_of));
                 sight.seen = if same { sight.seen } else { now };
             }
             if newest || same {

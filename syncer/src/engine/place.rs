@@ -106,7 +106,7 @@ impl Engine {
             return Ok(standing);
         }
         let within_budget = self.files_left_in_budget() != Some(0) || self.hydration.is_eager(path);
-        let Some(bytes) = news.bytes.as_ref().filter(|_| within_budget) else {
+        let Some(bytes) = news.bytes_for(&case.row).filter(|_| within_budget) else {
             return Ok(Standing::Wanted);
         };
         self.place(path, case, bytes, None, case.row.unvouched)
@@ -121,7 +121,7 @@ impl Engine {
         if let Some(standing) = self.await_writer(path, case) {
             return Ok(standing);
         }
-        let Some(remote) = &news.bytes else { return Ok(Standing::Wanted) };
+        let Some(remote) = news.bytes_for(&case.row) else { return Ok(Standing::Wanted) };
         let plain = [case.remote, case.base, case.local]
             .iter()
             .flatten()

@@ -126,6 +126,11 @@ impl Engine {
         let waiting = if case.local == case.base { None } else { self.backing_off(path, Way::Out) };
         let revision = case.row.remote.version().map(|version| &version.revision);
         let moved_on = revision != sending.revision.as_ref();
+        // Upstream's state names the revision that an unsent edit began from, but not its hash.
+        if !moved_on && case.base.is_none() && case.remote.is_some() {
+            self.table.update(path, |row, _| row.base = case.remote);
+            return Some(Standing::Again);
+        }
         let shown = sending.candidates().find(|sent| moved_on && same_bytes(*sent, case.remote));
         if shown.is_none()
             && let Some(standing) = waiting.or_else(|| self.await_current(path, news))

@@ -18,6 +18,8 @@ pub struct Entry {
 pub struct Sight {
     /// When `remote` was last reported.
     pub seen: Tick,
+    /// The earliest that this report can have been true: a reply is as old as its call.
+    pub as_of: Tick,
     /// When a reply last put `remote` ahead of the feed; 0 once the feed has caught up with it.
     pub ahead: Tick,
     /// When a write's outcome was lost.

@@ -152,10 +152,8 @@ impl Engine {
         let row = self.table.row(&path);
         let revision = row.remote.version().map(|version| version.revision.clone());
         let repeated = row.sending().filter(|earlier| earlier.content == content);
-        let key = repeated.map_or_else(
-            || format!("mountcmd_{:032x}", self.rng.u128(..)),
-            |earlier| earlier.key.clone(),
-        );
+        let key = repeated
+            .map_or_else(|| Sending::new_key(self.rng.u128(..)), |earlier| earlier.key.clone());
         let rivals = row
             .sending()
             .filter(|earlier| earlier.revision == revision)
@@ -203,6 +201,7 @@ impl Engine {
         };
         let remote = content.map(version).map_or(Remote::Absent, Remote::File);
         match stored.revision {
+            // The answer may be that of an earlier write, since replaced.
             _ if repeat && content.is_some() => self.presume(&path, Remote::Unknown),
             Some(_) => self.observe_own_write(&path, remote, revision.clone(), sent_at),
             None => self.presume(&path, remote),

@@ -51,9 +51,15 @@ pub fn take_over(
         let hash = if file.dirty { shadow.as_ref().map(Hash::of) } else { Some(file.hash) };
         bases.extend(shadow.map(|bytes| (path.clone(), bytes.into())));
         let base = hash.map(|hash| content(hash, file.symlink));
+        let intent = file.dirty.then(|| {
+            let (content, key) =
+                (Some(content(file.hash, file.symlink)), Sending::new_key(fastrand::u128(..)));
+            let revision = Some(file.revision.clone()).filter(|revision| !revision.is_empty());
+            Box::new(Intent::Send(Sending { content, revision, key, earlier: Vec::new() }))
+        });
         rows.insert(
             path,
-            Box::new(Row { base, base_revision: file.revision.clone(), ..Row::default() }),
+            Box::new(Row { base, base_revision: file.revision.clone(), intent, ..Row::default() }),
         );
     }
     for write in &legacy.pending {

@@ -37,6 +37,17 @@ fn mounts_converge_and_lose_nothing_and_never_lie() {
 }
 
 #[test]
+fn seeds_that_once_found_a_fault_hold() {
+    for (seed, fault) in [
+        (1638, "the inline content of an old event was placed as a newer revision"),
+        (1850, "a read from before a lost cursor outlived the listing after it"),
+        (2997, "a file created after a wipe was taken for an edit of the one before"),
+    ] {
+        assert_eq!(World::new(seed, Safeguards::ALL, false).run().err(), None, "{fault}");
+    }
+}
+
+#[test]
 fn a_seed_always_plays_out_the_same_way() {
     let run = || World::new(7, Safeguards::ALL, false).run();
     assert_eq!(run(), run());

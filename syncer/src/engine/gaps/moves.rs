@@ -91,7 +91,7 @@ impl Engine {
         if let Some((_, due)) = self.gaps.moves.get(to).filter(|(_, due)| *due > self.now.instant) {
             return Ok(Standing::Until(*due));
         }
-        let placed = match (case.row.remote.version(), &news.bytes) {
+        let placed = match (case.row.remote.version(), news.bytes_for(&case.row)) {
             (None, _) if !case.row.unconfirmed && case.row.remote == Remote::Absent => false,
             (Some(version), Some(bytes)) if !case.row.unconfirmed => {
                 if version.symlink && !link_stays_inside(to, bytes) {

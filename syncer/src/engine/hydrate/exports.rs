@@ -72,12 +72,8 @@ impl Engine {
                 }
                 // What is left out here is read later, and that failure is reported.
                 if self.check_against_listing(&file).is_ok() {
-                    self.take_listed(
-                        &file.path,
-                        file.version,
-                        News { bytes: Some(file.bytes), looked: false },
-                        id,
-                    );
+                    let news = News::new(file.version.hash, Some(file.bytes), false);
+                    self.take_listed(&file.path, file.version, news, id);
                 }
             }
         }

@@ -129,14 +129,12 @@ impl Engine {
             let news = match item.and_then(|file| self.check_against_listing(&file).map(|()| file))
             {
                 Ok(Fetched { version, bytes, .. }) => {
-                    let revision = version.revision.clone();
+                    let (revision, hash) = (version.revision.clone(), version.hash);
                     let looked =
                         self.observe_reply(path, Remote::File(version), Some(revision), sent);
-                    News { bytes: looked.then_some(bytes), looked }
+                    News::new(hash, Some(bytes), looked)
                 }
-                Err(failure) => {
-                    News { bytes: None, looked: self.on_read_failure(path, sent, &failure) }
-                }
+                Err(failure) => News::new(None, None, self.on_read_failure(path, sent, &failure)),
             };
             self.consider_with(path, news);
         }

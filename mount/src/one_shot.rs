@@ -92,7 +92,7 @@ async fn work(mode: OneShot, link: &mut Link, flags: &Flags) -> Result<Outcome> 
             // Teardown has a deadline of its own, and an unfinished bootstrap is no reason to wait longer.
             let idle = settings::positive(flags.service.outbox_timeout).or(patience.idle);
             link.reach(
-                Goal::Flush { strict: false },
+                Goal::Flush { strict: matches!(mode, OneShot::PushLocal) },
                 Patience { idle, bootstrap_idle: idle, ..Patience::default() },
             )
             .await

@@ -60,7 +60,7 @@ impl<'de> Deserialize<'de> for Hash {
 }
 
 /// Hashes content that arrives in pieces.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Hasher(Sha256);
 
 impl Hasher {

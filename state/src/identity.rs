@@ -1,7 +1,7 @@
 //! `.relay/identity.json`, which ties a directory to its index and names its owner's state folder.
 //!
-//! It advances just before each commit of the index. So a directory whose identity is missing,
-//! older or foreign was wiped, rolled back or reused.
+//! It advances just before each commit of the index, and before the first step after one. So a
+//! directory whose identity is missing, older or foreign was wiped, rolled back or reused.
 
 use std::path::PathBuf;
 
@@ -22,6 +22,9 @@ pub struct Identity {
     pub remote_root: RemoteRoot,
     #[serde(flatten)]
     pub epoch: Epoch,
+    /// Whether a step has been journalled since that commit.
+    #[serde(default)]
+    pub stepped: bool,
     /// Holds the index, and the control socket while a process owns the directory.
     pub state_folder: PathBuf,
 }
@@ -45,8 +48,8 @@ pub enum Lineage {
 }
 
 impl Epoch {
-    pub fn lineage_of(self, directory: Option<Epoch>) -> Lineage {
-        let ours = directory.filter(|directory| directory.index_id == self.index_id);
+    pub fn lineage_of(self, directory: Epoch) -> Lineage {
+        let ours = Some(directory).filter(|directory| directory.index_id == self.index_id);
         match ours.and_then(|directory| directory.generation.checked_sub(self.generation)) {
             None => Lineage::DirectoryBehind,
             // One ahead is a crash between the two writes.
@@ -64,12 +67,11 @@ mod tests {
     fn only_the_same_or_next_generation_of_the_same_index_is_trusted() {
         let epoch = |index_id, generation| Epoch { index_id, generation };
         for (directory, lineage) in [
-            (Some(epoch(1, 5)), Lineage::Same),
-            (Some(epoch(1, 6)), Lineage::Same),
-            (Some(epoch(1, 7)), Lineage::IndexBehind),
-            (Some(epoch(1, 4)), Lineage::DirectoryBehind),
-            (Some(epoch(2, 5)), Lineage::DirectoryBehind),
-            (None, Lineage::DirectoryBehind),
+            (epoch(1, 5), Lineage::Same),
+            (epoch(1, 6), Lineage::Same),
+            (epoch(1, 7), Lineage::IndexBehind),
+            (epoch(1, 4), Lineage::DirectoryBehind),
+            (epoch(2, 5), Lineage::DirectoryBehind),
         ] {
             assert_eq!(epoch(1, 5).lineage_of(directory), lineage, "{directory:?}");
         }

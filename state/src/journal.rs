@@ -72,6 +72,11 @@ pub fn read(folder: &Path, generation: u64) -> io::Result<Vec<Note>> {
     Ok(notes)
 }
 
+/// The newest generation that has notes.
+pub fn latest(folder: &Path) -> io::Result<Option<u64>> {
+    Ok(files(folder)?.last().map(|(generation, _)| *generation))
+}
+
 /// Removes the notes that `covered` accepts the generation of.
 pub fn remove(folder: &Path, covered: impl Fn(u64) -> bool) -> io::Result<()> {
     files(folder)?

@@ -13,7 +13,9 @@ use crate::identity::Epoch;
 pub struct Meta {
     pub epoch: Epoch,
     pub sync_mode: String,
-    /// Whether `cursor` was taken before the rows were listed. It is empty if the feed was.
+    /// Whether repositories may have been left unfetched.
+    pub lazy: bool,
+    /// Whether `cursor` is in use, and was taken before the rows were listed. It is empty if the feed was.
     pub following: bool,
     pub cursor: Option<Cursor>,
     /// Whether a listing has completed since the cursor was taken.
@@ -40,8 +42,10 @@ pub struct Cursor {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Suspicion {
-    /// The bases are out of date; what is on disk is still somebody's work.
-    OldIndex,
+    /// The bases are lost or out of date. A file modified since `synced_until`, in nanoseconds, is
+    /// somebody's work; an older one may be something that the service has since deleted.
+    #[serde(rename_all = "camelCase")]
+    OldIndex { synced_until: i64 },
     /// The directory was wiped, rolled back or reused.
     OldDirectory,
 }

@@ -177,7 +177,7 @@ impl Engine {
         [
             self.agenda.next_due(),
             self.scans.next_due(now),
-            self.deletes.next_due(),
+            self.deletes.next_due(now),
             self.conflicts.next_due(),
             self.calls.next_due(now),
             self.feed.next_due(now),

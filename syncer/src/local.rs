@@ -9,6 +9,7 @@ mod staging;
 mod watcher;
 
 pub use directory::Directory;
+pub(crate) use directory::stamp;
 pub use disk::{Disk, NewFile, NewMode, Node, Reading, TEMPORARY_DIR};
 pub use ignore::Rules;
 pub use root::Root;

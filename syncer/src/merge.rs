@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use relayfile_state::bases::is_mergeable;
+use relayfile_state::{Hash, Hasher, bases::is_mergeable};
 
 /// The line diff takes time in proportion to lines times changed lines, so both are bounded.
 const MAX_LINES: usize = 50_000;
@@ -26,6 +26,16 @@ pub fn merge(base: &[u8], local: &[u8], remote: &[u8]) -> Option<Vec<u8>> {
         }
         (None, None) => by_lines(base, local, remote),
     }
+}
+
+/// The first lines of `text`, if there are some with that hash: an earlier state of a log.
+pub fn leading_lines(text: &[u8], hash: Hash) -> Option<&[u8]> {
+    let (mut hasher, mut end) = (Hasher::default(), 0);
+    lines(text).take(if is_mergeable(text) { MAX_LINES } else { 0 }).find_map(|line| {
+        hasher.update(line);
+        end += line.len();
+        (hasher.clone().finish() == hash).then(|| &text[..end])
+    })
 }
 
 /// The lines that `side` adds after `base`, if it changes nothing else.
@@ -94,6 +104,12 @@ mod tests {
             let outcome = merge(base.as_bytes(), local.as_bytes(), remote.as_bytes());
             assert_eq!(outcome.as_deref(), merged.map(str::as_bytes), "{case}");
         }
+    }
+
+    #[test]
+    fn an_earlier_state_of_a_log_is_found_by_its_hash() {
+        assert_eq!(leading_lines(b"1\n2\n3\n", Hash::of("1\n2\n")), Some(&b"1\n2\n"[..]));
+        assert_eq!(leading_lines(b"1\n23\n", Hash::of("1\n2")), None);
     }
 
     #[test]

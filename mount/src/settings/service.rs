@@ -110,7 +110,7 @@ impl Service {
             timeout: self.timeout,
             export_timeout: defaults.export_timeout.max(self.timeout),
             cursor_timeout: self.cursor_timeout.unwrap_or(defaults.cursor_timeout),
-            write_timeout: self.write_timeout.unwrap_or(defaults.write_timeout),
+            write_timeout: self.write_timeout.unwrap_or(self.timeout.saturating_mul(4)),
             concurrency: self.concurrency.unwrap_or(defaults.concurrency),
             correlation_id: self.correlation_id,
             log_http_status: self.log_http_status,

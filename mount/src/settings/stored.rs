@@ -127,6 +127,7 @@ mod tests {
     fn point(dir: &Path, state_folder: PathBuf) {
         let (workspace_id, remote_root) = ("ws".into(), "/".to_owned().try_into().unwrap());
         let identity = Identity {
+            stepped: false,
             version: 1,
             workspace_id,
             remote_root,

@@ -20,6 +20,9 @@ const SPLIT_ABOVE_FILES: u64 = 4000;
 /// A split must leave about this many files a call, or the calls cost more than the pages.
 const FILES_PER_PART: u64 = 100;
 
+/// A directory is given up once it has been refused over some seconds, which a passing fault is not.
+const REFUSALS: u32 = 5;
+
 pub type SpanId = u64;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -160,13 +163,17 @@ impl Walker {
         if slot.lost_cursor(failure) {
             slot.span.cursor = slot.span.fallback.take();
         } else if slot.span.dir != self.top
-            && !failure.is_transient()
-            && failure.kind != FailureKind::Unauthorized
+            && matches!(failure.kind, FailureKind::Forbidden | FailureKind::Rejected)
+            && slot.backoff.failures() >= REFUSALS
         {
             return self.spans.remove(&id).map(|slot| slot.span.dir);
         }
         slot.backoff.fail(now, rng);
         None
+    }
+
+    pub fn is_top(&self, id: SpanId) -> bool {
+        self.spans.get(&id).is_some_and(|slot| slot.span.dir == self.top)
     }
 
     /// Whether `failure` only says that the entry which the span's cursor names has gone.

@@ -137,7 +137,7 @@ impl Engine {
         }
     }
 
-    pub(super) fn rest(&mut self, lane: Lane) {
+    fn rest(&mut self, lane: Lane) {
         let now = self.now.instant;
         let longest = if lane == Lane::Bulk { LONGEST } else { URGENT_REST };
         let (backoff, places) = self.calls.rests.entry(lane).or_default();

@@ -90,6 +90,7 @@ impl Engine {
         if let Err(message) = outcome {
             self.report_local_error(message);
         }
+        self.check_identity();
     }
 
     /// Ends open goals and commits. Returns whether nothing more can be saved; if not, call it again

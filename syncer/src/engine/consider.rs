@@ -239,7 +239,8 @@ impl Engine {
                 if unlisted && !is_new {
                     Some(Standing::Behind(Gate::Listing))
                 } else {
-                    row.base.map(|_| Standing::Wanted)
+                    let needs_look = row.base.is_some() || (row.unvouched && !self.meta.listed);
+                    needs_look.then_some(Standing::Wanted)
                 }
             }
             _ => None,
@@ -301,7 +302,7 @@ impl Engine {
             self.refuse(path, Way::In, problem);
         } else {
             self.retry_later(path, Way::In);
-            self.rest(super::calls::Lane::Bulk);
+            self.hydration.wait_for_space(self.now.instant);
             self.report_disk_error(&format!("cannot sync {path}"), error);
         }
         self.backing_off(path, Way::In).unwrap_or(Standing::Again)

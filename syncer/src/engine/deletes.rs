@@ -12,7 +12,7 @@ use std::{
 use relayfile_state::{Hash, RelPath};
 
 use super::{
-    Engine,
+    Engine, Tick,
     agenda::{Gate, Problem, ProblemKind, Standing},
     consider::Case,
 };
@@ -41,7 +41,10 @@ pub enum Side {
 #[derive(Debug, Default)]
 pub struct Deletes {
     guards: [Guard; 2],
-    wiped_at: Option<Instant>,
+    /// When `.relay/` was last found gone, and the scan that was then asked for.
+    wiped: Option<(Instant, Tick)>,
+    /// Until when the service has asked for no deletes.
+    pub braked_until: Option<Instant>,
 }
 
 #[derive(Debug, Default)]
@@ -62,15 +65,21 @@ struct Burst {
     vanished: BTreeMap<RelPath, Hash>,
     /// How many may vanish whatever their share.
     few: usize,
+    held: bool,
 }
 
 impl Deletes {
-    pub fn next_due(&self) -> Option<Instant> {
-        self.guards.iter().filter_map(|guard| guard.due).min()
+    pub fn next_due(&self, now: Instant) -> Option<Instant> {
+        let wipe_ends = self.wiped.map(|(at, _)| at + WIPE_WINDOW).filter(|end| *end > now);
+        self.guards.iter().filter_map(|guard| guard.due).chain(wipe_ends).min()
     }
 
     pub fn note_arrival(&mut self, side: Side, path: &RelPath, hash: Hash, now: Instant) {
-        self.guards[side as usize].arrivals.insert(path.clone(), (hash, now));
+        let guard = &mut self.guards[side as usize];
+        guard.arrivals.insert(path.clone(), (hash, now));
+        if guard.burst.as_ref().is_some_and(|burst| burst.held) {
+            guard.due.get_or_insert(now + LULL);
+        }
     }
 
     pub fn forget_old_arrivals(&mut self, now: Instant) {
@@ -95,6 +104,7 @@ impl Guard {
             tree,
             vanished: BTreeMap::new(),
             few,
+            held: false,
         }));
         // A file that came during the burst was never part of the tree.
         if self.arrivals.remove(path).is_none_or(|(_, at)| at < burst.began) {
@@ -126,25 +136,35 @@ impl Guard {
             self.due = Some(now + LULL / 6);
             return (Vec::new(), false);
         }
-        let lost = if many { self.lost(burst) } else { 0 };
-        let hold = lost > burst.few && lost as f64 > share * burst.tree as f64;
+        let hold = many && self.is_too_much(burst, share);
         let ripe =
             self.waiting.extract_if(.., |_, since| now >= *since + DELAY).map(|(path, _)| path);
         let (held, free): (Vec<_>, Vec<_>) =
             ripe.partition(|path| hold && burst.vanished.contains_key(path));
         self.cleared.extend(free.iter().cloned());
         self.due = self.waiting.values().min().map(|since| *since + DELAY);
+        self.burst.iter_mut().for_each(|burst| burst.held |= hold);
         ([held, free].concat(), hold)
     }
 
+    /// The files of a held burst, once enough of them have turned out to be moved.
+    fn acquit(&mut self, share: f64) -> Vec<RelPath> {
+        let acquitted =
+            self.burst.as_ref().is_some_and(|burst| burst.held && !self.is_too_much(burst, share));
+        let Some(burst) = self.burst.as_mut().filter(|_| acquitted) else { return Vec::new() };
+        burst.held = false;
+        burst.vanished.keys().cloned().collect()
+    }
+
     /// Each arrival accounts for one vanished file with its content.
-    fn lost(&self, burst: &Burst) -> usize {
+    fn is_too_much(&self, burst: &Burst, share: f64) -> bool {
         let mut unclaimed = BTreeMap::<Hash, usize>::new();
         burst.vanished.values().for_each(|hash| *unclaimed.entry(*hash).or_default() += 1);
         for (hash, _) in self.arrivals.values() {
             unclaimed.entry(*hash).and_modify(|count| *count = count.saturating_sub(1));
         }
-        unclaimed.values().sum()
+        let lost: usize = unclaimed.values().sum();
+        lost > burst.few && lost as f64 > share * burst.tree as f64
     }
 }
 
@@ -156,6 +176,9 @@ impl Engine {
         case: &Case,
         action: Action,
     ) -> Option<Standing> {
+        if let Some(new) = case.remote.filter(|_| case.base.is_none() && self.meta.bootstrapped) {
+            self.deletes.note_arrival(Side::Remote, path, new.hash, self.now.instant);
+        }
         let absent = case.row.remote == relayfile_state::row::Remote::Absent;
         let (side, content) = match (action, case.base) {
             (Action::Delete, Some(base))
@@ -211,6 +234,11 @@ impl Engine {
 
     pub(super) fn review_deletes(&mut self) {
         let now = self.now.instant;
+        if self.deletes.wiped.is_some_and(|(at, _)| now >= at + WIPE_WINDOW)
+            && !self.is_surveying_wipe()
+        {
+            self.deletes.wiped = None;
+        }
         for side in [Side::Local, Side::Remote] {
             if self.deletes.guards[side as usize].due.is_none_or(|due| due > now) {
                 continue;
@@ -233,7 +261,18 @@ impl Engine {
             }
             held.into_iter().for_each(|path| self.table.update(path, |row, _| row.held = true));
             self.consider_all(paths);
+            let moved = self.deletes.guards[side as usize].acquit(self.config.max_delete);
+            self.release(
+                moved.into_iter().filter(|path| self.table.row(path).held).collect(),
+                side,
+            );
         }
+    }
+
+    fn release(&mut self, paths: Vec<RelPath>, side: Side) {
+        self.deletes.guards[side as usize].cleared.extend(paths.iter().cloned());
+        paths.iter().for_each(|path| self.table.update(path, |row, _| row.held = false));
+        self.consider_all(paths);
     }
 
     /// If the directory has just lost its identity it was wiped, and its gaps are not deletions: they are
@@ -244,10 +283,14 @@ impl Engine {
             tracing::warn!(
                 ".relay/ was removed or replaced; files that went with it are fetched again, not deleted"
             );
-            self.deletes.wiped_at = Some(now);
+            self.request_scan(RelPath::root());
+            self.deletes.wiped = Some((now, self.tick()));
+            if !self.readiness.is_done() {
+                self.begin_bootstrap();
+            }
             self.request_commit_now();
         }
-        let wiped = self.deletes.wiped_at.is_some_and(|at| now < at + WIPE_WINDOW);
+        let wiped = self.deletes.wiped.is_some();
         if wiped {
             let guard = std::mem::take(&mut self.deletes.guards[Side::Local as usize]);
             self.restore(
@@ -256,6 +299,17 @@ impl Engine {
             );
         }
         wiped
+    }
+
+    pub(super) fn is_surveying_wipe(&self) -> bool {
+        self.deletes.wiped.is_some_and(|(_, scan)| {
+            !self.scans.is_done(scan)
+                || !self.deletes.guards[Side::Local as usize].waiting.is_empty()
+        })
+    }
+
+    pub(super) fn delete_brake(&self) -> Option<Instant> {
+        self.deletes.braked_until.filter(|until| *until > self.now.instant)
     }
 
     pub(super) fn held(&self, side: Side) -> Vec<RelPath> {
@@ -278,9 +332,7 @@ impl Engine {
             self.deletes.guards[side as usize].burst = None;
             self.requeue_waiting(side);
             if confirm {
-                self.deletes.guards[side as usize].cleared.extend(paths.iter().cloned());
-                paths.iter().for_each(|path| self.table.update(path, |row, _| row.held = false));
-                self.consider_all(paths);
+                self.release(paths, side);
             } else {
                 self.restore(paths, side);
             }

@@ -26,8 +26,12 @@ use crate::{
 /// Without a socket, this is how long a poll vouches for the revisions that writes depend on.
 const FRESH_FOR: Duration = Duration::from_millis(300);
 
+/// A feed that loses this many cursors in a row is no use, and is left alone for an interval.
+const MAX_LOSSES: u32 = 3;
+
 #[derive(Debug, Default)]
 pub struct Feed {
+    pub losses: u32,
     /// Whether the token may not read the feed, or the service has none. Listings stand in for it.
     pub closed: bool,
     /// Every remote change from before this tick is in the rows.
@@ -161,6 +165,16 @@ impl Engine {
     }
 
     fn start_following(&mut self, newest: Option<Event>, sent: Tick) {
+        if self.feed.losses >= MAX_LOSSES {
+            return self.close_feed();
+        }
+        // A service that lets cursors expire says the same of one from before a reset.
+        if let Some((newest, lost)) = newest.as_ref().zip(self.meta.cursor.as_ref())
+            && is_at_or_before(&newest.id, lost)
+            && (newest.id != lost.id || newest.timestamp != lost.timestamp)
+        {
+            self.distrust_remote();
+        }
         self.feed.backoff = Backoff::default();
         (self.feed.closed, self.feed.wanted, self.feed.horizon) = (false, false, sent);
         self.socket.distrust();
@@ -217,7 +231,7 @@ impl Engine {
     }
 
     fn take_page(&mut self, FeedPage { events, more, sent }: FeedPage) {
-        self.feed.backoff = Backoff::default();
+        (self.feed.backoff, self.feed.losses) = (Backoff::default(), 0);
         self.feed.paging = more && !events.is_empty();
         self.apply_events(events);
         if self.feed.paging {
@@ -257,7 +271,7 @@ impl Engine {
             };
             let Some(path) = self.locate(&remote_path, remote != Remote::Absent) else { continue };
             self.counters.events += 1;
-            self.listing.note_churn();
+            self.listing.note_event(remote == Remote::Absent, self.table.sight(&path).listing);
             (self.feed.last_event_at, self.feed.last_revision) =
                 (Some(self.now.wall), Some(revision.to_string()));
             let news = News::new(remote.version().and_then(|version| version.hash), bytes, false);
@@ -288,8 +302,8 @@ impl Engine {
         self.meta_mut().listed = false;
         self.listing.abandon();
         self.feed.want();
+        self.feed.losses += 1;
         if reset {
-            self.trails.clear();
             self.distrust_remote();
         }
         self.open_gate(Gate::Feed);
@@ -299,9 +313,19 @@ impl Engine {
         self.socket.distrust();
         self.feed.doubt();
         if self.meta.following {
-            let meta = self.meta_mut();
-            (meta.following, meta.cursor) = (false, None);
+            self.meta_mut().following = false;
         }
+    }
+
+    fn close_feed(&mut self) {
+        if !std::mem::replace(&mut self.feed.closed, true) {
+            tracing::info!(
+                "the event feed is not open to this mount; listings and the WebSocket stand in for it"
+            );
+            self.stop_following();
+        }
+        self.feed.backoff = Backoff::default();
+        self.want_listing();
     }
 
     fn on_feed_failure(&mut self, failure: &Failure) {
@@ -314,14 +338,7 @@ impl Engine {
             | FailureKind::Unsupported
             | FailureKind::NotFound
             | FailureKind::Rejected => {
-                if !std::mem::replace(&mut self.feed.closed, true) {
-                    tracing::info!(
-                        "the event feed is not open to this token; listings and the WebSocket stand in for it"
-                    );
-                    self.stop_following();
-                }
-                self.feed.backoff = Backoff::default();
-                self.want_listing();
+                self.close_feed();
             }
             _ => {
                 self.feed.backoff.fail(self.now.instant, &mut self.rng);

@@ -20,6 +20,7 @@ use tokio::sync::oneshot;
 use super::{
     Engine,
     agenda::{ProblemKind, Way},
+    calls::Job,
 };
 use crate::{
     bootstrap::{Reach, Walker},
@@ -184,8 +185,7 @@ impl Engine {
                 .entry(path.clone())
                 .and_modify(|(_, due)| *due = self.now.instant.min(*due));
             self.demand([source.clone()].into_iter().chain(siblings));
-            self.consider(&source);
-            self.hydration.put_first(&source);
+            self.hurry(&source);
         }
         self.wait(answer, move |engine| match engine.source(&path) {
             None => Some(Ok(())),
@@ -195,6 +195,16 @@ impl Engine {
                 .get(&source)
                 .map(|parked| Err(io::Error::other(parked.problem.reason.clone()))),
         });
+    }
+
+    /// Even if the path is in a batch already, since that may be waiting for some other file.
+    pub(super) fn hurry(&mut self, path: &RelPath) {
+        let in_batch =
+            |job: &Job| matches!(job, Job::Read(paths) if paths.len() > 1 && paths.contains(path));
+        if self.hydration.put_first(path) && self.calls.jobs().any(in_batch) {
+            self.agenda.reading.remove(path);
+        }
+        self.consider(path);
     }
 
     /// Has the paths fetched ahead of all others.

@@ -21,16 +21,21 @@ use crate::{
 const LISTING_HEAD_START: Duration = Duration::from_millis(1500);
 /// A big export can keep a service busy for a second, so the first opens through FUSE go before it.
 const DEMAND_HEAD_START: Duration = Duration::from_millis(250);
+const FULL_DISK_PAUSE: Duration = Duration::from_secs(1);
 /// After so many failures in a row, the route is given up.
 const MAX_EXPORT_FAILURES: u32 = 8;
+/// A 429 counts for more, since each holds up every other call.
+const THROTTLE_WEIGHT: u32 = 4;
 
 #[derive(Debug, Default)]
 pub struct Hydration {
-    /// Chosen or running, with the wanted files that each stands for. Reads keep out of them.
-    exports: BTreeMap<RelPath, usize>,
+    /// Chosen or running. Reads keep out of them while they are lively.
+    exports: BTreeMap<RelPath, Export>,
     queued_exports: VecDeque<RelPath>,
     refused_exports: BTreeSet<RelPath>,
     export_failures: u32,
+    /// Since a read was last throttled too.
+    export_throttles: u32,
     exports_are_limited: bool,
     /// Files that became wanted since exports were last chosen.
     newly_wanted: usize,
@@ -44,9 +49,33 @@ pub struct Hydration {
     paused_until: Option<Instant>,
 }
 
+#[derive(Debug, Default)]
+struct Export {
+    /// The wanted files that it stands for.
+    files: usize,
+    /// When it will have been silent for too long; nothing, while it is queued.
+    silent_at: Option<Instant>,
+}
+
+impl Export {
+    fn is_lively(&self, now: Instant) -> bool {
+        self.silent_at.is_none_or(|at| now < at)
+    }
+}
+
 impl Hydration {
     pub fn next_due(&self, now: Instant) -> Option<Instant> {
-        self.paused_until.filter(|until| *until > now)
+        let silences = self.exports.values().filter_map(|export| export.silent_at);
+        silences.chain(self.paused_until).filter(|at| *at > now).min()
+    }
+
+    pub fn is_exporting_all(&self, now: Instant) -> bool {
+        self.exports.get(&RelPath::root()).is_some_and(|export| export.is_lively(now))
+    }
+
+    /// What is fetched now could not be written.
+    pub fn wait_for_space(&mut self, now: Instant) {
+        self.paused_until = Some(now + FULL_DISK_PAUSE);
     }
 
     pub fn wait_for_listing(&mut self, now: Instant) {
@@ -67,10 +96,10 @@ impl Hydration {
         self.eager.insert(path.clone());
     }
 
-    /// Puts an eager path that is already queued at the very front.
-    pub fn put_first(&mut self, path: &RelPath) {
+    /// Has an eager path read next, and alone. Returns whether it was not to be read alone before.
+    pub fn put_first(&mut self, path: &RelPath) -> bool {
         self.front.push_front(path.clone());
-        self.solitary.insert(path.clone());
+        self.solitary.insert(path.clone())
     }
 
     /// `blocks_a_save` is for a path that must be read before a local change can be sent.
@@ -87,20 +116,23 @@ impl Hydration {
     }
 
     fn exports_work(&self) -> bool {
-        self.export_failures < MAX_EXPORT_FAILURES
+        self.export_failures + self.export_throttles * THROTTLE_WEIGHT < MAX_EXPORT_FAILURES
     }
 
-    fn export_over(&self, path: &RelPath) -> Option<&RelPath> {
+    fn export_over(&self, path: &RelPath, now: Instant) -> Option<&RelPath> {
         let mut dirs =
             path.ancestors().chain([RelPath::root()]).take_while(|_| !self.exports.is_empty());
-        dirs.find_map(|dir| self.exports.get_key_value(&dir)).map(|(dir, _)| dir)
+        dirs.find_map(|dir| {
+            self.exports.get_key_value(&dir).filter(|(_, export)| export.is_lively(now))
+        })
+        .map(|(dir, _)| dir)
     }
 }
 
 impl Engine {
     pub(super) fn start_fetches(&mut self) {
         while self.has_room(Lane::Demand) && self.start_read(Lane::Demand) {}
-        if self.hydration.next_due(self.now.instant).is_some() && !self.meta.bootstrapped {
+        if self.hydration.paused_until.is_some_and(|until| until > self.now.instant) {
             return;
         }
         self.choose_exports();
@@ -138,8 +170,9 @@ impl Engine {
     /// How many more files may be asked for, under `--max-cycles`.
     fn allowance(&self) -> usize {
         let Some(left) = self.files_left_in_budget() else { return usize::MAX };
-        left.saturating_sub(
-            self.agenda.reading.len() + self.hydration.exports.values().sum::<usize>(),
-        )
+        let lively =
+            self.hydration.exports.values().filter(|export| export.is_lively(self.now.instant));
+        let exported: usize = lively.map(|export| export.files).sum();
+        left.saturating_sub(self.agenda.reading.len() + exported)
     }
 }

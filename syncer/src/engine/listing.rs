@@ -20,6 +20,7 @@ use super::{
 use crate::{
     backoff::Backoff,
     bootstrap::{Reach, SpanId, Walker},
+    plan::same_bytes,
     remote::{Failure, FailureKind, Page, Reply},
 };
 
@@ -46,8 +47,10 @@ struct Pass {
     resumable: bool,
     /// Names that have no place on disk, and directories that the service would not list.
     skipped: BTreeSet<String>,
-    /// Changes since it began, each of which may explain one missing file.
-    churn: u64,
+    /// Files that were deleted before it reached them, each of which explains one that is missing.
+    deleted: u64,
+    /// Whether events have come since it began.
+    eventful: bool,
     partial: bool,
     /// The whole tree is on its way as an export, which names every file too.
     exporting: bool,
@@ -79,9 +82,11 @@ impl Listing {
         self.pass.as_ref().filter(|pass| pass.resumable).map(|pass| pass.walker.remaining())
     }
 
-    pub fn note_churn(&mut self) {
+    /// `listed_in` is the last pass that named the event's path.
+    pub fn note_event(&mut self, deleted: bool, listed_in: u32) {
         if let Some(pass) = &mut self.pass {
-            pass.churn += 1;
+            pass.deleted += u64::from(deleted && listed_in != self.number);
+            pass.eventful = true;
         }
     }
 
@@ -131,7 +136,7 @@ impl Engine {
         while self.has_room(Lane::Bulk)
             && let Some(pass) = &mut self.listing.pass
             // Beside an export, the first page is needed only for its total.
-            && (!pass.exporting || pass.summary.calls == 0)
+            && (!(pass.exporting && self.hydration.is_exporting_all(now)) || pass.summary.calls == 0)
             && let Some((span, call)) = pass.walker.next_call(now)
         {
             pass.summary.calls += 1;
@@ -152,7 +157,8 @@ impl Engine {
             began: self.tick(),
             resumable: carries_on || first,
             skipped: BTreeSet::new(),
-            churn: 0,
+            deleted: 0,
+            eventful: false,
             partial: false,
             exporting: false,
             summary: Summary::default(),
@@ -167,7 +173,9 @@ impl Engine {
             pass.skipped = self.names.skipped().keys().cloned().collect();
             pass.summary.files = (listed.len() + pass.skipped.len()) as u64;
         }
-        self.hydration.wait_for_listing(self.now.instant);
+        if !self.meta.bootstrapped {
+            self.hydration.wait_for_listing(self.now.instant);
+        }
         // After two short listings, an export is the second opinion.
         pass.exporting = ((first && !carries_on && self.is_cold_start()) || shortfalls >= 2)
             && self.export_everything();
@@ -210,7 +218,7 @@ impl Engine {
 
     fn on_page_failure(&mut self, span: SpanId, failure: &Failure) {
         let Some(pass) = &mut self.listing.pass else { return };
-        let routine = pass.walker.lost_cursor(span, failure);
+        let (routine, is_top) = (pass.walker.lost_cursor(span, failure), pass.walker.is_top(span));
         if let Some(dir) = pass.walker.take_failure(span, failure, self.now.instant, &mut self.rng)
         {
             pass.partial = true;
@@ -219,7 +227,7 @@ impl Engine {
             pass.skipped.insert(dir);
         } else if !routine {
             self.report_failure(failure);
-            if !failure.is_transient() {
+            if is_top && !failure.is_transient() {
                 self.refuse_goals(failure);
             }
         }
@@ -288,11 +296,7 @@ impl Engine {
             return;
         };
         let complete = std::mem::take(&mut pass.exporting) && complete;
-        let confirms_shortfall = self.listing.shortfalls.failures() >= 2 && pass.summary.files > 0;
-        if complete
-            && (pass.walker.total_files().is_some_and(|total| pass.summary.files >= total)
-                || confirms_shortfall)
-        {
+        if complete && pass.walker.total_files().is_some_and(|total| pass.summary.files >= total) {
             self.end_pass(true);
         }
     }
@@ -300,7 +304,7 @@ impl Engine {
     fn end_pass(&mut self, exported: bool) {
         let Some(pass) = self.listing.pass.take() else { return };
         let total = pass.walker.total_files().unwrap_or(0);
-        let complete = exported || pass.partial || pass.summary.files + pass.churn >= total;
+        let complete = exported || pass.partial || pass.summary.files + pass.deleted >= total;
         let Summary { calls, files, directories, bytes } = pass.summary;
         // With no feed, a listing is routine.
         if !(complete && self.feed.closed && self.meta.bootstrapped) {
@@ -330,14 +334,17 @@ impl Engine {
     fn complete_pass(&mut self, pass: &Pass) {
         let (number, now) = (self.listing.number, self.now.wall);
         (self.listing.shortfalls, self.listing.completed_from) = (Backoff::default(), pass.began);
-        if pass.summary.files == 0 && !self.meta.listed {
+        let emptied = pass.summary.files == 0 && !self.meta.listed;
+        if emptied {
             tracing::warn!(
                 "the remote root {} is empty; check --remote-path, --workspace and the token",
                 self.config.root
             );
         }
         let meta = self.meta_mut();
-        (meta.listed, meta.listed_at) = (true, Some(now));
+        let recovered = meta.bootstrapped && !meta.listed;
+        // One that left a directory out is due again.
+        (meta.listed, meta.listed_at) = (true, (!pass.partial).then_some(now));
         let stale: Vec<_> = self
             .names
             .skipped()
@@ -345,24 +352,29 @@ impl Engine {
             .filter(|path| !pass.skipped.contains(*path))
             .cloned()
             .collect();
-        stale
-            .iter()
-            .filter(|_| pass.churn == 0)
-            .for_each(|path| self.names.set_skipped(path, None));
+        stale.iter().filter(|_| !pass.eventful).for_each(|path| self.names.set_skipped(path, None));
         let lacking = self.table.select(|row, sight| {
             let was_there = row.remote.version().is_some()
                 || (row.remote == Remote::Unknown && row.base.is_some());
             was_there && sight.listing != number && sight.as_of < pass.began
         });
         lacking.iter().for_each(|path| self.presume(path, Remote::Absent));
+        // With no history and no files, a service has more likely forgotten everything than deleted it.
+        for path in lacking.iter().filter(|_| emptied) {
+            self.table.update(path, |row, _| {
+                row.unvouched |= row.base.is_some() && same_bytes(row.local.content(), row.base)
+            });
+        }
         self.consider_all(lacking);
         self.open_gate(Gate::Listing);
-        self.hydration.listing_ended(self.now.instant, self.config.face);
+        if !self.meta.bootstrapped {
+            self.hydration.listing_ended(self.now.instant, self.config.face);
+        }
         self.readiness.time("listing", self.now.instant);
         if self.feed.closed {
             self.trust_socket(pass.began);
             self.note_drained(pass.began);
-        } else if self.meta.bootstrapped {
+        } else if recovered {
             self.feed.want();
         }
     }

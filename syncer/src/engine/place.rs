@@ -3,7 +3,7 @@
 //! Nothing is overwritten: the old file is moved aside in the same step that places the new one, and
 //! is examined afterwards, so a save that races the plan becomes a conflict copy and not a loss.
 
-use std::{io, time::Duration};
+use std::{ffi::OsString, io, time::Duration};
 
 use bytes::Bytes;
 use relayfile_state::{
@@ -17,12 +17,11 @@ use super::{
     Engine,
     agenda::{Gate, Problem, ProblemKind, Standing},
     consider::{Case, News},
-    deletes::Side,
     names::link_stays_inside,
 };
 use crate::{
     local::{NewFile, NewMode, Node},
-    merge::merge,
+    merge::{leading_lines, merge},
     plan::same_bytes,
     remote::Body,
 };
@@ -126,8 +125,11 @@ impl Engine {
             .iter()
             .flatten()
             .all(|content| content.kind != Kind::Symlink);
-        let base =
-            case.base.filter(|_| plain).and_then(|base| self.ledger.load_base(path, base.hash));
+        let base = case.base.filter(|_| plain).and_then(|base| {
+            self.ledger
+                .load_base(path, base.hash)
+                .or_else(|| leading_lines(remote, base.hash).map(<[u8]>::to_vec))
+        });
         let Some(base) = base else { return self.place(path, case, remote, None, true) };
         let reading = match self.disk.read(path.as_str()) {
             Ok(reading) if same_bytes(Some(reading.content), case.local) => reading,
@@ -179,9 +181,6 @@ impl Engine {
         });
         self.set_base(path, Some(base));
         self.ledger.save_base(path, Some(remote.clone()));
-        if case.base.is_none() && self.meta.bootstrapped {
-            self.deletes.note_arrival(Side::Remote, path, base.hash, self.now.instant);
-        }
         self.counters.files_downloaded += 1;
         self.counters.bytes_downloaded += remote.len() as u64;
         self.count_placed();
@@ -288,7 +287,7 @@ impl Engine {
 
     fn obstacle(&mut self, path: &RelPath, case: &Case) -> Option<Standing> {
         let reason = match case.node {
-            Node::Dir if self.disk.remove_dir_if_empty(path.as_str()) => return None,
+            Node::Dir if self.remove_empty_tree(path) => return None,
             Node::Dir => "a directory has its path; rename one of the two",
             Node::UnderFile => {
                 "a file has the path of one of its directories; rename one of the two"
@@ -297,6 +296,23 @@ impl Engine {
             _ => return None,
         };
         Some(Standing::Parked(Problem::new(ProblemKind::Obstructed, reason)))
+    }
+
+    /// Whether `dir` held nothing but directories, and is gone.
+    fn remove_empty_tree(&mut self, dir: &RelPath) -> bool {
+        let (mut dirs, mut next) = (vec![dir.clone()], 0);
+        while let Some(current) = dirs.get(next).cloned() {
+            let Ok(entries) = self.disk.list(current.as_str()) else { return false };
+            let subdir = |(name, node): (OsString, Node)| {
+                current.join(name.to_str()?).ok().filter(|_| node == Node::Dir)
+            };
+            let Some(subdirs) = entries.into_iter().map(subdir).collect::<Option<Vec<_>>>() else {
+                return false;
+            };
+            dirs.extend(subdirs);
+            next += 1;
+        }
+        dirs.iter().rev().all(|dir| self.disk.remove_dir_if_empty(dir.as_str()))
     }
 
     /// A writer that is about to close the file is worth a short wait: its save can then be merged.

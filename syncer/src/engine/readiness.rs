@@ -74,7 +74,11 @@ impl Engine {
         let (now, pulls) = (self.now.instant, self.config.sync_mode.pulls());
         let listed = !pulls || (self.meta.listed && !self.listing.is_pending());
         match self.readiness.phase {
-            Phase::Listing if self.scans.first_done && (self.meta.listed || !pulls) => {
+            Phase::Listing
+                if self.scans.first_done
+                    && !self.is_surveying_wipe()
+                    && (self.meta.listed || !pulls) =>
+            {
                 Some(Phase::Hydrating(self.tick()))
             }
             Phase::Hydrating(mark) if self.agenda.is_clear(Way::In, mark) => {
@@ -89,6 +93,8 @@ impl Engine {
                 Some(Phase::Listing)
             }
             Phase::Draining(mark) if listed && (!pulls || self.feed.drained > mark) => {
+                // The service has just answered, so a refusal that is repeated now is the path's own.
+                self.expedite();
                 Some(Phase::CatchingUp(self.tick()))
             }
             Phase::CatchingUp(mark) if self.agenda.is_clear(Way::In, mark) => {

@@ -88,6 +88,12 @@ impl Engine {
     /// Finds the work that the rows imply. Call it once, after [`Engine::set_grants`].
     pub fn begin(&mut self) {
         self.change_sync_mode();
+        if self.meta.lazy != self.config.lazy_repos {
+            self.meta_mut().lazy = self.config.lazy_repos;
+            if !self.meta.lazy {
+                self.begin_bootstrap();
+            }
+        }
         if self.meta.suspicion.is_some() {
             let doubtful = self.table.select(|row, _| row.intent.is_some() || row.held);
             doubtful.iter().for_each(|path| {
@@ -105,8 +111,11 @@ impl Engine {
         self.recount_conflicts();
         self.request_first_scan();
         self.consider_all(self.table.select(|row, _| !is_in_sync(row)));
-        self.feed.want();
-        if !self.meta.listed {
+        // A single run's goal asks for what it needs.
+        if self.config.live || !self.meta.bootstrapped || !self.meta.listed {
+            self.feed.want();
+        }
+        if !self.meta.listed || self.meta.listed_at.is_none() {
             self.want_listing();
         }
     }
@@ -160,9 +169,13 @@ impl Engine {
     /// After a reset of the service, nothing that it said holds, and the files that it had may exist only here.
     pub(super) fn distrust_remote(&mut self) {
         let (now, paths) = (self.tick(), self.table.select(|row, _| !row.is_spent()));
+        self.trails.clear();
+        self.meta_mut().cursor = None;
         for path in &paths {
             self.table.update(path, |row, sight| {
-                row.unvouched |= row.base.is_some() && same_bytes(row.local.content(), row.base);
+                // Merged against its base, an edit would take older text on the service for a peer's change.
+                row.base.take_if(|base| !same_bytes(row.local.content(), Some(*base)));
+                row.unvouched |= row.base.is_some();
                 (row.remote, row.unconfirmed, sight.seen) = (Remote::Unknown, false, now);
                 row.intent.take_if(|intent| matches!(**intent, Intent::Send(_)));
             });

@@ -148,7 +148,14 @@ impl Engine {
             Goal::Drain => scanned,
             Goal::Flush { .. } => {
                 let checked = self.feed.drained.max(self.feed.failed) > began;
-                scanned && (checked || !self.meta.following || !self.config.sync_mode.pulls())
+                // Only the listing after a lost cursor shows whether the service still has the files.
+                let relisting = self.meta.bootstrapped
+                    && !self.meta.listed
+                    && !self.feed.is_failing()
+                    && !self.listing.is_failing();
+                let asks_nothing = !self.meta.following || !self.meta.listed;
+                scanned
+                    && (!self.config.sync_mode.pulls() || (!relisting && (checked || asks_nothing)))
             }
             Goal::Reconcile { .. } => {
                 // The bootstrap's own drain may have been sent just before this round began.
@@ -188,7 +195,10 @@ impl Engine {
                 .chain(changed)
                 .chain(self.agenda.inbound.contains_key(path).then(|| path.clone()))
                 .collect();
+            let flying: Vec<_> =
+                wanted.iter().filter(|path| self.agenda.reading.contains(*path)).cloned().collect();
             self.demand(wanted);
+            flying.iter().for_each(|path| self.hurry(path));
         }
     }
 

@@ -2,9 +2,12 @@
 //!
 //! Its precondition must be current, and an earlier write whose reply was lost is accounted for first.
 
-use std::io;
+use std::{io, time::Duration};
 
-use relayfile_state::RelPath;
+use relayfile_state::{
+    RelPath,
+    row::{Content, Kind},
+};
 
 use super::{
     Effect, Engine,
@@ -15,10 +18,14 @@ use super::{
 };
 use crate::{
     local::Node,
+    merge::leading_lines,
     plan::same_bytes,
     receipts,
     remote::{Body, Stored},
 };
+
+/// How long a plain file waits to learn whether its mode can travel with it.
+const FEATURES_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Engine {
     pub(super) fn prepare_send(
@@ -31,7 +38,12 @@ impl Engine {
             self.set_base(path, None);
             return Ok(Standing::Again);
         }
-        if self.features.is_none() {
+        let patience = self.readiness.started.instant + FEATURES_PATIENCE;
+        let plain = case.row.local.content().is_none_or(|local| local.kind == Kind::File);
+        if self.features.is_none() && !(plain && self.now.instant >= patience) {
+            if plain {
+                self.agenda.wake_at(path, patience);
+            }
             return Ok(Standing::Behind(Gate::Features));
         }
         if let Some(problem) = self.objection(path, case)? {
@@ -39,6 +51,9 @@ impl Engine {
         }
         if self.gaps.is_destination(path) && case.local.is_none() {
             return Ok(Standing::Behind(Gate::Other));
+        }
+        if let Some(until) = self.delete_brake().filter(|_| case.local.is_none()) {
+            return Ok(Standing::Until(until));
         }
         if case.base.is_none() && !self.table.sight(path).witnessed && self.awaits_rules() {
             return Ok(Standing::Behind(Gate::Rules));
@@ -137,7 +152,15 @@ impl Engine {
         {
             return Some(standing);
         }
-        let announced = self.trails.get(path).and_then(|trail| trail.landed).filter(|_| moved_on);
+        // A peer may have appended to it already.
+        let extended = |sent: &Content| {
+            news.bytes_for(&case.row)
+                .is_some_and(|remote| leading_lines(remote, sent.hash).is_some())
+        };
+        let announced = self.trails.get(path).and_then(|trail| trail.landed);
+        let announced = announced
+            .or_else(|| sending.candidates().flatten().filter(|_| moved_on).find(extended))
+            .filter(|_| moved_on);
         // A file that has changed since a delete in doubt may be a new one, and must not be deleted too.
         let deleted = moved_on && sending.candidates().any(|sent| sent.is_none());
         let Some(landed) = shown.or(announced.map(Some)).or(deleted.then_some(None)) else {
@@ -151,7 +174,7 @@ impl Engine {
         self.set_base(path, landed);
         self.agenda.forgive(path, Way::Out);
         if let Some(content) = landed {
-            let stored = Stored { revision: revision.cloned(), op_id: None };
+            let stored = Stored { revision: revision.cloned(), ..Stored::default() };
             self.effects.push(Effect::Delivered {
                 remote_path: self.names.remote(path),
                 hash: content.hash,

@@ -75,7 +75,12 @@ impl Engine {
         if due && self.uses_socket() && (self.meta.following || self.feed.closed) {
             self.socket.state = State::Connecting;
             self.effects.push(Effect::Listen {
-                cursor: self.meta.cursor.as_ref().map(|cursor| cursor.id.clone()),
+                cursor: self
+                    .meta
+                    .cursor
+                    .as_ref()
+                    .filter(|_| self.meta.following)
+                    .map(|cursor| cursor.id.clone()),
             });
         }
     }

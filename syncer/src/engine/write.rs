@@ -35,8 +35,10 @@ pub struct Sent {
     bytes: Option<Bytes>,
     size: u64,
     mode: Option<u16>,
-    /// Whether the service may know the identity, and so answer for an earlier write.
+    /// Whether it has been sent before.
     repeat: bool,
+    /// Whether its identity is its content, which an earlier file may have had too.
+    named_by_content: bool,
 }
 
 impl Engine {
@@ -75,7 +77,8 @@ impl Engine {
             matches!(self.disk.stat(path.as_str()), Ok(Node::Absent | Node::UnderFile | Node::Dir));
         let revision =
             self.table.row(&path).remote.version().map(|version| version.revision.clone());
-        let Some(revision) = revision.filter(|_| still_gone) else {
+        let Some(revision) = revision.filter(|_| still_gone && self.delete_brake().is_none())
+        else {
             return self.reconsider_soon(&path);
         };
         let call = Call::Delete { path: self.names.remote(&path), revision };
@@ -121,7 +124,7 @@ impl Engine {
             bytes: if let Body::Bytes(bytes) = &reading.body { Some(bytes.clone()) } else { None },
             size: reading.body.size(),
             mode,
-            repeat: sent.repeat || identity.key != *key,
+            named_by_content: identity.key != *key,
             ..sent
         };
         let (revision, raw) = (
@@ -165,7 +168,7 @@ impl Engine {
             .update(&path, |row, _| row.intent = Some(Box::new(Intent::Send(sending.clone()))));
         self.note_row(&path);
         self.agenda.writing.insert(path.clone());
-        Sent { path, sending, bytes: None, size: 0, mode: None, repeat }
+        Sent { path, sending, bytes: None, size: 0, mode: None, repeat, named_by_content: false }
     }
 
     pub(super) fn on_written(
@@ -190,7 +193,16 @@ impl Engine {
     }
 
     fn on_stored(&mut self, sent: Sent, stored: Stored, sent_at: Tick) {
-        let Sent { path, sending: Sending { content, key, .. }, bytes, size, mode, repeat } = sent;
+        let Sent {
+            path,
+            sending: Sending { content, key, .. },
+            bytes,
+            size,
+            mode,
+            repeat,
+            named_by_content,
+        } = sent;
+        let remembered = stored.remembered && (repeat || named_by_content);
         let revision = stored.revision.clone().unwrap_or_default();
         let version = |content: Content| Version {
             revision: revision.clone(),
@@ -202,16 +214,24 @@ impl Engine {
         let remote = content.map(version).map_or(Remote::Absent, Remote::File);
         match stored.revision {
             // The answer may be that of an earlier write, since replaced.
-            _ if repeat && content.is_some() => self.presume(&path, Remote::Unknown),
+            _ if remembered => self.presume(&path, Remote::Unknown),
             Some(_) => self.observe_own_write(&path, remote, revision.clone(), sent_at),
             None => self.presume(&path, remote),
         }
         self.set_base(&path, content);
-        self.table.update(&path, |row, _| row.base_revision = revision);
+        // Bytes that the service only remembers are kept, should it turn out not to have them.
+        let unvouched = remembered && !repeat;
+        self.table
+            .update(&path, |row, _| (row.base_revision, row.unvouched) = (revision, unvouched));
         self.ledger.save_base(&path, bytes);
         self.agenda.forgive(&path, Way::Out);
         // Whatever differs now was written after these bytes were read.
-        self.agenda.outbound.insert(path.clone(), sent_at);
+        let since = self.agenda.outbound.insert(path.clone(), sent_at);
+        // Whoever waited for the write waits for the read that confirms it.
+        if let Some(since) = since.filter(|_| self.table.row(&path).unconfirmed) {
+            self.agenda.inbound.insert(path.clone(), since);
+            self.agenda.outbound.insert(path.clone(), since);
+        }
         self.note_progress();
         if let Some(Content { hash, .. }) = content {
             self.counters.files_uploaded += 1;
@@ -227,6 +247,9 @@ impl Engine {
 
     fn on_write_failure(&mut self, sent: &Sent, failure: &Failure) {
         let path = &sent.path;
+        if let Some(wait) = failure.retry_after.filter(|_| failure.brakes_deletes()) {
+            self.deletes.braked_until = Some(self.after(wait));
+        }
         let maybe_stored = failure.is_transient() && failure.kind != FailureKind::Throttled;
         if maybe_stored || sent.repeat || !sent.sending.earlier.is_empty() {
             let now = self.tick();

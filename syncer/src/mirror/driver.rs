@@ -36,6 +36,8 @@ const PUBLISH_GAP: Duration = Duration::from_millis(100);
 const PROGRESS_GAP: Duration = Duration::from_millis(250);
 /// Messages taken before the engine acts on them: enough to batch, too few to delay a timer.
 const MESSAGES_PER_TURN: usize = 32;
+/// Once `.relay/` is gone, nothing is written for this long, so that an `rm -rf` of the mirror can finish.
+const WIPE_PAUSE: Duration = Duration::from_millis(500);
 const PROGRESS_FORMAT_VERSION: u32 = 1;
 
 pub enum Message {
@@ -163,6 +165,11 @@ impl Driver {
     fn run(mut self, messages: &mpsc::Receiver<Message>) -> Stopped {
         let mut stopping = false;
         loop {
+            if self.rooting.lost_files() {
+                thread::sleep(WIPE_PAUSE);
+                self.rooting.check();
+                self.published = None;
+            }
             self.engine.set_time(now());
             self.engine.set_grants(self.shared.client.grants());
             let finished = stopping && self.engine.wind_down();
@@ -198,10 +205,13 @@ impl Driver {
         }
     }
 
-    /// Looked at afresh before any write, since a directory that was rolled back must never push.
+    /// Looked at afresh before a write or an answer: a directory that was rolled back must never push,
+    /// nor one that was wiped be called ready.
     fn is_replaced(&self, effects: &[Effect]) -> bool {
+        let writes = |call: &Call| matches!(call, Call::Write(_) | Call::Delete { .. });
         if effects.iter().any(|effect| {
-            matches!(effect, Effect::Call { call: Call::Write(_) | Call::Delete { .. }, .. })
+            matches!(effect, Effect::Answer(..))
+                || matches!(effect, Effect::Call { call, .. } if writes(call))
         }) {
             self.rooting.check();
         }
@@ -265,7 +275,7 @@ impl Driver {
         let receipts = self.receipts.counts();
         (report.outbox.acked, report.outbox.failed) = (receipts.acked, receipts.failed);
         self.record_progress(&report);
-        if !self.rooting.lost_files() && self.published.as_ref() == Some(&report) {
+        if self.published.as_ref() == Some(&report) {
             self.published_bootstrapped = self.engine.is_bootstrapped();
             return Ok(());
         }

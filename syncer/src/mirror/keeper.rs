@@ -20,7 +20,7 @@ use nix::{
 use relayfile_state::{
     Hash, RELAY_DIR, RelPath,
     bases::{Bases, BasesError, MAX_BASE_BYTES},
-    identity,
+    identity::{self, Epoch},
     index::{Batch, Index},
     journal::{self, Journal, Note},
 };
@@ -39,6 +39,8 @@ const BASES_LULL: Duration = Duration::from_millis(50);
 pub struct Keeper {
     journal: Journal,
     journal_failing: bool,
+    /// The commit that notes come after, until the directory's identity says that there are some.
+    unmarked: Option<Epoch>,
     rooting: Arc<Rooting>,
     commits: Worker<Batch>,
     bases: Worker<BasesTask>,
@@ -54,7 +56,7 @@ impl Keeper {
     pub fn start(
         folder: &Path,
         index: Index,
-        generation: u64,
+        epoch: Epoch,
         root: Root,
         rooting: Arc<Rooting>,
         inbox: Inbox,
@@ -63,7 +65,8 @@ impl Keeper {
             Committer { folder: folder.to_owned(), index, root, rooting: rooting.clone(), inbox };
         let bases_folder = folder.to_owned();
         Ok(Self {
-            journal: Journal::new(folder, generation),
+            journal: Journal::new(folder, epoch.generation),
+            unmarked: Some(epoch),
             journal_failing: false,
             rooting,
             commits: Worker::start("commits", 1, move |batches| committer.run(&batches))?,
@@ -75,17 +78,22 @@ impl Keeper {
 }
 
 impl Ledger for Keeper {
-    /// With the state directory full, syncing goes on: a crash could then cost a conflict copy, but no bytes.
+    /// With a disk full, syncing goes on: a crash could then cost a conflict copy, but no bytes.
     fn note(&mut self, note: &Note) {
-        let outcome = self.journal.append(note);
+        let marked = self.unmarked.map_or(Ok(()), |epoch| self.rooting.write(epoch, true));
+        self.unmarked.take_if(|_| marked.is_ok());
+        let outcome = marked.and_then(|()| self.journal.append(note));
         if let (Err(error), false) = (&outcome, self.journal_failing) {
-            tracing::warn!("cannot write the journal: {error}; check the space in --state-dir");
+            tracing::warn!(
+                "cannot write the journal: {error}; check the space in the mirror and --state-dir"
+            );
         }
         self.journal_failing = outcome.is_err();
     }
 
     fn commit(&mut self, batch: Batch) {
         self.journal.advance(batch.meta.epoch.generation);
+        self.unmarked = Some(batch.meta.epoch);
         self.bases.send(BasesTask::Commit);
         self.commits.send(batch);
     }
@@ -135,7 +143,7 @@ impl Committer {
     fn commit(&mut self, batch: &Batch) -> Result<(), String> {
         let epoch = batch.meta.epoch;
         self.rooting
-            .write(epoch)
+            .write(epoch, false)
             .map_err(|error| format!("cannot write .relay/{}: {error}", identity::FILE_NAME))?;
         self.flush(batch)
             .map_err(|error| format!("cannot flush the mirror to its disk: {error}"))?;

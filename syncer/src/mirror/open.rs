@@ -9,7 +9,7 @@ use std::{
 };
 
 use relayfile_state::{
-    RemoteRoot,
+    RELAY_DIR, RemoteRoot,
     identity::{self, Epoch, Identity, Lineage},
     index::{Batch, Index, IndexError, Snapshot},
     journal,
@@ -28,7 +28,7 @@ use super::{
 use crate::{
     config::Config,
     engine::{Engine, Ledger, Past},
-    local::{Directory, Root, Rules, Watcher},
+    local::{self, Directory, Root, Rules, Watcher},
     upstream::{self, Legacy},
 };
 
@@ -78,13 +78,22 @@ pub fn open(
         .map_err(&in_mirror)?;
     let rooting = Arc::new(Rooting::new(config, relay.clone()));
     let adopted = upstream::load(config, root).map_err(&in_mirror)?;
-    let suspicion =
-        suspicion(&folder, stored.as_ref().map(|stored| stored.meta.epoch), identity.as_ref());
+    let known = Known {
+        index: stored.as_ref().map(|stored| stored.meta.epoch),
+        journal: journal::latest(&folder).map_err(&in_state)?,
+        // With no identity, nothing was ever synced.
+        synced_until: root
+            .stat(&Path::new(RELAY_DIR).join(identity::FILE_NAME))
+            .map_or(i64::MIN, |stat| local::stamp(&stat).mtime),
+    };
+    let suspicion = suspicion(&folder, &known, identity.as_ref());
 
     let mut bases = Vec::new();
     let past = match (stored, &adopted) {
         (Some(snapshot), None) if suspicion.is_none() => {
-            rooting.write(snapshot.meta.epoch).map_err(&in_mirror)?;
+            identity
+                .map_or(Ok(()), |found| rooting.write(found.epoch, found.stepped))
+                .map_err(&in_mirror)?;
             Past {
                 notes: journal::read(&folder, snapshot.meta.epoch.generation).map_err(&in_state)?,
                 snapshot,
@@ -100,16 +109,16 @@ pub fn open(
             journal::remove(&folder, |_| true).map_err(&in_state)?;
             // Whichever is written second, a crash in between must lead to this same judgement.
             if snapshot.meta.suspicion.is_none() {
-                rooting.write(snapshot.meta.epoch).map_err(&in_mirror)?;
+                rooting.write(snapshot.meta.epoch, false).map_err(&in_mirror)?;
             }
             index.commit(&batch)?;
-            rooting.write(snapshot.meta.epoch).map_err(&in_mirror)?;
+            rooting.write(snapshot.meta.epoch, false).map_err(&in_mirror)?;
             Past { snapshot, notes: Vec::new() }
         }
     };
-    let generation = past.snapshot.meta.epoch.generation;
+    let epoch = past.snapshot.meta.epoch;
     let mut keeper =
-        Keeper::start(&folder, index, generation, root.clone(), rooting.clone(), inbox.clone())
+        Keeper::start(&folder, index, epoch, root.clone(), rooting.clone(), inbox.clone())
             .map_err(&in_state)?;
     bases.into_iter().for_each(|(path, bytes)| keeper.save_base(&path, Some(bytes)));
     let engine = Engine::new(
@@ -171,27 +180,30 @@ fn refuse_foreign(
     }
 }
 
-fn suspicion(
-    folder: &Path,
+/// What a directory's identity is judged by.
+struct Known {
     index: Option<Epoch>,
-    identity: Option<&Identity>,
-) -> Option<Suspicion> {
+    /// The newest generation that steps were journalled after.
+    journal: Option<u64>,
+    /// When the identity was last written.
+    synced_until: i64,
+}
+
+fn suspicion(folder: &Path, known: &Known, identity: Option<&Identity>) -> Option<Suspicion> {
+    let Some(identity) = identity else { return known.index.map(|_| Suspicion::OldDirectory) };
     // A state folder's name is made from its directory's path.
-    let made_here =
-        identity.is_some_and(|identity| identity.state_folder.file_name() == folder.file_name());
-    let Some(index) = index else {
-        return (identity.is_some() && !made_here).then_some(Suspicion::OldDirectory);
-    };
-    match index.lineage_of(identity.map(|identity| identity.epoch)) {
-        Lineage::Same => None,
-        Lineage::IndexBehind => Some(Suspicion::OldIndex),
-        // The directory has been run with another --state-dir since.
-        Lineage::DirectoryBehind
-            if made_here && identity.is_some_and(|identity| identity.state_folder != folder) =>
-        {
-            Some(Suspicion::OldIndex)
-        }
-        Lineage::DirectoryBehind => Some(Suspicion::OldDirectory),
+    let made_here = identity.state_folder.file_name() == folder.file_name();
+    let saw_every_step = known
+        .journal
+        .is_none_or(|latest| (identity.epoch.generation, identity.stepped) >= (latest, true));
+    let old_index = Some(Suspicion::OldIndex { synced_until: known.synced_until });
+    match known.index.map(|index| index.lineage_of(identity.epoch)) {
+        Some(Lineage::Same) if saw_every_step => None,
+        Some(Lineage::IndexBehind) => old_index,
+        // The index is lost, or the directory has been run with another --state-dir since.
+        None if made_here => old_index,
+        Some(Lineage::DirectoryBehind) if made_here && identity.state_folder != folder => old_index,
+        _ => Some(Suspicion::OldDirectory),
     }
 }
 
@@ -226,11 +238,18 @@ mod tests {
     #[test]
     fn a_directory_is_trusted_as_far_as_its_identity_goes() {
         let epoch = |index_id, generation| Epoch { index_id, generation };
-        let (old_directory, old_index) = (Some(Suspicion::OldDirectory), Some(Suspicion::OldIndex));
+        let (old_directory, old_index) =
+            (Some(Suspicion::OldDirectory), Some(Suspicion::OldIndex { synced_until: 7 }));
         for (case, index, directory, expected) in [
             ("a first run", None, None, None),
             ("a restart", Some(epoch(1, 5)), Some((epoch(1, 5), "/state/id")), None),
-            ("a lost index", None, Some((epoch(1, 5), "/state/id")), None),
+            ("a lost index", None, Some((epoch(1, 5), "/state/id")), old_index),
+            (
+                "a rollback to before a journalled step",
+                Some(epoch(3, 5)),
+                Some((epoch(3, 5), "/state/id")),
+                old_directory,
+            ),
             ("a wiped directory", Some(epoch(1, 5)), None, old_directory),
             (
                 "a directory rolled back",
@@ -257,10 +276,13 @@ mod tests {
                 workspace_id: "ws".into(),
                 remote_root: RemoteRoot::new("/").unwrap(),
                 epoch,
+                stepped: false,
                 state_folder: folder.into(),
             });
+            let journal = case.contains("journalled").then_some(5);
+            let known = Known { index, journal, synced_until: 7 };
             assert_eq!(
-                suspicion("/state/id".as_ref(), index, identity.as_ref()),
+                suspicion("/state/id".as_ref(), &known, identity.as_ref()),
                 expected,
                 "{case}"
             );

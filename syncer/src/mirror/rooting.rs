@@ -22,6 +22,8 @@ pub struct Rooting {
     relay: RelayDir,
     /// Where the directory should still be found; not known under our own mount.
     path: Option<PathBuf>,
+    /// Without a watcher, nobody can tell which files went with `.relay/`.
+    watched: bool,
     /// What was last written, and whether it is still expected on disk. Held across each write.
     identity: Mutex<(Identity, bool)>,
     uprooted: AtomicBool,
@@ -36,6 +38,7 @@ impl Rooting {
             workspace_id: config.workspace.clone(),
             remote_root: config.root.clone(),
             epoch: Epoch::default(),
+            stepped: false,
             state_folder: config.state_folder(),
         };
         let path = (config.face == Face::Plain).then(|| config.local_dir.clone());
@@ -43,6 +46,7 @@ impl Rooting {
         Self {
             relay,
             path,
+            watched: config.live,
             identity: Mutex::new((identity, false)),
             uprooted,
             lost_files,
@@ -55,8 +59,8 @@ impl Rooting {
         Ok(relay.read(identity::FILE_NAME)?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
     }
 
-    /// Refuses to mark a directory that has been replaced, which the next start must be able to tell.
-    pub fn write(&self, epoch: Epoch) -> io::Result<()> {
+    /// Never goes back. Refuses to mark a directory that has been replaced, which the next start must be able to tell.
+    pub fn write(&self, epoch: Epoch, stepped: bool) -> io::Result<()> {
         self.check();
         if self.is_replaced() {
             return Err(super::Stopped::Replaced.into());
@@ -65,7 +69,13 @@ impl Rooting {
         if self.relay.read(GITIGNORE.0)?.is_none() {
             self.relay.write(GITIGNORE.0, GITIGNORE.1)?;
         }
-        let next = Identity { epoch, ..identity.clone() };
+        let is_older = epoch.index_id == identity.epoch.index_id
+            && (epoch.generation, stepped) < (identity.epoch.generation, identity.stepped);
+        let next = if is_older {
+            identity.clone()
+        } else {
+            Identity { epoch, stepped, ..identity.clone() }
+        };
         // A start that has nothing to change must work on a full disk.
         if Self::read(&self.relay)?.as_ref() != Some(&next) {
             self.relay.write(identity::FILE_NAME, &serde_json::to_vec(&next)?)?;
@@ -78,10 +88,9 @@ impl Rooting {
         let (identity, present) = &mut *self.identity.lock();
         match Self::read(&self.relay) {
             _ if self.has_moved() => self.replaced.store(true, SeqCst),
-            Ok(Some(found)) if *present && found.epoch != identity.epoch => {
-                self.replaced.store(true, SeqCst)
-            }
+            Ok(Some(found)) if *present && found != *identity => self.replaced.store(true, SeqCst),
             Ok(Some(_)) => {}
+            Ok(None) if *present && !self.watched => self.replaced.store(true, SeqCst),
             // The next write finds out, and says, what is wrong.
             Ok(None) | Err(_) if std::mem::take(present) => {
                 [&self.uprooted, &self.lost_files].iter().for_each(|flag| flag.store(true, SeqCst))

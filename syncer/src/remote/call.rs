@@ -163,4 +163,6 @@ pub struct Stored {
     /// Missing where the service did not say; it must then be read back.
     pub revision: Option<Revision>,
     pub op_id: Option<String>,
+    /// Whether this may be the answer to an earlier write with the same identity.
+    pub remembered: bool,
 }

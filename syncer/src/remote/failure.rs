@@ -65,6 +65,11 @@ impl Failure {
         }
     }
 
+    /// The service's own guard against a burst of deletes, which each refused try prolongs.
+    pub fn brakes_deletes(&self) -> bool {
+        self.code.as_deref() == Some("delete_storm_rejected")
+    }
+
     /// Whether the same call may succeed later with nothing else changed.
     pub fn is_transient(&self) -> bool {
         use FailureKind::*;

@@ -355,7 +355,8 @@ impl<S: Sink> Answer<'_, S> {
         if failure.kind == FailureKind::Throttled {
             self.permit.throttled();
         }
-        if let Some(pause) = failure.retry_after {
+        // The brake on deletes concerns nothing else, so the caller applies it.
+        if let Some(pause) = failure.retry_after.filter(|_| !failure.brakes_deletes()) {
             self.transport.limiter.pause(pause);
         }
         failure

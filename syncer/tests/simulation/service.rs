@@ -66,7 +66,7 @@ impl Service {
             Some(text) => self.files.insert(path.into(), (revision.clone(), text)),
             None => self.files.remove(path),
         };
-        Stored { revision: Some(revision), op_id: None }
+        Stored { revision: Some(revision), ..Stored::default() }
     }
 
     pub fn event(&self, number: usize, inline: bool) -> Event {
@@ -189,7 +189,7 @@ impl Service {
         if let Some(first) =
             self.identities.get(&upload.identity.key).filter(|_| self.safeguards.identities)
         {
-            return Ok(first.clone());
+            return Ok(Stored { remembered: true, ..first.clone() });
         }
         let Body::Bytes(bytes) = &upload.body else { unreachable!("simulated files are small") };
         let stored = self.write(

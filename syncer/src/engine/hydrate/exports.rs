@@ -1,6 +1,8 @@
 //! Running exports, and learning from each failure what to ask for next.
 
-use super::MAX_EXPORT_FAILURES;
+use std::time::Duration;
+
+use super::{Export, MAX_EXPORT_FAILURES};
 use crate::engine::{
     Engine, Tick,
     calls::{CallId, Job, Lane, failure_of},
@@ -15,6 +17,8 @@ use relayfile_state::RelPath;
 
 /// Under the hosted service's 128 MiB and 50,000 files. Applied once a service has shown a limit.
 const LIMITED_EXPORT: (u64, usize) = (100 << 20, 40_000);
+/// An export that sends nothing for this long may be hanging, so listings and reads go on beside it.
+const SILENCE: Duration = Duration::from_secs(3);
 const MIN_EXPORT_FILES: usize = 8;
 
 impl Engine {
@@ -25,8 +29,8 @@ impl Engine {
     }
 
     pub(in crate::engine) fn export_everything(&mut self) -> bool {
-        let possible = self.hydration.exports_work()
-            && self.hydration.exports.insert(RelPath::root(), 0).is_none();
+        let possible =
+            self.hydration.exports_work() && !self.hydration.exports.contains_key(&RelPath::root());
         if possible {
             self.start_export(RelPath::root());
         }
@@ -34,6 +38,8 @@ impl Engine {
     }
 
     pub(super) fn start_export(&mut self, dir: RelPath) {
+        self.hydration.exports.entry(dir.clone()).or_default().silent_at =
+            Some(self.after(SILENCE));
         let call = Call::Export { path: self.names.remote(&dir) };
         self.call(Lane::Bulk, Job::Export(dir), call);
     }
@@ -42,13 +48,20 @@ impl Engine {
         let hydration = &self.hydration;
         let has_bulk_read = hydration.bulk_read.unwrap_or(hydration.exports_are_limited);
         let min_files = if has_bulk_read { BULK_READ_PATHS } else { MIN_EXPORT_FILES };
-        if !self.meta.listed || !hydration.exports_work() || hydration.newly_wanted < min_files {
+        let now = self.now.instant;
+        let hanging = hydration.exports.values().any(|export| !export.is_lively(now));
+        if !self.meta.listed
+            || hanging
+            || !hydration.exports_work()
+            || hydration.newly_wanted < min_files
+        {
             return;
         }
         let (max_bytes, max_files) =
             if hydration.exports_are_limited { LIMITED_EXPORT } else { (u64::MAX, usize::MAX) };
         let limits = ExportLimits { min_files, max_files, max_bytes, budget: self.allowance() };
-        let open = self.agenda.wanted.iter().filter(|path| hydration.export_over(path).is_none());
+        let open =
+            self.agenda.wanted.iter().filter(|path| hydration.export_over(path, now).is_none());
         let wanted: Vec<_> = open
             .filter_map(|path| Some((path.clone(), self.table.row(path).remote.version()?.size)))
             .collect();
@@ -57,7 +70,7 @@ impl Engine {
         };
         for (dir, files) in choose_exports(&wanted, sizes_below, &hydration.refused_exports, limits)
         {
-            self.hydration.exports.insert(dir.clone(), files);
+            self.hydration.exports.insert(dir.clone(), Export { files, silent_at: None });
             self.hydration.queued_exports.push_back(dir);
         }
         self.hydration.newly_wanted = 0;
@@ -65,7 +78,10 @@ impl Engine {
 
     /// Part of an export.
     pub fn on_files(&mut self, id: CallId, files: Vec<Fetched>) {
-        if matches!(self.calls.job(id), Some(Job::Export(_))) {
+        if let Some(Job::Export(dir)) = self.calls.job(id) {
+            if let Some(export) = self.hydration.exports.get_mut(dir) {
+                export.silent_at = Some(self.now.instant + SILENCE);
+            }
             for file in files {
                 if !file.checked {
                     self.listing.need_hashes();
@@ -89,19 +105,20 @@ impl Engine {
         hydration.exports.remove(dir);
         let complete = matches!(reply, Ok(Reply::Exported));
         if complete {
-            hydration.export_failures = 0;
+            (hydration.export_failures, hydration.export_throttles) = (0, 0);
         } else {
             let failure = failure_of(reply);
             hydration.paused_until = None;
             hydration.newly_wanted = self.agenda.wanted.len();
-            hydration.export_failures += 1;
             match failure.kind {
                 // The service is busy or the token old, which says nothing about this export.
-                FailureKind::Throttled | FailureKind::Unauthorized => {}
+                FailureKind::Throttled => hydration.export_throttles += 1,
+                FailureKind::Unauthorized => {}
                 FailureKind::Unsupported | FailureKind::NotFound => {
                     hydration.export_failures = MAX_EXPORT_FAILURES
                 }
                 kind => {
+                    hydration.export_failures += 1;
                     hydration.exports_are_limited |= kind == FailureKind::TooLarge;
                     hydration.refused_exports.insert(dir.clone());
                 }

@@ -84,7 +84,7 @@ impl Engine {
             self.hydration.front.pop_front();
         }
         let mut path = self.agenda.wanted.first().filter(|_| lane == Lane::Bulk)?;
-        while let Some(dir) = self.hydration.export_over(path) {
+        while let Some(dir) = self.hydration.export_over(path, self.now.instant) {
             let Bound::Excluded(end) = dir.below().1 else { return None };
             path = self.agenda.wanted.range(end..).next()?;
         }
@@ -98,6 +98,10 @@ impl Engine {
         reply: Result<Reply, Failure>,
     ) {
         let bulk = paths.len() > 1;
+        if reply.as_ref().is_err_and(|failure| failure.kind == FailureKind::Throttled) {
+            // So it is not exports that the service objects to, and they take the fewest calls.
+            self.hydration.export_throttles = 0;
+        }
         for path in &paths {
             self.agenda.reading.remove(path);
         }

@@ -39,6 +39,7 @@ impl Engine {
         let began = self.tick();
         self.rounds.periodic.get_or_insert((began, Stage::Observing));
         self.deletes.forget_old_arrivals(self.now.instant);
+        self.feed.losses = 0;
         self.recount_conflicts();
         self.check_identity();
         if !self.meta.bootstrapped {
@@ -48,9 +49,8 @@ impl Engine {
             self.feed.want();
         }
         let age = self.meta.listed_at.map(|at| self.now.wall.duration_since(at).unsigned_abs());
-        if age.zip(self.config.audit_interval).is_some_and(|(age, interval)| age >= interval)
-            && !self.listing.is_pending()
-        {
+        let is_due = |age| self.config.audit_interval.is_some_and(|interval| age >= interval);
+        if age.is_none_or(is_due) && !self.listing.is_pending() {
             self.want_listing();
         }
     }

@@ -69,9 +69,7 @@ impl Engine {
             // What differs from its base in a suspect directory is neither an edit nor a deletion.
             if first_look && suspicion.is_some() && !same_bytes(local.content(), row.base) {
                 (row.base, row.base_revision) = Default::default();
-                row.unvouched = suspicion == Some(Suspicion::OldDirectory)
-                    && local.content().is_some()
-                    && !sight.witnessed;
+                row.unvouched = !sight.witnessed && is_leftover(local, suspicion);
             }
             sight.witnessed |= scanned && changed;
             (row.local, sight.hinted) = (local, false);
@@ -100,6 +98,16 @@ impl Engine {
                 "the service cannot hold a FIFO, socket or device",
             ),
         }
+    }
+}
+
+fn is_leftover(local: Local, suspicion: Option<Suspicion>) -> bool {
+    match (local, suspicion) {
+        (Local::File { stamp, .. }, Some(Suspicion::OldIndex { synced_until })) => {
+            stamp.is_some_and(|stamp| stamp.mtime < synced_until)
+        }
+        (Local::File { .. }, Some(Suspicion::OldDirectory)) => true,
+        _ => false,
     }
 }
 

@@ -118,7 +118,7 @@ pub fn fitting(batch: &[Item], limit: u64) -> usize {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct BulkAnswer {
-    written: Option<u64>,
+    written: Option<usize>,
     error_count: Option<usize>,
     results: Option<Vec<Written>>,
     errors: Option<Vec<Refused>>,
@@ -146,7 +146,7 @@ struct Refused {
 impl From<Written> for Stored {
     fn from(written: Written) -> Self {
         let revision = written.revision.filter(|revision| !revision.is_empty());
-        Self { revision, op_id: written.op_id.filter(|id| !id.is_empty()) }
+        Self { revision, op_id: written.op_id.filter(|id| !id.is_empty()), remembered: false }
     }
 }
 
@@ -164,9 +164,14 @@ impl BulkAnswer {
             .iter()
             .filter(|error| paths.clone().any(|path| error.path.as_deref() == Some(path)))
             .count();
-        // Silence about a file means success only where the service lists none and every error is placed.
-        let silence_is_success =
-            self.results.is_none() && ours == errors.len().max(self.error_count.unwrap_or(0));
+        let (sent, written) = (paths.clone().count(), self.written.unwrap_or(0));
+        let repeats = self.deduped_files.as_ref().map_or(0, Vec::len);
+        // Silence about a file means success only where the service lists none and its counts add up.
+        let silence_is_success = self.results.is_none()
+            && ours == errors.len().max(self.error_count.unwrap_or(0))
+            && written.saturating_add(ours + repeats) >= sent;
+        // A repeat is not counted as written, but the answer need not say which file it was.
+        let remembered = written.saturating_add(ours) < sent;
         let mut known = HashMap::new();
         for repeat in self.deduped_files.unwrap_or_default() {
             known.insert(
@@ -185,6 +190,7 @@ impl BulkAnswer {
             .ok_or(refusal::malformed(BULK, "leaves the file out"));
         Ok(paths
             .map(|path| known.get(&Some(path.to_owned())).unwrap_or(&silence).clone())
+            .map(|outcome| outcome.map(|stored| Stored { remembered, ..stored }))
             .collect())
     }
 }

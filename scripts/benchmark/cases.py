@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmark import measure
+from benchmark import measure, soak
 from benchmark.measure import Figures
 from benchmark.table import Table, medians
 from support import binaries
@@ -28,6 +28,7 @@ SAVES = 50
 # Two of the daemon's default intervals, so that its periodic work is included.
 IDLE_SECONDS = 60
 CROWD = 30
+SOAK_SECONDS = 20 * 60
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,18 @@ def crowd(bench: Bench) -> Table:
     )
 
 
+def long_run(bench: Bench) -> Table:
+    seconds = bench.scaled(SOAK_SECONDS)
+    other, options = ("FUSE", ["--mode", "fuse"]) if soak.can_mount() else ("plain, for want of FUSE", [])
+    with (
+        bench.serve("go", SMALL_WORKSPACE) as service,
+        measure.daemon(bench.built.mount, service) as first,
+        measure.daemon(bench.built.mount, service, *options) as second,
+    ):
+        rows = soak.run({"plain": first, other: second}, seconds)
+    return Table(bench.title(f"Two daemons under a light load for {seconds:,} s"), rows)
+
+
 @dataclass(frozen=True)
 class Case:
     summary: str
@@ -164,4 +177,5 @@ CASES = {
     "big-file": Case("one 60 MB file, down and up", big_file),
     "idle": Case("an idle daemon on 56,850 files, and its saves beside those on 100", idle),
     "crowd": Case("30 mounts starting at once on one hosted workspace", crowd),
+    "soak": Case("memory and descriptors of two daemons over 20 minutes of changes", long_run),
 }

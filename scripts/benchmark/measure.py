@@ -108,11 +108,18 @@ class Daemon:
         # The id that clock_getcpuclockid(3) gives. /proc counts only in hundredths of a second.
         return time.clock_gettime((~self.pid << 3) | 2)
 
+    def resident_mib(self) -> float:
+        pages = int(Path(f"/proc/{self.pid}/statm").read_text().split()[1])
+        return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+    def descriptors(self) -> int:
+        return len(list(Path(f"/proc/{self.pid}/fd").iterdir()))
+
 
 @contextmanager
-def daemon(binary: Path, service: Service) -> Iterator[Daemon]:
+def daemon(binary: Path, service: Service, *options: str) -> Iterator[Daemon]:
     """A daemon on a mirror of its own, ready and listening."""
-    with temporary_mirror(service) as mirror, mirror.start([binary]) as child:
+    with temporary_mirror(service) as mirror, mirror.start([binary, *options]) as child:
         wait_until("a daemon is ready", lambda: _ready_or_dead(mirror, child), PATIENCE_SECONDS)
         time.sleep(CONNECT_SECONDS)
         yield Daemon(mirror, child.pid)

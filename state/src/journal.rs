@@ -27,6 +27,21 @@ pub struct Note {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub base: Option<Content>,
     pub intent: Option<Box<Intent>>,
+    /// Set where `base` is of a file that was written and not flushed. A power cut may have torn that
+    /// file, so the note counts only until the machine restarts.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unflushed: bool,
+}
+
+/// Comes before the notes of each process.
+#[derive(Serialize, Deserialize)]
+struct Header {
+    boot: String,
+}
+
+/// Nothing, where the kernel does not say; every start then counts as one after a power cut.
+fn boot_id() -> Option<String> {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()
 }
 
 pub struct Journal {
@@ -46,27 +61,37 @@ impl Journal {
     }
 
     pub fn append(&mut self, note: &Note) -> io::Result<()> {
-        // Each note opens its own line, so one torn by a full disk does not spoil the next.
-        let mut line = Vec::with_capacity(512);
-        line.push(b'\n');
-        serde_json::to_writer(&mut line, note)?;
         let file = match &mut self.file {
             Some(file) => file,
             empty => {
                 let name = self.folder.join(format!("{PREFIX}{}", self.generation));
-                empty.insert(File::options().create(true).append(true).open(name)?)
+                let mut file = File::options().create(true).append(true).open(name)?;
+                file.write_all(&line(&Header { boot: boot_id().unwrap_or_default() })?)?;
+                empty.insert(file)
             }
         };
-        file.write_all(&line)
+        file.write_all(&line(note)?)
     }
+}
+
+/// Each record opens its own line, so one torn by a full disk does not spoil the next.
+fn line(record: &impl Serialize) -> serde_json::Result<Vec<u8>> {
+    let mut line = Vec::with_capacity(512);
+    line.push(b'\n');
+    serde_json::to_writer(&mut line, record).map(|()| line)
 }
 
 /// The notes that an index at `generation` does not cover, oldest first, without torn ones.
 pub fn read(folder: &Path, generation: u64) -> io::Result<Vec<Note>> {
-    let mut notes = Vec::new();
+    let (mut notes, boot, mut same_boot) = (Vec::new(), boot_id(), false);
     for (_, file) in files(folder)?.iter().filter(|(after, _)| *after >= generation) {
         for line in BufReader::new(File::open(file)?).split(b'\n') {
-            notes.extend(serde_json::from_slice(&line?).ok());
+            let line = line?;
+            if let Ok(note) = serde_json::from_slice::<Note>(&line) {
+                notes.extend((same_boot || !note.unflushed).then_some(note));
+            } else if let Ok(header) = serde_json::from_slice::<Header>(&line) {
+                same_boot = Some(header.boot) == boot;
+            }
         }
     }
     Ok(notes)
@@ -102,8 +127,13 @@ mod tests {
     use super::*;
 
     fn note(name: &str) -> Note {
-        let intent = Intent::Place { local: None, base: None };
-        Note { path: RelPath::new(name).unwrap(), base: None, intent: Some(Box::new(intent)) }
+        let intent = Intent::Place { local: None, base: None, doubt: None };
+        Note {
+            path: RelPath::new(name).unwrap(),
+            base: None,
+            intent: Some(Box::new(intent)),
+            unflushed: false,
+        }
     }
 
     #[test]
@@ -117,6 +147,22 @@ mod tests {
         assert_eq!(read(folder.path(), 9).unwrap(), [note("first"), note("second")]);
         remove(folder.path(), |generation| generation < 10).unwrap();
         assert_eq!(read(folder.path(), 0).unwrap(), [note("second")]);
+    }
+
+    #[test]
+    fn a_note_of_an_unflushed_file_does_not_outlive_a_restart_of_the_machine() {
+        let folder = tempfile::tempdir().unwrap();
+        let (mut journal, unflushed) =
+            (Journal::new(folder.path(), 0), Note { unflushed: true, ..note("b") });
+        [note("a"), unflushed.clone()].iter().for_each(|note| journal.append(note).unwrap());
+        assert_eq!(read(folder.path(), 0).unwrap(), [note("a"), unflushed]);
+        let file = folder.path().join("journal-v1-0");
+        fs::write(
+            &file,
+            fs::read_to_string(&file).unwrap().replace("\"boot\":\"", "\"boot\":\"other"),
+        )
+        .unwrap();
+        assert_eq!(read(folder.path(), 0).unwrap(), [note("a")]);
     }
 
     #[test]

@@ -129,10 +129,12 @@ pub struct Stamp {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Intent {
-    /// If the disk holds `local` (nothing, for a removal), the base is `base`.
+    /// If the disk holds `local` (nothing, for a removal), the base is `base`. If not, `doubt` still stands.
     Place {
         local: Option<Content>,
         base: Option<Content>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        doubt: Option<Sending>,
     },
     Send(Sending),
     /// The file was renamed before it was fetched; its content belongs at `to`.

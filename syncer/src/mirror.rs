@@ -7,6 +7,7 @@ mod driver;
 mod keeper;
 mod network;
 mod open;
+mod relocate;
 mod rooting;
 mod takeover;
 

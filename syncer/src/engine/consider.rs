@@ -130,8 +130,8 @@ impl Engine {
             if self.is_plainly_missing(path, news) { Node::Absent } else { self.examine(path)? };
         let case = self.case(path, node);
         match case.row.intent.as_deref() {
-            Some(Intent::Place { local, base }) => {
-                return self.finish_placing(path, &case, *local, *base);
+            Some(Intent::Place { local, base, doubt }) => {
+                return self.finish_placing(path, &case, *local, *base, doubt.clone());
             }
             Some(Intent::Move { to }) => return self.finish_move(path, &case, to, news),
             Some(Intent::Send(_)) | None => {}

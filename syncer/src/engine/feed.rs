@@ -197,11 +197,10 @@ impl Engine {
                 );
             }
             after => {
-                // An empty feed has nothing to anchor on, and files that were never announced may be gone.
+                // With no cursor there is nothing to anchor on, so events may have expired unseen.
                 if after.is_none()
                     && check != Check::Passed
-                    && self.meta.bootstrapped
-                    && self.table.totals().bases > 0
+                    && (self.meta.bootstrapped || !page.events.is_empty())
                 {
                     self.want_listing();
                 }

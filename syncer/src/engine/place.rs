@@ -10,7 +10,7 @@ use relayfile_state::{
     Hash, RelPath,
     bases::MAX_BASE_BYTES,
     journal::Note,
-    row::{Content, Intent, Kind, Local, Revision, Stamp},
+    row::{Content, Intent, Kind, Local, Revision, Sending, Stamp},
 };
 
 use super::{
@@ -79,8 +79,10 @@ impl Engine {
         case: &Case,
         local: Option<Content>,
         base: Option<Content>,
+        doubt: Option<Sending>,
     ) -> io::Result<Standing> {
-        self.table.update(path, |row, _| row.intent = None);
+        self.table
+            .update(path, |row, _| row.intent = doubt.map(|doubt| Box::new(Intent::Send(doubt))));
         if case.row.local != Local::Opaque && same_bytes(case.local, local) {
             self.set_base(path, base);
             if same_bytes(local, base) {
@@ -219,10 +221,12 @@ impl Engine {
         keep: bool,
     ) -> io::Result<Option<Option<Stamp>>> {
         let local = new.map(|(content, _)| content);
+        let intent = |doubt| Some(Box::new(Intent::Place { local, base, doubt }));
         self.ledger.note(&Note {
             path: path.clone(),
             base: case.row.base,
-            intent: Some(Box::new(Intent::Place { local, base })),
+            intent: intent(case.row.sending().cloned()),
+            unflushed: false,
         });
         let swapped = match (case.local, new) {
             (None, None) => Ok(None),
@@ -238,7 +242,16 @@ impl Engine {
                 swapped
             }
         };
-        let Err(error) = swapped else { return swapped.map(Some) };
+        let Err(error) = swapped else {
+            // From here on, an edit is of the new file, even if a crash comes first.
+            self.ledger.note(&Note {
+                path: path.clone(),
+                base,
+                intent: intent(None),
+                unflushed: true,
+            });
+            return swapped.map(Some);
+        };
         // The step did not happen, so a crash must not find it in the journal.
         self.note_row(path);
         match error.kind() {
@@ -253,7 +266,12 @@ impl Engine {
 
     pub(super) fn note_row(&mut self, path: &RelPath) {
         let row = self.table.row(path);
-        self.ledger.note(&Note { path: path.clone(), base: row.base, intent: row.intent.clone() });
+        self.ledger.note(&Note {
+            path: path.clone(),
+            base: row.base,
+            intent: row.intent.clone(),
+            unflushed: false,
+        });
     }
 
     pub(super) fn chmod(&mut self, path: &RelPath, case: &Case) -> io::Result<Standing> {

@@ -121,7 +121,7 @@ impl Engine {
     }
 
     /// The index may be older than the step in the note, on the remote side too.
-    fn replay(&mut self, Note { path, base, intent }: Note) {
+    fn replay(&mut self, Note { path, base, intent, .. }: Note) {
         self.table.update(&path, |row, _| {
             let expected = match intent.as_deref() {
                 Some(Intent::Place { base, .. }) => *base,

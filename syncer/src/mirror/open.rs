@@ -22,6 +22,7 @@ use serde::Deserialize;
 use super::{
     driver::{Inbox, now},
     keeper::Keeper,
+    relocate,
     rooting::Rooting,
     takeover::take_over,
 };
@@ -73,6 +74,9 @@ pub fn open(
     let identity = Rooting::read(relay).map_err(&in_mirror)?;
     refuse_foreign(config, relay, identity.as_ref())?;
     DirBuilder::new().recursive(true).mode(0o700).create(&folder).map_err(&in_state)?;
+    if let Some(previous) = identity.as_ref().map(|identity| &identity.state_folder) {
+        relocate::carry_over(previous, &folder).map_err(&in_state)?;
+    }
     let (mut index, stored) = Index::open(&folder)?;
     let mut disk = Directory::new(root.clone(), config.permissions, watcher(config, inbox))
         .map_err(&in_mirror)?;

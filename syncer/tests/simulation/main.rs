@@ -42,6 +42,8 @@ fn seeds_that_once_found_a_fault_hold() {
         (1638, "the inline content of an old event was placed as a newer revision"),
         (1850, "a read from before a lost cursor outlived the listing after it"),
         (2997, "a file created after a wipe was taken for an edit of the one before"),
+        (8581, "a crash while placing forgot a write in doubt"),
+        (25110, "events expired unseen while there was no cursor"),
     ] {
         assert_eq!(World::new(seed, Safeguards::ALL, false).run().err(), None, "{fault}");
     }

@@ -32,6 +32,8 @@ pub struct Service {
     pub history: Vec<(String, Option<String>)>,
     /// How many of the oldest events the feed has dropped.
     pub expired: usize,
+    /// Whether it has ever been empty. With its cursor lost too, a mount then takes it to have been reset.
+    pub was_empty: bool,
     identities: BTreeMap<String, Stored>,
 }
 
@@ -51,6 +53,7 @@ impl Service {
             files: BTreeMap::new(),
             history: Vec::new(),
             expired: 0,
+            was_empty: false,
             identities: BTreeMap::new(),
         }
     }
@@ -66,6 +69,7 @@ impl Service {
             Some(text) => self.files.insert(path.into(), (revision.clone(), text)),
             None => self.files.remove(path),
         };
+        self.was_empty |= self.files.is_empty();
         Stored { revision: Some(revision), ..Stored::default() }
     }
 

@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use relayfile_syncer::{
     engine::{Effect, Engine, Now},
-    request::{Goal, Patience, Verdict},
+    request::{Goal, Patience, Resolution, Verdict},
 };
 use tokio::sync::oneshot;
 
 use self::network::Message;
 use crate::{
     judge::{self, Judge},
-    mount::{Moment, Mount, Socket},
+    mount::{Moment, Mount, Process, Socket},
     service::{Profile, Service},
 };
 
@@ -98,10 +98,14 @@ impl World {
         }
         self.settle()?;
         self.judge.nothing_is_lost(&self.service, &self.mounts)?;
-        let conflicted =
-            |mount: &Mount| mount.files.borrow().all().any(|(path, _)| path.starts_with(".relay/"));
-        if self.partitioned && self.mounts.iter().any(conflicted) {
-            return Err("a path's only writer met a conflict".into());
+        for (at, mount) in
+            self.mounts.iter().enumerate().filter(|_| self.partitioned && !self.looked_reset())
+        {
+            if let Some((copy, _)) =
+                mount.files.borrow().all().find(|(path, _)| path.starts_with(".relay/"))
+            {
+                return Err(format!("a path's only writer met a conflict: mount {at}, {copy}"));
+            }
         }
         Ok(self.service.history)
     }
@@ -167,12 +171,36 @@ impl World {
                     .mounts
                     .iter()
                     .position(|mount| !judge::has_converged(&self.service, mount));
-                return Err(format!("mount {stuck:?} never converged"));
+                let differs = |at: usize| {
+                    self.paths.iter().find(|path| {
+                        self.mounts[at].files.borrow().text(path) != self.service.text(path)
+                    })
+                };
+                return Err(format!(
+                    "mount {stuck:?} never converged; it differs at {:?}",
+                    stuck.and_then(differs)
+                ));
             }
             self.pass_time(Duration::from_millis(400))?;
             self.deliver_everything()?;
+            if self.looked_reset() {
+                (0..self.mounts.len()).try_for_each(|at| self.confirm_deletes(at))?;
+            }
         }
         Ok(())
+    }
+
+    fn looked_reset(&self) -> bool {
+        self.service.was_empty && self.service.expired > 0
+    }
+
+    fn confirm_deletes(&mut self, at: usize) -> judge::Verdict {
+        let holds = |process: &Process| process.engine.report().held_deletes.remote > 0;
+        if !self.mounts[at].process.as_ref().is_some_and(holds) {
+            return Ok(());
+        }
+        let (answer, _answered) = oneshot::channel();
+        self.tell(at, |engine| engine.resolve(&Resolution::ConfirmDeletes, answer))
     }
 
     fn deliver_everything(&mut self) -> judge::Verdict {

@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 
-use relayfile_fixtures::{Fault, Gate, Profile, Route, workspace};
+use relayfile_fixtures::{Config, Fault, Gate, Profile, Route, workspace};
+use serde_json::Value;
 
-use crate::scene::{Scene, fetches};
+use crate::scene::{ROOT, Scene, fetches, numbered, wait_until};
 
 /// Each is a way to spoil a reply that carries the content `genuine`.
 fn spoilers() -> [(&'static str, Fault); 7] {
@@ -53,10 +54,7 @@ fn each_kind_of_failure_has_its_own_message_and_exit_code() {
 fn a_spoiled_reply_is_asked_for_again() {
     for profile in [Profile::Go, Profile::BulkOnly, Profile::Bare] {
         let runs = spoilers().map(|(_, fault)| {
-            let scene = Scene::seeded(
-                profile,
-                (0..40).map(|n| (format!("d/{n}"), format!("genuine {n}").into())),
-            );
+            let scene = Scene::seeded(profile, numbered(40));
             scene.service.fail_next(2, fetches, fault);
             (scene.spawn(&["--once"]), scene)
         });
@@ -158,13 +156,104 @@ fn the_services_words_cannot_forge_a_log_line() {
 #[test]
 fn content_without_a_hash_is_checked_against_the_listing() {
     for profile in [Profile::Go, Profile::BulkOnly, Profile::Bare] {
-        let scene = Scene::seeded(
-            profile,
-            (0..40).map(|n| (format!("d/{n}"), format!("genuine {n}").into())),
-        );
+        let scene = Scene::seeded(profile, numbered(40));
         let spoil = |body: &str| body.replace("contentHash", "other").replace("genuine", "altered");
         scene.service.fail_next(3, fetches, Fault::rewrite(spoil));
         scene.sync();
         scene.assert_mirrored();
     }
+}
+
+/// Leaves the file `d/10` out of the array that is at `pointer` in a reply.
+fn omit_a_file(pointer: &'static str) -> Fault {
+    Fault::rewrite(move |body| {
+        let mut reply: Value = serde_json::from_str(body).unwrap();
+        let entries = reply.pointer_mut(pointer).and_then(Value::as_array_mut).unwrap();
+        entries.retain(|entry| entry["path"] != format!("{ROOT}/d/10"));
+        reply.to_string()
+    })
+}
+
+#[test]
+fn an_edit_during_a_listing_does_not_excuse_a_missing_entry() {
+    let scene = Scene::seeded(Config { page_size: 20, ..Profile::Bare.into() }, numbered(30));
+    let later_pages = Gate::default();
+    scene.service.fail_times(Route::Tree, 1, omit_a_file("/entries"));
+    scene.service.fail(Route::Tree, Fault::Hang(later_pages.clone()));
+    let _daemon = scene.spawn(&[]);
+    wait_until("the listing is under way", || scene.service.count(Route::Tree) > 1);
+    scene.put("d/1", "edited");
+    scene.wait_local("d/1", "edited");
+    later_pages.open();
+    scene.wait_ready();
+    scene.assert_mirrored();
+}
+
+#[test]
+fn a_short_export_does_not_vouch_for_a_short_listing() {
+    let scene = Scene::seeded(Profile::Go, numbered(50));
+    scene.service.fail(Route::Tree, omit_a_file("/entries"));
+    scene.service.fail(Route::Export, omit_a_file(""));
+    scene.once(&["--bootstrap-timeout", "4s"]).exits(75);
+    assert!(!scene.is_ready());
+}
+
+#[test]
+fn a_directory_that_could_not_be_listed_is_listed_by_the_next_run() {
+    let scene = Scene::on(Profile::BulkOnly);
+    scene.put(&format!("{}leaf", "d/".repeat(14)), "deep");
+    scene.service.fail_next(
+        1,
+        |request| request.route == Route::Tree && request.path() != ROOT,
+        Fault::raw(404, "<html>No such upstream</html>"),
+    );
+    scene.once(&[]);
+    scene.sync();
+    scene.assert_mirrored();
+}
+
+#[test]
+fn files_refused_while_everything_was_are_fetched_before_ready() {
+    let scene = Scene::seeded(Profile::Bare, numbered(20));
+    let mut refusing = false;
+    scene.service.intercept(move |request| {
+        refusing |= request.route == Route::Read;
+        refusing.then(|| Fault::refuse(403, "missing required scope: fs:read"))
+    });
+    let _daemon = scene.spawn(&[]);
+    wait_until("each file is refused, and then something else", || {
+        let last = scene.service.requests().pop();
+        scene.service.count(Route::Read) >= 20 && last.is_some_and(|last| !fetches(&last))
+    });
+    scene.service.clear_faults();
+    scene.wait_ready();
+    scene.assert_mirrored();
+}
+
+#[test]
+fn an_export_that_hangs_or_is_always_throttled_gives_way_to_reads() {
+    let runs = [Fault::Hang(Gate::default()), Fault::throttle(1, "busy")].map(|fault| {
+        let scene = Scene::seeded(Profile::Hosted, numbered(100));
+        scene.service.fail(Route::Export, fault);
+        (scene.spawn(&["--once"]), scene)
+    });
+    for (run, scene) in runs {
+        run.wait().exits(0);
+        scene.assert_mirrored();
+        assert!((1..=3).contains(&scene.service.count(Route::Export)));
+    }
+}
+
+#[test]
+fn a_feed_that_expires_every_cursor_is_left_alone() {
+    let scene = Scene::seeded(Profile::Hosted, numbered(10));
+    scene.service.fail_when(
+        |request| request.route == Route::Events && request.param("cursor").is_some(),
+        Fault::refuse(410, "cursor has expired"),
+    );
+    let _daemon = scene.daemon(&[]);
+    scene.put("later", "1");
+    scene.wait_mirrored();
+    let requests = scene.service.requests().len();
+    assert!(requests < 60, "{requests} requests");
 }

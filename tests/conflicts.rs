@@ -195,3 +195,27 @@ fn a_flush_does_not_pass_over_bytes_that_only_a_conflict_copy_has() {
     let scene = diverge("base\n", "mine\n", "theirs\n");
     assert_ne!(scene.run(&["flush"]).says("d/a").code, Some(0));
 }
+
+#[test]
+fn older_text_on_a_reset_service_is_not_merged_in_as_a_peers_edit() {
+    let text = |first: &str, last: &str| format!("{first}\n2\n3\n4\n5\n6\n{last}\n");
+    let scene = Scene::with(&[("a", &text("1", "7"))]);
+    scene.sync();
+    scene.write("a", text("saved", "7"));
+    scene.sync();
+    scene.service.forget_everything();
+    scene.put("a", text("1", "7"));
+    scene.write("a", text("saved", "later"));
+    scene.once(&[]);
+    assert!(scene.keeps(&text("saved", "later")));
+}
+
+#[test]
+fn the_teardown_push_does_not_pass_over_a_conflict_that_it_meets() {
+    let scene = Scene::with(&[("d/a", "base\n")]);
+    scene.sync();
+    scene.write("d/a", "mine\n");
+    scene.put("d/a", "theirs\n");
+    assert_ne!(scene.spawn(&["--push-local-once"]).wait().says("d/a").code, Some(0));
+    assert_eq!(scene.conflict_copies(), [b"mine\n"]);
+}

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
 
 use relayfile_fixtures::{Config, Fault, Profile, Route, workspace};
 
@@ -43,6 +44,16 @@ fn a_file_and_a_directory_can_trade_places() {
     scene.delete_remote("was-file");
     scene.delete_remote("was-directory/a");
     scene.wait_mirrored();
+}
+
+#[test]
+fn a_file_takes_the_place_of_a_directory_that_holds_only_empty_ones() {
+    let scene = Scene::with(&[("x/last", "1")]);
+    let _daemon = listening(&scene);
+    scene.shell("mkdir -p x/empty/too");
+    scene.delete_remote("x/last");
+    scene.put("x", "a file");
+    scene.wait_local("x", "a file");
 }
 
 #[test]
@@ -94,9 +105,23 @@ fn polling_serves_when_sockets_are_off_or_refused() {
 }
 
 #[test]
+fn a_feed_with_no_events_is_polled_at_the_usual_pace() {
+    let scene = Scene::with(&[]);
+    scene.service.put_silently(&scene.remote_path("a"), "1");
+    let _daemon = scene.daemon(&[&POLLING[..], &["--full-pull-min-interval", "1s"]].concat());
+    scene.service.clear_journal();
+    wait_until("an audit has listed the tree", || scene.service.count(Route::Tree) > 0);
+    scene.service.clear_journal();
+    let began = Instant::now();
+    wait_until("a few polls have come", || scene.service.count(Route::Events) >= 4);
+    // A slow machine can only make it longer.
+    assert!(began.elapsed() > Duration::from_secs(1), "{:?}", scene.service.requests());
+}
+
+#[test]
 fn a_path_scoped_token_follows_its_root() {
     let mut scene = Scene::with(&[("deleted", "1")]);
-    scene.mirror.token = scene.service.scoped_token(&[&format!("relayfile:fs:manage:{ROOT}/**")]);
+    scene.scope_token_to_root();
     let daemon = listening(&scene);
     scene.put("live", "1");
     scene.wait_local("live", "1");

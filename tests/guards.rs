@@ -1,10 +1,12 @@
 //! Accidents on one side do not destroy the other.
 
 use std::fs;
+use std::time::Duration;
 
+use nix::sys::signal::Signal;
 use relayfile_fixtures::{Fault, Profile, Route};
 
-use crate::scene::{Scene, wait_until};
+use crate::scene::{Scene, fetches, numbered, wait_until};
 
 const FILES: usize = 60;
 
@@ -87,6 +89,32 @@ fn a_move_is_not_a_mass_delete_on_either_side() {
     assert!(peer.has("moved/0") && !peer.has("most/0"));
 }
 
+fn put_most_elsewhere(scene: &Scene) {
+    (0..50).for_each(|n| scene.put(&format!("moved/{n}"), format!("file {n}\n")));
+}
+
+#[test]
+fn a_remote_move_made_while_stopped_is_no_mass_delete_however_slowly_it_arrives() {
+    let scene = synced();
+    put_most_elsewhere(&scene);
+    delete_most_remotely(&scene);
+    scene.service.fail(Route::Export, Fault::refuse(404, "no such route"));
+    scene.service.fail_when(fetches, Fault::Drip(Duration::from_millis(200)));
+    scene.sync();
+    scene.assert_mirrored();
+}
+
+#[test]
+fn held_remote_deletes_go_through_once_they_turn_out_to_be_a_move() {
+    let scene = synced();
+    let _daemon = scene.daemon(&[]);
+    delete_most_remotely(&scene);
+    scene.wait_state("the deletes are held", |state| state["heldDeletes"]["remote"] == 50);
+    put_most_elsewhere(&scene);
+    scene.wait_mirrored();
+    assert_eq!(scene.service.writes(), []);
+}
+
 #[test]
 fn deletes_below_either_threshold_go_through() {
     let few = Scene::with(&[("a", "1"), ("b", "2")]);
@@ -129,6 +157,25 @@ fn a_mirror_wiped_under_a_daemon_is_filled_again() {
         wait_until("it is whole and ready again", || scene.files().len() == 2 && scene.is_ready());
         assert_eq!(scene.service.writes(), [], "{wipe}");
     }
+}
+
+#[test]
+fn a_mirror_rolled_back_after_a_crash_undoes_no_save() {
+    let scene = Scene::with(&[("edited", "old")]);
+    let mut daemon = scene.daemon(&[]);
+    scene.run(&["flush"]).exits(0);
+    daemon.signal(Signal::SIGSTOP);
+    scene.shell("cp -a . ../snapshot");
+    daemon.signal(Signal::SIGCONT);
+    scene.shell("printf new > edited; printf new > created");
+    scene.wait_mirrored();
+    daemon.crash();
+    scene.shell("cd ..; rm -r mirror; mv snapshot mirror");
+    scene.service.clear_journal();
+
+    scene.sync();
+    scene.assert_mirrored();
+    assert_eq!(scene.service.writes(), []);
 }
 
 #[test]
@@ -185,6 +232,33 @@ fn a_service_that_lost_everything_does_not_empty_the_mirror() {
         (scene.files().len(), scene.state()["heldDeletes"]["remote"].as_u64()),
         (FILES, Some(60))
     );
+}
+
+/// A synced mirror of a hosted service that has since lost everything, and calls the old cursor expired.
+fn after_hosted_reset(files: usize) -> Scene {
+    let scene = Scene::seeded(Profile::Hosted, numbered(files));
+    scene.sync();
+    scene.service.forget_everything();
+    scene.service.fail_next(
+        1,
+        |request| request.route == Route::Events && request.param("cursor").is_some(),
+        Fault::refuse(410, "cursor has expired"),
+    );
+    scene
+}
+
+#[test]
+fn a_reset_that_looks_like_an_expired_cursor_costs_no_file_of_a_small_mirror() {
+    let scene = after_hosted_reset(10);
+    scene.once(&[]);
+    assert!((0..10).all(|n| scene.keeps(&format!("genuine {n}"))));
+}
+
+#[test]
+fn a_flush_does_not_vouch_for_files_that_a_reset_service_has_lost() {
+    let scene = after_hosted_reset(50);
+    let flush = scene.run(&["flush"]);
+    assert!(flush.code != Some(0) || scene.remote_files().len() == 50, "{flush:?}");
 }
 
 #[test]

@@ -10,6 +10,7 @@ mod down;
 mod features;
 mod fuse;
 mod guards;
+mod lost_replies;
 mod ready;
 mod recovery;
 mod scene;

@@ -175,7 +175,7 @@ fn changes_made_during_the_bootstrap_are_on_disk_before_ready() {
 #[test]
 fn a_token_that_may_not_read_the_feed_misses_no_change_either() {
     let mut scene = Scene::with(&[("edited", "old")]);
-    scene.mirror.token = scene.service.scoped_token(&[&format!("relayfile:fs:manage:{ROOT}/**")]);
+    scene.scope_token_to_root();
     let gate = Gate::default();
     scene.service.fail_when(
         |request| request.route == Route::Tree || fetches(request),

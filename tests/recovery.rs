@@ -6,15 +6,19 @@ use std::os::unix::fs::MetadataExt;
 use nix::mount::{MsFlags, mount};
 use relayfile_fixtures::{Fault, Gate, Profile, Route, workspace};
 
-use crate::scene::{Process, Scene, files_below, require, wait_until, writes};
+use crate::scene::{Process, Scene, files_below, numbered, require, wait_until, writes};
 
 /// A bootstrap that has placed about half of its 60 files, and waits for the rest.
 fn halfway() -> (Scene, Process) {
+    halfway_until(Gate::default())
+}
+
+fn halfway_until(gate: Gate) -> (Scene, Process) {
     let scene = Scene::seeded(Profile::Bare, workspace::tiny(60, 1));
     let mut reads = 0;
     scene.service.intercept(move |request| {
         reads += usize::from(request.route == Route::Read);
-        (request.route == Route::Read && reads > 30).then(|| Fault::Hang(Gate::default()))
+        (request.route == Route::Read && reads > 30).then(|| Fault::Hang(gate.clone()))
     });
     let run = scene.spawn(&["--once", "--bootstrap-max-files-per-cycle", "10"]);
     wait_until("half of the files are there", || scene.files().len() == 30);
@@ -51,6 +55,19 @@ fn changes_made_between_two_parts_of_a_bootstrap_are_not_missed() {
     scene.sync();
     scene.assert_mirrored();
     assert_eq!((scene.service.writes(), scene.conflict_copies()), (vec![], vec![]));
+}
+
+#[test]
+fn a_run_whose_mirror_is_wiped_halfway_neither_lies_nor_deletes() {
+    let gate = Gate::default();
+    let (scene, run) = halfway_until(gate.clone());
+    scene.shell("mkdir ../wiped; mv .relay ./* ../wiped");
+    gate.open();
+    if run.wait().code == Some(0) || scene.is_ready() {
+        scene.assert_mirrored();
+    }
+    scene.sync();
+    assert_eq!((scene.files().len(), scene.service.writes()), (60, vec![]));
 }
 
 #[test]
@@ -94,6 +111,31 @@ fn a_damaged_or_lost_index_is_rebuilt_from_hashes() {
         scene.assert_mirrored();
         assert_eq!((scene.service.sent_paths(), scene.service.writes()), (vec![], vec![]));
     }
+}
+
+#[test]
+fn a_lost_index_undoes_no_change_that_the_service_has_had_since() {
+    let scene = Scene::seeded(Profile::Go, numbered(10));
+    scene.sync();
+    // File times are coarse, and these files must be older than the last sync.
+    scene.shell("touch -d '1 minute ago' d/*");
+    fs::remove_dir_all(&scene.state_dir).unwrap();
+    scene.delete_remote("d/1");
+    scene.put("d/2", "newer");
+    scene.sync();
+    scene.assert_mirrored();
+    assert_eq!(scene.service.writes(), []);
+    assert!(scene.keeps("genuine 1"));
+}
+
+#[test]
+fn a_file_written_after_the_last_run_is_sent_though_the_index_is_lost() {
+    let scene = Scene::with(&[("old", "1")]);
+    scene.sync();
+    scene.write("new", "work");
+    fs::remove_dir_all(&scene.state_dir).unwrap();
+    scene.sync();
+    assert_eq!((scene.remote("new"), scene.conflict_copies()), (Some("work".into()), vec![]));
 }
 
 #[test]
@@ -163,4 +205,15 @@ fn a_bootstrap_that_does_not_fit_the_disk_is_never_ready() {
     let run = scene.once(&["--bootstrap-timeout", "1s"]).says("No space left");
     assert_ne!(run.code, Some(0));
     assert!(!scene.is_ready() && !scene.has("large"));
+}
+
+#[test]
+fn a_flush_without_a_daemon_delivers_from_a_full_disk() {
+    let mut scene = Scene::with(&[("a", "1")]);
+    let Some(ballast) = on_small_disk(&mut scene) else { return };
+    scene.sync();
+    scene.write("precious", "work");
+    fs::write(ballast, vec![1; 2 << 20]).unwrap_err();
+    let flush = scene.run(&["flush", "--timeout", "2s"]);
+    assert_eq!(scene.remote("precious").as_deref(), Some("work"), "{flush:?}");
 }

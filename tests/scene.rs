@@ -63,6 +63,11 @@ impl Scene {
         Mirror::new(self.service.handle(), self.home.path(), name)
     }
 
+    /// Gives the mirror a token for its root alone, which may not read the event feed.
+    pub fn scope_token_to_root(&mut self) {
+        self.mirror.token = self.service.scoped_token(&[&format!("relayfile:fs:manage:{ROOT}/**")]);
+    }
+
     /// A path outside every mirror.
     pub fn outside(&self, name: &str) -> PathBuf {
         self.home.path().join(name)
@@ -185,6 +190,11 @@ pub fn files_below(directory: &Path) -> Vec<String> {
     }
     names.sort();
     names
+}
+
+/// The files `d/0`, `d/1` and so on, which hold `genuine 0`, `genuine 1` and so on.
+pub fn numbered(count: usize) -> impl Iterator<Item = (String, Vec<u8>)> {
+    (0..count).map(|n| (format!("d/{n}"), format!("genuine {n}").into()))
 }
 
 /// Picks the requests for content, by any transport.

@@ -1,7 +1,7 @@
 //! Before a sandbox is destroyed: `flush`, SIGTERM, `verify` and `status`. Exit 0 means it happened.
 
 use nix::sys::signal::Signal;
-use relayfile_fixtures::{Fault, Gate, Profile, workspace};
+use relayfile_fixtures::{Fault, Gate, Profile, Route, workspace};
 
 use crate::scene::{Scene, wait_until, writes};
 
@@ -52,6 +52,28 @@ fn a_bulk_reply_that_refuses_a_file_is_not_a_delivery() {
     scene.service.fail_when(writes, Fault::raw(202, refusal));
     scene.shell("echo 1 > a; echo 2 > b");
     scene.run(&["flush", "--timeout", "1s"]).exits(75).says("disk on fire");
+}
+
+#[test]
+fn a_bulk_reply_that_accounts_for_no_file_is_not_a_delivery() {
+    let scene = Scene::on(Profile::Hosted);
+    scene.sync();
+    let nothing = r#"{"written":0,"errorCount":0,"errors":[],"results":null}"#;
+    scene.service.fail_times(Route::Bulk, 1, Fault::raw(202, nothing));
+    scene.shell("echo 1 > a; echo 2 > b");
+    scene.run(&["flush"]).exits(0);
+    assert!(scene.service.count(Route::Bulk) > 0);
+    assert_eq!(scene.remote_files(), ["a", "b"]);
+}
+
+#[test]
+fn a_health_check_that_hangs_keeps_no_last_save_from_the_service() {
+    let scene = Scene::with(&[]);
+    scene.service.fail(Route::Health, Fault::Hang(Gate::default()));
+    let daemon = scene.daemon(&[]);
+    scene.write("last-words", "1");
+    daemon.stop().exits(0);
+    assert_eq!(scene.remote_files(), ["last-words"]);
 }
 
 #[test]

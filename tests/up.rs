@@ -327,3 +327,21 @@ fn a_file_that_is_deleted_while_its_first_upload_is_in_flight_is_deleted() {
     scene.run(&["flush"]).exits(0);
     assert_eq!((scene.files(), scene.remote_files()), (vec![], vec![]));
 }
+
+#[test]
+fn a_brake_on_deletes_holds_up_no_save() {
+    let scene = Scene::with(&[("deleted", "1")]);
+    let daemon = scene.daemon(&[]);
+    let brake = Fault::Refuse {
+        status: 429,
+        code: "delete_storm_rejected".into(),
+        message: "too many deletes".into(),
+        retry_after: Some(60),
+    };
+    scene.service.fail(Route::Delete, brake);
+    scene.shell("rm deleted");
+    daemon.wait_for_log("too many deletes");
+    scene.write("saved", "1");
+    scene.wait_remote("saved", "1");
+    assert_eq!(scene.service.count(Route::Delete), 1);
+}

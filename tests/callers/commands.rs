@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use relayfile_fixtures::{Fault, Gate, Profile};
+use relayfile_fixtures::{Fault, Gate, Profile, Route};
 
 use super::text;
-use crate::scene::{Process, Scene};
+use crate::scene::{Process, Scene, numbered, wait_until};
 
 #[test]
 fn ready_can_wait_for_a_mount_that_has_yet_to_start() {
@@ -45,6 +45,20 @@ fn ready_with_paths_answers_for_them_alone() {
         scene.run(&["ready"]).exits(75);
         scene.run(&["ready", "../outside"]).exits(2);
     }
+}
+
+#[test]
+fn ready_with_a_path_does_not_wait_for_a_hung_bulk_read_that_holds_it() {
+    let scene = Scene::seeded(Profile::BulkOnly, numbered(10));
+    let batch = ["d/0", "d/1"].map(|name| scene.remote_path(name));
+    scene.service.fail_when(
+        move |request| batch.iter().all(|path| request.mentions(path)),
+        Fault::Hang(Gate::default()),
+    );
+    let _daemon = scene.spawn(&["--timeout", "1h"]);
+    wait_until("the bulk read hangs", || scene.service.count(Route::BulkRead) > 0);
+    scene.run(&["ready", "--wait", "d/1"]).exits(0);
+    assert!(scene.has("d/1") && !scene.has("d/0"));
 }
 
 #[test]

@@ -2,10 +2,10 @@
 
 use std::{fs, os::unix::fs::MetadataExt, process::Command};
 
-use relayfile_fixtures::Route;
+use relayfile_fixtures::{Fault, Gate, Route};
 
 use super::text;
-use crate::scene::{Process, Scene, require_fuse, require_root, wait_until};
+use crate::scene::{Process, Scene, fetches, require_fuse, require_root, wait_until};
 
 #[test]
 fn each_one_way_mode_moves_nothing_the_other_way() {
@@ -22,13 +22,31 @@ fn each_one_way_mode_moves_nothing_the_other_way() {
     }
 }
 
-#[test]
-fn a_lazy_repository_is_fetched_only_when_asked_for() {
+/// A ready mirror that has left one repository on the service.
+fn lazily_synced() -> Scene {
     let mut scene = Scene::with(&[]);
     scene.mirror.root = "/github".into();
     scene.put("index.md", "1");
     scene.put("repos/acme/api/README.md", "2");
     scene.once(&["--lazy-repos"]).exits(0);
+    scene
+}
+
+#[test]
+fn a_mirror_that_stops_being_lazy_is_not_ready_until_it_is_whole() {
+    let (scene, gate) = (lazily_synced(), Gate::default());
+    scene.service.fail_when(fetches, Fault::Hang(gate.clone()));
+    let daemon = scene.spawn(&[]);
+    scene.wait_state("the daemon has begun", |state| state["writer"]["pid"] == daemon.pid());
+    assert!(!scene.is_ready());
+    gate.open();
+    scene.wait_ready();
+    scene.assert_mirrored();
+}
+
+#[test]
+fn a_lazy_repository_is_fetched_only_when_asked_for() {
+    let scene = lazily_synced();
     assert_eq!(scene.files(), ["index.md"]);
     scene.run(&["ready", "repos/acme/api"]).exits(0);
     scene.assert_mirrored();

@@ -167,6 +167,12 @@ impl Mirror {
         unresolved.filter_map(|name| fs::read(folder.join(name)).ok()).collect()
     }
 
+    /// Whether `text` is somewhere in a file or in a conflict copy.
+    pub fn keeps(&self, text: &str) -> bool {
+        let files = self.files().into_iter().filter_map(|name| fs::read(self.path(&name)).ok());
+        files.chain(self.conflict_copies()).any(|it| String::from_utf8_lossy(&it).contains(text))
+    }
+
     #[track_caller]
     pub fn wait_local(&self, name: &str, text: &str) {
         wait_until(&format!("the disk has {name} as {text:?}"), || {

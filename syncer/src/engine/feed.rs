@@ -238,12 +238,12 @@ impl Engine {
         }
         self.feed.horizon = sent;
         self.trust_socket(sent);
+        self.forget_old_reports(sent);
         self.note_drained(sent);
     }
 
     pub(super) fn note_drained(&mut self, as_of: Tick) {
         (self.feed.drained, self.feed.drained_at) = (as_of, Some(self.now.instant));
-        self.forget_old_reports(as_of);
         self.open_gate(Gate::Feed);
     }
 

@@ -356,7 +356,8 @@ impl Engine {
         let lacking = self.table.select(|row, sight| {
             let was_there = row.remote.version().is_some()
                 || (row.remote == Remote::Unknown && row.base.is_some());
-            was_there && sight.listing != number && sight.as_of < pass.began
+            // With no feed to drain, an event that came during the listing may still be older than it.
+            was_there && sight.listing != number && (sight.as_of < pass.began || self.feed.closed)
         });
         lacking.iter().for_each(|path| self.presume(path, Remote::Absent));
         // With no history and no files, a service has more likely forgotten everything than deleted it.

@@ -121,8 +121,12 @@ impl Engine {
     pub(super) fn presume(&mut self, path: &RelPath, remote: Remote) {
         let now = self.tick();
         self.table.update(path, |row, sight| {
-            (row.remote, row.unconfirmed, sight.seen) = (remote, true, now)
+            (row.remote, row.unconfirmed) = (remote, true);
+            (sight.seen, sight.ahead) = (now, now);
         });
+        if let Some(trail) = self.trails.get_mut(path) {
+            trail.awaited = None;
+        }
     }
 
     /// Drops what was kept only to judge reports that can no longer arrive.

@@ -23,6 +23,8 @@ pub struct Rounds {
     open: Vec<Round>,
     periodic: Option<(Tick, Stage)>,
     periodic_due: Option<Instant>,
+    /// A past tick, and its time.
+    lag_mark: Option<(Tick, Instant)>,
     pub last_attempt_at: Option<Timestamp>,
     /// Whether this process has been current with the service.
     pub caught_up: bool,

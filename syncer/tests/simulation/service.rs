@@ -32,7 +32,7 @@ pub struct Service {
     pub history: Vec<(String, Option<String>)>,
     /// How many of the oldest events the feed has dropped.
     pub expired: usize,
-    /// Whether it has ever been empty. With its cursor lost too, a mount then takes it to have been reset.
+    /// Whether it has ever been empty. A mount that lists it then may take it to have been reset.
     pub was_empty: bool,
     identities: BTreeMap<String, Stored>,
 }

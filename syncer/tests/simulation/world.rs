@@ -99,7 +99,7 @@ impl World {
         self.settle()?;
         self.judge.nothing_is_lost(&self.service, &self.mounts)?;
         for (at, mount) in
-            self.mounts.iter().enumerate().filter(|_| self.partitioned && !self.looked_reset())
+            self.mounts.iter().enumerate().filter(|_| self.partitioned && !self.service.was_empty)
         {
             if let Some((copy, _)) =
                 mount.files.borrow().all().find(|(path, _)| path.starts_with(".relay/"))
@@ -183,15 +183,11 @@ impl World {
             }
             self.pass_time(Duration::from_millis(400))?;
             self.deliver_everything()?;
-            if self.looked_reset() {
+            if self.service.was_empty {
                 (0..self.mounts.len()).try_for_each(|at| self.confirm_deletes(at))?;
             }
         }
         Ok(())
-    }
-
-    fn looked_reset(&self) -> bool {
-        self.service.was_empty && self.service.expired > 0
     }
 
     fn confirm_deletes(&mut self, at: usize) -> judge::Verdict {

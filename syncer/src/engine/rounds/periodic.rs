@@ -1,7 +1,12 @@
 //! A daemon's own reconcile, once an interval: the evidence that it is still current.
 
+use std::time::Duration;
+
 use super::Stage;
 use crate::engine::{Engine, agenda::Way, later};
+
+/// With no feed, nothing shows that the socket has caught up; but one this far behind fails its pings.
+const MAX_SOCKET_LAG: Duration = Duration::from_secs(60);
 
 impl Engine {
     pub(super) fn advance_periodic(&mut self) {
@@ -16,14 +21,11 @@ impl Engine {
         {
             self.rounds.periodic = Some((began, Stage::Settling(self.tick())));
         }
-        if let Some((began, Stage::Settling(mark))) = self.rounds.periodic
+        if let Some((_, Stage::Settling(mark))) = self.rounds.periodic
             && self.agenda.is_clear(Way::In, mark)
         {
             self.rounds.periodic = None;
             self.note_reconciled();
-            if listening {
-                self.forget_old_reports(began);
-            }
             tracing::info!("mount sync cycle completed");
         }
     }
@@ -39,6 +41,13 @@ impl Engine {
         let began = self.tick();
         self.rounds.periodic.get_or_insert((began, Stage::Observing));
         self.deletes.forget_old_arrivals(self.now.instant);
+        let now = self.now.instant;
+        if let Some((old, _)) = self.rounds.lag_mark.take_if(|(_, at)| now >= *at + MAX_SOCKET_LAG)
+            && self.feed.closed
+        {
+            self.forget_old_reports(old);
+        }
+        self.rounds.lag_mark.get_or_insert((began, now));
         self.feed.losses = 0;
         self.recount_conflicts();
         self.check_identity();

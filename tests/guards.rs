@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use relayfile_fixtures::{Fault, Profile, Route};
+use relayfile_fixtures::{Fault, Profile, Route, workspace};
 
 use crate::scene::{Scene, fetches, numbered, wait_until};
 
@@ -330,4 +330,12 @@ fn an_edit_in_a_mirror_that_lost_only_its_relay_folder_is_not_lost() {
     ]
     .concat();
     assert!(kept.contains(&b"edited".into()) && kept.contains(&b"created".into()));
+}
+#[test]
+fn removing_a_live_mirror_succeeds_and_deletes_nothing_on_the_service() {
+    let scene = Scene::seeded(Profile::Go, workspace::tiny(200, 1));
+    let daemon = scene.daemon(&[]);
+    scene.shell("cd ..; rm -rf mirror");
+    daemon.stop();
+    assert_eq!(scene.service.writes(), []);
 }

@@ -40,6 +40,10 @@ impl News {
         Self { content: hash.zip(bytes), looked }
     }
 
+    pub fn has_content(&self) -> bool {
+        self.content.is_some()
+    }
+
     pub fn bytes_for(&self, row: &Row) -> Option<&Bytes> {
         let (hash, bytes) = self.content.as_ref()?;
         (row.remote.version()?.hash == Some(*hash)).then_some(bytes)

@@ -273,6 +273,14 @@ impl Engine {
         }
         let Some(path) = path else { return };
         let revision = version.revision.clone();
+        // A listed hash is its revision's, whatever came before it in a reply that had no hash.
+        let known = self.table.row(&path).remote.version();
+        if version.hash.is_some()
+            && known.is_some_and(|known| known.revision == revision && known.hash != version.hash)
+            && !news.has_content()
+        {
+            self.table.update(&path, |row, _| row.remote = Remote::File(version.clone()));
+        }
         self.observe_reply(&path, Remote::File(version), Some(revision), sent);
         if !self.is_at_rest(&path) {
             self.consider_with(&path, news);

@@ -36,8 +36,6 @@ const PUBLISH_GAP: Duration = Duration::from_millis(100);
 const PROGRESS_GAP: Duration = Duration::from_millis(250);
 /// Messages taken before the engine acts on them: enough to batch, too few to delay a timer.
 const MESSAGES_PER_TURN: usize = 32;
-/// Once `.relay/` is gone, nothing is written for this long, so that an `rm -rf` of the mirror can finish.
-const WIPE_PAUSE: Duration = Duration::from_millis(500);
 const PROGRESS_FORMAT_VERSION: u32 = 1;
 
 pub enum Message {
@@ -166,8 +164,7 @@ impl Driver {
         let mut stopping = false;
         loop {
             if self.rooting.lost_files() {
-                thread::sleep(WIPE_PAUSE);
-                self.rooting.check();
+                self.rooting.wait_out_wipe();
                 self.published = None;
             }
             self.engine.set_time(now());
@@ -255,7 +252,7 @@ impl Driver {
                 "cannot write .relay/state.json in {}: {error}",
                 self.shared.config.local_dir.display()
             );
-            if !self.publish_failed {
+            if !self.publish_failed && !self.rooting.is_replaced() {
                 tracing::warn!("{message}");
             }
             // The guard reads that file, so without it a mirror is not ready.
@@ -293,6 +290,10 @@ impl Driver {
             ..report.clone()
         };
         self.published = None;
+        self.rooting.wait_out_wipe();
+        if self.rooting.is_replaced() {
+            return Err(Stopped::Replaced.into());
+        }
         self.ownership.publish(&timed)?;
         (self.published, self.published_bootstrapped) =
             (Some(report), self.engine.is_bootstrapped());

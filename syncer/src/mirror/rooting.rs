@@ -5,6 +5,8 @@ use std::{
     os::unix::fs::MetadataExt,
     path::PathBuf,
     sync::atomic::{AtomicBool, Ordering::SeqCst},
+    thread,
+    time::{Duration, Instant},
 };
 
 use nix::sys::stat::fstat;
@@ -16,6 +18,7 @@ use relayfile_state::{
 
 use crate::config::{Config, Face};
 
+const WIPE_PAUSE: Duration = Duration::from_millis(500);
 const GITIGNORE: (&str, &[u8]) = (".gitignore", b"*\n");
 
 pub struct Rooting {
@@ -26,6 +29,7 @@ pub struct Rooting {
     watched: bool,
     /// What was last written, and whether it is still expected on disk. Held across each write.
     identity: Mutex<(Identity, bool)>,
+    lost_at: Mutex<Option<Instant>>,
     uprooted: AtomicBool,
     lost_files: AtomicBool,
     replaced: AtomicBool,
@@ -48,6 +52,7 @@ impl Rooting {
             path,
             watched: config.live,
             identity: Mutex::new((identity, false)),
+            lost_at: Mutex::new(None),
             uprooted,
             lost_files,
             replaced,
@@ -61,7 +66,7 @@ impl Rooting {
 
     /// Never goes back. Refuses to mark a directory that has been replaced, which the next start must be able to tell.
     pub fn write(&self, epoch: Epoch, stepped: bool) -> io::Result<()> {
-        self.check();
+        self.wait_out_wipe();
         if self.is_replaced() {
             return Err(super::Stopped::Replaced.into());
         }
@@ -84,6 +89,17 @@ impl Rooting {
         Ok(())
     }
 
+    /// Call before writing in `.relay/`. If that has just gone, it waits, so that an `rm -rf` of the
+    /// whole mirror can finish.
+    pub fn wait_out_wipe(&self) {
+        self.check();
+        let lost_at = *self.lost_at.lock();
+        if let Some(left) = lost_at.and_then(|at| WIPE_PAUSE.checked_sub(at.elapsed())) {
+            thread::sleep(left);
+            self.check();
+        }
+    }
+
     pub fn check(&self) {
         let (identity, present) = &mut *self.identity.lock();
         match Self::read(&self.relay) {
@@ -93,7 +109,8 @@ impl Rooting {
             Ok(None) if *present && !self.watched => self.replaced.store(true, SeqCst),
             // The next write finds out, and says, what is wrong.
             Ok(None) | Err(_) if std::mem::take(present) => {
-                [&self.uprooted, &self.lost_files].iter().for_each(|flag| flag.store(true, SeqCst))
+                *self.lost_at.lock() = Some(Instant::now());
+                [&self.uprooted, &self.lost_files].iter().for_each(|flag| flag.store(true, SeqCst));
             }
             Ok(None) | Err(_) => {}
         }

@@ -6,7 +6,7 @@ use std::{io, time::Duration};
 
 use relayfile_state::{
     RelPath,
-    row::{Content, Kind},
+    row::{Content, Intent, Kind, Sending},
 };
 
 use super::{
@@ -146,7 +146,11 @@ impl Engine {
             self.table.update(path, |row, _| row.base = case.remote);
             return Some(Standing::Again);
         }
-        let shown = sending.candidates().find(|sent| moved_on && same_bytes(*sent, case.remote));
+        // A file that is gone shows a delete, unless a later write may have come and gone instead.
+        let shows = |sent: &Option<Content>| {
+            moved_on && same_bytes(*sent, case.remote) && sent.or(sending.content) == *sent
+        };
+        let shown = sending.candidates().find(shows);
         if shown.is_none()
             && let Some(standing) = waiting.or_else(|| self.await_current(path, news))
         {
@@ -173,6 +177,11 @@ impl Engine {
         };
         self.set_base(path, landed);
         self.agenda.forgive(path, Way::Out);
+        // That later write keeps its key, in case it did.
+        if landed.is_none() && sending.content.is_some() {
+            let later = Sending { earlier: Vec::new(), ..sending.clone() };
+            self.table.update(path, |row, _| row.intent = Some(Box::new(Intent::Send(later))));
+        }
         if let Some(content) = landed {
             let stored = Stored { revision: revision.cloned(), ..Stored::default() };
             self.effects.push(Effect::Delivered {

@@ -46,6 +46,7 @@ fn seeds_that_once_found_a_fault_hold() {
         (2997, "a file created after a wipe was taken for an edit of the one before"),
         (3974, "an old event was trusted over a guess that a newer reply had led to"),
         (8581, "a crash while placing forgot a write in doubt"),
+        (20833, "a write lost its key to an earlier delete that was also in doubt"),
         (25110, "events expired unseen while there was no cursor"),
     ] {
         assert_eq!(World::new(seed, Safeguards::ALL, false).run().err(), None, "{fault}");

@@ -97,6 +97,10 @@ impl Mount {
         });
     }
 
+    pub fn holds_deletes(&self) -> bool {
+        self.process.as_ref().is_some_and(|process| process.engine.report().held_deletes.remote > 0)
+    }
+
     pub fn touched_since(&self, path: &str, step: u64) -> bool {
         self.touched.get(path).is_some_and(|at| *at >= step)
     }

@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 use self::network::Message;
 use crate::{
     judge::{self, Judge},
-    mount::{Moment, Mount, Process, Socket},
+    mount::{Moment, Mount, Socket},
     service::{Profile, Service},
 };
 
@@ -191,8 +191,7 @@ impl World {
     }
 
     fn confirm_deletes(&mut self, at: usize) -> judge::Verdict {
-        let holds = |process: &Process| process.engine.report().held_deletes.remote > 0;
-        if !self.mounts[at].process.as_ref().is_some_and(holds) {
+        if !self.mounts[at].holds_deletes() {
             return Ok(());
         }
         let (answer, _answered) = oneshot::channel();
@@ -315,7 +314,8 @@ impl World {
             .take_if(|_| outcome.is_some())
             .filter(|_| outcome.is_some_and(|outcome| outcome.verdict == Verdict::Done));
         let (started, mount) = (process.started, &self.mounts[at]);
-        if became_ready {
+        // A file whose deletion is held is on the disk on purpose.
+        if became_ready && !mount.holds_deletes() {
             judge::is_mirrored(&self.service, mount, started, &self.paths)?;
         }
         let Some((goal, began, _)) = reached else { return Ok(()) };

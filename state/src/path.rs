@@ -60,7 +60,11 @@ impl RelPath {
         match (self.is_root(), tail.is_empty()) {
             (_, true) => Ok(self.clone()),
             (true, _) => Self::new(tail),
-            _ => Self::new(&format!("{}/{tail}", self.0)),
+            _ if self.0.len() + 1 + tail.len() > MAX_PATH_BYTES => Err(InvalidPath::TooLong),
+            _ => tail
+                .split('/')
+                .try_for_each(check_name)
+                .map(|()| Self([self.as_str(), tail].join("/").into())),
         }
     }
 
@@ -119,8 +123,8 @@ impl RelPath {
             return (Bound::Excluded(self.clone()), Bound::Unbounded);
         }
         // '0' is the character after '/'.
-        let key = |last| Self(format!("{}{last}", self.0).into());
-        (Bound::Excluded(key('/')), Bound::Excluded(key('0')))
+        let key = |last| Self([self.as_str(), last].concat().into());
+        (Bound::Excluded(key("/")), Bound::Excluded(key("0")))
     }
 }
 

@@ -96,7 +96,7 @@ impl Engine {
             (agenda.inbound.range(dir.below()).count(), agenda.outbound.range(dir.below()).count());
         let left_out = agenda.parked.range(dir.below()).count()
             + self.conflicts.open.iter().filter(|conflict| conflict.path.starts_with(dir)).count();
-        if !dir.is_root() && self.rules.ignores(dir, true) {
+        if self.ignores_dir(dir) {
             (false, "an ignore rule matches it, so new files in it stay local".into())
         } else if !self.knows(dir, crate::bootstrap::Reach::Tree) {
             (false, "its listing is not complete yet".into())

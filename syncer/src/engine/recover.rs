@@ -109,7 +109,11 @@ impl Engine {
             self.report_disk_error("cannot list .relay/tmp", &error);
         }
         self.recount_conflicts();
-        self.request_first_scan();
+        self.load_top_rules();
+        // A single run's goal asks for a scan, and one is enough.
+        if self.config.live {
+            self.request_whole_scan();
+        }
         self.consider_all(self.table.select(|row, _| !is_in_sync(row)));
         // A single run's goal asks for what it needs.
         if self.config.live || !self.meta.bootstrapped || !self.meta.listed {

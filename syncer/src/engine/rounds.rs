@@ -57,8 +57,8 @@ impl Engine {
             );
             return self.effects.push(Effect::Answer(answer, outcome));
         }
-        if !matches!(goal, Goal::Paths(_)) {
-            self.request_scan(RelPath::root());
+        if !matches!(goal, Goal::Paths(_)) || !self.scans.first_done {
+            self.request_whole_scan();
         }
         let began = self.tick();
         match goal {

@@ -40,7 +40,7 @@ pub struct Scans {
     /// Whether the first whole scan has ended, and whether it found the directory empty.
     pub first_done: bool,
     pub found_nothing: bool,
-    first_requested: Tick,
+    first_requested: Option<Tick>,
     /// Files that are being written: since when, and until when they rest.
     resting: BTreeMap<RelPath, (Instant, Instant)>,
     /// By directory, what is in it that can have no row.
@@ -75,13 +75,9 @@ impl Engine {
         }
     }
 
-    /// Also loads the top directory's rules, which are needed before any row is planned.
-    pub(super) fn request_first_scan(&mut self) {
-        let root = RelPath::root();
-        (0..self.rules.file_names(&root).len())
-            .for_each(|rank| drop(self.load_rule_file(&root, rank, true)));
-        self.request_scan(root);
-        self.scans.first_requested = self.clock;
+    pub(super) fn request_whole_scan(&mut self) {
+        self.request_scan(RelPath::root());
+        self.scans.first_requested.get_or_insert(self.clock);
     }
 
     pub(super) fn run_scans(&mut self) {
@@ -96,7 +92,9 @@ impl Engine {
         if seen >= SLICE {
             self.note_progress();
         }
-        if !self.scans.first_done && self.scans.is_done(self.scans.first_requested) {
+        if !self.scans.first_done
+            && self.scans.first_requested.is_some_and(|mark| self.scans.is_done(mark))
+        {
             self.end_first_scan();
         }
         if self.scans.patrol_due.is_some_and(|due| due <= self.now.instant) {
@@ -137,7 +135,6 @@ impl Engine {
     fn scan_dir(&mut self, dir: &RelPath) -> (usize, Vec<RelPath>) {
         // Watched first, so that nothing falls between the listing and the watch.
         self.disk.watch(dir.as_str());
-        let ignored = !dir.is_root() && self.rules.ignores(dir, true);
         let mut strays = Vec::new();
         let entries = self.disk.list(dir.as_str()).unwrap_or_else(|error| {
             // Another file system that is mounted here is not part of the mirror.
@@ -158,12 +155,14 @@ impl Engine {
             match name.to_str().ok_or(InvalidPath::NotUtf8).and_then(|name| dir.join(name)) {
                 Ok(path) => drop(found.insert(path, *node)),
                 Err(InvalidPath::Reserved) => {}
-                Err(error) if !ignored => strays.extend(self.stray(dir, name, *node, error)),
+                Err(error) if !self.ignores_dir(dir) => {
+                    strays.extend(self.stray(dir, name, *node, error))
+                }
                 Err(_) => {}
             }
         }
         self.set_strays(dir, strays, &found);
-        let (changed, subdirs) = self.compare(dir, found, ignored);
+        let (changed, subdirs) = self.compare(dir, found);
         for path in changed {
             if self.scans.resting_until(&path).is_none() {
                 self.recheck(&path);
@@ -177,7 +176,6 @@ impl Engine {
         &self,
         dir: &RelPath,
         mut found: BTreeMap<RelPath, Node>,
-        ignored: bool,
     ) -> (Vec<RelPath>, Vec<RelPath>) {
         let was_on_disk = |row: &Row| row.local != Local::Absent;
         let (files, tracked_dirs) = self.table.children(dir);
@@ -195,6 +193,7 @@ impl Engine {
                 changed.push(path.clone());
             }
         }
+        let ignored = !found.is_empty() && self.ignores_dir(dir);
         for (path, node) in found {
             if !ignored && !self.rules.ignores_name(&path, node == Node::Dir) {
                 if node == Node::Dir { &mut subdirs } else { &mut changed }.push(path);
@@ -227,6 +226,9 @@ impl Engine {
         strays: Vec<(String, Problem)>,
         found: &BTreeMap<RelPath, Node>,
     ) {
+        if strays.is_empty() && self.scans.strays.is_empty() {
+            return;
+        }
         let known = self.scans.strays.remove(dir).unwrap_or_default();
         for (path, problem) in strays.iter().filter(|stray| !known.contains(stray)) {
             tracing::warn!("{path} is left as it is: {}", problem.reason);

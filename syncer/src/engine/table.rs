@@ -8,7 +8,8 @@ use super::Tick;
 
 #[derive(Debug, Default)]
 pub struct Entry {
-    row: Row,
+    /// As the index gave it: a copy would leave as much memory again in holes.
+    row: Box<Row>,
     pub sight: Sight,
     dirty: bool,
 }
@@ -60,7 +61,7 @@ impl Table {
         let mut totals = Totals::default();
         let entry = |(path, row): (_, Box<Row>)| {
             totals.apply(&row, u64::wrapping_add);
-            (path, Box::new(Entry { row: *row, sight, dirty: false }))
+            (path, Box::new(Entry { row, sight, dirty: false }))
         };
         Self { entries: rows.into_iter().map(entry).collect(), totals, ..Self::default() }
     }
@@ -96,9 +97,9 @@ impl Table {
             created = true;
             Box::default()
         });
-        let before = entry.row.clone();
+        let before = Row::clone(&entry.row);
         let outcome = change(&mut entry.row, &mut entry.sight);
-        let changed = entry.row != before;
+        let changed = *entry.row != before;
         if changed {
             self.totals.apply(&before, u64::wrapping_sub);
             self.totals.apply(&entry.row, u64::wrapping_add);
@@ -113,7 +114,7 @@ impl Table {
     }
 
     pub fn below(&self, dir: &RelPath) -> impl Iterator<Item = (&RelPath, &Row)> + use<'_> {
-        self.entries.range(dir.below()).map(|(path, entry)| (path, &entry.row))
+        self.entries.range(dir.below()).map(|(path, entry)| (path, &*entry.row))
     }
 
     pub fn select(&self, wanted: impl Fn(&Row, &Sight) -> bool) -> Vec<RelPath> {
@@ -130,8 +131,9 @@ impl Table {
         let (start, end) = dir.below();
         let mut range = self.entries.range((start, end.clone()));
         while let Some((path, entry)) = range.next() {
-            match path.step_from(dir).filter(|child| child != path) {
-                None => files.push((path, &entry.row)),
+            let is_deeper = path.strip_prefix(dir).is_some_and(|tail| tail.contains('/'));
+            match is_deeper.then(|| path.step_from(dir)).flatten() {
+                None => files.push((path, &*entry.row)),
                 Some(child) => {
                     if let Bound::Excluded(next) = child.below().1 {
                         range = self.entries.range((Bound::Included(next), end.clone()));
@@ -154,7 +156,7 @@ impl Table {
         let stored = |path: RelPath| {
             let entry = self.entries.get_mut(&path)?;
             entry.dirty = false;
-            Some((path, (!entry.row.is_spent()).then(|| Box::new(entry.row.clone()))))
+            Some((path, (!entry.row.is_spent()).then(|| entry.row.clone())))
         };
         paths.into_iter().filter_map(stored).collect()
     }

@@ -80,8 +80,8 @@ impl Rules {
         rank: usize,
         present: bool,
     ) -> (bool, Option<String>) {
-        let file = dir.as_path().join(self.file_names(dir)[rank]);
-        match present.then(|| disk.read(&file.to_string_lossy()).map(|reading| reading.body)) {
+        let file = || dir.as_path().join(self.file_names(dir)[rank]);
+        match present.then(|| disk.read(&file().to_string_lossy()).map(|reading| reading.body)) {
             Some(Ok(Body::Bytes(bytes))) if bytes.len() <= MAX_FILE_BYTES => {
                 self.load(dir, rank, Some(&bytes))
             }

@@ -24,6 +24,18 @@ impl Engine {
         }
     }
 
+    pub(in crate::engine) fn ignores_dir(&self, dir: &RelPath) -> bool {
+        !dir.is_root() && self.rules.ignores(dir, true)
+    }
+
+    /// They are needed before any row is planned.
+    pub(in crate::engine) fn load_top_rules(&mut self) {
+        let root = RelPath::root();
+        for rank in 0..self.rules.file_names(&root).len() {
+            self.load_rule_file(&root, rank, true);
+        }
+    }
+
     pub(super) fn load_rules(
         &mut self,
         dir: &RelPath,
@@ -45,12 +57,7 @@ impl Engine {
     }
 
     /// Returns what is wrong with the file. Changed rules have the directory scanned again.
-    pub(super) fn load_rule_file(
-        &mut self,
-        dir: &RelPath,
-        rank: usize,
-        present: bool,
-    ) -> Option<String> {
+    fn load_rule_file(&mut self, dir: &RelPath, rank: usize, present: bool) -> Option<String> {
         let (changed, fault) = self.rules.reload(self.disk.as_mut(), dir, rank, present);
         if changed && self.scans.first_done {
             self.request_scan(dir.clone());

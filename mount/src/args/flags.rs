@@ -79,7 +79,7 @@ pub struct ServiceFlags {
     /// The same limit for finding the newest event [default: 1m]
     #[arg(long, env = "RELAYFILE_CURSOR_TIMEOUT", value_name = "DURATION", value_parser = values::duration)]
     pub cursor_timeout: Option<Duration>,
-    /// The same limit for an upload [default: 1m]; if given, the flush modes wait as long
+    /// The same limit for an upload [default: 4 times --timeout]; if given, the flush modes wait as long
     #[arg(long, env = "RELAYFILE_OUTBOX_TIMEOUT", value_name = "DURATION", value_parser = values::duration)]
     pub outbox_timeout: Option<Duration>,
     /// The most requests in flight, for all roots together; at most 64 [default: 8]
@@ -133,7 +133,7 @@ pub struct ModeFlags {
     /// Scan the mirror and upload what changed
     #[arg(long, group = "one-shot")]
     pub push_local_once: bool,
-    /// The same as --push-local-once
+    /// The same as --push-local-once, but conflict copies are only warnings
     #[arg(long, group = "one-shot")]
     pub flush_outbox_once: bool,
     /// Have the running daemon, even upstream's, sync once; without one, the same as --once

@@ -12,12 +12,14 @@ use std::{
 
 use relayfile_state::{
     Hash, RelPath,
-    row::{Content, Revision, Stamp},
+    row::{Content, Kind, Revision, Stamp},
 };
 
 use super::Engine;
 use crate::{
-    local::{Node, TEMPORARY_DIR},
+    local::{NewFile, NewMode, Node, TEMPORARY_DIR},
+    merge::{leading_lines, merge},
+    remote::Body,
     request::Conflict,
 };
 
@@ -42,11 +44,13 @@ pub struct Conflicts {
 struct Displaced {
     /// Not known for one that an earlier run left behind.
     path: Option<RelPath>,
+    /// The bytes that it was planned to have, unless it is to be kept anyway.
+    planned: Option<Hash>,
     revision: Revision,
     since: Instant,
     /// As it was when it last had the planned bytes.
     checked: Option<Stamp>,
-    /// It holds unsent bytes, and could not be moved to its copy.
+    /// It holds unsent bytes that have not been put anywhere else yet.
     stuck: bool,
 }
 
@@ -77,9 +81,16 @@ impl Engine {
         )
     }
 
-    pub(super) fn hold_displaced(&mut self, path: &RelPath, file: String, revision: Revision) {
+    pub(super) fn hold_displaced(
+        &mut self,
+        path: &RelPath,
+        file: String,
+        planned: Option<Hash>,
+        revision: Revision,
+    ) {
         let displaced = Displaced {
             path: Some(path.clone()),
+            planned,
             revision,
             since: self.now.instant,
             checked: None,
@@ -93,6 +104,7 @@ impl Engine {
             if let Some(name) = name.to_str().filter(|name| name.split('.').count() == 4) {
                 let displaced = Displaced {
                     path: None,
+                    planned: None,
                     revision: "unknown".into(),
                     since: self.now.instant,
                     checked: None,
@@ -152,19 +164,59 @@ impl Engine {
                 planned
             }),
         };
+        let waited = self.now.instant - displaced.since;
         if !intact {
             displaced.stuck = true;
+            // A writer that opened the file just as it moved is given the grace period to close it.
+            if let Some((path, planned)) =
+                displaced.path.as_ref().zip(displaced.planned).filter(|_| waited < 2 * GRACE)
+            {
+                if writer == Some(true) && waited < GRACE && !leaving {
+                    return Ok(false);
+                }
+                if writer == Some(false) && self.carry_over_append(path, file, planned)? {
+                    return self.disk.remove_file(file).map(|()| true);
+                }
+            }
             let path = displaced.path.clone().unwrap_or_else(|| self.origin_of(file));
             self.keep_copy(&path, file, &displaced.revision)?;
             return Ok(true);
         }
-        let waited = self.now.instant - displaced.since;
         let free =
             writer.map_or(waited >= BLIND_GRACE, |writer| !writer && (leaving || waited >= GRACE));
         if free {
             self.disk.remove_file(file)?;
         }
         Ok(free)
+    }
+
+    /// Lines that were appended to a log in the instant that it was replaced go on to the new file, as
+    /// the edit that they are. Returns whether that is what `file` holds.
+    fn carry_over_append(&mut self, path: &RelPath, file: &str, planned: Hash) -> io::Result<bool> {
+        let mut text = |path| {
+            self.disk
+                .read(path)
+                .ok()
+                .filter(|reading| reading.content.kind != Kind::Symlink)
+                .and_then(|reading| match reading.body {
+                    Body::Bytes(bytes) => Some(bytes),
+                    Body::File { .. } => None,
+                })
+        };
+        let Some((old, current)) = text(file).zip(text(path.as_str())) else { return Ok(false) };
+        let merged = leading_lines(&old, planned).and_then(|base| merge(base, &old, &current));
+        let Some(merged) = merged else { return Ok(false) };
+        let (replaced, content) =
+            (Some(Hash::of(&current)), Content { hash: Hash::of(&merged), kind: Kind::File });
+        let aside = self.name_displaced(path, replaced, Some(content));
+        let new = NewFile { bytes: &merged, symlink: false, mode: NewMode::default() };
+        let exchanged = self.disk.exchange(path.as_str(), &new, &aside);
+        self.hold_displaced(path, aside, replaced, self.table.row(path).base_revision.clone());
+        self.changed(path);
+        // A goal that is under way must wait for this edit too.
+        self.agenda.outbound.entry(path.clone()).or_default();
+        self.agenda.wake_at(path, self.now.instant);
+        exchanged.map(|_| true)
     }
 
     fn origin_of(&self, file: &str) -> RelPath {

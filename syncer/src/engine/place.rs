@@ -187,7 +187,9 @@ impl Engine {
         self.counters.bytes_downloaded += remote.len() as u64;
         self.count_placed();
         self.after_change(path);
-        Ok(if self.as_sent(local) == base { Standing::Settled } else { Standing::Again })
+        // Putting the old file away may have changed the new one.
+        let is_final = self.as_sent(local) == base && case.local.is_none();
+        Ok(if is_final { Standing::Settled } else { Standing::Again })
     }
 
     pub(super) fn remove(&mut self, path: &RelPath, case: &Case) -> io::Result<Standing> {
@@ -232,13 +234,14 @@ impl Engine {
             (None, None) => Ok(None),
             (None, Some((_, file))) => self.disk.create(path.as_str(), file),
             (Some(old), new) => {
-                let aside = self.name_displaced(path, (!keep).then_some(old.hash), local);
+                let planned = (!keep).then_some(old.hash);
+                let aside = self.name_displaced(path, planned, local);
                 let swapped = match new {
                     Some((_, file)) => self.disk.exchange(path.as_str(), file, &aside),
                     None => self.disk.rename(path.as_str(), &aside).map(|()| None),
                 };
                 // Even a failed exchange may have moved the old file.
-                self.hold_displaced(path, aside, case.row.base_revision.clone());
+                self.hold_displaced(path, aside, planned, case.row.base_revision.clone());
                 swapped
             }
         };

@@ -228,7 +228,7 @@ impl Engine {
             self.inspect_all_displaced(false);
             self.recount_conflicts();
         }
-        settled && !self.conflicts.is_stuck()
+        settled && !self.conflicts.is_stuck() && self.agenda.is_clear(Way::Out, mark)
     }
 
     fn deadline(&self, round: &Round) -> Option<Instant> {

@@ -19,7 +19,6 @@ use super::Engine;
 use crate::{
     local::{NewFile, NewMode, Node, TEMPORARY_DIR},
     merge::{leading_lines, merge},
-    remote::Body,
     request::Conflict,
 };
 
@@ -198,10 +197,7 @@ impl Engine {
                 .read(path)
                 .ok()
                 .filter(|reading| reading.content.kind != Kind::Symlink)
-                .and_then(|reading| match reading.body {
-                    Body::Bytes(bytes) => Some(bytes),
-                    Body::File { .. } => None,
-                })
+                .and_then(|reading| reading.body.held().cloned())
         };
         let Some((old, current)) = text(file).zip(text(path.as_str())) else { return Ok(false) };
         let merged = leading_lines(&old, planned).and_then(|base| merge(base, &old, &current));

@@ -6,6 +6,7 @@ use tokio::sync::oneshot;
 
 use super::{Effect, Engine, agenda::ProblemKind, deletes::Side};
 use crate::{
+    bootstrap::Reach,
     local::Node,
     request::{Explanation, Outcome, Resolution, Unresolved, Verdict},
 };
@@ -55,12 +56,7 @@ impl Engine {
 
     fn explain_file(&self, path: &RelPath, node: Option<Node>) -> (bool, String) {
         let row = self.table.row(path);
-        let error = self
-            .trouble
-            .last
-            .as_ref()
-            .map(|error| format!("; last error: {}", error.message))
-            .unwrap_or_default();
+        let error = self.trouble.postscript();
         let reason = if let Some(parked) = self.agenda.parked.get(path) {
             parked.problem.reason.clone()
         } else if let Some(conflict) =
@@ -98,7 +94,7 @@ impl Engine {
             + self.conflicts.open.iter().filter(|conflict| conflict.path.starts_with(dir)).count();
         if self.ignores_dir(dir) {
             (false, "an ignore rule matches it, so new files in it stay local".into())
-        } else if !self.knows(dir, crate::bootstrap::Reach::Tree) {
+        } else if !self.knows(dir, Reach::Tree) {
             (false, "its listing is not complete yet".into())
         } else if unfetched + unsent + left_out > 0 {
             (

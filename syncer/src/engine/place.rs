@@ -15,7 +15,7 @@ use relayfile_state::{
 
 use super::{
     Engine,
-    agenda::{Gate, Problem, ProblemKind, Standing},
+    agenda::{Gate, Problem, ProblemKind, Standing, Way},
     consider::{Case, News},
     names::link_stays_inside,
 };
@@ -23,7 +23,6 @@ use crate::{
     local::{NewFile, NewMode, Node},
     merge::{leading_lines, merge},
     plan::same_bytes,
-    remote::Body,
 };
 
 /// How long a replacement waits for a writer to close the file. What is written later is a conflict.
@@ -55,13 +54,7 @@ impl Engine {
         let bytes = match case.node {
             Node::File(stamp) if stamp.size <= MAX_BASE_BYTES as u64 => {
                 match self.disk.read(path.as_str()) {
-                    Ok(reading) => {
-                        if let Body::Bytes(bytes) = reading.body {
-                            Some(bytes)
-                        } else {
-                            None
-                        }
-                    }
+                    Ok(reading) => reading.body.held().cloned(),
                     Err(error) if error.kind() == io::ErrorKind::NotFound => None,
                     Err(error) => return Err(error),
                 }
@@ -138,8 +131,7 @@ impl Engine {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
             _ => return Ok(self.look_again(path)),
         };
-        let merged =
-            if let Body::Bytes(local) = &reading.body { merge(&base, local, remote) } else { None };
+        let merged = reading.body.held().and_then(|local| merge(&base, local, remote));
         self.counters.merges += u64::from(merged.is_some());
         self.place(path, case, remote, merged.as_deref(), merged.is_none())
     }
@@ -159,7 +151,7 @@ impl Engine {
         if version.symlink && !link_stays_inside(path, remote) {
             let problem =
                 Problem::new(ProblemKind::Unplaceable, "the symlink leads outside the mirror");
-            self.refuse(path, super::agenda::Way::In, problem);
+            self.refuse(path, Way::In, problem);
             return Ok(Standing::Wanted);
         }
         // A file keeps its mode unless the service has changed it.

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use relayfile_state::{
+    RelPath,
     index::Snapshot,
     journal::Note,
     row::{Intent, Remote},
@@ -158,7 +159,7 @@ impl Engine {
     }
 
     /// Undoes the read-only mode that pull-only gave a file. One that is gone or foreign is left alone.
-    fn make_writable(&mut self, path: &relayfile_state::RelPath) {
+    fn make_writable(&mut self, path: &RelPath) {
         if let Ok(reading) = self.disk.read(path.as_str())
             && reading.mode & 0o222 == 0
             && let Err(error) = self.disk.set_mode(

@@ -23,6 +23,16 @@ pub struct Trouble {
     logged_at: BTreeMap<(Option<u8>, Option<u16>), Instant>,
 }
 
+impl Trouble {
+    /// For the end of a sentence about something that has not happened yet.
+    pub fn postscript(&self) -> String {
+        self.last
+            .as_ref()
+            .map(|error| format!("; last error: {}", error.message))
+            .unwrap_or_default()
+    }
+}
+
 impl Engine {
     pub(super) fn report_failure(&mut self, failure: &Failure) {
         let kind = if failure.is_transient() { ErrorKind::Offline } else { ErrorKind::Http };

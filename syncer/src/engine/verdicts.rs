@@ -47,12 +47,7 @@ impl Engine {
             Goal::Flush { .. } | Goal::Drain => format!("{unsent} local changes unsent"),
             _ => format!("{unfetched} files to fetch and {unsent} to send"),
         };
-        let error = self
-            .trouble
-            .last
-            .as_ref()
-            .map(|error| format!("; last error: {}", error.message))
-            .unwrap_or_default();
+        let error = self.trouble.postscript();
         Outcome {
             paths: self.unsent_paths(),
             ..self

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     local::Node,
     receipts,
-    remote::{Body, Call, Failure, FailureKind, Reply, Stored, Upload},
+    remote::{Call, Failure, FailureKind, Reply, Stored, Upload},
 };
 use bytes::Bytes;
 use relayfile_state::{
@@ -121,7 +121,7 @@ impl Engine {
             key,
         );
         let sent = Sent {
-            bytes: if let Body::Bytes(bytes) = &reading.body { Some(bytes.clone()) } else { None },
+            bytes: reading.body.held().cloned(),
             size: reading.body.size(),
             mode,
             named_by_content: identity.key != *key,

@@ -28,6 +28,7 @@ use crate::{
     local::Root,
     receipts::Receipts,
     remote::{Call, Client},
+    request::Verdict,
     upstream,
 };
 
@@ -257,7 +258,7 @@ impl Driver {
             }
             // The guard reads that file, so without it a mirror is not ready.
             for (_, outcome) in answers.iter_mut().filter(|_| became_ready) {
-                outcome.fail(crate::request::Verdict::Unfinished, message.clone());
+                outcome.fail(Verdict::Unfinished, message.clone());
             }
         }
         self.publish_failed = outcome.is_err();

@@ -141,6 +141,14 @@ pub enum Body {
 }
 
 impl Body {
+    /// The content, unless it is too big to have been held.
+    pub fn held(&self) -> Option<&Bytes> {
+        match self {
+            Self::Bytes(bytes) => Some(bytes),
+            Self::File { .. } => None,
+        }
+    }
+
     pub fn size(&self) -> u64 {
         match self {
             Self::Bytes(bytes) => bytes.len() as u64,

@@ -1,0 +1,181 @@
+//! One side's count of what has vanished, and its verdict. It knows nothing of rows or disks.
+
+use relayfile_state::{Hash, RelPath};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::{Duration, Instant},
+};
+
+/// So few are never held.
+pub const FEW: usize = 20;
+const DELAY: Duration = Duration::from_millis(150);
+/// More than a few are judged together, once they have stopped coming, or at the latest after this long.
+const LULL: Duration = Duration::from_millis(300);
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
+/// Deletes this close together are one burst.
+const BURST_GAP: Duration = Duration::from_secs(10);
+/// How long a new file may turn out to be the other half of a move.
+const ARRIVAL_MEMORY: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Default)]
+pub struct Guard {
+    burst: Option<Burst>,
+    pub waiting: BTreeMap<RelPath, Instant>,
+    pub cleared: BTreeSet<RelPath>,
+    arrivals: BTreeMap<RelPath, (Hash, Instant)>,
+    pub due: Option<Instant>,
+}
+
+#[derive(Debug)]
+struct Burst {
+    began: Instant,
+    last: Instant,
+    /// Files in the tree when it began, and those of them that have vanished.
+    tree: u64,
+    vanished: BTreeMap<RelPath, Hash>,
+    /// How many may vanish whatever their share.
+    few: usize,
+    held: bool,
+}
+
+impl Guard {
+    pub fn note_arrival(&mut self, path: &RelPath, hash: Hash, now: Instant) {
+        self.arrivals.insert(path.clone(), (hash, now));
+        if self.burst.as_ref().is_some_and(|burst| burst.held) {
+            self.due.get_or_insert(now + LULL);
+        }
+    }
+
+    pub fn forget_old_arrivals(&mut self, now: Instant) {
+        self.arrivals.retain(|_, (_, at)| now < *at + ARRIVAL_MEMORY);
+    }
+
+    /// Returns the deletes that were waiting, which are to start a burst of their own.
+    pub fn end_burst(&mut self) -> Vec<RelPath> {
+        self.burst = None;
+        std::mem::take(&mut self.waiting).into_keys().collect()
+    }
+
+    pub fn add(&mut self, path: &RelPath, hash: Hash, tree: u64, few: usize, now: Instant) {
+        if self.waiting.contains_key(path) {
+            return;
+        }
+        let ongoing = self
+            .burst
+            .take()
+            .filter(|burst| now < burst.last + BURST_GAP || !self.waiting.is_empty());
+        let burst = self.burst.insert(ongoing.unwrap_or(Burst {
+            began: now,
+            last: now,
+            tree,
+            vanished: BTreeMap::new(),
+            few,
+            held: false,
+        }));
+        // A file that came during the burst was never part of the tree.
+        if self.arrivals.remove(path).is_none_or(|(_, at)| at < burst.began) {
+            burst.vanished.insert(path.clone(), hash);
+            (burst.last, burst.few) = (now, burst.few.min(few));
+        }
+        self.waiting.insert(path.clone(), now);
+        self.due.get_or_insert(now + DELAY);
+    }
+
+    /// `back` says that the file is there again, and so never vanished.
+    pub fn forget(&mut self, path: &RelPath, back: bool) {
+        self.waiting.remove(path);
+        self.cleared.remove(path);
+        if back && let Some(burst) = &mut self.burst {
+            burst.vanished.remove(path);
+        }
+    }
+
+    /// The deletes whose wait is over, and whether to hold them. `unsettled` says that more news is coming.
+    pub fn review(&mut self, now: Instant, share: f64, unsettled: bool) -> (Vec<RelPath>, bool) {
+        self.due = None;
+        let (Some(burst), Some(oldest)) = (&self.burst, self.waiting.values().min().copied())
+        else {
+            return (Vec::new(), false);
+        };
+        let many = burst.vanished.len() > burst.few;
+        if (unsettled || (many && now < burst.last + LULL)) && now < oldest + LONGEST_WAIT {
+            self.due = Some(now + LULL / 6);
+            return (Vec::new(), false);
+        }
+        let hold = many && self.is_too_much(burst, share);
+        let ripe =
+            self.waiting.extract_if(.., |_, since| now >= *since + DELAY).map(|(path, _)| path);
+        let (held, free): (Vec<_>, Vec<_>) =
+            ripe.partition(|path| hold && burst.vanished.contains_key(path));
+        self.cleared.extend(free.iter().cloned());
+        self.due = self.waiting.values().min().map(|since| *since + DELAY);
+        self.burst.iter_mut().for_each(|burst| burst.held |= hold);
+        ([held, free].concat(), hold)
+    }
+
+    /// The files of a held burst, once enough of them have turned out to be moved.
+    pub fn acquit(&mut self, share: f64) -> Vec<RelPath> {
+        let acquitted =
+            self.burst.as_ref().is_some_and(|burst| burst.held && !self.is_too_much(burst, share));
+        let Some(burst) = self.burst.as_mut().filter(|_| acquitted) else { return Vec::new() };
+        burst.held = false;
+        burst.vanished.keys().cloned().collect()
+    }
+
+    /// Each arrival accounts for one vanished file with its content.
+    fn is_too_much(&self, burst: &Burst, share: f64) -> bool {
+        let mut unclaimed = BTreeMap::<Hash, usize>::new();
+        burst.vanished.values().for_each(|hash| *unclaimed.entry(*hash).or_default() += 1);
+        for (hash, _) in self.arrivals.values() {
+            unclaimed.entry(*hash).and_modify(|count| *count = count.saturating_sub(1));
+        }
+        let lost: usize = unclaimed.values().sum();
+        lost > burst.few && lost as f64 > share * burst.tree as f64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn path(n: u64) -> RelPath {
+        RelPath::new(&format!("f{n}")).unwrap()
+    }
+
+    /// Deletes `count` files of `tree`, one every `gap` ms, of which `moved` reappear; returns how many are held.
+    fn held(tree: u64, count: u64, gap: u64, moved: u64) -> usize {
+        let (mut guard, start, mut held) = (Guard::default(), Instant::now(), 0);
+        for ms in 0..count * gap + 1000 {
+            let now = start + Duration::from_millis(ms);
+            if ms % gap == 0 && ms / gap < count {
+                let (n, hash) = (ms / gap, Hash::of((ms / gap).to_string()));
+                guard.add(&path(n), hash, tree, FEW, now);
+                guard.arrivals.extend((n < moved).then(|| (path(tree + n), (hash, now))));
+            }
+            if guard.due.is_some_and(|due| due <= now) {
+                let (paths, _) = guard.review(now, 0.5, false);
+                held += paths.iter().filter(|path| !guard.cleared.contains(*path)).count();
+            }
+        }
+        assert!(guard.waiting.is_empty());
+        held
+    }
+
+    #[test]
+    fn a_burst_is_held_when_it_is_both_many_and_most() {
+        assert_eq!(held(20, 20, 1, 0), 0);
+        assert_eq!(held(200, 100, 1, 0), 0);
+        assert_eq!(held(200, 101, 1, 0), 101);
+    }
+
+    #[test]
+    fn a_slow_burst_is_counted_whole() {
+        assert_eq!(held(60, 60, 500, 0), 30);
+    }
+
+    #[test]
+    fn moved_content_does_not_count() {
+        assert_eq!(held(100, 100, 1, 100), 0);
+        assert_eq!(held(100, 100, 1, 40), 100);
+    }
+}

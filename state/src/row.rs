@@ -3,6 +3,7 @@
 //! A row stores observations, never work. Work is derived from it, so a crash is an ordinary start.
 
 use compact_str::CompactString;
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{Hash, RelPath};
@@ -152,6 +153,8 @@ pub struct Sending {
     pub revision: Option<Revision>,
     /// A repeat carries the same key, so that the service applies it once.
     pub key: String,
+    #[serde(default)]
+    pub sent_at: Timestamp,
     /// Unanswered writes under the same precondition, any one of which may yet land instead.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub earlier: Vec<Option<Content>>,

@@ -34,6 +34,7 @@ fn sample() -> Snapshot {
             content: None,
             revision: Some("rev_1".into()),
             key: "key".into(),
+            sent_at: "2026-01-01T00:00:00Z".parse().unwrap(),
             earlier: Vec::new(),
         }))),
     };

@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// When everything that was stored counts as having been seen: after any cursor, and before any call.
-pub const LOADED: Tick = 1;
+const LOADED: Tick = 1;
 
 /// What earlier runs left.
 #[derive(Debug, Default)]

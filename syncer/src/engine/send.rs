@@ -14,7 +14,6 @@ use super::{
     agenda::{Gate, Problem, ProblemKind, Standing, Way},
     consider::{Case, News},
     names::link_stays_inside,
-    recover::LOADED,
 };
 use crate::{
     local::Node,
@@ -26,6 +25,9 @@ use crate::{
 
 /// How long a plain file waits to learn whether its mode can travel with it.
 const FEATURES_PATIENCE: Duration = Duration::from_secs(1);
+
+/// No request is on its way for longer than this.
+const LATEST_LANDING: Duration = Duration::from_secs(300);
 
 impl Engine {
     pub(super) fn prepare_send(
@@ -168,12 +170,17 @@ impl Engine {
         // A file that has changed since a delete in doubt may be a new one, and must not be deleted too.
         let deleted = moved_on && sending.candidates().any(|sent| sent.is_none());
         let Some(landed) = shown.or(announced.map(Some)).or(deleted.then_some(None)) else {
-            // An unanswered write may still land while its precondition holds, but hardly one of an earlier run.
-            let over = moved_on || self.table.sight(path).doubted == LOADED;
-            let unneeded = over && case.local == case.base && case.remote == case.base;
-            return unneeded
-                .then(|| self.table.update(path, |row, _| row.intent = None))
-                .map(|()| Standing::Again);
+            if case.local != case.base || case.remote != case.base {
+                return None;
+            }
+            // Though no longer wanted, it may still land while its precondition holds.
+            let age = self.now.wall.duration_since(sending.sent_at).unsigned_abs();
+            if !moved_on && age < LATEST_LANDING {
+                self.agenda.wake_at(path, self.after(LATEST_LANDING - age));
+                return None;
+            }
+            self.table.update(path, |row, _| row.intent = None);
+            return Some(Standing::Again);
         };
         self.set_base(path, landed);
         self.agenda.forgive(path, Way::Out);

@@ -163,7 +163,10 @@ impl Engine {
             .into_iter()
             .flat_map(Sending::candidates);
         let earlier = rivals.filter(|rival| *rival != content).take(MAX_EARLIER).collect();
-        let (sending, repeat) = (Sending { content, revision, key, earlier }, repeated.is_some());
+        let (sending, repeat) = (
+            Sending { content, revision, key, sent_at: self.now.wall, earlier },
+            repeated.is_some(),
+        );
         self.table
             .update(&path, |row, _| row.intent = Some(Box::new(Intent::Send(sending.clone()))));
         self.note_row(&path);

@@ -4,6 +4,7 @@
 use std::{collections::BTreeMap, io};
 
 use bytes::Bytes;
+use jiff::Timestamp;
 use relayfile_state::{
     Hash, RelPath,
     bases::MAX_BASE_BYTES,
@@ -55,7 +56,13 @@ pub fn take_over(
             let (content, key) =
                 (Some(content(file.hash, file.symlink)), Sending::new_key(fastrand::u128(..)));
             let revision = Some(file.revision.clone()).filter(|revision| !revision.is_empty());
-            Box::new(Intent::Send(Sending { content, revision, key, earlier: Vec::new() }))
+            Box::new(Intent::Send(Sending {
+                content,
+                revision,
+                key,
+                sent_at: Timestamp::now(),
+                earlier: Vec::new(),
+            }))
         });
         rows.insert(
             path,
@@ -114,6 +121,7 @@ fn adopt_write(row: &mut Row, write: &LegacyWrite) {
                 content,
                 revision: write.expected_revision.clone(),
                 key: write.command_id.clone(),
+                sent_at: Timestamp::now(),
                 earlier,
             };
             row.intent = Some(Box::new(Intent::Send(sending)));

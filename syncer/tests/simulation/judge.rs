@@ -1,6 +1,6 @@
 //! The properties. Every save adds a line that is unique, so each can be followed to the end.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     mount::{Moment, Mount},
@@ -13,6 +13,8 @@ pub type Verdict = Result<(), String>;
 pub struct Judge {
     /// Lines that were saved, and that no user has since seen and removed.
     owed: BTreeSet<String>,
+    /// The mount in which each line's file was first renamed.
+    renamers: BTreeMap<String, usize>,
     lines: u64,
     /// Writes that were applied: mount, path, text, and the save that led to it.
     applied: BTreeSet<(usize, String, Option<String>, u64)>,
@@ -30,6 +32,16 @@ impl Judge {
             [old, new].map(|text| text.unwrap_or_default().lines().collect::<BTreeSet<_>>());
         self.owed.retain(|line| !old.contains(line.as_str()) || new.contains(line.as_str()));
         self.owed.extend(new.difference(&old).map(|line| line.to_string()));
+    }
+
+    /// The service has no rename. When two users move one file, each deletes a name that the other
+    /// may have moved it to, so its lines are no longer owed.
+    pub fn renamed(&mut self, mount: usize, text: Option<&str>) {
+        for line in text.unwrap_or_default().lines() {
+            if *self.renamers.entry(line.into()).or_insert(mount) != mount {
+                self.owed.remove(line);
+            }
+        }
     }
 
     /// `save` is the step of the user's last change to the path when the write was sent.

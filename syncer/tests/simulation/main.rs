@@ -48,6 +48,7 @@ fn seeds_that_once_found_a_fault_hold() {
         (8581, "a crash while placing forgot a write in doubt"),
         (20833, "a write lost its key to an earlier delete that was also in doubt"),
         (25110, "events expired unseen while there was no cursor"),
+        (46065, "a restart forgot a write in doubt, which then landed"),
     ] {
         assert_eq!(World::new(seed, Safeguards::ALL, false).run().err(), None, "{fault}");
     }

@@ -91,6 +91,7 @@ impl World {
         self.log(format_args!("user {at} renames {from} to {to}"));
         let mut files = self.mounts[at].files.borrow_mut();
         self.judge.saved(files.text(to), None);
+        self.judge.renamed(at, files.text(from));
         files.close(to);
         files.rename(from, to);
         drop(files);

@@ -144,7 +144,7 @@ impl Bases {
 
 /// Text, by git's test: no NUL.
 pub fn is_mergeable(bytes: &[u8]) -> bool {
-    bytes.len() <= MAX_BASE_BYTES && !bytes.contains(&0)
+    bytes.len() <= MAX_BASE_BYTES && memchr::memchr(0, bytes).is_none()
 }
 
 fn connect(file: &Path) -> rusqlite::Result<Connection> {

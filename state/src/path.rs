@@ -13,6 +13,7 @@ pub const RELAY_DIR: &str = ".relay";
 const MAX_NAME_BYTES: usize = 255;
 /// Linux refuses paths of 4,096 bytes; the rest is room for a conflict copy's prefix and suffix.
 const MAX_PATH_BYTES: usize = 3840;
+const AFTER_SLASH: &str = "0";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidPath {
@@ -122,9 +123,16 @@ impl RelPath {
         if self.is_root() {
             return (Bound::Excluded(self.clone()), Bound::Unbounded);
         }
-        // '0' is the character after '/'.
-        let key = |last| Self([self.as_str(), last].concat().into());
-        (Bound::Excluded(key("/")), Bound::Excluded(key("0")))
+        (Bound::Excluded(self.search_key("/")), Bound::Excluded(self.search_key(AFTER_SLASH)))
+    }
+
+    /// Where the sorted paths go on after everything below this directory, which is not the root.
+    pub fn past(&self) -> Bound<Self> {
+        Bound::Included(self.search_key(AFTER_SLASH))
+    }
+
+    fn search_key(&self, last: &str) -> Self {
+        Self([self.as_str(), last].concat().into())
     }
 }
 

@@ -1,10 +1,13 @@
 //! The rows, in memory, with their totals and a list of those that the index does not have yet.
 
-use std::{collections::BTreeMap, ops::Bound};
+use std::collections::BTreeMap;
 
 use relayfile_state::{RelPath, row::Row};
 
 use super::Tick;
+
+/// A search of the table costs about as much as stepping over this many rows.
+const STEPS_PER_SEARCH: usize = 16;
 
 #[derive(Debug, Default)]
 pub struct Entry {
@@ -125,24 +128,24 @@ impl Table {
             .collect()
     }
 
-    /// The rows directly in `dir`, and its subdirectories that have any; each sorted.
+    /// The rows directly in `dir`, and its subdirectories that have any.
     pub fn children(&self, dir: &RelPath) -> (Vec<(&RelPath, &Row)>, Vec<RelPath>) {
-        let (mut files, mut dirs) = (Vec::new(), Vec::new());
-        let (start, end) = dir.below();
-        let mut range = self.entries.range((start, end.clone()));
-        while let Some((path, entry)) = range.next() {
-            let is_deeper = path.strip_prefix(dir).is_some_and(|tail| tail.contains('/'));
-            match is_deeper.then(|| path.step_from(dir)).flatten() {
-                None => files.push((path, &*entry.row)),
-                Some(child) => {
-                    if let Bound::Excluded(next) = child.below().1 {
-                        range = self.entries.range((Bound::Included(next), end.clone()));
-                    }
-                    dirs.push(child);
+        let (mut files, mut dirs) = (Vec::new(), Vec::<RelPath>::new());
+        let mut rest = self.entries.range(dir.below());
+        let mut stepped_over = 0;
+        while let Some((path, entry)) = rest.next() {
+            if let Some(subdir) = dirs.last().filter(|subdir| path.starts_with(subdir)) {
+                stepped_over += 1;
+                if stepped_over == STEPS_PER_SEARCH {
+                    rest = self.entries.range((subdir.past(), dir.below().1));
                 }
+            } else if let Some(subdir) = path.step_from(dir).filter(|child| child != path) {
+                dirs.push(subdir);
+                stepped_over = 0;
+            } else {
+                files.push((path, &*entry.row));
             }
         }
-        dirs.sort();
         (files, dirs)
     }
 

@@ -3,6 +3,7 @@
 use super::{
     Engine, Tick,
     agenda::{Problem, ProblemKind},
+    scan::Stray,
 };
 use crate::request::{Goal, Outcome, Verdict};
 use relayfile_state::{
@@ -20,7 +21,7 @@ impl Engine {
             .map(|(path, parked)| (path.as_str(), &parked.problem, parked.unsent));
         let strays = self.scans.strays.values().flatten();
         let pushes = self.config.sync_mode.pushes();
-        parked.chain(strays.map(move |(path, problem)| {
+        parked.chain(strays.map(move |Stray { path, problem }| {
             (path.as_str(), problem, pushes && problem.kind == ProblemKind::Unsendable)
         }))
     }

@@ -1,31 +1,33 @@
 //! [`Disk`] on a real directory, reached only through its [`Root`].
 
 use std::{
-    ffi::{OsStr, OsString},
     fs::File,
     io::{self, Read},
     os::{
-        fd::{AsFd, AsRawFd, OwnedFd},
-        unix::ffi::{OsStrExt, OsStringExt},
+        fd::{AsRawFd, OwnedFd},
+        unix::ffi::OsStringExt,
     },
     path::Path,
     sync::Arc,
 };
 
 use nix::{
-    dir::Dir,
     errno::Errno,
-    fcntl::{AtFlags, OFlag, readlinkat},
-    sys::stat::{FileStat, Mode, fchmod, fstat, fstatat},
+    fcntl::{OFlag, readlinkat},
+    sys::stat::{FileStat, Mode, fchmod, fstat},
     time::{ClockId, clock_gettime},
     unistd::{UnlinkatFlags, unlinkat},
 };
 use relayfile_state::{
-    Hash, Hasher,
+    Hash, Hasher, RelPath,
     row::{Content, Kind, Stamp},
 };
 
-use super::{Disk, NewFile, NewMode, Node, Reading, Root, Watcher, staging::Staging};
+use super::{
+    Disk, Entries, NewFile, NewMode, Node, Reading, Root, Watcher,
+    listing::{entries, side_by_side},
+    staging::Staging,
+};
 use crate::{config::Permissions, remote::Body};
 
 /// Larger files are hashed in passing, and sent from the disk.
@@ -84,36 +86,18 @@ impl Disk for Directory {
         }
     }
 
-    fn list(&mut self, dir: &str) -> io::Result<Vec<(OsString, Node)>> {
-        let mut dir =
-            match self.root.open(dir.as_ref(), OFlag::O_RDONLY | OFlag::O_DIRECTORY, Mode::empty())
-            {
-                Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP) => return Ok(Vec::new()),
-                opened => Dir::from_fd(opened?)?,
-            };
-        let listed: Vec<_> = dir.iter().collect::<Result<_, _>>()?;
-        let mut entries = Vec::with_capacity(listed.len());
-        for entry in &listed {
-            let name = OsStr::from_bytes(entry.file_name().to_bytes());
-            if name == "." || name == ".." {
-                continue;
-            }
-            if entry.file_type() == Some(nix::dir::Type::Directory) {
-                entries.push((name.to_owned(), Node::Dir));
-                continue;
-            }
-            match fstatat(dir.as_fd(), name, AtFlags::AT_SYMLINK_NOFOLLOW) {
-                Err(Errno::ENOENT) => {}
-                stat => entries.push((name.to_owned(), node(&stat?))),
-            }
-        }
-        Ok(entries)
+    fn list(&mut self, dir: &str) -> io::Result<Entries> {
+        self.root.open_dir(dir.as_ref())?.map_or(Ok(Vec::new()), |dir| entries(&dir))
     }
 
-    fn watch(&mut self, dir: &str) {
-        if let Some(watcher) = &mut self.watcher {
-            watcher.watch(&self.root, dir);
-        }
+    fn watch_and_list(&mut self, dirs: &[RelPath]) -> Vec<io::Result<Entries>> {
+        side_by_side(dirs, |path| {
+            let Some(dir) = self.root.open_dir(path.as_path())? else { return Ok(Vec::new()) };
+            if let Some(watcher) = &self.watcher {
+                watcher.watch(&dir, path);
+            }
+            entries(&dir)
+        })
     }
 
     fn read(&mut self, path: &str) -> io::Result<Reading> {

@@ -6,21 +6,26 @@
 
 use std::{ffi::OsString, io};
 
-use relayfile_state::row::{Content, Stamp};
+use relayfile_state::{
+    RelPath,
+    row::{Content, Stamp},
+};
 
 use crate::remote::Body;
 
 /// Holds files on their way in, and files that were just displaced.
 pub const TEMPORARY_DIR: &str = ".relay/tmp";
 
+pub type Entries = Vec<(OsString, Node)>;
+
 pub trait Disk {
     fn stat(&mut self, path: &str) -> io::Result<Node>;
 
     /// A directory's entries; none, if it is not there.
-    fn list(&mut self, dir: &str) -> io::Result<Vec<(OsString, Node)>>;
+    fn list(&mut self, dir: &str) -> io::Result<Entries>;
 
-    /// Asks for hints about a directory's entries. Hints are optional, so this cannot fail.
-    fn watch(&mut self, dir: &str);
+    /// Lists each directory, having first asked for hints about it, so that no change falls between the two.
+    fn watch_and_list(&mut self, dirs: &[RelPath]) -> Vec<io::Result<Entries>>;
 
     /// Reads a file, or a symlink's target. Anything else is `NotFound`.
     fn read(&mut self, path: &str) -> io::Result<Reading>;

@@ -2,25 +2,20 @@
 //! directory may have planted a link or a FIFO.
 
 use std::{
-    ffi::OsStr,
     fs::File,
     io::{self, Read, Write},
-    os::{
-        fd::OwnedFd,
-        unix::{ffi::OsStrExt, fs::MetadataExt},
-    },
+    os::{fd::OwnedFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
 };
 
 use nix::{
-    dir::Dir,
     errno::Errno,
     fcntl::{OFlag, renameat},
     sys::stat::{Mode, fchmod, mkdirat},
     unistd::{UnlinkatFlags, unlinkat},
 };
 
-use super::Root;
+use super::{Root, listing::entries};
 
 /// Launchers read these files, perhaps as another user.
 const PUBLIC: Mode = Mode::from_bits_truncate(0o644);
@@ -75,14 +70,8 @@ impl Root {
 
     /// The paths of a directory's entries; none, if it is not there.
     pub(crate) fn children(&self, dir: &Path) -> io::Result<Vec<PathBuf>> {
-        let mut listing = match self.open(dir, OFlag::O_RDONLY | OFlag::O_DIRECTORY, Mode::empty())
-        {
-            Err(Errno::ENOENT) => return Ok(Vec::new()),
-            opened => Dir::from_fd(opened?)?,
-        };
-        let entries = listing.iter().collect::<Result<Vec<_>, _>>()?;
-        let names = entries.iter().map(|entry| OsStr::from_bytes(entry.file_name().to_bytes()));
-        Ok(names.filter(|name| *name != "." && *name != "..").map(|name| dir.join(name)).collect())
+        let Some(opened) = self.open_dir(dir)? else { return Ok(Vec::new()) };
+        Ok(entries(&opened)?.into_iter().map(|(name, _)| dir.join(name)).collect())
     }
 
     /// Removes a file, a link or a tree, if it is there.

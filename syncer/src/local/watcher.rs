@@ -6,8 +6,8 @@
 use std::{
     collections::HashMap,
     io,
-    os::fd::{AsFd, AsRawFd},
-    sync::Arc,
+    os::fd::{AsFd, AsRawFd, OwnedFd},
+    sync::{Arc, Once},
     thread,
 };
 
@@ -22,7 +22,13 @@ use nix::{
 use parking_lot::Mutex;
 use relayfile_state::{RELAY_DIR, RelPath};
 
-use super::Root;
+const CHANGES: Mask = Mask::IN_CREATE
+    .union(Mask::IN_MODIFY)
+    .union(Mask::IN_CLOSE_WRITE)
+    .union(Mask::IN_ATTRIB)
+    .union(Mask::IN_MOVE)
+    .union(Mask::IN_DELETE)
+    .union(Mask::IN_MOVE_SELF);
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Hint {
@@ -47,7 +53,7 @@ pub enum Touch {
 
 pub struct Watcher {
     shared: Arc<Shared>,
-    warned: bool,
+    warning: Once,
 }
 
 struct Shared {
@@ -73,31 +79,23 @@ impl Watcher {
                 );
             }
         })?;
-        Ok(Self { shared, warned: false })
+        Ok(Self { shared, warning: Once::new() })
     }
 
     /// Watching a directory again after it has moved corrects its path.
-    pub(super) fn watch(&mut self, root: &Root, dir: &str) {
-        // A directory that cannot be opened cannot be listed either, and the scan reports that.
-        let (Ok(opened), Ok(path)) = (root.dir(dir.as_ref()), RelPath::new(dir)) else { return };
-        let changes = Mask::IN_CREATE
-            | Mask::IN_MODIFY
-            | Mask::IN_CLOSE_WRITE
-            | Mask::IN_ATTRIB
-            | Mask::IN_MOVE;
-        let mask = changes | Mask::IN_DELETE | Mask::IN_MOVE_SELF;
+    pub(super) fn watch(&self, dir: &OwnedFd, path: &RelPath) {
+        let by_descriptor = format!("/proc/self/fd/{}", dir.as_raw_fd());
         // Held across the call, so that the watch's first event finds its path.
         let mut dirs = self.shared.dirs.lock();
-        match self
-            .shared
-            .inotify
-            .add_watch(format!("/proc/self/fd/{}", opened.as_raw_fd()).as_str(), mask)
-        {
-            Ok(watch) => drop(dirs.insert(watch, path)),
-            Err(error) if !std::mem::replace(&mut self.warned, true) => tracing::warn!(
-                "cannot watch {path} ({error}), so changes there are found by slower scans; raise fs.inotify.max_user_watches"
-            ),
-            Err(_) => {}
+        match self.shared.inotify.add_watch(by_descriptor.as_str(), CHANGES) {
+            Ok(watch) => {
+                dirs.insert(watch, path.clone());
+            }
+            Err(error) => self.warning.call_once(|| {
+                tracing::warn!(
+                    "cannot watch {path} ({error}), so changes there are found by slower scans; raise fs.inotify.max_user_watches"
+                );
+            }),
         }
     }
 }

@@ -4,7 +4,6 @@
 use std::{
     cell::RefCell,
     collections::{BTreeMap, BTreeSet},
-    ffi::OsString,
     io::{self, ErrorKind},
     rc::Rc,
 };
@@ -14,7 +13,7 @@ use relayfile_state::{
     row::{Content, Kind, Stamp},
 };
 use relayfile_syncer::{
-    local::{Disk, Hint, NewFile, NewMode, Node, Reading, Touch},
+    local::{Disk, Entries, Hint, NewFile, NewMode, Node, Reading, Touch},
     remote::Body,
 };
 
@@ -170,7 +169,7 @@ impl Disk for MemoryDisk {
         Ok(self.0.borrow().node(path))
     }
 
-    fn list(&mut self, dir: &str) -> io::Result<Vec<(OsString, Node)>> {
+    fn list(&mut self, dir: &str) -> io::Result<Entries> {
         let files = self.0.borrow();
         let names: BTreeSet<_> =
             files.below(dir).filter_map(|tail| tail.split('/').next()).collect();
@@ -180,7 +179,9 @@ impl Disk for MemoryDisk {
             .collect())
     }
 
-    fn watch(&mut self, _dir: &str) {}
+    fn watch_and_list(&mut self, dirs: &[RelPath]) -> Vec<io::Result<Entries>> {
+        dirs.iter().map(|dir| self.list(dir.as_str())).collect()
+    }
 
     fn read(&mut self, path: &str) -> io::Result<Reading> {
         let files = self.0.borrow();

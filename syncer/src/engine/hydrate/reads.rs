@@ -85,8 +85,10 @@ impl Engine {
         }
         let mut path = self.agenda.wanted.first().filter(|_| lane == Lane::Bulk)?;
         while let Some(dir) = self.hydration.export_over(path, self.now.instant) {
-            let Bound::Excluded(end) = dir.below().1 else { return None };
-            path = self.agenda.wanted.range(end..).next()?;
+            if dir.is_root() {
+                return None;
+            }
+            path = self.agenda.wanted.range((dir.past(), Bound::Unbounded)).next()?;
         }
         Some(path.clone())
     }

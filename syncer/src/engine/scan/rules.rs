@@ -1,12 +1,15 @@
 //! Keeping the ignore rules in step with their files.
 
-use crate::engine::{
-    Engine,
-    agenda::{Problem, ProblemKind},
-};
-use crate::local::Node;
 use relayfile_state::RelPath;
-use std::ffi::OsString;
+
+use super::Stray;
+use crate::{
+    engine::{
+        Engine,
+        agenda::{Problem, ProblemKind},
+    },
+    local::Entries,
+};
 
 impl Engine {
     /// Whether the ignore file at the top is still to be fetched. One that only the disk has is not.
@@ -36,24 +39,21 @@ impl Engine {
         }
     }
 
-    pub(super) fn load_rules(
-        &mut self,
-        dir: &RelPath,
-        entries: &[(OsString, Node)],
-        strays: &mut Vec<(String, Problem)>,
-    ) {
+    /// Brings the rules of `dir` in step with its entries. Returns the files that have a fault.
+    pub(super) fn load_rules(&mut self, dir: &RelPath, entries: &Entries) -> Vec<Stray> {
+        let mut faulty = Vec::new();
         for (rank, name) in self.rules.file_names(dir).iter().enumerate() {
-            let present = entries
-                .iter()
-                .any(|(entry, _)| name.split('/').next().is_some_and(|top| entry == top));
+            let first_step = name.split_once('/').map_or(*name, |(first, _)| first);
+            let present = entries.iter().any(|(entry, _)| entry == first_step);
             if let Some(fault) = self.load_rule_file(dir, rank, present) {
                 let reason = format!("not all of its rules apply: {fault}");
-                strays.push((
-                    dir.as_path().join(name).to_string_lossy().into_owned(),
-                    Problem::new(ProblemKind::StaysLocal, reason),
-                ));
+                faulty.push(Stray {
+                    path: dir.as_path().join(name).to_string_lossy().into_owned(),
+                    problem: Problem::new(ProblemKind::StaysLocal, reason),
+                });
             }
         }
+        faulty
     }
 
     /// Returns what is wrong with the file. Changed rules have the directory scanned again.

@@ -1,5 +1,6 @@
 use std::{
     fs,
+    os::fd::AsFd,
     os::unix::fs::{MetadataExt, PermissionsExt},
 };
 

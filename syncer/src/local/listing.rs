@@ -1,0 +1,133 @@
+//! Reading directories. A scan is nearly all system calls, so it makes few, and on several cores.
+
+use std::{
+    ffi::{OsStr, OsString},
+    io,
+    mem::MaybeUninit,
+    num::NonZero,
+    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    panic::resume_unwind,
+    path::Path,
+    sync::{
+        LazyLock,
+        atomic::{AtomicUsize, Ordering},
+    },
+    thread,
+};
+
+use nix::{
+    errno::Errno,
+    fcntl::{AtFlags, OFlag},
+    sys::stat::{Mode, fstatat},
+};
+use rustix::fs::{FileType, RawDir};
+
+use super::{Entries, Node, Root, directory::node};
+
+/// As large as libc's.
+const BUFFER_BYTES: usize = 32 << 10;
+/// Starting a thread costs as much as reading a few directories.
+const ITEMS_PER_THREAD: usize = 16;
+/// The agent needs the other cores.
+const MAX_THREADS: usize = 4;
+
+impl Root {
+    /// Opens a directory to be read or watched; nothing, if there is none at that path.
+    pub(super) fn open_dir(&self, dir: &Path) -> io::Result<Option<OwnedFd>> {
+        match self.open(dir, OFlag::O_RDONLY | OFlag::O_DIRECTORY, Mode::empty()) {
+            Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP) => Ok(None),
+            opened => Ok(Some(opened?)),
+        }
+    }
+}
+
+/// What is in an open directory. `readdir` would add four system calls to each.
+pub(super) fn entries(dir: &OwnedFd) -> io::Result<Entries> {
+    let mut buffer = [MaybeUninit::uninit(); BUFFER_BYTES];
+    let mut reader = RawDir::new(dir, &mut buffer);
+    let mut entries = Vec::new();
+    while let Some(entry) = reader.next() {
+        let entry = match entry {
+            // The directory was removed since it was opened.
+            Err(rustix::io::Errno::NOENT) => break,
+            entry => entry?,
+        };
+        let name = entry.file_name();
+        if name == c"." || name == c".." {
+            continue;
+        }
+        let node = if entry.file_type() == FileType::Directory {
+            Node::Dir
+        } else {
+            match fstatat(dir, name, AtFlags::AT_SYMLINK_NOFOLLOW) {
+                Err(Errno::ENOENT) => continue,
+                stat => node(&stat?),
+            }
+        };
+        entries.push((OsString::from(OsStr::from_bytes(name.to_bytes())), node));
+    }
+    Ok(entries)
+}
+
+/// Maps `items` in their order, with the help of other threads if there are many.
+pub(super) fn side_by_side<T: Sync, R: Send>(items: &[T], map: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get));
+    let threads = (items.len() / ITEMS_PER_THREAD).min(MAX_THREADS).min(*CORES);
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let take_one = || {
+            let at = next.fetch_add(1, Ordering::Relaxed);
+            Some((at, map(items.get(at)?)))
+        };
+        std::iter::from_fn(take_one).collect::<Vec<_>>()
+    };
+    let mut results = thread::scope(|scope| {
+        // A thread that cannot start leaves its share to the others.
+        let helpers: Vec<_> = (1..threads)
+            .filter_map(|_| {
+                thread::Builder::new().name("scan".into()).spawn_scoped(scope, work).ok()
+            })
+            .collect();
+        let mut results = work();
+        for helper in helpers {
+            results.extend(helper.join().unwrap_or_else(|panic| resume_unwind(panic)));
+        }
+        results
+    });
+    results.sort_by_key(|(at, _)| *at);
+    results.into_iter().map(|(_, result)| result).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{collections::BTreeSet, fs, os::fd::AsFd};
+
+    use super::*;
+
+    #[test]
+    fn work_that_is_shared_comes_back_whole_and_in_order() {
+        let numbers: Vec<_> = (0..5000).collect();
+        assert_eq!(side_by_side(&numbers, |number| *number), numbers);
+    }
+
+    #[test]
+    fn a_directory_larger_than_the_buffer_is_read_whole() {
+        let home = tempfile::tempdir().unwrap();
+        let names: BTreeSet<OsString> = (0..400).map(|n| format!("{n:0200}").into()).collect();
+        for name in &names {
+            fs::write(home.path().join(name), "").unwrap();
+        }
+        let root = Root::new(fs::File::open(&home).unwrap().as_fd()).unwrap();
+        let found = entries(&root.open_dir("".as_ref()).unwrap().unwrap()).unwrap();
+        assert_eq!(found.into_iter().map(|(name, _)| name).collect::<BTreeSet<_>>(), names);
+    }
+
+    #[test]
+    fn a_directory_that_is_removed_once_open_is_empty() {
+        let home = tempfile::tempdir().unwrap();
+        let dir = OwnedFd::from(fs::File::open(&home).unwrap());
+        home.close().unwrap();
+        assert_eq!(entries(&dir).unwrap(), []);
+    }
+}

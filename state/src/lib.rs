@@ -13,4 +13,4 @@ pub mod report;
 pub mod row;
 
 pub use hash::{Hash, Hasher};
-pub use path::{InvalidPath, RELAY_DIR, RelPath, RemoteRoot};
+pub use path::{InvalidPath, MAX_NAME_BYTES, RELAY_DIR, RelPath, RemoteRoot};

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub const RELAY_DIR: &str = ".relay";
 
 /// Linux refuses longer names.
-const MAX_NAME_BYTES: usize = 255;
+pub const MAX_NAME_BYTES: usize = 255;
 /// Linux refuses paths of 4,096 bytes; the rest is room for a conflict copy's prefix and suffix.
 const MAX_PATH_BYTES: usize = 3840;
 const AFTER_SLASH: &str = "0";

@@ -86,6 +86,10 @@ impl Version {
             if self.symlink { Kind::Symlink } else { Kind::of_file(self.mode.unwrap_or(0).into()) };
         Some(Content { hash: self.hash?, kind })
     }
+
+    pub fn omits_mode(&self) -> bool {
+        self.mode.is_none() && !self.symlink
+    }
 }
 
 impl Remote {
@@ -94,6 +98,15 @@ impl Remote {
             Self::File(version) => Some(version),
             Self::Unknown | Self::Absent => None,
         }
+    }
+
+    pub fn revision(&self) -> Option<&Revision> {
+        Some(&self.version()?.revision)
+    }
+
+    /// Nothing, too, for a file whose hash is not known.
+    pub fn content(&self) -> Option<Content> {
+        self.version()?.content()
     }
 }
 
@@ -173,6 +186,16 @@ impl Sending {
 }
 
 impl Row {
+    /// Remote, base and local.
+    pub fn trees(&self) -> [Option<Content>; 3] {
+        [self.remote.content(), self.base, self.local.content()]
+    }
+
+    /// Whether the service has a file that has never been on disk.
+    pub fn is_only_remote(&self) -> bool {
+        self.remote.version().is_some() && self.base.is_none() && self.local == Local::Absent
+    }
+
     /// Whether the row says nothing that its absence would not.
     pub fn is_spent(&self) -> bool {
         let nowhere =

@@ -3,13 +3,27 @@
 //! The engine is told what happened, looks at the disk, and says what to ask of the service. It has
 //! no thread, socket or clock of its own, so a simulation can decide the order of everything. Every
 //! report about a path ends in [`Engine::consider`], which plans from the row and takes one step.
+//!
+//! | Job | Modules |
+//! |---|---|
+//! | Learning the remote side | `feed`, `socket`, `listing`, `hydrate`; `observe` picks the newest report |
+//! | Learning the local side | `scan` |
+//! | Deciding | `table` holds the rows, `case` and `consider` plan, `agenda` and `retries` say what waits |
+//! | Changing the disk | `place`, `displaced`, `conflicts`, `base` |
+//! | Changing the service | `send`, `doubt`, `write`; `deletes` guards both directions |
+//! | Lasting | `checkpoint`, `recover` |
+//! | Answering | `rounds`, `readiness`, `verdicts`, `report`, `explain`, `trouble`; `gaps` for FUSE |
 
 mod agenda;
+mod base;
 mod calls;
+mod case;
 mod checkpoint;
 mod conflicts;
 mod consider;
 mod deletes;
+mod displaced;
+mod doubt;
 mod explain;
 mod feed;
 mod gaps;
@@ -21,6 +35,7 @@ mod place;
 mod readiness;
 mod recover;
 mod report;
+mod retries;
 mod rounds;
 mod scan;
 mod send;
@@ -31,7 +46,7 @@ mod verdicts;
 mod write;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -47,7 +62,7 @@ use crate::{
     config::{Config, Face},
     local::{Disk, Rules},
     remote::{Call, Features, Grants, Stored},
-    request::Outcome,
+    request::{Conflict, Outcome},
 };
 
 /// Orders what the engine sees and does. It stands in for revisions, which have no order.
@@ -63,7 +78,7 @@ pub struct Now {
 pub trait Ledger {
     /// Must outlive the process once this returns.
     fn note(&mut self, note: &Note);
-    /// Flushes the batch's files, advances the directory's identity and commits, in that order and in
+    /// Advances the directory's identity, flushes the batch's files and commits, in that order and in
     /// the background, until it succeeds. [`Engine::on_commit`] hears of each try.
     fn commit(&mut self, batch: Batch);
     fn save_base(&mut self, path: &RelPath, bytes: Option<Bytes>);
@@ -128,7 +143,10 @@ pub struct Engine {
     hydration: hydrate::Hydration,
     scans: scan::Scans,
     deletes: deletes::Deletes,
-    conflicts: conflicts::Conflicts,
+    /// Since when a replacement has been waiting for each file's writer.
+    writers: BTreeMap<RelPath, Instant>,
+    displaced: displaced::DisplacedFiles,
+    conflicts: BTreeSet<Conflict>,
     gaps: gaps::Gaps,
     checkpoint: checkpoint::Checkpoint,
     readiness: readiness::Readiness,
@@ -178,7 +196,7 @@ impl Engine {
             self.agenda.next_due(),
             self.scans.next_due(now),
             self.deletes.next_due(now),
-            self.conflicts.next_due(),
+            self.displaced.next_due(),
             self.calls.next_due(now),
             self.feed.next_due(now),
             self.socket.next_due(now),
@@ -195,12 +213,13 @@ impl Engine {
 
     /// The token changed, and with it perhaps what may be written.
     pub fn set_grants(&mut self, grants: Arc<Grants>) {
-        if std::mem::replace(&mut self.grants, grants) != self.grants {
+        if grants != self.grants {
+            self.grants = grants;
             self.expedite();
         }
     }
 
-    /// A long transfer is still moving.
+    /// Work has advanced, if only by part of a long transfer.
     pub fn note_progress(&mut self) {
         self.progress += 1;
         self.progressed_at = self.now.instant;

@@ -5,8 +5,10 @@
 
 mod driver;
 mod keeper;
+mod lineage;
 mod network;
 mod open;
+mod publisher;
 mod relocate;
 mod rooting;
 mod takeover;
@@ -16,7 +18,6 @@ use std::{
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
-        mpsc,
     },
 };
 
@@ -26,7 +27,7 @@ use tokio::{
     sync::{oneshot, watch},
 };
 
-use self::driver::Message;
+use self::driver::Inbox;
 pub use self::open::StartError;
 use crate::{
     config::Config,
@@ -53,7 +54,7 @@ type Listener = Box<dyn Fn(&RelPath) + Send + Sync>;
 #[derive(Clone)]
 pub struct Mirror {
     shared: Arc<Shared>,
-    inbox: mpsc::Sender<Message>,
+    inbox: Inbox,
     reports: watch::Receiver<Arc<Report>>,
     stopped: watch::Receiver<Option<Stopped>>,
 }
@@ -101,7 +102,7 @@ impl Mirror {
 
     /// Commits, writes `state.json` and releases the directory. Open goals end unfinished.
     pub async fn stop(&self) {
-        self.send(Message::Stop);
+        self.inbox.stop();
         self.stopped().await;
     }
 
@@ -186,7 +187,11 @@ impl Mirror {
         &self,
         question: impl FnOnce(&mut Engine) -> T + Send + 'static,
     ) -> Result<T, Stopped> {
-        self.ask(|engine, answer| drop(answer.send(question(engine)))).await
+        self.ask(|engine, answer| {
+            // A caller that has gone needs no answer.
+            answer.send(question(engine)).ok();
+        })
+        .await
     }
 
     async fn ask<T: Send + 'static>(
@@ -194,16 +199,11 @@ impl Mirror {
         question: impl FnOnce(&mut Engine, oneshot::Sender<T>) + Send + 'static,
     ) -> Result<T, Stopped> {
         let (answer, answered) = oneshot::channel();
-        self.send(Message::tell(|engine| question(engine, answer)));
+        self.inbox.tell(|engine| question(engine, answer));
         match answered.await {
             Ok(value) => Ok(value),
             Err(_) => Err(self.stopped().await),
         }
-    }
-
-    /// If the engine has ended, so has the wait for an answer, and `stopped` says why.
-    fn send(&self, message: Message) {
-        drop(self.inbox.send(message));
     }
 }
 

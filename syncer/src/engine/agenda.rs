@@ -26,6 +26,23 @@ pub enum Standing {
     Again,
 }
 
+impl Standing {
+    pub fn problem(&self) -> Option<&Problem> {
+        match self {
+            Self::Parked(problem) => Some(problem),
+            _ => None,
+        }
+    }
+}
+
+/// On which sides a path differs from its base.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Differences {
+    pub unapplied: bool,
+    pub unsent: bool,
+}
+
+/// Something that many paths may be waiting for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Gate {
     Listing,
@@ -62,6 +79,14 @@ pub enum ProblemKind {
 impl Problem {
     pub fn new(kind: ProblemKind, reason: impl Into<String>) -> Self {
         Self { kind, reason: reason.into() }
+    }
+
+    pub fn is_held(&self) -> bool {
+        matches!(self.kind, ProblemKind::HeldLocal | ProblemKind::HeldRemote)
+    }
+
+    pub fn is_denial(&self) -> bool {
+        matches!(self.kind, ProblemKind::ReadDenied | ProblemKind::WriteDenied)
     }
 }
 
@@ -105,15 +130,14 @@ pub struct Agenda {
 }
 
 impl Agenda {
-    /// `unapplied` and `unsent` say on which sides the path differs from its base.
-    pub fn file(
+    pub fn record(
         &mut self,
         path: &RelPath,
         standing: Standing,
-        unapplied: bool,
-        unsent: bool,
+        differences: Differences,
         now: Tick,
     ) {
+        let Differences { unapplied, unsent } = differences;
         self.wanted.remove(path);
         self.sendable.remove(path);
         let parked_since = self.parked.remove(path).map(|parked| parked.since);
@@ -121,26 +145,44 @@ impl Agenda {
         let since = [parked_since, was_in, was_out].into_iter().flatten().min().unwrap_or(now);
         match standing {
             Standing::Settled | Standing::Again => {
-                return [Way::In, Way::Out].into_iter().for_each(|way| self.forgive(path, way));
+                self.forgive(path, Way::In);
+                self.forgive(path, Way::Out);
+                return;
             }
             Standing::Parked(problem) => {
                 self.parked.insert(path.clone(), Parked { problem, unsent, since });
                 return;
             }
             Standing::Wanted if self.reading.contains(path) => {}
-            Standing::Wanted => drop(self.wanted.insert(path.clone())),
-            Standing::Sendable => drop(self.sendable.insert(path.clone())),
+            Standing::Wanted => {
+                self.wanted.insert(path.clone());
+            }
+            Standing::Sendable => {
+                self.sendable.insert(path.clone());
+            }
             Standing::Until(due) => self.wake_at(path, due),
             Standing::Behind(gate) => {
                 self.gated.entry(gate).or_default().insert(path.clone());
             }
         }
+        // An open path is in at least one of the two, so that some goal waits for it.
         if unapplied || !unsent {
             self.inbound.insert(path.clone(), was_in.unwrap_or(since));
         }
         if unsent {
             self.outbound.insert(path.clone(), was_out.unwrap_or(since));
         }
+    }
+
+    pub fn problem(&self, path: &RelPath) -> Option<&Problem> {
+        Some(&self.parked.get(path)?.problem)
+    }
+
+    /// Whether the path is open or parked.
+    pub fn contains(&self, path: &RelPath) -> bool {
+        self.inbound.contains_key(path)
+            || self.outbound.contains_key(path)
+            || self.parked.contains_key(path)
     }
 
     /// Whether everything that began by `mark` has settled or been parked.
@@ -167,7 +209,7 @@ impl Agenda {
     }
 
     pub fn retry(&self, path: &RelPath, way: Way) -> Option<&Retry> {
-        if self.retries.is_empty() { None } else { self.retries.get(&(path.clone(), way)) }
+        self.retries.get(&(path.clone(), way))
     }
 
     pub fn retry_mut(&mut self, path: &RelPath, way: Way, now: Instant) -> &mut Retry {
@@ -179,9 +221,7 @@ impl Agenda {
     }
 
     pub fn forgive(&mut self, path: &RelPath, way: Way) {
-        if !self.retries.is_empty() {
-            self.retries.remove(&(path.clone(), way));
-        }
+        self.retries.remove(&(path.clone(), way));
     }
 
     pub fn is_failing(&self) -> bool {
@@ -217,4 +257,12 @@ impl Agenda {
         self.timer_of.remove(&path);
         Some(path)
     }
+}
+
+/// What `map` holds at `path` and below it.
+pub fn within<'a, T>(
+    map: &'a BTreeMap<RelPath, T>,
+    path: &RelPath,
+) -> impl Iterator<Item = (&'a RelPath, &'a T)> + use<'a, T> {
+    map.get_key_value(path).into_iter().chain(map.range(path.below()))
 }

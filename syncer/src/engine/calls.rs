@@ -117,7 +117,9 @@ impl Engine {
         };
         match failure {
             Some(failure) => self.count_failure(lane, failure),
-            None => drop(self.calls.rests.remove(&lane)),
+            None => {
+                self.calls.rests.remove(&lane);
+            }
         }
         match job {
             Job::Health => self.on_health(reply),
@@ -156,27 +158,25 @@ impl Engine {
     /// Until the service answers, it is taken to offer nothing, so that plain files need not wait.
     fn on_health(&mut self, reply: Result<Reply, Failure>) {
         let features = self.features.get_or_insert_default();
-        match (reply, &mut self.calls.health) {
-            (Ok(Reply::Features(offered)), health) => (*features, *health) = (offered, None),
-            (_, Some(backoff)) => drop(backoff.fail(self.now.instant, &mut self.rng)),
-            (_, None) => {}
+        if let Ok(Reply::Features(offered)) = reply {
+            *features = offered;
+            self.calls.health = None;
+        } else if let Some(backoff) = &mut self.calls.health {
+            backoff.fail(self.now.instant, &mut self.rng);
         }
-        if features.symlinks {
-            let has_mode = |row: &Row| {
-                let sides = [
-                    row.remote.version().and_then(|version| version.content()),
-                    row.base,
-                    row.local.content(),
-                ];
-                sides.into_iter().flatten().any(|content| content.kind != Kind::File)
-                    && sides != [row.base; 3]
-            };
-            self.consider_all(self.table.select(|row, _| has_mode(row)));
+        if self.modes_travel() {
+            self.consider_all(self.table.select(|row, _| may_differ_in_kind(row)));
         }
         self.open_gate(Gate::Features);
     }
 }
 
+fn may_differ_in_kind(row: &Row) -> bool {
+    let trees = row.trees();
+    trees.iter().flatten().any(|content| content.kind != Kind::File) && trees != [row.base; 3]
+}
+
+/// For a reply that is a failure, or not of the kind that its call asks for.
 pub fn failure_of(reply: Result<Reply, Failure>) -> Failure {
     reply.err().unwrap_or_else(Failure::mismatched)
 }

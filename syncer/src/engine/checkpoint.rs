@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use relayfile_state::{index::Batch, meta::Meta};
 
-use super::Engine;
+use super::{Engine, displaced::Grace};
 
 /// The journal covers the time in between, so these only trade flushes against the work of a restart.
 const DELAY: Duration = Duration::from_millis(500);
@@ -56,9 +56,9 @@ impl Engine {
     }
 
     /// Commits even if nothing has changed.
-    pub(super) fn request_commit_now(&mut self) -> u64 {
+    pub(super) fn request_commit_now(&mut self) {
         self.checkpoint.meta_changed = true;
-        self.request_commit()
+        self.request_commit();
     }
 
     pub(super) fn is_committed(&self, generation: u64) -> bool {
@@ -67,12 +67,13 @@ impl Engine {
 
     pub(super) fn checkpoint_if_due(&mut self) {
         if !self.has_uncommitted() {
-            return self.checkpoint.due = None;
+            self.checkpoint.due = None;
+            return;
         }
-        let delay = self.after(if self.meta.bootstrapped { DELAY } else { BOOTSTRAP_DELAY });
-        let due = *self.checkpoint.due.get_or_insert(delay) <= self.now.instant
-            || self.table.dirty_count() >= MAX_DIRTY_ROWS;
-        if due && !self.checkpoint.busy {
+        let latest = self.after(if self.meta.bootstrapped { DELAY } else { BOOTSTRAP_DELAY });
+        let due = *self.checkpoint.due.get_or_insert(latest);
+        let is_due = due <= self.now.instant || self.table.dirty_count() >= MAX_DIRTY_ROWS;
+        if is_due && !self.checkpoint.busy {
             self.meta.epoch.generation += 1;
             let listing = self.listing.resume_point().or_else(|| self.meta.listing.clone());
             let meta = Meta { listing, ..self.meta.clone() };
@@ -86,7 +87,9 @@ impl Engine {
     }
 
     pub fn on_commit(&mut self, outcome: Result<(), String>) {
-        (self.checkpoint.busy, self.checkpoint.failing) = (outcome.is_err(), outcome.is_err());
+        // A commit that failed is still under way: the ledger keeps trying.
+        self.checkpoint.busy = outcome.is_err();
+        self.checkpoint.failing = outcome.is_err();
         if let Err(message) = outcome {
             self.report_local_error(message);
         }
@@ -97,7 +100,7 @@ impl Engine {
     /// after [`Engine::on_commit`].
     pub fn wind_down(&mut self) -> bool {
         self.abandon_rounds();
-        self.inspect_all_displaced(true);
+        self.inspect_all_displaced(Grace::Waived);
         let generation = self.request_commit();
         self.checkpoint_if_due();
         self.is_committed(generation) || self.checkpoint.failing

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 
 use relayfile_state::{Hash, RelPath, row::Remote};
 
-use self::guard::{FEW, Guard};
+use self::guard::{FEW, Guard, Ruling};
 use super::{
     Engine, Tick,
     agenda::{Gate, Problem, ProblemKind, Standing},
-    consider::Case,
+    case::Case,
 };
 use crate::{config::Face, plan::Action};
 
@@ -28,9 +28,28 @@ pub enum Side {
     Remote,
 }
 
+impl Side {
+    const BOTH: [Self; 2] = [Self::Local, Self::Remote];
+
+    fn place(self) -> &'static str {
+        match self {
+            Self::Local => "the disk",
+            Self::Remote => "the service",
+        }
+    }
+
+    fn held(self) -> ProblemKind {
+        match self {
+            Self::Local => ProblemKind::HeldLocal,
+            Self::Remote => ProblemKind::HeldRemote,
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Deletes {
-    guards: [Guard; 2],
+    local: Guard,
+    remote: Guard,
     /// When `.relay/` was last found gone, and the scan that was then asked for.
     wiped: Option<(Instant, Tick)>,
     /// Until when the service has asked for no deletes.
@@ -40,15 +59,23 @@ pub struct Deletes {
 impl Deletes {
     pub fn next_due(&self, now: Instant) -> Option<Instant> {
         let wipe_ends = self.wiped.map(|(at, _)| at + WIPE_WINDOW).filter(|end| *end > now);
-        self.guards.iter().filter_map(|guard| guard.due).chain(wipe_ends).min()
+        [self.local.due, self.remote.due, wipe_ends].into_iter().flatten().min()
     }
 
     pub fn note_arrival(&mut self, side: Side, path: &RelPath, hash: Hash, now: Instant) {
-        self.guards[side as usize].note_arrival(path, hash, now);
+        self.guard(side).note_arrival(path, hash, now);
     }
 
     pub fn forget_old_arrivals(&mut self, now: Instant) {
-        self.guards.iter_mut().for_each(|guard| guard.forget_old_arrivals(now));
+        self.local.forget_old_arrivals(now);
+        self.remote.forget_old_arrivals(now);
+    }
+
+    fn guard(&mut self, side: Side) -> &mut Guard {
+        match side {
+            Side::Local => &mut self.local,
+            Side::Remote => &mut self.remote,
+        }
     }
 }
 
@@ -75,8 +102,8 @@ impl Engine {
             // A look that is under way says nothing yet.
             _ if case.row.unconfirmed && case.local.is_none() => return None,
             _ => {
-                self.deletes.guards[Side::Local as usize].forget(path, case.local.is_some());
-                self.deletes.guards[Side::Remote as usize].forget(path, case.remote.is_some());
+                self.deletes.local.forget(path, case.local.is_some());
+                self.deletes.remote.forget(path, case.remote.is_some());
                 if case.row.held {
                     self.table.update(path, |row, _| row.held = false);
                 }
@@ -84,36 +111,29 @@ impl Engine {
             }
         };
         if case.row.held {
-            let (kind, place) = if side == Side::Local {
-                (ProblemKind::HeldLocal, "disk")
-            } else {
-                (ProblemKind::HeldRemote, "service")
-            };
             let reason = format!(
-                "it vanished from the {place} in a mass delete, which `relayfile-mount resolve` can confirm or undo"
+                "it vanished from {} in a mass delete, which `relayfile-mount resolve` can confirm or undo",
+                side.place()
             );
-            return Some(Standing::Parked(Problem::new(kind, reason)));
+            return Some(Standing::Parked(Problem::new(side.held(), reason)));
         }
-        let guard = &mut self.deletes.guards[side as usize];
-        if guard.cleared.contains(path) {
+        if self.deletes.guard(side).cleared.contains(path) {
             return None;
         }
-        let totals = self.table.totals();
-        // Through FUSE, files that are not fetched yet are in the tree too.
-        let tree = if self.config.face == Face::Fuse {
-            totals.bases.max(totals.remote_files)
-        } else {
-            totals.bases
-        };
+        let tree = self.files_in_tree();
         // A service that has forgotten its files has not deleted them, however few they are.
-        guard.add(
-            path,
-            content.hash,
-            tree,
-            if case.row.unvouched { 0 } else { FEW },
-            self.now.instant,
-        );
+        let few = if case.row.unvouched { 0 } else { FEW };
+        self.deletes.guard(side).add(path, content.hash, tree, few, self.now.instant);
         Some(Standing::Behind(Gate::Other))
+    }
+
+    /// Through FUSE, files that are not fetched yet are in the tree too.
+    fn files_in_tree(&self) -> u64 {
+        let totals = self.table.totals();
+        match self.config.face {
+            Face::Plain => totals.bases,
+            Face::Fuse => totals.bases.max(totals.remote_files),
+        }
     }
 
     pub(super) fn review_deletes(&mut self) {
@@ -123,40 +143,44 @@ impl Engine {
         {
             self.deletes.wiped = None;
         }
-        for side in [Side::Local, Side::Remote] {
-            if self.deletes.guards[side as usize].due.is_none_or(|due| due > now) {
-                continue;
-            }
-            if side == Side::Local && self.check_identity() {
-                continue;
-            }
-            let unsettled =
-                if side == Side::Local { self.scans.is_busy() } else { self.feed.is_paging() };
-            let guard = &mut self.deletes.guards[side as usize];
-            let (paths, hold) = guard.review(now, self.config.max_delete, unsettled);
-            let held: Vec<_> =
-                paths.iter().filter(|path| hold && !guard.cleared.contains(*path)).collect();
-            if !held.is_empty() {
-                let place = if side == Side::Local { "the disk" } else { "the service" };
-                tracing::warn!(
-                    "holding {} deletes: too much of the tree vanished from {place}; run `relayfile-mount resolve`",
-                    held.len()
-                );
-            }
-            held.into_iter().for_each(|path| self.table.update(path, |row, _| row.held = true));
-            self.consider_all(paths);
-            let moved = self.deletes.guards[side as usize].acquit(self.config.max_delete);
-            self.release(
-                moved.into_iter().filter(|path| self.table.row(path).held).collect(),
-                side,
-            );
+        let is_due = |guard: &Guard| guard.due.is_some_and(|due| due <= now);
+        if is_due(&self.deletes.local) && !self.check_identity() {
+            self.review(Side::Local, self.scans.is_busy());
+        }
+        if is_due(&self.deletes.remote) {
+            self.review(Side::Remote, self.feed.is_paging());
         }
     }
 
+    /// Lets the deletes whose wait is over go ahead, or holds them.
+    fn review(&mut self, side: Side, more_to_come: bool) {
+        let share = self.config.max_delete;
+        let Ruling { held, free } =
+            self.deletes.guard(side).review(self.now.instant, share, more_to_come);
+        if !held.is_empty() {
+            tracing::warn!(
+                "holding {} deletes: too much of the tree vanished from {}; run `relayfile-mount resolve`",
+                held.len(),
+                side.place()
+            );
+        }
+        self.set_held(&held, true);
+        self.consider_all(held.into_iter().chain(free));
+        let mut moved = self.deletes.guard(side).acquit(share);
+        moved.retain(|path| self.table.row(path).held);
+        self.release(moved, side);
+    }
+
     fn release(&mut self, paths: Vec<RelPath>, side: Side) {
-        self.deletes.guards[side as usize].cleared.extend(paths.iter().cloned());
-        paths.iter().for_each(|path| self.table.update(path, |row, _| row.held = false));
+        self.deletes.guard(side).cleared.extend(paths.iter().cloned());
+        self.set_held(&paths, false);
         self.consider_all(paths);
+    }
+
+    fn set_held(&mut self, paths: &[RelPath], held: bool) {
+        for path in paths {
+            self.table.update(path, |row, _| row.held = held);
+        }
     }
 
     /// If the directory has just lost its identity it was wiped, and its gaps are not deletions: they are
@@ -176,7 +200,7 @@ impl Engine {
         }
         let wiped = self.deletes.wiped.is_some();
         if wiped {
-            let guard = std::mem::take(&mut self.deletes.guards[Side::Local as usize]);
+            let guard = std::mem::take(&mut self.deletes.local);
             self.restore(
                 guard.waiting.into_keys().chain(self.held(Side::Local)).collect(),
                 Side::Local,
@@ -188,8 +212,7 @@ impl Engine {
     /// Whether files that went with `.relay/` may still be unaccounted for.
     pub(super) fn is_surveying_wipe(&self) -> bool {
         self.deletes.wiped.is_some_and(|(_, scan)| {
-            !self.scans.is_done(scan)
-                || !self.deletes.guards[Side::Local as usize].waiting.is_empty()
+            !self.scans.is_done(scan) || !self.deletes.local.waiting.is_empty()
         })
     }
 
@@ -198,23 +221,18 @@ impl Engine {
     }
 
     pub(super) fn held(&self, side: Side) -> Vec<RelPath> {
-        let kind =
-            if side == Side::Local { ProblemKind::HeldLocal } else { ProblemKind::HeldRemote };
-        self.agenda
-            .parked
-            .iter()
-            .filter(|(_, parked)| parked.problem.kind == kind)
-            .map(|(path, _)| path.clone())
-            .collect()
+        let held =
+            self.agenda.parked.iter().filter(|(_, parked)| parked.problem.kind == side.held());
+        held.map(|(path, _)| path.clone()).collect()
     }
 
     /// Returns how many deletes were held.
     pub(super) fn settle_held(&mut self, confirm: bool) -> usize {
         let mut count = 0;
-        for side in [Side::Local, Side::Remote] {
+        for side in Side::BOTH {
             let paths = self.held(side);
             count += paths.len();
-            let waiting = self.deletes.guards[side as usize].end_burst();
+            let waiting = self.deletes.guard(side).end_burst();
             self.consider_all(waiting);
             if confirm {
                 self.release(paths, side);
@@ -230,7 +248,9 @@ impl Engine {
         if side == Side::Local && !paths.is_empty() {
             self.begin_bootstrap();
         }
-        paths.iter().for_each(|path| self.set_base(path, None));
+        for path in &paths {
+            self.set_base(path, None);
+        }
         self.consider_all(paths);
     }
 }

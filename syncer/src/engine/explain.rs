@@ -1,7 +1,6 @@
 //! The engine's answers to people: why a path is as it is, and what awaits them.
 
 use relayfile_state::{RelPath, report::FileStatus, row::Local};
-
 use tokio::sync::oneshot;
 
 use super::{Effect, Engine, agenda::ProblemKind, deletes::Side};
@@ -13,15 +12,14 @@ use crate::{
 
 impl Engine {
     pub(super) fn file_status(&self, path: &RelPath) -> Option<FileStatus> {
-        let conflicted = || self.conflicts.open.iter().any(|conflict| conflict.path == *path);
-        match self.agenda.parked.get(path).map(|parked| parked.problem.kind) {
+        match self.agenda.problem(path).map(|problem| problem.kind) {
             Some(ProblemKind::WriteDenied) => Some(FileStatus::WriteDenied),
             Some(ProblemKind::ReadDenied) => Some(FileStatus::ReadDenied),
             Some(ProblemKind::Unsendable | ProblemKind::StaysLocal) => {
                 Some(FileStatus::WritebackSkipped)
             }
             Some(ProblemKind::HeldLocal) => Some(FileStatus::WritebackPending),
-            _ if conflicted() => Some(FileStatus::Conflict),
+            _ if self.conflict_at(path).is_some() => Some(FileStatus::Conflict),
             _ => self.agenda.outbound.contains_key(path).then_some(FileStatus::WritebackPending),
         }
     }
@@ -41,12 +39,7 @@ impl Engine {
         };
         Explanation {
             remote_path: self.names.remote(&path),
-            revision: self
-                .table
-                .row(&path)
-                .remote
-                .version()
-                .map(|version| version.revision.to_string()),
+            revision: self.table.row(&path).remote.revision().map(ToString::to_string),
             status: self.file_status(&path).or(in_sync.then_some(FileStatus::Ready)),
             in_sync,
             reason,
@@ -59,9 +52,7 @@ impl Engine {
         let error = self.trouble.postscript();
         let reason = if let Some(parked) = self.agenda.parked.get(path) {
             parked.problem.reason.clone()
-        } else if let Some(conflict) =
-            self.conflicts.open.iter().find(|conflict| conflict.path == *path)
-        {
+        } else if let Some(conflict) = self.conflict_at(path) {
             format!(
                 "the local version lost a conflict and is kept as {}; `relayfile-mount resolve` settles it",
                 conflict.copy
@@ -88,10 +79,10 @@ impl Engine {
 
     fn explain_dir(&self, dir: &RelPath) -> (bool, String) {
         let agenda = &self.agenda;
-        let (unfetched, unsent) =
-            (agenda.inbound.range(dir.below()).count(), agenda.outbound.range(dir.below()).count());
+        let unfetched = agenda.inbound.range(dir.below()).count();
+        let unsent = agenda.outbound.range(dir.below()).count();
         let left_out = agenda.parked.range(dir.below()).count()
-            + self.conflicts.open.iter().filter(|conflict| conflict.path.starts_with(dir)).count();
+            + self.conflicts.iter().filter(|conflict| conflict.path.starts_with(dir)).count();
         if self.ignores_dir(dir) {
             (false, "an ignore rule matches it, so new files in it stay local".into())
         } else if !self.knows(dir, Reach::Tree) {
@@ -111,7 +102,7 @@ impl Engine {
     pub fn unresolved(&mut self) -> Unresolved {
         self.recount_conflicts();
         Unresolved {
-            conflicts: self.conflicts.open.iter().cloned().collect(),
+            conflicts: self.conflicts.iter().cloned().collect(),
             held_local_deletes: self.held(Side::Local),
             held_remote_deletes: self.held(Side::Remote),
         }

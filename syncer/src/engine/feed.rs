@@ -4,23 +4,21 @@
 //! open throughout, each poll is anchored: the event just before its first must be the very one that
 //! the cursor names.
 
-use std::{
-    collections::BTreeMap,
-    time::{Duration, Instant},
-};
+mod events;
+
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use relayfile_state::{meta::Cursor, row::Remote};
+use relayfile_state::meta::Cursor;
 
 use super::{
     Engine, Tick,
     agenda::Gate,
     calls::{Job, Lane, failure_of},
-    consider::News,
 };
 use crate::{
     backoff::Backoff,
-    remote::{Call, Change, Event, Failure, FailureKind, Reply},
+    remote::{Call, Event, Failure, FailureKind, Reply},
 };
 
 /// Without a socket, this is how long a poll vouches for the revisions that writes depend on.
@@ -31,6 +29,7 @@ const MAX_LOSSES: u32 = 3;
 
 #[derive(Debug, Default)]
 pub struct Feed {
+    /// Cursors lost in a row.
     pub losses: u32,
     /// Whether the token may not read the feed, or the service has none. Listings stand in for it.
     pub closed: bool,
@@ -38,6 +37,7 @@ pub struct Feed {
     pub drained: Tick,
     /// Every event still to come happened after this tick.
     pub horizon: Tick,
+    /// When a call last failed.
     pub failed: Tick,
     pub last_event_at: Option<Timestamp>,
     pub last_revision: Option<String>,
@@ -50,9 +50,18 @@ pub struct Feed {
 
 #[derive(Debug)]
 pub enum FeedJob {
+    /// Asks for the newest event, to be the cursor.
     Head,
-    Poll { after: Option<Cursor>, check: Check },
-    Anchor { after: Cursor, page: FeedPage, check: Check },
+    Poll {
+        after: Option<Cursor>,
+        check: Check,
+    },
+    /// Asks for the event just before a page, which is held back meanwhile.
+    Anchor {
+        after: Cursor,
+        page: FeedPage,
+        check: Check,
+    },
 }
 
 /// How far a poll has come with its anchor.
@@ -62,6 +71,14 @@ pub enum Check {
     /// An event arrived between an empty page and its anchor, so the page was asked for again.
     Repeated,
     Passed,
+}
+
+/// Why a cursor no longer means anything.
+#[derive(Clone, Copy, PartialEq)]
+enum Loss {
+    Expired,
+    /// The service's revisions and even its silence now mean nothing: what it held may exist only here.
+    Reset,
 }
 
 #[derive(Debug)]
@@ -176,11 +193,15 @@ impl Engine {
             self.distrust_remote();
         }
         self.feed.backoff = Backoff::default();
-        (self.feed.closed, self.feed.wanted, self.feed.horizon) = (false, false, sent);
+        self.feed.closed = false;
+        self.feed.wanted = false;
+        self.feed.horizon = sent;
         self.socket.distrust();
         let meta = self.meta_mut();
         meta.cursor = newest.map(|event| Cursor { id: event.id, timestamp: event.timestamp });
-        (meta.following, meta.listed, meta.listing) = (true, false, None);
+        meta.following = true;
+        meta.listed = false;
+        meta.listing = None;
         self.restart_listing();
     }
 
@@ -188,7 +209,7 @@ impl Engine {
         let first = page.events.first().map(|event| event.id.clone());
         match after {
             Some(after) if first.as_ref().is_some_and(|first| is_at_or_before(first, &after)) => {
-                self.lose_cursor(true)
+                self.lose_cursor(Loss::Reset)
             }
             Some(after) if check != Check::Passed => {
                 self.ask_feed(
@@ -222,15 +243,17 @@ impl Engine {
                 self.take_page(page)
             }
             Some(anchor) if anchor.id == after.id || is_at_or_before(&anchor.id, after) => {
-                self.lose_cursor(true)
+                self.lose_cursor(Loss::Reset)
             }
             Some(_) if empty && check == Check::Due => self.poll(Check::Repeated),
-            anchor => self.lose_cursor(empty && anchor.is_none()),
+            None if empty => self.lose_cursor(Loss::Reset),
+            _ => self.lose_cursor(Loss::Expired),
         }
     }
 
     fn take_page(&mut self, FeedPage { events, more, sent }: FeedPage) {
-        (self.feed.backoff, self.feed.losses) = (Backoff::default(), 0);
+        self.feed.backoff = Backoff::default();
+        self.feed.losses = 0;
         self.feed.paging = more && !events.is_empty();
         self.apply_events(events);
         if self.feed.paging {
@@ -243,58 +266,16 @@ impl Engine {
     }
 
     pub(super) fn note_drained(&mut self, as_of: Tick) {
-        (self.feed.drained, self.feed.drained_at) = (as_of, Some(self.now.instant));
+        self.feed.drained = as_of;
+        self.feed.drained_at = Some(self.now.instant);
         self.open_gate(Gate::Feed);
     }
 
-    /// All events are observed before any is acted on, so that a file which came and went is not fetched.
-    pub(super) fn apply_events(&mut self, events: Vec<Event>) {
-        let mut touched = BTreeMap::new();
-        for Event { id, timestamp, change } in events {
-            if self.meta.following {
-                if self.meta.cursor.as_ref().is_some_and(|cursor| is_at_or_before(&id, cursor)) {
-                    continue;
-                }
-                self.meta_mut().cursor = Some(Cursor { id, timestamp });
-            }
-            let (remote_path, revision, remote, bytes) = match change {
-                Change::Written { path, version, bytes } => {
-                    (path, version.revision.clone(), Remote::File(version), bytes)
-                }
-                Change::Deleted { path, revision } => (path, revision, Remote::Absent, None),
-                Change::Reconcile => {
-                    self.want_listing();
-                    continue;
-                }
-                Change::Other => continue,
-            };
-            let Some(path) = self.locate(&remote_path, remote != Remote::Absent) else { continue };
-            self.counters.events += 1;
-            self.listing.note_event(remote == Remote::Absent, self.table.sight(&path).listing);
-            (self.feed.last_event_at, self.feed.last_revision) =
-                (Some(self.now.wall), Some(revision.to_string()));
-            let news = News::new(remote.version().and_then(|version| version.hash), bytes, false);
-            self.observe_event(&path, remote, revision);
-            touched.insert(path, news);
-        }
-        if !touched.is_empty() {
-            self.calls.wake_lanes();
-        }
-        for (path, news) in touched {
-            if self.table.row(&path).base.is_none() {
-                self.changed(&path);
-            }
-            self.consider_with(&path, news);
-        }
-    }
-
-    /// Takes a new cursor and lists again. After a `reset`, the service's revisions and even its
-    /// silence mean nothing: what it held may now exist only here.
-    fn lose_cursor(&mut self, reset: bool) {
-        let cause = if reset {
-            "the service's history has started over"
-        } else {
-            "the event cursor has expired"
+    /// Takes a new cursor and lists again.
+    fn lose_cursor(&mut self, loss: Loss) {
+        let cause = match loss {
+            Loss::Reset => "the service's history has started over",
+            Loss::Expired => "the event cursor has expired",
         };
         tracing::warn!("{cause}; comparing the whole tree");
         self.stop_following();
@@ -302,7 +283,7 @@ impl Engine {
         self.listing.abandon();
         self.feed.want();
         self.feed.losses += 1;
-        if reset {
+        if loss == Loss::Reset {
             self.distrust_remote();
         }
         self.open_gate(Gate::Feed);
@@ -331,7 +312,7 @@ impl Engine {
         self.feed.failed = self.tick();
         match failure.kind {
             FailureKind::CursorExpired | FailureKind::Rejected if self.meta.following => {
-                self.lose_cursor(false)
+                self.lose_cursor(Loss::Expired)
             }
             FailureKind::Forbidden
             | FailureKind::Unsupported

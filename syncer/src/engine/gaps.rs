@@ -8,13 +8,11 @@ mod peeks;
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
+    ops::Bound,
     time::Instant,
 };
 
-use relayfile_state::{
-    RelPath, RemoteRoot,
-    row::{Local, Row},
-};
+use relayfile_state::{RelPath, RemoteRoot, row::Row};
 use tokio::sync::oneshot;
 
 use super::{
@@ -31,6 +29,8 @@ use crate::{
 
 /// Fetched beside a file that is opened, since tools that read one file of a directory read the next.
 const SIBLINGS: usize = 64;
+/// Rows looked at to find them, so that an open costs the same in any tree.
+const SIBLING_SEARCH: usize = 16 * SIBLINGS;
 
 /// Returns whether it has answered.
 type Waiter = Box<dyn FnMut(&mut Engine) -> bool>;
@@ -82,10 +82,7 @@ pub fn is_lazy(config: &Config, path: &RelPath) -> bool {
 }
 
 fn is_unfetched(row: &Row) -> bool {
-    row.remote.version().is_some()
-        && row.base.is_none()
-        && row.local == Local::Absent
-        && row.moving_to().is_none()
+    row.is_only_remote() && row.moving_to().is_none()
 }
 
 impl Engine {
@@ -101,10 +98,7 @@ impl Engine {
     /// The row whose content belongs at `path`, if that is a gap.
     fn source(&self, path: &RelPath) -> Option<RelPath> {
         let obstructed = || {
-            self.agenda
-                .parked
-                .get(path)
-                .is_some_and(|parked| parked.problem.kind == ProblemKind::Obstructed)
+            self.agenda.problem(path).is_some_and(|problem| problem.kind == ProblemKind::Obstructed)
         };
         let own = || (is_unfetched(self.table.row(path)) && !obstructed()).then(|| path.clone());
         self.gaps.moves.get(path).map(|(from, _)| from.clone()).or_else(own)
@@ -145,20 +139,21 @@ impl Engine {
     }
 
     pub fn list_gaps(&mut self, dir: RelPath, answer: Answer<Vec<Gap>>) {
-        self.once_known(dir.clone(), Reach::Children, answer, move |engine| {
-            let (files, dirs) = engine.table.children(&dir);
-            let moved =
-                engine.gaps.moves.range(dir.below()).filter_map(|(to, _)| to.step_from(&dir));
-            let peeked =
-                engine.gaps.peeked.get(&dir).into_iter().flat_map(|(_, dirs)| dirs.iter().cloned());
-            let moved: BTreeSet<_> = moved.collect();
-            let names: BTreeSet<_> =
-                files.into_iter().map(|(path, _)| path).chain(&moved).collect();
-            let gaps = names.into_iter().filter_map(|path| engine.describe(path)).collect();
-            let dirs: BTreeSet<_> = dirs.into_iter().chain(peeked).chain(moved).collect();
-            dirs.iter().try_for_each(|dir| engine.make_implied_dir(dir))?;
-            Ok(gaps)
-        });
+        self.once_known(dir.clone(), Reach::Children, answer, move |engine| engine.gaps_in(&dir));
+    }
+
+    /// Also makes the subdirectories that lead to gaps.
+    fn gaps_in(&mut self, dir: &RelPath) -> io::Result<Vec<Gap>> {
+        let (files, dirs) = self.table.children(dir);
+        // Each is where a gap was renamed to, or a directory on the way there.
+        let moved = || self.gaps.moves.range(dir.below()).filter_map(|(to, _)| to.step_from(dir));
+        let files: BTreeSet<_> =
+            files.into_iter().map(|(path, _)| path.clone()).chain(moved()).collect();
+        let gaps = files.iter().filter_map(|path| self.describe(path)).collect();
+        let peeked = self.gaps.peeked.get(dir).into_iter().flat_map(|(_, dirs)| dirs).cloned();
+        let dirs: BTreeSet<_> = dirs.into_iter().chain(peeked).chain(moved()).collect();
+        dirs.iter().try_for_each(|dir| self.make_implied_dir(dir))?;
+        Ok(gaps)
     }
 
     pub fn find_gap(&mut self, path: RelPath, answer: Answer<Option<Gap>>) {
@@ -172,29 +167,28 @@ impl Engine {
 
     pub fn fetch_gap(&mut self, path: RelPath, answer: Answer<()>) {
         if let Some(source) = self.source(&path) {
-            let dir = source.parent();
-            let after = self.table.below(&dir).skip_while(|(other, _)| **other <= source);
-            let nearby = after.chain(self.table.below(&dir)).take(SIBLINGS * 16);
-            let siblings =
-                nearby.filter(|(other, row)| other.split().0 == dir.as_str() && is_unfetched(row));
-            let siblings: Vec<_> =
-                siblings.take(SIBLINGS).map(|(other, _)| other.clone()).collect();
             self.agenda.forgive(&source, Way::In);
-            self.gaps
-                .moves
-                .entry(path.clone())
-                .and_modify(|(_, due)| *due = self.now.instant.min(*due));
-            self.demand([source.clone()].into_iter().chain(siblings));
+            if let Some((_, due)) = self.gaps.moves.get_mut(&path) {
+                *due = self.now.instant.min(*due);
+            }
+            self.demand([source.clone()].into_iter().chain(self.unfetched_siblings(&source)));
             self.hurry(&source);
         }
-        self.wait(answer, move |engine| match engine.source(&path) {
-            None => Some(Ok(())),
-            Some(source) => engine
-                .agenda
-                .parked
-                .get(&source)
-                .map(|parked| Err(io::Error::other(parked.problem.reason.clone()))),
+        self.wait(answer, move |engine| {
+            let Some(source) = engine.source(&path) else { return Some(Ok(())) };
+            let problem = engine.agenda.problem(&source)?;
+            Some(Err(io::Error::other(problem.reason.clone())))
         });
+    }
+
+    /// Those after `path` first, and then those at the start of its directory.
+    fn unfetched_siblings(&self, path: &RelPath) -> Vec<RelPath> {
+        let dir = path.parent();
+        let after = self.table.range((Bound::Excluded(path.clone()), dir.below().1));
+        let nearby = after.chain(self.table.below(&dir)).take(SIBLING_SEARCH);
+        let siblings =
+            nearby.filter(|(other, row)| other.split().0 == dir.as_str() && is_unfetched(row));
+        siblings.take(SIBLINGS).map(|(other, _)| other.clone()).collect()
     }
 
     /// Even if the path is in a batch already, since that may be waiting for some other file.
@@ -239,8 +233,10 @@ impl Engine {
                 return true;
             };
             match poll(engine) {
-                // A caller that has just given up needs no answer.
-                Some(result) => drop(sender.send(result)),
+                Some(result) => {
+                    // A caller that has just given up needs no answer.
+                    sender.send(result).ok();
+                }
                 None => answer = Some(sender),
             }
             answer.is_none()
@@ -252,7 +248,8 @@ impl Engine {
         waiters.retain_mut(|waiter| !waiter(self));
         self.gaps.waiters = waiters;
         if self.meta.listed {
-            (self.gaps.peeks, self.gaps.peeked) = Default::default();
+            self.gaps.peeks.clear();
+            self.gaps.peeked.clear();
         }
     }
 }

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use relayfile_state::{Hash, RelPath};
+use relayfile_state::RelPath;
 
 use super::{Engine, calls::Lane};
 use crate::{
@@ -119,13 +119,14 @@ impl Hydration {
         self.export_failures + self.export_throttles * THROTTLE_WEIGHT < MAX_EXPORT_FAILURES
     }
 
+    /// The directory of a lively export that will bring `path`.
     fn export_over(&self, path: &RelPath, now: Instant) -> Option<&RelPath> {
-        let mut dirs =
-            path.ancestors().chain([RelPath::root()]).take_while(|_| !self.exports.is_empty());
-        dirs.find_map(|dir| {
-            self.exports.get_key_value(&dir).filter(|(_, export)| export.is_lively(now))
-        })
-        .map(|(dir, _)| dir)
+        if self.exports.is_empty() {
+            return None;
+        }
+        let dirs = path.ancestors().chain([RelPath::root()]);
+        let mut exports = dirs.filter_map(|dir| self.exports.get_key_value(&dir));
+        exports.find(|(_, export)| export.is_lively(now)).map(|(dir, _)| dir)
     }
 }
 
@@ -147,24 +148,20 @@ impl Engine {
 
     /// Content that came without a hash must have the one that was listed for its revision.
     fn check_against_listing(&mut self, file: &Fetched) -> Result<(), Failure> {
-        let Some(Ok(path)) = (!file.checked).then(|| self.names.local(&file.path)).flatten() else {
-            return Ok(());
-        };
-        let row = self.table.row(&path);
-        let listed = row
-            .remote
-            .version()
-            .filter(|listed| listed.revision == file.version.revision)
-            .and_then(|listed| listed.hash);
-        // The hash of what is on disk may itself have come from such content.
-        let is_independent = |listed: &Hash| row.base.is_none_or(|base| base.hash != *listed);
-        if listed.filter(is_independent).is_none_or(|listed| Some(listed) == file.version.hash) {
+        if file.checked {
             return Ok(());
         }
-        Err(Failure::new(
-            FailureKind::Malformed,
-            format!("the content of {path} does not match its listed hash; it is fetched again"),
-        ))
+        let Some(Ok(path)) = self.names.local(&file.path) else { return Ok(()) };
+        let row = self.table.row(&path);
+        let version = row.remote.version().filter(|known| known.revision == file.version.revision);
+        let Some(listed) = version.and_then(|version| version.hash) else { return Ok(()) };
+        // The hash of what is on disk may itself have come from such content, and so proves nothing.
+        if file.version.hash == Some(listed) || row.base.is_some_and(|base| base.hash == listed) {
+            return Ok(());
+        }
+        let message =
+            format!("the content of {path} does not match its listed hash; it is fetched again");
+        Err(Failure::new(FailureKind::Malformed, message))
     }
 
     /// How many more files may be asked for, under `--max-cycles`.

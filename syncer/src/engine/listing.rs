@@ -3,7 +3,9 @@
 //! A listing is complete when it names as many files as the service says it has. What it lacks is
 //! only presumed gone, until a 404 confirms it.
 
-use std::{collections::BTreeSet, time::Instant};
+mod completion;
+
+use std::{collections::BTreeSet, mem, time::Instant};
 
 use relayfile_state::{
     RelPath,
@@ -13,14 +15,12 @@ use relayfile_state::{
 
 use super::{
     Engine, Tick,
-    agenda::Gate,
     calls::{Job, Lane, failure_of},
-    consider::News,
+    case::News,
 };
 use crate::{
     backoff::Backoff,
     bootstrap::{Reach, SpanId, Walker},
-    plan::same_bytes,
     remote::{Failure, FailureKind, Page, Reply},
 };
 
@@ -34,6 +34,7 @@ pub struct Listing {
     wanted: Option<Tick>,
     /// When the last complete pass began.
     pub completed_from: Tick,
+    /// Of the latest pass.
     number: u32,
     /// Counts passes that fell short of the service's total.
     shortfalls: Backoff,
@@ -51,6 +52,7 @@ struct Pass {
     deleted: u64,
     /// Whether events have come since it began.
     eventful: bool,
+    /// Whether a directory was given up.
     partial: bool,
     /// The whole tree is on its way as an export, which names every file too.
     exporting: bool,
@@ -63,6 +65,22 @@ struct Summary {
     files: u64,
     directories: u64,
     bytes: u64,
+}
+
+impl Pass {
+    fn new(walker: Walker, began: Tick, resumable: bool) -> Self {
+        Self {
+            walker,
+            began,
+            resumable,
+            skipped: BTreeSet::new(),
+            deleted: 0,
+            eventful: false,
+            partial: false,
+            exporting: false,
+            summary: Summary::default(),
+        }
+    }
 }
 
 impl Listing {
@@ -98,7 +116,8 @@ impl Listing {
     }
 
     pub fn abandon(&mut self) {
-        (self.pass, self.wanted) = (None, None);
+        self.pass = None;
+        self.wanted = None;
     }
 
     pub fn expedite(&mut self) {
@@ -145,41 +164,38 @@ impl Engine {
     }
 
     fn begin_pass(&mut self) {
-        let (root, shortfalls) = (self.config.root.as_str(), self.listing.shortfalls.failures());
-        let resumed = self.meta.listing.take().filter(|_| self.meta.following);
+        let shortfalls = self.listing.shortfalls.failures();
         let reach = if shortfalls == 0 { Reach::Tree } else { Reach::UnsplitTree };
-        let carries_on = resumed.is_some();
-        let walker = resumed
-            .map_or_else(|| Walker::new(root, reach), |walk| Walker::resume(root, reach, walk));
-        let first = self.table.totals().remote_files == 0;
-        let mut pass = Pass {
-            walker,
-            began: self.tick(),
-            resumable: carries_on || first,
-            skipped: BTreeSet::new(),
-            deleted: 0,
-            eventful: false,
-            partial: false,
-            exporting: false,
-            summary: Summary::default(),
-        };
+        let unfinished = self.meta.listing.take().filter(|_| self.meta.following);
+        let is_first = unfinished.is_none() && self.table.totals().remote_files == 0;
+        let began = self.tick();
         self.listing.number += 1;
-        if carries_on {
-            let (number, listed) =
-                (self.listing.number, self.table.select(|row, _| row.remote.version().is_some()));
-            listed
-                .iter()
-                .for_each(|path| self.table.update(path, |_, sight| sight.listing = number));
-            pass.skipped = self.names.skipped().keys().cloned().collect();
-            pass.summary.files = (listed.len() + pass.skipped.len()) as u64;
-        }
+        let mut pass = match unfinished {
+            Some(walk) => self.resume_pass(walk, reach, began),
+            None => Pass::new(Walker::new(self.config.root.as_str(), reach), began, is_first),
+        };
         if !self.meta.bootstrapped {
             self.hydration.wait_for_listing(self.now.instant);
         }
         // After two short listings, an export is the second opinion.
-        pass.exporting = ((first && !carries_on && self.is_cold_start()) || shortfalls >= 2)
-            && self.export_everything();
-        (self.listing.pass, self.listing.wanted) = (Some(pass), None);
+        if (is_first && self.is_cold_start()) || shortfalls >= 2 {
+            pass.exporting = self.export_everything();
+        }
+        self.listing.pass = Some(pass);
+        self.listing.wanted = None;
+    }
+
+    /// Everything in the rows came from the part that an earlier run listed.
+    fn resume_pass(&mut self, walk: Walk, reach: Reach, began: Tick) -> Pass {
+        let listed = self.table.select(|row, _| row.remote.version().is_some());
+        for path in &listed {
+            self.table.update(path, |_, sight| sight.listing = self.listing.number);
+        }
+        let mut pass =
+            Pass::new(Walker::resume(self.config.root.as_str(), reach, walk), began, true);
+        pass.skipped = self.names.skipped().keys().cloned().collect();
+        pass.summary.files = (listed.len() + pass.skipped.len()) as u64;
+        pass
     }
 
     pub(super) fn on_page(
@@ -212,13 +228,14 @@ impl Engine {
             Err(failure) => self.on_page_failure(span, &failure),
         }
         if self.listing.walker().is_some_and(|walker| walker.spans_left() == 0) {
-            self.end_pass(false);
+            self.end_pass();
         }
     }
 
     fn on_page_failure(&mut self, span: SpanId, failure: &Failure) {
         let Some(pass) = &mut self.listing.pass else { return };
-        let (routine, is_top) = (pass.walker.lost_cursor(span, failure), pass.walker.is_top(span));
+        let routine = pass.walker.lost_cursor(span, failure);
+        let is_top = pass.walker.is_top(span);
         if let Some(dir) = pass.walker.take_failure(span, failure, self.now.instant, &mut self.rng)
         {
             pass.partial = true;
@@ -250,40 +267,43 @@ impl Engine {
         sent: Tick,
     ) {
         let path = self.locate(remote_path, true);
-        if let Some(pass) = self.listing.pass.as_mut().filter(|pass| sent > pass.began) {
-            let number = self.listing.number;
-            let new = match &path {
-                Some(path) => {
-                    self.table
-                        .update(path, |_, sight| std::mem::replace(&mut sight.listing, number))
-                        != number
-                }
-                None => {
-                    self.names.skipped().contains_key(remote_path)
-                        && pass.skipped.insert(remote_path.into())
-                }
-            };
-            pass.summary.files += u64::from(new);
-            pass.summary.bytes =
-                pass.summary.bytes.saturating_add(if new { version.size } else { 0 });
-            // A pass that repeats a short one has shown all this before.
-            if new && self.listing.shortfalls.failures() == 0 {
-                self.note_progress();
-            }
-        }
+        self.count_listed(remote_path, path.as_ref(), version.size, sent);
         let Some(path) = path else { return };
         let revision = version.revision.clone();
         // A listed hash is its revision's, whatever came before it in a reply that had no hash.
         let known = self.table.row(&path).remote.version();
-        if version.hash.is_some()
-            && known.is_some_and(|known| known.revision == revision && known.hash != version.hash)
-            && !news.has_content()
-        {
+        let corrects = |known: &Version| known.revision == revision && known.hash != version.hash;
+        if version.hash.is_some() && !news.has_content() && known.is_some_and(corrects) {
             self.table.update(&path, |row, _| row.remote = Remote::File(version.clone()));
         }
         self.observe_reply(&path, Remote::File(version), Some(revision), sent);
         if !self.is_at_rest(&path) {
             self.consider_with(&path, news);
+        }
+    }
+
+    /// Counts each file once a pass, however often it is named. `path` is its place on disk.
+    fn count_listed(&mut self, remote_path: &str, path: Option<&RelPath>, size: u64, sent: Tick) {
+        let Some(pass) = self.listing.pass.as_mut().filter(|pass| sent > pass.began) else {
+            return;
+        };
+        let number = self.listing.number;
+        let is_new = match path {
+            Some(path) => self
+                .table
+                .update(path, |_, sight| mem::replace(&mut sight.listing, number) != number),
+            None => {
+                self.names.skipped().contains_key(remote_path)
+                    && pass.skipped.insert(remote_path.into())
+            }
+        };
+        if is_new {
+            pass.summary.files += 1;
+            pass.summary.bytes = pass.summary.bytes.saturating_add(size);
+            // A pass that repeats a short one has shown all this before.
+            if self.listing.shortfalls.failures() == 0 {
+                self.note_progress();
+            }
         }
     }
 
@@ -295,96 +315,6 @@ impl Engine {
                 self.names.set_skipped(remote_path, exists.then_some(reason));
                 None
             }
-        }
-    }
-
-    /// An export of the whole tree, sent at `sent`, has ended.
-    pub(super) fn on_whole_export(&mut self, sent: Tick, complete: bool) {
-        let Some(pass) = self.listing.pass.as_mut().filter(|pass| sent > pass.began) else {
-            return;
-        };
-        let complete = std::mem::take(&mut pass.exporting) && complete;
-        if complete && pass.walker.total_files().is_some_and(|total| pass.summary.files >= total) {
-            self.end_pass(true);
-        }
-    }
-
-    fn end_pass(&mut self, exported: bool) {
-        let Some(pass) = self.listing.pass.take() else { return };
-        let total = pass.walker.total_files().unwrap_or(0);
-        let complete = exported || pass.partial || pass.summary.files + pass.deleted >= total;
-        let Summary { calls, files, directories, bytes } = pass.summary;
-        // With no feed, a listing is routine.
-        if !(complete && self.feed.closed && self.meta.bootstrapped) {
-            tracing::info!(
-                "mount full-tree traversal summary remote_root={} list_calls={calls} entries_seen={} files_seen={files} \
-                 directories_seen={directories} bytes_seen={bytes} traversal_complete={complete} traversal_failed={}",
-                self.config.root,
-                files + directories,
-                !complete,
-            );
-        }
-        if complete {
-            return self.complete_pass(&pass);
-        }
-        self.listing.shortfalls.fail(self.now.instant, &mut self.rng);
-        self.want_listing();
-        // Once is ordinary: the workspace may have changed between two pages.
-        if self.listing.shortfalls.failures() > 1 {
-            let message = format!(
-                "the service counts {total} files below {} but lists {files}; listing again",
-                self.config.root
-            );
-            self.report_failure(&Failure::new(FailureKind::Malformed, message));
-        }
-    }
-
-    fn complete_pass(&mut self, pass: &Pass) {
-        let (number, now) = (self.listing.number, self.now.wall);
-        (self.listing.shortfalls, self.listing.completed_from) = (Backoff::default(), pass.began);
-        let emptied = pass.summary.files == 0 && !self.meta.listed;
-        if emptied {
-            tracing::warn!(
-                "the remote root {} is empty; check --remote-path, --workspace and the token",
-                self.config.root
-            );
-        }
-        let meta = self.meta_mut();
-        let recovered = meta.bootstrapped && !meta.listed;
-        // One that left a directory out is due again.
-        (meta.listed, meta.listed_at) = (true, (!pass.partial).then_some(now));
-        let stale: Vec<_> = self
-            .names
-            .skipped()
-            .keys()
-            .filter(|path| !pass.skipped.contains(*path))
-            .cloned()
-            .collect();
-        stale.iter().filter(|_| !pass.eventful).for_each(|path| self.names.set_skipped(path, None));
-        let lacking = self.table.select(|row, sight| {
-            let was_there = row.remote.version().is_some()
-                || (row.remote == Remote::Unknown && row.base.is_some());
-            // With no feed to drain, an event that came during the listing may still be older than it.
-            was_there && sight.listing != number && (sight.as_of < pass.began || self.feed.closed)
-        });
-        lacking.iter().for_each(|path| self.presume(path, Remote::Absent));
-        // With no history and no files, a service has more likely forgotten everything than deleted it.
-        for path in lacking.iter().filter(|_| emptied) {
-            self.table.update(path, |row, _| {
-                row.unvouched |= row.base.is_some() && same_bytes(row.local.content(), row.base)
-            });
-        }
-        self.consider_all(lacking);
-        self.open_gate(Gate::Listing);
-        if !self.meta.bootstrapped {
-            self.hydration.listing_ended(self.now.instant, self.config.face);
-        }
-        self.readiness.time("listing", self.now.instant);
-        if self.feed.closed {
-            self.trust_socket(pass.began);
-            self.note_drained(pass.began);
-        } else if recovered {
-            self.feed.want();
         }
     }
 }

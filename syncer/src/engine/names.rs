@@ -2,11 +2,10 @@
 
 use std::{borrow::Cow, collections::BTreeMap, path::Path};
 
-use relayfile_state::{RelPath, RemoteRoot, index::Batch};
+use relayfile_state::{MAX_NAME_BYTES, RelPath, RemoteRoot, index::Batch};
 
 use crate::upstream::short_name;
 
-const MAX_NAME_BYTES: usize = 255;
 /// A short name is upstream's, and is cut at a character's edge within 220 bytes.
 const MIN_SHORT_NAME_BYTES: usize = 217;
 const MARK: &str = "~rf-";

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 
 use relayfile_state::{
     RelPath,
-    row::{Content, Remote, Revision, Row, Version},
+    row::{Content, Remote, Revision, Row},
 };
 
 use super::{Engine, Tick, agenda::Way};
@@ -34,7 +34,9 @@ pub struct Trail {
 impl Engine {
     /// Takes an event's word that `path` became `remote` at `revision`.
     pub(super) fn observe_event(&mut self, path: &RelPath, remote: Remote, revision: Revision) {
-        let (now, horizon, modes) = (self.tick(), self.feed.horizon, self.modes_travel());
+        let now = self.tick();
+        let horizon = self.feed.horizon;
+        let modes_travel = self.modes_travel();
         let row = self.table.row(path);
         let trail = self
             .trails
@@ -47,12 +49,15 @@ impl Engine {
             if sight.ahead <= horizon || trail.awaited.as_ref() == Some(&revision) {
                 sight.ahead = 0;
             }
+            // The echo of a write that we have already followed with another.
             if sight.ahead > 0 && !row.unconfirmed && trail.own.contains(&revision) {
                 return;
             }
             // The same bytes again may be a change of mode, which an event need not spell out.
-            let hides_mode = modes && hides_mode(&row.remote, &remote);
-            (row.unconfirmed, sight.seen, sight.as_of) = (sight.ahead > 0 || hides_mode, now, now);
+            let hides_mode = modes_travel && hides_mode(&row.remote, &remote);
+            row.unconfirmed = sight.ahead > 0 || hides_mode;
+            sight.seen = now;
+            sight.as_of = now;
             adopt(&mut row.remote, remote);
         });
         self.agenda.forgive(path, Way::In);
@@ -80,21 +85,27 @@ impl Engine {
             .is_some_and(|(trail, revision)| trail.announced.contains(revision));
         self.table.update(path, |row, sight| {
             let same = is_same(&row.remote, &remote);
-            let (newest, newest_reply) = (sent > sight.seen, sent > sight.ahead);
+            // Whether the call was sent after every other report, and after every other reply.
+            let newest = sent > sight.seen;
+            let newest_reply = sent > sight.ahead;
             if announced && newest_reply {
                 // The feed has passed this reply, so its last word stands.
-                (row.unconfirmed, sight.ahead) = (false, 0);
+                row.unconfirmed = false;
+                sight.ahead = 0;
             } else if newest_reply && (!same || row.unconfirmed) {
+                // This reply is ahead of the feed, until its revision is announced.
                 sight.ahead = now;
                 if let Some(trail) = &mut trail {
-                    (trail.awaited, trail.touched) = (revision, now);
+                    trail.awaited = revision;
+                    trail.touched = now;
                 }
                 row.unconfirmed = !newest;
             } else if !same {
                 row.unconfirmed = true;
             }
             if newest {
-                (row.unconfirmed, sight.as_of) = (false, sent.max(sight.as_of));
+                row.unconfirmed = false;
+                sight.as_of = sent.max(sight.as_of);
                 sight.seen = if same { sight.seen } else { now };
             }
             if newest || same {
@@ -113,7 +124,8 @@ impl Engine {
     ) {
         let trail = self.trails.entry(path.clone()).or_default();
         remember(&mut trail.own, revision.clone());
-        (trail.landed, trail.touched) = (None, self.clock);
+        trail.landed = None;
+        trail.touched = self.clock;
         self.observe_reply(path, remote, Some(revision), sent);
     }
 
@@ -121,8 +133,10 @@ impl Engine {
     pub(super) fn presume(&mut self, path: &RelPath, remote: Remote) {
         let now = self.tick();
         self.table.update(path, |row, sight| {
-            (row.remote, row.unconfirmed) = (remote, true);
-            (sight.seen, sight.ahead) = (now, now);
+            row.remote = remote;
+            row.unconfirmed = true;
+            sight.seen = now;
+            sight.ahead = now;
         });
         if let Some(trail) = self.trails.get_mut(path) {
             trail.awaited = None;
@@ -141,7 +155,7 @@ impl Engine {
 
 impl Trail {
     fn of(row: &Row, in_step: bool) -> Self {
-        let revision = row.remote.version().map(|version| version.revision.clone());
+        let revision = row.remote.revision().cloned();
         let announced = revision.iter().filter(|_| in_step && !row.unconfirmed).cloned().collect();
         Self { announced, awaited: revision.filter(|_| !row.unconfirmed), ..Self::default() }
     }
@@ -149,8 +163,11 @@ impl Trail {
     /// An event with the bytes of a write in doubt is that write, unless the state that the write was
     /// conditional on is announced after it.
     fn note_landing(&mut self, row: &Row, remote: &Remote, revision: &Revision) {
-        let Some(sending) = row.sending() else { return self.landed = None };
-        let content = remote.version().and_then(Version::content);
+        let Some(sending) = row.sending() else {
+            self.landed = None;
+            return;
+        };
+        let content = remote.content();
         let is_precondition = sending
             .revision
             .as_ref()
@@ -185,10 +202,7 @@ fn is_same(known: &Remote, reported: &Remote) -> bool {
 
 fn hides_mode(known: &Remote, reported: &Remote) -> bool {
     known.version().zip(reported.version()).is_some_and(|(known, reported)| {
-        reported.mode.is_none()
-            && !reported.symlink
-            && known.hash == reported.hash
-            && known.revision != reported.revision
+        reported.omits_mode() && known.hash == reported.hash && known.revision != reported.revision
     })
 }
 

@@ -3,88 +3,48 @@
 //! Nothing is overwritten: the old file is moved aside in the same step that places the new one, and
 //! is examined afterwards, so a save that races the plan becomes a conflict copy and not a loss.
 
-use std::{ffi::OsString, io, time::Duration};
+mod obstacles;
+mod swap;
+
+use std::io;
 
 use bytes::Bytes;
 use relayfile_state::{
     Hash, RelPath,
-    bases::MAX_BASE_BYTES,
-    journal::Note,
-    row::{Content, Intent, Kind, Local, Revision, Sending, Stamp},
+    row::{Content, Kind, Local, Version},
 };
 
+use self::swap::{Replacement, Swap};
 use super::{
     Engine,
-    agenda::{Gate, Problem, ProblemKind, Standing, Way},
-    consider::{Case, News},
+    agenda::{Problem, ProblemKind, Standing, Way},
+    case::{Case, News},
     names::link_stays_inside,
 };
 use crate::{
-    local::{NewFile, NewMode, Node},
+    local::{NewFile, NewMode},
     merge::{leading_lines, merge},
     plan::same_bytes,
 };
 
-/// How long a replacement waits for a writer to close the file. What is written later is a conflict.
-const WRITER_PATIENCE: Duration = Duration::from_secs(1);
-const WRITER_POLL: Duration = Duration::from_millis(20);
+/// What becomes of the local bytes when a remote version arrives.
+#[derive(Clone, Copy, PartialEq)]
+enum Fate<'a> {
+    /// The service has had them.
+    Discarded,
+    KeptAsCopy,
+    /// They live on in this text, which takes the path.
+    Merged(&'a [u8]),
+}
+
+impl Fate<'_> {
+    /// For a file that the plan takes to be unchanged.
+    fn of_unchanged(case: &Case) -> Self {
+        if case.row.unvouched { Self::KeptAsCopy } else { Self::Discarded }
+    }
+}
 
 impl Engine {
-    /// Makes what both sides have the base.
-    pub(super) fn agree(&mut self, path: &RelPath, case: &Case) -> io::Result<Standing> {
-        self.set_base(path, case.local);
-        self.keep_base_from_disk(path, case)?;
-        self.note_progress();
-        Ok(Standing::Settled)
-    }
-
-    pub(super) fn set_base(&mut self, path: &RelPath, base: Option<Content>) {
-        self.table.update(path, |row, _| {
-            let revision = row
-                .remote
-                .version()
-                .filter(|_| base.is_some())
-                .map(|version| version.revision.clone());
-            (row.base, row.base_revision) = (base, revision.unwrap_or_else(Revision::default));
-            (row.unvouched, row.held, row.intent) = (false, false, None);
-        });
-    }
-
-    fn keep_base_from_disk(&mut self, path: &RelPath, case: &Case) -> io::Result<()> {
-        let bytes = match case.node {
-            Node::File(stamp) if stamp.size <= MAX_BASE_BYTES as u64 => {
-                match self.disk.read(path.as_str()) {
-                    Ok(reading) => reading.body.held().cloned(),
-                    Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-                    Err(error) => return Err(error),
-                }
-            }
-            _ => None,
-        };
-        self.ledger.save_base(path, bytes);
-        Ok(())
-    }
-
-    /// Finds out whether a step that a crash interrupted had reached the disk.
-    pub(super) fn finish_placing(
-        &mut self,
-        path: &RelPath,
-        case: &Case,
-        local: Option<Content>,
-        base: Option<Content>,
-        doubt: Option<Sending>,
-    ) -> io::Result<Standing> {
-        self.table
-            .update(path, |row, _| row.intent = doubt.map(|doubt| Box::new(Intent::Send(doubt))));
-        if case.row.local != Local::Opaque && same_bytes(case.local, local) {
-            self.set_base(path, base);
-            if same_bytes(local, base) {
-                self.keep_base_from_disk(path, case)?;
-            }
-        }
-        Ok(Standing::Again)
-    }
-
     pub(super) fn download(
         &mut self,
         path: &RelPath,
@@ -100,10 +60,10 @@ impl Engine {
             return Ok(standing);
         }
         let within_budget = self.files_left_in_budget() != Some(0) || self.hydration.is_eager(path);
-        let Some(bytes) = news.bytes_for(&case.row).filter(|_| within_budget) else {
-            return Ok(Standing::Wanted);
-        };
-        self.place(path, case, bytes, None, case.row.unvouched)
+        match news.bytes_for(&case.row) {
+            Some(bytes) if within_budget => self.place(path, case, bytes, Fate::of_unchanged(case)),
+            _ => Ok(Standing::Wanted),
+        }
     }
 
     pub(super) fn merge(
@@ -116,16 +76,9 @@ impl Engine {
             return Ok(standing);
         }
         let Some(remote) = news.bytes_for(&case.row) else { return Ok(Standing::Wanted) };
-        let plain = [case.remote, case.base, case.local]
-            .iter()
-            .flatten()
-            .all(|content| content.kind != Kind::Symlink);
-        let base = case.base.filter(|_| plain).and_then(|base| {
-            self.ledger
-                .load_base(path, base.hash)
-                .or_else(|| leading_lines(remote, base.hash).map(<[u8]>::to_vec))
-        });
-        let Some(base) = base else { return self.place(path, case, remote, None, true) };
+        let Some(base) = self.base_text(path, case, remote) else {
+            return self.place(path, case, remote, Fate::KeptAsCopy);
+        };
         let reading = match self.disk.read(path.as_str()) {
             Ok(reading) if same_bytes(Some(reading.content), case.local) => reading,
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
@@ -133,45 +86,48 @@ impl Engine {
         };
         let merged = reading.body.held().and_then(|local| merge(&base, local, remote));
         self.counters.merges += u64::from(merged.is_some());
-        self.place(path, case, remote, merged.as_deref(), merged.is_none())
+        self.place(path, case, remote, merged.as_deref().map_or(Fate::KeptAsCopy, Fate::Merged))
     }
 
-    /// Makes `remote` the base, and puts it, or `merged`, at the path. `keep` saves what was there.
+    /// A base that was not kept can still be found at the start of a file that was appended to.
+    fn base_text(&mut self, path: &RelPath, case: &Case, remote: &[u8]) -> Option<Vec<u8>> {
+        let mut sides = [case.remote, case.base, case.local].into_iter().flatten();
+        if sides.any(|content| content.kind == Kind::Symlink) {
+            return None;
+        }
+        let hash = case.base?.hash;
+        self.ledger.load_base(path, hash).or_else(|| Some(leading_lines(remote, hash)?.to_vec()))
+    }
+
+    /// Makes `remote` the base, and puts it, or its merge, at the path.
     fn place(
         &mut self,
         path: &RelPath,
         case: &Case,
         remote: &Bytes,
-        merged: Option<&[u8]>,
-        keep: bool,
+        fate: Fate<'_>,
     ) -> io::Result<Standing> {
         let Some((base, version)) = case.remote.zip(case.row.remote.version()) else {
             return Ok(Standing::Wanted);
         };
         if version.symlink && !link_stays_inside(path, remote) {
-            let problem =
-                Problem::new(ProblemKind::Unplaceable, "the symlink leads outside the mirror");
-            self.refuse(path, Way::In, problem);
-            return Ok(Standing::Wanted);
+            return Ok(self.refuse_link(path));
         }
-        // A file keeps its mode unless the service has changed it.
-        let old_file = case.row.local.content().filter(|old| old.kind != Kind::Symlink);
-        let kept = old_file.filter(|_| {
-            version.mode.is_none() || case.base.is_some_and(|old| old.kind == base.kind)
-        });
-        let mode = self.new_mode(path, version.mode.filter(|_| kept.is_none()));
-        let kind = match kept {
-            _ if version.symlink => Kind::Symlink,
-            Some(old) => old.kind,
-            None => Kind::of_file(mode.bits.unwrap_or(0).into()),
+        let (bytes, hash) = match fate {
+            Fate::Merged(text) => (text, Hash::of(text)),
+            Fate::Discarded | Fate::KeptAsCopy => (&remote[..], base.hash),
         };
-        let local = Content { hash: merged.map_or(base.hash, Hash::of), kind };
-        let file = NewFile { bytes: merged.unwrap_or(remote), symlink: version.symlink, mode };
-        let Some(stamp) = self.swap_in(path, case, Some((local, &file)), Some(base), keep)? else {
+        let (mode, kind) = self.mode_for(path, case, version);
+        let local = Content { hash, kind };
+        let file = NewFile { bytes, symlink: version.symlink, mode };
+        let Swap::Done(stamp) =
+            self.swap(path, case, Some(Replacement { file, local, base }), fate)?
+        else {
             return Ok(self.look_again(path));
         };
         self.table.update(path, |row, sight| {
-            (row.local, sight.examined) = (Local::File { content: local, stamp }, true)
+            row.local = Local::File { content: local, stamp };
+            sight.examined = true;
         });
         self.set_base(path, Some(base));
         self.ledger.save_base(path, Some(remote.clone()));
@@ -184,89 +140,43 @@ impl Engine {
         Ok(if is_final { Standing::Settled } else { Standing::Again })
     }
 
+    /// A file keeps its mode unless the service has changed it.
+    fn mode_for(&self, path: &RelPath, case: &Case, version: &Version) -> (NewMode, Kind) {
+        let kind_of = |side: Option<Content>| side.map(|content| content.kind);
+        let unchanged = version.mode.is_none() || kind_of(case.base) == kind_of(case.remote);
+        let (bits, kind) = match kind_of(case.row.local.content()) {
+            Some(kept) if unchanged && kept != Kind::Symlink => (None, kept),
+            _ => (version.mode, Kind::of_file(version.mode.unwrap_or(0).into())),
+        };
+        (self.new_mode(path, bits), if version.symlink { Kind::Symlink } else { kind })
+    }
+
+    pub(super) fn refuse_link(&mut self, path: &RelPath) -> Standing {
+        let reason = "the symlink leads outside the mirror";
+        self.refuse(path, Way::In, Problem::new(ProblemKind::Unplaceable, reason));
+        Standing::Wanted
+    }
+
     pub(super) fn remove(&mut self, path: &RelPath, case: &Case) -> io::Result<Standing> {
         if let Some(standing) = self.await_writer(path, case) {
             return Ok(standing);
         }
-        if self.swap_in(path, case, None, None, case.row.unvouched)?.is_none() {
+        if self.swap(path, case, None, Fate::of_unchanged(case))? == Swap::NotAsPlanned {
             return Ok(self.look_again(path));
         }
         self.table.update(path, |row, _| row.local = Local::Absent);
         self.set_base(path, None);
         self.ledger.save_base(path, None);
         // The service has no empty directories.
-        let emptied = path
-            .ancestors()
-            .take_while(|dir| self.disk.remove_dir_if_empty(dir.as_str()))
-            .collect::<Vec<_>>();
-        emptied.iter().for_each(|dir| self.changed(dir));
+        for dir in path.ancestors() {
+            if !self.disk.remove_dir_if_empty(dir.as_str()) {
+                break;
+            }
+            self.changed(&dir);
+        }
         self.after_change(path);
         self.consider_all(self.agenda.obstructed_by(path));
         Ok(Standing::Settled)
-    }
-
-    /// Puts `new`, or nothing, at the path. Returns the new stamp; or nothing, if the disk was not as planned.
-    fn swap_in(
-        &mut self,
-        path: &RelPath,
-        case: &Case,
-        new: Option<(Content, &NewFile<'_>)>,
-        base: Option<Content>,
-        keep: bool,
-    ) -> io::Result<Option<Option<Stamp>>> {
-        let local = new.map(|(content, _)| content);
-        let intent = |doubt| Some(Box::new(Intent::Place { local, base, doubt }));
-        self.ledger.note(&Note {
-            path: path.clone(),
-            base: case.row.base,
-            intent: intent(case.row.sending().cloned()),
-            unflushed: false,
-        });
-        let swapped = match (case.local, new) {
-            (None, None) => Ok(None),
-            (None, Some((_, file))) => self.disk.create(path.as_str(), file),
-            (Some(old), new) => {
-                let planned = (!keep).then_some(old.hash);
-                let aside = self.name_displaced(path, planned, local);
-                let swapped = match new {
-                    Some((_, file)) => self.disk.exchange(path.as_str(), file, &aside),
-                    None => self.disk.rename(path.as_str(), &aside).map(|()| None),
-                };
-                // Even a failed exchange may have moved the old file.
-                self.hold_displaced(path, aside, planned, case.row.base_revision.clone());
-                swapped
-            }
-        };
-        let Err(error) = swapped else {
-            // From here on, an edit is of the new file, even if a crash comes first.
-            self.ledger.note(&Note {
-                path: path.clone(),
-                base,
-                intent: intent(None),
-                unflushed: true,
-            });
-            return swapped.map(Some);
-        };
-        // The step did not happen, so a crash must not find it in the journal.
-        self.note_row(path);
-        match error.kind() {
-            io::ErrorKind::AlreadyExists | io::ErrorKind::NotFound => Ok(None),
-            io::ErrorKind::NotADirectory if case.node == Node::Absent && case.local.is_none() => {
-                Ok(None)
-            }
-            _ if error.raw_os_error() == Some(libc::ELOOP) => Ok(None),
-            _ => Err(error),
-        }
-    }
-
-    pub(super) fn note_row(&mut self, path: &RelPath) {
-        let row = self.table.row(path);
-        self.ledger.note(&Note {
-            path: path.clone(),
-            base: row.base,
-            intent: row.intent.clone(),
-            unflushed: false,
-        });
     }
 
     pub(super) fn chmod(&mut self, path: &RelPath, case: &Case) -> io::Result<Standing> {
@@ -278,64 +188,21 @@ impl Engine {
     }
 
     pub(super) fn new_mode(&self, path: &RelPath, bits: Option<u16>) -> NewMode {
-        NewMode {
-            bits,
-            read_only: !self.config.sync_mode.pushes()
-                || !self.grants.may_write(&self.names.remote(path)),
-        }
+        let may_send =
+            self.config.sync_mode.pushes() && self.grants.may_write(&self.names.remote(path));
+        NewMode { bits, read_only: !may_send }
     }
 
     fn after_change(&mut self, path: &RelPath) {
-        self.conflicts.writers.remove(path);
+        self.writers.remove(path);
         self.note_progress();
         self.changed(path);
         self.reload_rules_at(path);
     }
 
     /// The disk is not as the row has it.
-    pub(super) fn look_again(&mut self, path: &RelPath) -> Standing {
+    fn look_again(&mut self, path: &RelPath) -> Standing {
         self.distrust_stamp(path);
         Standing::Again
-    }
-
-    fn obstacle(&mut self, path: &RelPath, case: &Case) -> Option<Standing> {
-        let reason = match case.node {
-            Node::Dir if self.remove_empty_tree(path) => return None,
-            Node::Dir => "a directory has its path; rename one of the two",
-            Node::UnderFile => {
-                "a file has the path of one of its directories; rename one of the two"
-            }
-            _ if self.gaps.is_destination(path) => return Some(Standing::Behind(Gate::Other)),
-            _ => return None,
-        };
-        Some(Standing::Parked(Problem::new(ProblemKind::Obstructed, reason)))
-    }
-
-    /// Whether `dir` held nothing but directories, and is gone.
-    fn remove_empty_tree(&mut self, dir: &RelPath) -> bool {
-        let (mut dirs, mut next) = (vec![dir.clone()], 0);
-        while let Some(current) = dirs.get(next).cloned() {
-            let Ok(entries) = self.disk.list(current.as_str()) else { return false };
-            let subdir = |(name, node): (OsString, Node)| {
-                current.join(name.to_str()?).ok().filter(|_| node == Node::Dir)
-            };
-            let Some(subdirs) = entries.into_iter().map(subdir).collect::<Option<Vec<_>>>() else {
-                return false;
-            };
-            dirs.extend(subdirs);
-            next += 1;
-        }
-        dirs.iter().rev().all(|dir| self.disk.remove_dir_if_empty(dir.as_str()))
-    }
-
-    /// A writer that is about to close the file is worth a short wait: its save can then be merged.
-    fn await_writer(&mut self, path: &RelPath, case: &Case) -> Option<Standing> {
-        if case.local.is_none() || self.disk.has_writer(path.as_str()) != Some(true) {
-            self.conflicts.writers.remove(path);
-            return None;
-        }
-        let since = *self.conflicts.writers.entry(path.clone()).or_insert(self.now.instant);
-        (self.now.instant < since + WRITER_PATIENCE)
-            .then(|| Standing::Until(self.after(WRITER_POLL)))
     }
 }

@@ -12,14 +12,14 @@ use relayfile_state::{
 use super::{
     Engine, Ledger, Now, Tick,
     calls::Calls,
-    consider::is_in_sync,
+    case::is_in_sync,
     names::Names,
     readiness::Readiness,
     table::{Sight, Table},
 };
 use crate::{
     config::{Config, SyncMode},
-    local::{Disk, NewMode, Rules},
+    local::{Disk, Reading, Rules},
     plan::same_bytes,
     remote::Grants,
 };
@@ -70,6 +70,8 @@ impl Engine {
             hydration: Default::default(),
             scans: Default::default(),
             deletes: Default::default(),
+            writers: BTreeMap::new(),
+            displaced: Default::default(),
             conflicts: Default::default(),
             gaps: Default::default(),
             checkpoint: Default::default(),
@@ -82,7 +84,9 @@ impl Engine {
             config,
             meta,
         };
-        past.notes.into_iter().for_each(|note| engine.replay(note));
+        for note in past.notes {
+            engine.replay(note);
+        }
         engine
     }
 
@@ -96,10 +100,12 @@ impl Engine {
             }
         }
         if self.meta.suspicion.is_some() {
-            let doubtful = self.table.select(|row, _| row.intent.is_some() || row.held);
-            doubtful.iter().for_each(|path| {
-                self.table.update(path, |row, _| (row.intent, row.held) = (None, false))
-            });
+            for path in self.table.select(|row, _| row.intent.is_some() || row.held) {
+                self.table.update(&path, |row, _| {
+                    row.intent = None;
+                    row.held = false;
+                });
+            }
         }
         for path in self.table.select(|row, _| row.moving_to().is_some()) {
             if let Some(to) = self.table.row(&path).moving_to() {
@@ -132,11 +138,12 @@ impl Engine {
                 Some(Intent::Place { base, .. }) => *base,
                 _ => base,
             };
-            let remote = row.remote.version().and_then(|version| version.content());
-            row.unconfirmed |= row.remote != Remote::Unknown
-                && !same_bytes(remote, expected)
-                && base.or(expected).or(row.base).is_some();
-            (row.base, row.intent) = (base, intent);
+            let was_tracked = base.or(expected).or(row.base).is_some();
+            let outdated =
+                row.remote != Remote::Unknown && !same_bytes(row.remote.content(), expected);
+            row.unconfirmed |= was_tracked && outdated;
+            row.base = base;
+            row.intent = intent;
         });
     }
 
@@ -160,12 +167,10 @@ impl Engine {
 
     /// Undoes the read-only mode that pull-only gave a file. One that is gone or foreign is left alone.
     fn make_writable(&mut self, path: &RelPath) {
-        if let Ok(reading) = self.disk.read(path.as_str())
-            && reading.mode & 0o222 == 0
-            && let Err(error) = self.disk.set_mode(
-                path.as_str(),
-                NewMode { bits: Some(reading.mode | 0o200), ..self.new_mode(path, None) },
-            )
+        let Ok(Reading { mode, .. }) = self.disk.read(path.as_str()) else { return };
+        if mode & 0o222 == 0
+            && let Err(error) =
+                self.disk.set_mode(path.as_str(), self.new_mode(path, Some(mode | 0o200)))
         {
             tracing::warn!("cannot make {path} writable again: {error}");
         }
@@ -173,7 +178,8 @@ impl Engine {
 
     /// After a reset of the service, nothing that it said holds, and the files that it had may exist only here.
     pub(super) fn distrust_remote(&mut self) {
-        let (now, paths) = (self.tick(), self.table.select(|row, _| !row.is_spent()));
+        let now = self.tick();
+        let paths = self.table.select(|row, _| !row.is_spent());
         self.trails.clear();
         self.meta_mut().cursor = None;
         for path in &paths {
@@ -181,7 +187,9 @@ impl Engine {
                 // Merged against its base, an edit would take older text on the service for a peer's change.
                 row.base.take_if(|base| !same_bytes(row.local.content(), Some(*base)));
                 row.unvouched |= row.base.is_some();
-                (row.remote, row.unconfirmed, sight.seen) = (Remote::Unknown, false, now);
+                row.remote = Remote::Unknown;
+                row.unconfirmed = false;
+                sight.seen = now;
                 row.intent.take_if(|intent| matches!(**intent, Intent::Send(_)));
             });
         }

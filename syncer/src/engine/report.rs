@@ -7,22 +7,17 @@ use relayfile_state::report::{
     SCHEMA_VERSION, States, Status,
 };
 
-use super::{Engine, agenda::ProblemKind, verdicts::is_held};
+use super::{Engine, agenda::ProblemKind, verdicts::Troubled};
 use crate::config::Face;
 
 impl Engine {
     pub fn report(&self) -> Report {
         let config = &self.config;
-        let count = |kinds: &[ProblemKind]| {
-            self.problems().filter(|(_, problem, _)| kinds.contains(&problem.kind)).count() as u64
-        };
         let held_deletes = HeldDeletes {
-            local: count(&[ProblemKind::HeldLocal]),
-            remote: count(&[ProblemKind::HeldRemote]),
+            local: self.count_problems(|it| it.problem.kind == ProblemKind::HeldLocal),
+            remote: self.count_problems(|it| it.problem.kind == ProblemKind::HeldRemote),
         };
-        let refused =
-            self.problems().filter(|(_, problem, unsent)| *unsent || is_held(problem)).count()
-                as u64;
+        let refused = self.count_problems(|it| it.unsent || it.problem.is_held());
         let pending = self.agenda.outbound.len() as u64;
         let bootstrap = self.bootstrap_report(held_deletes);
         let reconciled_at = self.reconciled_at();
@@ -37,7 +32,7 @@ impl Engine {
                 .as_ref()
                 .is_some_and(|error| error.kind == ErrorKind::Offline),
             syncing: behind || !self.agenda.inbound.is_empty(),
-            has_conflicts: !self.conflicts.open.is_empty(),
+            has_conflicts: !self.conflicts.is_empty(),
             has_pending_writeback: pending > 0,
             outbox_needs_attention: refused > 0,
         };
@@ -67,8 +62,8 @@ impl Engine {
             tracked_files: self.table.totals().remote_files,
             pending_downloads: self.agenda.inbound.len() as u64,
             pending_writeback: pending,
-            pending_conflicts: self.conflicts.open.len() as u64,
-            denied_paths: count(&[ProblemKind::ReadDenied, ProblemKind::WriteDenied]),
+            pending_conflicts: self.conflicts.len() as u64,
+            denied_paths: self.count_problems(|it| it.problem.is_denial()),
             held_deletes,
             outbox: Outbox { pending, needs_attention: refused, ..Outbox::default() },
             files: (!config.low_memory).then(|| self.files_report()),
@@ -80,6 +75,10 @@ impl Engine {
             low_memory: config.low_memory,
             cred_expires_in_secs: None,
         }
+    }
+
+    fn count_problems(&self, counts: impl Fn(&Troubled<'_>) -> bool) -> u64 {
+        self.problems().filter(counts).count() as u64
     }
 
     /// The first that applies, in upstream's order.
@@ -128,14 +127,13 @@ impl Engine {
     }
 
     fn files_report(&self) -> BTreeMap<String, FileState> {
-        let conflicted = self.conflicts.open.iter().map(|conflict| &conflict.path);
+        let conflicted = self.conflicts.iter().map(|conflict| &conflict.path);
         let paths = conflicted
             .chain(self.agenda.parked.keys())
             .chain(self.agenda.outbound.keys())
             .take(LIST_CAP);
         let state = |path| {
-            let row = self.table.row(path);
-            let revision = row.remote.version().map(|version| version.revision.to_string());
+            let revision = self.table.row(path).remote.revision().map(ToString::to_string);
             let dirty = self.agenda.outbound.contains_key(path)
                 || self.agenda.parked.get(path).is_some_and(|parked| parked.unsent);
             Some((
@@ -148,12 +146,12 @@ impl Engine {
 
     fn skipped_report(&self) -> (Vec<PathNote>, u64) {
         const LAZY: &str = "a lazy repository; its files are fetched on demand";
-        let local = || self.problems().filter(|(_, problem, _)| !is_held(problem));
+        let local = || self.problems().filter(|it| !it.problem.is_held());
         let remote =
             self.names.skipped().iter().map(|(path, reason)| (path.clone(), reason.as_str()));
         let lazy = self.gaps.lazy_repos.iter().map(|repo| (repo.clone(), LAZY));
         let all = local()
-            .map(|(path, problem, _)| (self.config.root.join(path), problem.reason.as_str()))
+            .map(|it| (self.config.root.join(it.path), it.problem.reason.as_str()))
             .chain(remote)
             .chain(lazy);
         let total = local().count() + self.names.skipped().len() + self.gaps.lazy_repos.len();

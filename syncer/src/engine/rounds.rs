@@ -3,17 +3,16 @@
 //! A round first observes both sides afresh, then waits for the work that was known at that moment,
 //! and then commits. Work that arrives later is not its concern, so a busy workspace cannot starve it.
 
+mod goals;
 mod periodic;
 
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use relayfile_state::RelPath;
 use tokio::sync::oneshot;
 
-use super::{Effect, Engine, Tick, agenda::Way, later};
+use super::{Effect, Engine, Tick, later};
 use crate::{
-    bootstrap::Reach,
     remote::Failure,
     request::{Goal, Outcome, Patience, Verdict},
 };
@@ -23,7 +22,7 @@ pub struct Rounds {
     open: Vec<Round>,
     periodic: Option<(Tick, Stage)>,
     periodic_due: Option<Instant>,
-    /// A past tick, and its time.
+    /// A past tick and its time, by which old reports are forgotten where there is no feed.
     lag_mark: Option<(Tick, Instant)>,
     pub last_attempt_at: Option<Timestamp>,
     /// Whether this process has been current with the service.
@@ -44,7 +43,9 @@ struct Round {
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Stage {
     Observing,
+    /// Waiting for the work that was known at this tick.
     Settling(Tick),
+    /// Waiting for this generation of the index.
     Committing(u64),
 }
 
@@ -57,27 +58,13 @@ impl Engine {
             );
             return self.effects.push(Effect::Answer(answer, outcome));
         }
-        if !matches!(goal, Goal::Paths(_)) || !self.scans.first_done {
-            self.request_whole_scan();
-        }
-        let began = self.tick();
-        match goal {
-            Goal::Drain => {}
-            // With no feed, only a listing could check the service, and a flush does not need one.
-            Goal::Flush { .. } if self.feed.closed => {}
-            // The bootstrap drains the feed by itself.
-            Goal::Reconcile { .. } | Goal::Paths(_)
-                if !self.meta.bootstrapped && !self.feed.is_failing() => {}
-            _ => self.feed.want(),
-        }
-        if goal == (Goal::Reconcile { full: true }) && self.meta.listed {
-            self.want_listing();
-        }
+        let began = self.begin_observing(&goal);
         self.rounds.last_attempt_at = Some(self.now.wall);
         self.expedite();
-        let (total, idle) = match self.readiness.is_done() {
-            true => (patience.total, patience.idle),
-            false => (patience.bootstrap_total, patience.bootstrap_idle),
+        let (total, idle) = if self.readiness.is_done() {
+            (patience.total, patience.idle)
+        } else {
+            (patience.bootstrap_total, patience.bootstrap_idle)
         };
         self.rounds.open.push(Round {
             goal,
@@ -115,12 +102,9 @@ impl Engine {
         {
             if reconcile {
                 self.note_reconciled();
+                self.request_commit_now();
             }
-            round.stage = Stage::Committing(if reconcile {
-                self.request_commit_now()
-            } else {
-                self.request_commit()
-            });
+            round.stage = Stage::Committing(self.request_commit());
         }
         let Stage::Committing(generation) = round.stage else { return None };
         // What the service has stored is safe whether or not the index can say so.
@@ -135,100 +119,8 @@ impl Engine {
         Some(outcome)
     }
 
-    pub(super) fn is_out_of_budget(&self) -> bool {
+    fn is_out_of_budget(&self) -> bool {
         self.files_left_in_budget() == Some(0) && !self.agenda.wanted.is_empty()
-    }
-
-    fn is_current_since(&self, began: Tick) -> bool {
-        !self.config.sync_mode.pulls()
-            || (self.feed.drained > began && self.meta.listed && !self.listing.is_pending())
-    }
-
-    fn has_observed(&mut self, goal: &Goal, began: Tick) -> bool {
-        let scanned = self.scans.is_done(began);
-        match goal {
-            Goal::Drain => scanned,
-            Goal::Flush { .. } => {
-                let checked = self.feed.drained.max(self.feed.failed) > began;
-                // Only the listing after a lost cursor shows whether the service still has the files.
-                let relisting = self.meta.bootstrapped
-                    && !self.meta.listed
-                    && !self.feed.is_failing()
-                    && !self.listing.is_failing();
-                let asks_nothing = !self.meta.following || !self.meta.listed;
-                scanned
-                    && (!self.config.sync_mode.pulls() || (!relisting && (checked || asks_nothing)))
-            }
-            Goal::Reconcile { .. } => {
-                // The bootstrap's own drain may have been sent just before this round began.
-                if self.readiness.is_done()
-                    && !self.is_current_since(began)
-                    && self.feed.is_idle()
-                    && !self.listing.is_pending()
-                {
-                    self.feed.want();
-                }
-                scanned && self.readiness.is_done() && self.is_current_since(began)
-            }
-            Goal::Paths(paths) => {
-                let unknown = |path: &&RelPath| {
-                    !(self.peek(&path.parent(), Reach::Children) & self.peek(path, Reach::Tree))
-                };
-                let known = paths.iter().filter(unknown).count() == 0;
-                if known
-                    && self.meta.listed
-                    && self.feed.drained <= began
-                    && self.feed.is_idle()
-                    && !self.listing.is_pending()
-                {
-                    self.feed.want();
-                }
-                known && (!self.meta.listed || self.is_current_since(began))
-            }
-        }
-    }
-
-    fn begin_settling(&mut self, goal: &Goal) {
-        let Goal::Paths(paths) = goal else { return self.end_rests() };
-        for path in paths {
-            let changed = self.agenda.inbound.range(path.below()).map(|(path, _)| path.clone());
-            let wanted: Vec<_> = self
-                .gaps_within(path)
-                .chain(changed)
-                .chain(self.agenda.inbound.contains_key(path).then(|| path.clone()))
-                .collect();
-            let flying: Vec<_> =
-                wanted.iter().filter(|path| self.agenda.reading.contains(*path)).cloned().collect();
-            self.demand(wanted);
-            flying.iter().for_each(|path| self.hurry(path));
-        }
-    }
-
-    fn has_settled(&mut self, goal: &Goal, mark: Tick) -> bool {
-        let settled = match goal {
-            Goal::Paths(paths) => {
-                let is_clear = |path: &RelPath| {
-                    let below = self.agenda.inbound.range(path.below()).map(|(_, since)| since);
-                    self.agenda
-                        .inbound
-                        .get(path)
-                        .into_iter()
-                        .chain(below)
-                        .all(|since| *since > mark)
-                };
-                return paths.iter().all(is_clear);
-            }
-            Goal::Reconcile { .. } => {
-                self.readiness.is_done()
-                    && [Way::In, Way::Out].iter().all(|way| self.agenda.is_clear(*way, mark))
-            }
-            Goal::Flush { .. } | Goal::Drain => self.agenda.is_clear(Way::Out, mark),
-        };
-        if settled {
-            self.inspect_all_displaced(false);
-            self.recount_conflicts();
-        }
-        settled && !self.conflicts.is_stuck() && self.agenda.is_clear(Way::Out, mark)
     }
 
     fn deadline(&self, round: &Round) -> Option<Instant> {

@@ -17,11 +17,13 @@ use super::{Engine, Tick, agenda::Problem};
 /// Entries looked at before the engine turns to its other work.
 const SLICE: usize = 2000;
 /// Directories read in one go: enough to keep several cores busy.
-const BATCH: usize = 256;
+const BATCH: usize = 1024;
 /// The patrol finds what the watcher drops. A cold entry costs about 13 µs, so this pace keeps it
 /// under a fifth of a percent of a core.
 const PATROL_SLICE: usize = 500;
 const PATROL_REST_PER_ENTRY: Duration = Duration::from_millis(8);
+/// Opening and watching a directory costs as much as this many entries.
+const PATROL_DIR_COST: usize = 4;
 const PATROL_REST: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Default)]
@@ -123,23 +125,16 @@ impl Engine {
         while seen < PATROL_SLICE
             && let Some(dir) = self.scans.patrol.pop()
         {
-            let (count, subdirs) = self.scan_dir(&dir);
-            // Opening and watching a directory costs as much as a few entries.
-            seen += count + 4;
-            self.scans.patrol.extend(subdirs);
+            let (entries, subdirs) = self.scan_dirs(&[dir]);
+            seen += entries + PATROL_DIR_COST;
+            self.scans.patrol.extend(subdirs.concat());
         }
         let pause = if self.scans.patrol.is_empty() { PATROL_REST } else { Duration::ZERO };
         self.scans.patrol_due =
             Some(self.after(pause.max(PATROL_REST_PER_ENTRY.saturating_mul(seen as u32))));
     }
 
-    /// Returns how many entries it has, and the directories to scan below it.
-    fn scan_dir(&mut self, dir: &RelPath) -> (usize, Vec<RelPath>) {
-        let (entries, subdirs) = self.scan_dirs(std::slice::from_ref(dir));
-        (entries, subdirs.concat())
-    }
-
-    /// The same for several, which the disk may read side by side.
+    /// Returns how many entries they have, and for each the directories to scan below it.
     fn scan_dirs(&mut self, dirs: &[RelPath]) -> (usize, Vec<Vec<RelPath>>) {
         let listings = self.disk.watch_and_list(dirs);
         let entries = listings.iter().flatten().map(Vec::len).sum();

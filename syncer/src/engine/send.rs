@@ -1,33 +1,20 @@
-//! Whether a local change may be sent now.
-//!
-//! Its precondition must be current, and an earlier write whose reply was lost is accounted for first.
+//! Whether a local change may be sent, and whether now: its precondition must be current.
 
 use std::{io, time::Duration};
 
-use relayfile_state::{
-    RelPath,
-    row::{Content, Intent, Kind, Sending},
-};
+use relayfile_state::{RelPath, row::Kind};
 
 use super::{
-    Effect, Engine,
+    Engine,
     agenda::{Gate, Problem, ProblemKind, Standing, Way},
-    consider::{Case, News},
+    case::{Case, News},
+    gaps::is_lazy,
     names::link_stays_inside,
 };
-use crate::{
-    local::Node,
-    merge::leading_lines,
-    plan::same_bytes,
-    receipts,
-    remote::{Body, Stored},
-};
+use crate::{local::Node, receipts, remote::Body};
 
 /// How long a plain file waits to learn whether its mode can travel with it.
 const FEATURES_PATIENCE: Duration = Duration::from_secs(1);
-
-/// No request is on its way for longer than this.
-const LATEST_LANDING: Duration = Duration::from_secs(300);
 
 impl Engine {
     pub(super) fn prepare_send(
@@ -40,34 +27,50 @@ impl Engine {
             self.set_base(path, None);
             return Ok(Standing::Again);
         }
-        let patience = self.readiness.started.instant + FEATURES_PATIENCE;
-        let plain = case.row.local.content().is_none_or(|local| local.kind == Kind::File);
-        if self.features.is_none() && !(plain && self.now.instant >= patience) {
-            if plain {
-                self.agenda.wake_at(path, patience);
-            }
-            return Ok(Standing::Behind(Gate::Features));
+        if let Some(standing) = self.await_features(path, case) {
+            return Ok(standing);
         }
         if let Some(problem) = self.objection(path, case)? {
             return Ok(Standing::Parked(problem));
         }
-        if self.gaps.is_destination(path) && case.local.is_none() {
-            return Ok(Standing::Behind(Gate::Other));
+        Ok(self.await_turn(path, case, news).unwrap_or(Standing::Sendable))
+    }
+
+    /// A symlink or an executable waits until the service has said whether it can hold one.
+    fn await_features(&mut self, path: &RelPath, case: &Case) -> Option<Standing> {
+        if self.features.is_some() {
+            return None;
         }
-        if let Some(until) = self.delete_brake().filter(|_| case.local.is_none()) {
-            return Ok(Standing::Until(until));
+        if case.row.local.content().is_none_or(|local| local.kind == Kind::File) {
+            let deadline = self.readiness.started.instant + FEATURES_PATIENCE;
+            if self.now.instant >= deadline {
+                return None;
+            }
+            self.agenda.wake_at(path, deadline);
+        }
+        Some(Standing::Behind(Gate::Features))
+    }
+
+    /// What a change that may be sent has still to wait for.
+    fn await_turn(&mut self, path: &RelPath, case: &Case, news: &News) -> Option<Standing> {
+        let is_delete = case.local.is_none();
+        if is_delete && self.gaps.is_destination(path) {
+            return Some(Standing::Behind(Gate::Other));
+        }
+        if is_delete && let Some(until) = self.delete_brake() {
+            return Some(Standing::Until(until));
         }
         if case.base.is_none() && !self.table.sight(path).witnessed && self.awaits_rules() {
-            return Ok(Standing::Behind(Gate::Rules));
+            return Some(Standing::Behind(Gate::Rules));
         }
-        let waiting = self
-            .scans
-            .resting_until(path)
-            .map(Standing::Until)
-            .or_else(|| self.backing_off(path, Way::Out));
+        if let Some(until) = self.scans.resting_until(path) {
+            return Some(Standing::Until(until));
+        }
+        if let Some(standing) = self.backing_off(path, Way::Out) {
+            return Some(standing);
+        }
         // A revision is a safe precondition only while the service is known not to have started over.
-        let unchecked = || case.remote.and_then(|_| self.await_current(path, news));
-        Ok(waiting.or_else(unchecked).unwrap_or(Standing::Sendable))
+        if case.remote.is_some() { self.await_current(path, news) } else { None }
     }
 
     /// Why the change cannot, or may not, be sent.
@@ -77,7 +80,7 @@ impl Engine {
         let is_link = matches!(case.node, Node::Symlink(_));
         let lazy = self.config.lazy_skip_untracked_push
             && case.base.is_none()
-            && super::is_lazy(&self.config, path);
+            && is_lazy(&self.config, path);
         let (kind, reason) = match case.node {
             _ if !self.config.sync_mode.pushes() => (StaysLocal, "the mount is pull-only".into()),
             _ if lazy && !receipts::is_draft(&remote_path) => {
@@ -112,13 +115,12 @@ impl Engine {
     }
 
     fn link_is_portable(&mut self, path: &RelPath) -> io::Result<bool> {
-        Ok(
-            matches!(self.disk.read(path.as_str())?.body, Body::Bytes(target) if link_stays_inside(path, &target)),
-        )
+        let Body::Bytes(target) = self.disk.read(path.as_str())?.body else { return Ok(false) };
+        Ok(link_stays_inside(path, &target))
     }
 
     /// What must happen before the row can be taken for the service's present state.
-    fn await_current(&mut self, path: &RelPath, news: &News) -> Option<Standing> {
+    pub(super) fn await_current(&mut self, path: &RelPath, news: &News) -> Option<Standing> {
         let following = self.socket.is_trusted() || self.feed.is_fresh(self.now.instant);
         let checked =
             following && self.meta.listed && self.feed.drained > self.table.sight(path).doubted;
@@ -130,74 +132,5 @@ impl Engine {
         }
         self.feed.want();
         Some(Standing::Behind(Gate::Feed))
-    }
-
-    /// Works out what became of a write whose reply never came.
-    pub(super) fn settle_doubt(
-        &mut self,
-        path: &RelPath,
-        case: &Case,
-        news: &News,
-    ) -> Option<Standing> {
-        let sending = case.row.sending()?;
-        let waiting = if case.local == case.base { None } else { self.backing_off(path, Way::Out) };
-        let revision = case.row.remote.version().map(|version| &version.revision);
-        let moved_on = revision != sending.revision.as_ref();
-        // Upstream's state names the revision that an unsent edit began from, but not its hash.
-        if !moved_on && case.base.is_none() && case.remote.is_some() {
-            self.table.update(path, |row, _| row.base = case.remote);
-            return Some(Standing::Again);
-        }
-        // A file that is gone shows a delete, unless a later write may have come and gone instead.
-        let shows = |sent: &Option<Content>| {
-            moved_on && same_bytes(*sent, case.remote) && sent.or(sending.content) == *sent
-        };
-        let shown = sending.candidates().find(shows);
-        if shown.is_none()
-            && let Some(standing) = waiting.or_else(|| self.await_current(path, news))
-        {
-            return Some(standing);
-        }
-        // A peer may have appended to it already.
-        let extended = |sent: &Content| {
-            news.bytes_for(&case.row)
-                .is_some_and(|remote| leading_lines(remote, sent.hash).is_some())
-        };
-        let announced = self.trails.get(path).and_then(|trail| trail.landed);
-        let announced = announced
-            .or_else(|| sending.candidates().flatten().filter(|_| moved_on).find(extended))
-            .filter(|_| moved_on);
-        // A file that has changed since a delete in doubt may be a new one, and must not be deleted too.
-        let deleted = moved_on && sending.candidates().any(|sent| sent.is_none());
-        let Some(landed) = shown.or(announced.map(Some)).or(deleted.then_some(None)) else {
-            if case.local != case.base || case.remote != case.base {
-                return None;
-            }
-            // Though no longer wanted, it may still land while its precondition holds.
-            let age = self.now.wall.duration_since(sending.sent_at).unsigned_abs();
-            if !moved_on && age < LATEST_LANDING {
-                self.agenda.wake_at(path, self.after(LATEST_LANDING - age));
-                return None;
-            }
-            self.table.update(path, |row, _| row.intent = None);
-            return Some(Standing::Again);
-        };
-        self.set_base(path, landed);
-        self.agenda.forgive(path, Way::Out);
-        // That later write keeps its key, in case it did.
-        if landed.is_none() && sending.content.is_some() {
-            let later = Sending { earlier: Vec::new(), ..sending.clone() };
-            self.table.update(path, |row, _| row.intent = Some(Box::new(Intent::Send(later))));
-        }
-        if let Some(content) = landed {
-            let stored = Stored { revision: revision.cloned(), ..Stored::default() };
-            self.effects.push(Effect::Delivered {
-                remote_path: self.names.remote(path),
-                hash: content.hash,
-                key: sending.key.clone(),
-                stored,
-            });
-        }
-        Some(Standing::Again)
     }
 }

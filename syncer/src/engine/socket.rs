@@ -74,14 +74,8 @@ impl Engine {
             && self.socket.backoff.pending(self.now.instant).is_none();
         if due && self.uses_socket() && (self.meta.following || self.feed.closed) {
             self.socket.state = State::Connecting;
-            self.effects.push(Effect::Listen {
-                cursor: self
-                    .meta
-                    .cursor
-                    .as_ref()
-                    .filter(|_| self.meta.following)
-                    .map(|cursor| cursor.id.clone()),
-            });
+            let cursor = self.meta.cursor.as_ref().filter(|_| self.meta.following);
+            self.effects.push(Effect::Listen { cursor: cursor.map(|cursor| cursor.id.clone()) });
         }
     }
 
@@ -125,7 +119,8 @@ impl Engine {
                 }
                 held.push(event);
                 if held.len() > MAX_HELD_EVENTS {
-                    (*since, *held) = (now, Vec::new());
+                    *since = now;
+                    *held = Vec::new();
                     self.feed.want();
                 }
             }
@@ -139,7 +134,8 @@ impl Engine {
             && *since < as_of
         {
             let held = std::mem::take(held);
-            (self.socket.state, self.socket.backoff) = (State::Trusted, Backoff::default());
+            self.socket.state = State::Trusted;
+            self.socket.backoff = Backoff::default();
             self.apply_events(held);
         }
     }

@@ -1,6 +1,6 @@
 //! The rows, in memory, with their totals and a list of those that the index does not have yet.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Bound};
 
 use relayfile_state::{RelPath, row::Row};
 
@@ -36,6 +36,14 @@ pub struct Sight {
     pub hinted: bool,
     /// Whether the local file was written while we watched, and so is no leftover.
     pub witnessed: bool,
+}
+
+impl Sight {
+    /// Somebody has just written the file.
+    pub fn witness(&mut self) {
+        self.hinted = true;
+        self.witnessed = true;
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -117,7 +125,14 @@ impl Table {
     }
 
     pub fn below(&self, dir: &RelPath) -> impl Iterator<Item = (&RelPath, &Row)> + use<'_> {
-        self.entries.range(dir.below()).map(|(path, entry)| (path, &*entry.row))
+        self.range(dir.below())
+    }
+
+    pub fn range(
+        &self,
+        range: (Bound<RelPath>, Bound<RelPath>),
+    ) -> impl Iterator<Item = (&RelPath, &Row)> + use<'_> {
+        self.entries.range(range).map(|(path, entry)| (path, &*entry.row))
     }
 
     pub fn select(&self, wanted: impl Fn(&Row, &Sight) -> bool) -> Vec<RelPath> {
@@ -169,7 +184,10 @@ impl Table {
         self.spent.retain(|path| match self.entries.get(path) {
             Some(entry) if entry.row.is_spent() => {
                 let needed = entry.dirty || entry.sight.seen.max(entry.sight.ahead) >= horizon;
-                needed || self.entries.remove(path).is_none()
+                if !needed {
+                    self.entries.remove(path);
+                }
+                needed
             }
             _ => false,
         });

@@ -102,7 +102,7 @@ impl Engine {
                 || self.listing.is_failing()
                 || self.checkpoint.is_failing()
                 || self.agenda.is_failing()
-                || self.conflicts.is_stuck()
+                || self.displaced.is_stuck()
         };
         if self.trouble.last.is_some() && !self.trouble.gave_up && !failing() {
             self.trouble.last = None;

@@ -1,45 +1,56 @@
 //! How a goal ended, and which paths stood in its way.
 
-use super::{
-    Engine, Tick,
-    agenda::{Problem, ProblemKind},
-    scan::Stray,
-};
-use crate::request::{Goal, Outcome, Verdict};
 use relayfile_state::{
     RelPath,
     report::{LIST_CAP, PathNote},
+    row::Row,
 };
 
+use super::{
+    Engine, Tick,
+    agenda::{Problem, ProblemKind, within},
+    scan::Stray,
+};
+use crate::request::{Conflict, Goal, Outcome, Verdict};
+
+/// A path that is parked, or that can have no row.
+pub struct Troubled<'a> {
+    pub path: &'a str,
+    pub problem: &'a Problem,
+    /// Whether it keeps local bytes from the service.
+    pub unsent: bool,
+}
+
+impl Troubled<'_> {
+    fn note(&self) -> PathNote {
+        note(self.path, &self.problem.reason)
+    }
+}
+
 impl Engine {
-    /// Every path that is parked or can have no row, with whether it keeps local bytes from the service.
-    pub(super) fn problems(&self) -> impl Iterator<Item = (&str, &Problem, bool)> {
-        let parked = self
-            .agenda
-            .parked
-            .iter()
-            .map(|(path, parked)| (path.as_str(), &parked.problem, parked.unsent));
-        let strays = self.scans.strays.values().flatten();
-        let pushes = self.config.sync_mode.pushes();
-        parked.chain(strays.map(move |Stray { path, problem }| {
-            (path.as_str(), problem, pushes && problem.kind == ProblemKind::Unsendable)
-        }))
+    pub(super) fn problems(&self) -> impl Iterator<Item = Troubled<'_>> {
+        let parked = self.agenda.parked.iter().map(|(path, parked)| Troubled {
+            path: path.as_str(),
+            problem: &parked.problem,
+            unsent: parked.unsent,
+        });
+        let strays = self.scans.strays.values().flatten().map(|Stray { path, problem }| {
+            let unsent = self.config.sync_mode.pushes() && problem.kind == ProblemKind::Unsendable;
+            Troubled { path, problem, unsent }
+        });
+        parked.chain(strays)
     }
 
     pub(super) fn outcome(&self, verdict: Verdict, message: String) -> Outcome {
-        let harmless = self.problems().filter(|(_, problem, unsent)| !unsent && !is_held(problem));
-        let warnings = notes(harmless.map(|(path, problem, _)| (path, problem.reason.as_str())));
+        let harmless = self.problems().filter(|it| !it.unsent && !it.problem.is_held());
+        let warnings = capped(harmless.map(|it| it.note()));
         Outcome { verdict, message, paths: Vec::new(), warnings }
     }
 
     pub(super) fn unsent_paths(&self) -> Vec<PathNote> {
-        let refused = self
-            .problems()
-            .filter(|(.., unsent)| *unsent)
-            .map(|(path, problem, _)| (path, problem.reason.as_str()));
-        notes(
-            self.agenda.outbound.keys().map(|path| (path.as_str(), "not sent yet")).chain(refused),
-        )
+        let waiting = self.agenda.outbound.keys().map(|path| note(path.as_str(), "not sent yet"));
+        let refused = self.problems().filter(|it| it.unsent).map(|it| it.note());
+        capped(waiting.chain(refused))
     }
 
     pub(super) fn unfinished(&self, goal: &Goal, cause: &str) -> Outcome {
@@ -59,52 +70,40 @@ impl Engine {
     /// The verdict on a goal that has nothing left to wait for.
     pub(super) fn judge(&self, goal: &Goal, began: Tick) -> Outcome {
         match goal {
-            Goal::Paths(paths) => return self.judge_paths(paths),
+            Goal::Paths(paths) => self.judge_paths(paths),
             Goal::Reconcile { .. } if !self.readiness.is_done() => {
-                return self.unfinished(goal, "--max-cycles was reached");
+                self.unfinished(goal, "--max-cycles was reached")
             }
-            _ => {}
+            _ => self.judge_problems(goal).unwrap_or_else(|| self.judge_conflicts(goal, began)),
         }
+    }
+
+    /// A failure, if some problem keeps local bytes from the service or a reconcile from being whole.
+    fn judge_problems(&self, goal: &Goal) -> Option<Outcome> {
         let reconcile = matches!(goal, Goal::Reconcile { .. });
-        let blocking = || {
-            self.problems()
-                .filter(move |(_, problem, unsent)| *unsent || (reconcile && is_held(problem)))
+        let blocking: Vec<_> =
+            self.problems().filter(|it| it.unsent || (reconcile && it.problem.is_held())).collect();
+        let Troubled { path, problem, .. } = blocking.first()?;
+        let verdict = match goal {
+            Goal::Drain => Verdict::Unfinished,
+            _ if blocking.iter().any(|it| it.problem.is_denial()) => Verdict::Denied,
+            _ => Verdict::Failed,
         };
-        let copies: Vec<_> = self
-            .conflicts
-            .open
-            .iter()
-            .map(|conflict| {
-                (
-                    conflict.path.as_str(),
-                    format!("the local version lost a conflict, and is only in {}", conflict.copy),
-                )
-            })
-            .collect();
-        let copies = notes(copies.iter().map(|(path, reason)| (*path, reason.as_str())));
-        if let Some((path, first, _)) = blocking().next() {
-            let denied = blocking().any(|(_, problem, _)| {
-                matches!(problem.kind, ProblemKind::WriteDenied | ProblemKind::ReadDenied)
-            });
-            let verdict = match goal {
-                Goal::Drain => Verdict::Unfinished,
-                _ if denied => Verdict::Denied,
-                _ => Verdict::Failed,
-            };
-            let message = format!(
-                "{} paths are not in sync, such as {path}: {}",
-                blocking().count(),
-                first.reason
-            );
-            return Outcome {
-                paths: notes(blocking().map(|(path, problem, _)| (path, problem.reason.as_str()))),
-                ..self.outcome(verdict, message)
-            };
-        }
-        if *goal == (Goal::Flush { strict: true }) && !copies.is_empty() {
+        let count = blocking.len();
+        let message = format!("{count} paths are not in sync, such as {path}: {}", problem.reason);
+        let paths = capped(blocking.iter().map(Troubled::note));
+        Some(Outcome { paths, ..self.outcome(verdict, message) })
+    }
+
+    /// Conflict copies fail a strict flush, and are warnings to every other goal.
+    fn judge_conflicts(&self, goal: &Goal, began: Tick) -> Outcome {
+        let copies = capped(self.conflicts.iter().map(|Conflict { path, copy }| {
+            note(path.as_str(), format!("the local version lost a conflict, and is only in {copy}"))
+        }));
+        if matches!(goal, Goal::Flush { strict: true }) && !copies.is_empty() {
             let message = format!(
                 "{} conflict copies are not on the service; settle them with `relayfile-mount resolve`",
-                self.conflicts.open.len()
+                self.conflicts.len()
             );
             return Outcome { paths: copies, ..self.outcome(Verdict::Failed, message) };
         }
@@ -121,42 +120,33 @@ impl Engine {
     }
 
     fn judge_paths(&self, paths: &[RelPath]) -> Outcome {
-        let mut failures = Vec::new();
-        for path in paths {
-            let mut rows = self.table.below(path).chain([(path, self.table.row(path))]);
-            let parked = self
-                .agenda
-                .parked
-                .get_key_value(path)
-                .into_iter()
-                .chain(self.agenda.parked.range(path.below()));
-            let missing = parked.filter(|(path, _)| {
-                self.table.row(path).local.content().is_none()
-                    && self.table.row(path).remote.version().is_some()
-            });
-            failures.extend(
-                missing.map(|(path, parked)| (path.as_str(), parked.problem.reason.as_str())),
-            );
-            if !path.is_root() && rows.all(|(_, row)| row.is_spent()) {
-                failures.push((path.as_str(), "the workspace has no such file or directory"));
-            }
+        let failures = capped(paths.iter().flat_map(|path| self.unfetched_within(path)));
+        let Some(PathNote { path, reason }) = failures.first() else {
+            return self.outcome(Verdict::Done, "the paths are fetched".into());
+        };
+        let message = format!("{path} is not fetched: {reason}");
+        Outcome { paths: failures, ..self.outcome(Verdict::Failed, message) }
+    }
+
+    fn unfetched_within(&self, top: &RelPath) -> Vec<PathNote> {
+        let is_unknown =
+            self.table.row(top).is_spent() && self.table.below(top).all(|(_, row)| row.is_spent());
+        if is_unknown && !top.is_root() {
+            return vec![note(top.as_str(), "the workspace has no such file or directory")];
         }
-        match failures.first() {
-            None => self.outcome(Verdict::Done, "the paths are fetched".into()),
-            Some((path, reason)) => Outcome {
-                paths: notes(failures.iter().copied()),
-                ..self.outcome(Verdict::Failed, format!("{path} is not fetched: {reason}"))
-            },
-        }
+        let is_missing =
+            |row: &Row| row.remote.version().is_some() && row.local.content().is_none();
+        within(&self.agenda.parked, top)
+            .filter(|(path, _)| is_missing(self.table.row(path)))
+            .map(|(path, parked)| note(path.as_str(), &parked.problem.reason))
+            .collect()
     }
 }
 
-pub fn is_held(problem: &Problem) -> bool {
-    matches!(problem.kind, ProblemKind::HeldLocal | ProblemKind::HeldRemote)
+fn note(path: &str, reason: impl Into<String>) -> PathNote {
+    PathNote { path: path.into(), reason: reason.into() }
 }
 
-fn notes<'a>(all: impl Iterator<Item = (&'a str, &'a str)>) -> Vec<PathNote> {
-    all.take(LIST_CAP)
-        .map(|(path, reason)| PathNote { path: path.into(), reason: reason.into() })
-        .collect()
+fn capped(notes: impl Iterator<Item = PathNote>) -> Vec<PathNote> {
+    notes.take(LIST_CAP).collect()
 }

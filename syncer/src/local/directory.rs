@@ -3,10 +3,7 @@
 use std::{
     fs::File,
     io::{self, Read},
-    os::{
-        fd::{AsRawFd, OwnedFd},
-        unix::ffi::OsStringExt,
-    },
+    os::{fd::AsRawFd, unix::ffi::OsStringExt},
     path::Path,
     sync::Arc,
 };
@@ -45,15 +42,6 @@ pub struct Directory {
 impl Directory {
     pub fn new(root: Root, permissions: Permissions, watcher: Option<Watcher>) -> io::Result<Self> {
         Ok(Self { staging: Staging::new(root.clone(), permissions)?, root, watcher })
-    }
-
-    /// Without `O_NONBLOCK`, a FIFO swapped in for the file would hang the open.
-    fn open_to_read(&self, path: &str) -> nix::Result<OwnedFd> {
-        self.root.open(
-            path.as_ref(),
-            OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY,
-            Mode::empty(),
-        )
     }
 
     fn read_link(&self, path: &str) -> io::Result<Reading> {
@@ -101,7 +89,7 @@ impl Disk for Directory {
     }
 
     fn read(&mut self, path: &str) -> io::Result<Reading> {
-        let file = match self.open_to_read(path) {
+        let file = match self.root.open_to_read(path.as_ref()) {
             Err(Errno::ELOOP) => return self.read_link(path),
             opened => File::from(opened?),
         };
@@ -122,7 +110,7 @@ impl Disk for Directory {
 
     /// The kernel refuses a read lease exactly while a file is open for writing.
     fn has_writer(&mut self, path: &str) -> Option<bool> {
-        let file = match self.open_to_read(path) {
+        let file = match self.root.open_to_read(path.as_ref()) {
             Err(Errno::ELOOP | Errno::ENOENT) => return Some(false),
             opened => opened.ok()?,
         };
@@ -170,7 +158,10 @@ impl Disk for Directory {
     }
 
     fn set_mode(&mut self, path: &str, mode: NewMode) -> io::Result<()> {
-        Ok(fchmod(self.open_to_read(path)?, Mode::from_bits_truncate(self.attributes(mode).0))?)
+        Ok(fchmod(
+            self.root.open_to_read(path.as_ref())?,
+            Mode::from_bits_truncate(self.attributes(mode).0),
+        )?)
     }
 
     fn attributes(&self, mode: NewMode) -> (u32, u32, u32) {

@@ -11,7 +11,7 @@ use std::{
 use nix::{
     errno::Errno,
     fcntl::{OFlag, renameat},
-    sys::stat::{Mode, fchmod, mkdirat},
+    sys::stat::{Mode, fchmod},
     unistd::{UnlinkatFlags, unlinkat},
 };
 
@@ -89,15 +89,7 @@ impl Root {
     }
 
     pub(crate) fn make_dirs(&self, path: &Path) -> nix::Result<OwnedFd> {
-        match (self.dir(path), path.parent().zip(path.file_name())) {
-            (Err(Errno::ENOENT), Some((parent, name))) => {
-                match mkdirat(self.make_dirs(parent)?, name, Mode::from_bits_truncate(0o755)) {
-                    Ok(()) | Err(Errno::EEXIST) => self.dir(path),
-                    Err(error) => Err(error),
-                }
-            }
-            (opened, _) => opened,
-        }
+        self.make_dirs_with(path, Mode::from_bits_truncate(0o755), &|_| Ok(()))
     }
 }
 

@@ -4,14 +4,10 @@ use std::{
     ffi::{OsStr, OsString},
     io,
     mem::MaybeUninit,
-    num::NonZero,
     os::{fd::OwnedFd, unix::ffi::OsStrExt},
     panic::resume_unwind,
     path::Path,
-    sync::{
-        LazyLock,
-        atomic::{AtomicUsize, Ordering},
-    },
+    sync::atomic::{AtomicUsize, Ordering},
     thread,
 };
 
@@ -27,9 +23,9 @@ use super::{Entries, Node, Root, directory::node};
 /// As large as libc's.
 const BUFFER_BYTES: usize = 32 << 10;
 /// Starting a thread costs as much as reading a few directories.
-const ITEMS_PER_THREAD: usize = 16;
-/// The agent needs the other cores.
-const MAX_THREADS: usize = 4;
+const ITEMS_PER_THREAD: usize = 32;
+/// Whatever the cores: with cold caches, a thread mostly waits for the disk.
+const MAX_THREADS: usize = 6;
 
 impl Root {
     /// Opens a directory to be read or watched; nothing, if there is none at that path.
@@ -71,9 +67,7 @@ pub(super) fn entries(dir: &OwnedFd) -> io::Result<Entries> {
 
 /// Maps `items` in their order, with the help of other threads if there are many.
 pub(super) fn side_by_side<T: Sync, R: Send>(items: &[T], map: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    static CORES: LazyLock<usize> =
-        LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get));
-    let threads = (items.len() / ITEMS_PER_THREAD).min(MAX_THREADS).min(*CORES);
+    let threads = (items.len() / ITEMS_PER_THREAD).min(MAX_THREADS);
     let next = AtomicUsize::new(0);
     let work = || {
         let take_one = || {

@@ -14,7 +14,7 @@ use std::{
 use nix::{
     errno::Errno,
     fcntl::{AtFlags, OFlag, OpenHow, ResolveFlag, openat, openat2},
-    sys::stat::{FileStat, Mode, fstat, fstatat},
+    sys::stat::{FileStat, Mode, fstat, fstatat, mkdirat},
 };
 
 #[derive(Debug, Clone)]
@@ -54,6 +54,11 @@ impl Root {
         openat2(self, path, OpenHow::new().flags(flags).mode(mode).resolve(confined))
     }
 
+    /// Without `O_NONBLOCK`, a FIFO swapped in for the file would hang the open.
+    pub(crate) fn open_to_read(&self, path: &Path) -> nix::Result<OwnedFd> {
+        self.open(path, OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY, Mode::empty())
+    }
+
     /// A handle on a directory, for the `*at` calls. A file on the way is `ENOTDIR`, a symlink `ELOOP`.
     pub fn dir(&self, path: &Path) -> nix::Result<OwnedFd> {
         // With the final dot, a symlink in last place is refused like any other.
@@ -64,6 +69,24 @@ impl Root {
     pub fn parent<'a>(&self, path: &'a Path) -> nix::Result<(OwnedFd, &'a OsStr)> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
         Ok((self.dir(parent)?, name))
+    }
+
+    /// Like [`Root::dir`], but makes what is missing. `made` hears of each new directory.
+    pub(crate) fn make_dirs_with(
+        &self,
+        path: &Path,
+        mode: Mode,
+        made: &impl Fn(&Path) -> nix::Result<()>,
+    ) -> nix::Result<OwnedFd> {
+        let (parent, name) = match (self.dir(path), path.parent().zip(path.file_name())) {
+            (Err(Errno::ENOENT), Some(place)) => place,
+            (opened, _) => return opened,
+        };
+        match mkdirat(self.make_dirs_with(parent, mode, made)?, name, mode) {
+            Err(Errno::EEXIST) => {}
+            outcome => outcome.and_then(|()| made(path))?,
+        }
+        self.dir(path)
     }
 
     /// Describes a symlink itself, not its target.

@@ -12,7 +12,7 @@ use std::{
 use nix::{
     errno::Errno,
     fcntl::{AtFlags, OFlag, RenameFlags, openat, renameat, renameat2},
-    sys::stat::{FileStat, Mode, fchmod, fstat, fstatat, mkdirat, umask},
+    sys::stat::{FileStat, Mode, fchmod, fstat, fstatat, umask},
     unistd::{Gid, Uid, UnlinkatFlags, fchownat, linkat, symlinkat, unlinkat},
 };
 use relayfile_state::row::Stamp;
@@ -78,62 +78,31 @@ impl Staging {
         file: &NewFile<'_>,
         displaced: &str,
     ) -> io::Result<Option<Stamp>> {
-        let ((parent, name), (_, displaced)) = (split(path), split(displaced));
+        let (parent, name) = split(path);
+        let (_, displaced) = split(displaced);
         let dir = self.root.dir(parent.as_ref())?;
         let old = fstatat(&dir, name, AtFlags::AT_SYMLINK_NOFOLLOW)?;
-        self.with_staged(
-            file,
-            Some(old).filter(|old| matches!(node(old), Node::File(_))),
-            |temporary| {
-                // Under its final name first, so that a crash leaves the old file where recovery looks.
-                rename_new(temporary, STAGED, temporary, displaced)?;
-                let exchanged =
-                    renameat2(temporary, displaced, &dir, name, RenameFlags::RENAME_EXCHANGE);
-                if exchanged.is_err() {
-                    renameat(temporary, displaced, temporary, STAGED)?;
-                }
-                match exchanged {
-                    // Without the flag, the path is empty for a moment; still nothing is overwritten.
-                    Err(Errno::EINVAL | Errno::ENOSYS) => {
-                        renameat(&dir, name, temporary, displaced)?;
-                        rename_new(temporary, STAGED, &dir, name)
-                    }
-                    exchanged => exchanged,
-                }
-            },
-        )
+        let old_file = matches!(node(&old), Node::File(_)).then_some(old);
+        self.with_staged(file, old_file, |temporary| exchange(temporary, displaced, &dir, name))
     }
 
     pub fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {
-        let ((from_parent, from_name), (to_parent, to_name)) = (split(from), split(to));
+        let (from_parent, from_name) = split(from);
+        let (to_parent, to_name) = split(to);
         let source = self.root.dir(from_parent.as_ref())?;
         Ok(rename_new(&source, from_name, &self.make_dirs(to_parent)?, to_name)?)
     }
 
     pub fn make_dirs(&self, path: &str) -> nix::Result<OwnedFd> {
-        match self.root.dir(path.as_ref()) {
-            Err(Errno::ENOENT) if !path.is_empty() => {}
-            opened => return opened,
-        }
-        let (parent, name) = split(path);
-        let mode = 0o777 & !self.mask;
-        match mkdirat(self.make_dirs(parent)?, name, Mode::from_bits_truncate(mode)) {
-            Ok(()) if !self.by_default => {
-                let dir = self.root.open(
-                    path.as_ref(),
-                    OFlag::O_RDONLY | OFlag::O_DIRECTORY,
-                    Mode::empty(),
-                )?;
-                give(&dir, self.owner)?;
-                fchmod(
-                    &dir,
-                    Mode::from_bits_truncate(if self.setgid { mode | libc::S_ISGID } else { mode }),
-                )?;
-                Ok(dir)
+        let mode = Mode::from_bits_truncate(0o777 & !self.mask);
+        self.root.make_dirs_with(path.as_ref(), mode, &|made| {
+            if self.by_default {
+                return Ok(());
             }
-            Ok(()) | Err(Errno::EEXIST) => self.root.dir(path.as_ref()),
-            Err(error) => Err(error),
-        }
+            let dir = self.root.open(made, OFlag::O_RDONLY | OFlag::O_DIRECTORY, Mode::empty())?;
+            give(&dir, self.owner)?;
+            fchmod(&dir, if self.setgid { mode | Mode::S_ISGID } else { mode })
+        })
     }
 
     /// Stages `file` in the likeness of `old`, and has `install` move it out of the temporary directory.
@@ -225,6 +194,23 @@ fn give(file: &OwnedFd, (uid, gid): Owner) -> nix::Result<()> {
         Err(Errno::EPERM) if uid.is_none() => Ok(()),
         changed => changed,
     }
+}
+
+/// Puts the staged file at `name` in `dir`, and what was there at `displaced` in `temporary`.
+fn exchange(temporary: &OwnedFd, displaced: &str, dir: &OwnedFd, name: &str) -> nix::Result<()> {
+    // Under its final name first, so that a crash leaves the old file where recovery looks.
+    rename_new(temporary, STAGED, temporary, displaced)?;
+    let Err(error) = renameat2(temporary, displaced, dir, name, RenameFlags::RENAME_EXCHANGE)
+    else {
+        return Ok(());
+    };
+    renameat(temporary, displaced, temporary, STAGED)?;
+    if !matches!(error, Errno::EINVAL | Errno::ENOSYS) {
+        return Err(error);
+    }
+    // Without the flag, the path is empty for a moment; still nothing is overwritten.
+    renameat(dir, name, temporary, displaced)?;
+    rename_new(temporary, STAGED, dir, name)
 }
 
 /// Network file systems lack the flag, but a link never overwrites either.

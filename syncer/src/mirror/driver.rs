@@ -1,25 +1,28 @@
-//! The engine's thread: it feeds the engine, carries out its effects, and alone writes `state.json`.
+//! The engine's thread: it feeds the engine, carries out its effects, and has its reports published.
 
 use std::{
-    fs, io,
-    path::Path,
+    io,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
         mpsc,
     },
     thread,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use jiff::Timestamp;
 use relayfile_state::{ownership::Ownership, report::Report};
-use tokio::{runtime::Handle, sync::watch};
+use tokio::{
+    runtime::Handle,
+    sync::{oneshot, watch},
+};
 
 use super::{
     Mirror, Shared, StartError, Stopped,
     network::Network,
     open::{Opened, open},
+    publisher::Publisher,
     rooting::Rooting,
 };
 use crate::{
@@ -28,26 +31,18 @@ use crate::{
     local::Root,
     receipts::Receipts,
     remote::{Call, Client},
-    request::Verdict,
+    request::{Outcome, Verdict},
     upstream,
 };
 
-/// The least time between two writes of `state.json`, unless somebody is waiting for an answer.
-const PUBLISH_GAP: Duration = Duration::from_millis(100);
-const PROGRESS_GAP: Duration = Duration::from_millis(250);
 /// Messages taken before the engine acts on them: enough to batch, too few to delay a timer.
 const MESSAGES_PER_TURN: usize = 32;
-const PROGRESS_FORMAT_VERSION: u32 = 1;
 
-pub enum Message {
+type Answers = Vec<(oneshot::Sender<Outcome>, Outcome)>;
+
+enum Message {
     Tell(Box<dyn FnOnce(&mut Engine) + Send>),
     Stop,
-}
-
-impl Message {
-    pub fn tell(news: impl FnOnce(&mut Engine) + Send + 'static) -> Self {
-        Self::Tell(Box::new(news))
-    }
 }
 
 /// Tells the engine things from other threads. Once it has ended, nothing needs telling.
@@ -56,7 +51,11 @@ pub struct Inbox(mpsc::Sender<Message>);
 
 impl Inbox {
     pub fn tell(&self, news: impl FnOnce(&mut Engine) + Send + 'static) {
-        drop(self.0.send(Message::tell(news)));
+        self.0.send(Message::Tell(Box::new(news))).ok();
+    }
+
+    pub fn stop(&self) {
+        self.0.send(Message::Stop).ok();
     }
 }
 
@@ -79,23 +78,25 @@ pub fn spawn(
         has_gaps: AtomicBool::new(true),
         listener: OnceLock::new(),
     });
-    let (inbox, messages) = mpsc::channel();
+    let (sender, messages) = mpsc::channel();
+    let inbox = Inbox(sender);
     let (publish, reports) = watch::channel(Arc::default());
     let (stop, stopped) = watch::channel(None);
-    let (started, start) = mpsc::channel();
     let mirror = Mirror { shared: shared.clone(), inbox: inbox.clone(), reports, stopped };
-    let run = move || match Driver::start(shared, ownership, Inbox(inbox), runtime, publish) {
-        Err(error) => drop(started.send(Err(error))),
+    let (started, start) = mpsc::channel();
+    // The engine cannot move between threads, so it is built on its own.
+    let run = move || match Driver::start(shared, ownership, inbox, runtime, publish) {
         Ok(driver) => {
-            drop(started.send(Ok(())));
+            started.send(Ok(())).ok();
             stop.send_replace(Some(driver.run(&messages)));
+        }
+        Err(error) => {
+            started.send(Err(error)).ok();
         }
     };
     thread::Builder::new().name("engine".into()).spawn(run).map_err(StartError::at(&dir))?;
-    start
-        .recv()
-        .unwrap_or_else(|_| Err(StartError::at(&dir)(Stopped::Crashed.into())))
-        .map(|()| mirror)
+    start.recv().map_err(|_| StartError::at(&dir)(Stopped::Crashed.into()))??;
+    Ok(mirror)
 }
 
 struct Driver {
@@ -104,16 +105,12 @@ struct Driver {
     rooting: Arc<Rooting>,
     network: Network,
     receipts: Receipts,
-    reports: watch::Sender<Arc<Report>>,
-    /// As the engine gave it, without what only the clock changes.
-    published: Option<Report>,
+    stopping: bool,
+    /// Whether the bootstrap was done when `state.json` was last written.
     published_bootstrapped: bool,
-    publish_after: Instant,
     publish_failed: bool,
-    /// The engine's progress when the `--state-file` was last written, and when that was.
-    progress: Option<(u64, Instant)>,
-    /// Last, so that the lock outlives everything that writes.
-    ownership: Ownership,
+    /// Last, because it holds the lock, which must outlive everything that writes.
+    publisher: Publisher,
 }
 
 impl Driver {
@@ -135,70 +132,69 @@ impl Driver {
             open(config, root, ownership.relay(), &inbox)?;
         engine.set_grants(client.grants());
         engine.begin();
+        let receipts =
+            Receipts::start(root.clone(), client.clone(), &runtime, config.workspace.clone());
         let mut driver = Self {
             engine,
-            rooting,
-            receipts: Receipts::start(
-                root.clone(),
-                client.clone(),
-                &runtime,
-                config.workspace.clone(),
-            ),
-            network: Network::new(client.clone(), config.root.clone(), inbox, runtime),
-            reports,
-            published: None,
-            published_bootstrapped: false,
-            publish_after: Instant::now(),
-            publish_failed: false,
-            progress: None,
             shared: shared.clone(),
-            ownership,
+            rooting: rooting.clone(),
+            network: Network::new(client.clone(), config.root.clone(), inbox, runtime),
+            receipts,
+            stopping: false,
+            published_bootstrapped: false,
+            publish_failed: false,
+            publisher: Publisher::new(shared.clone(), rooting, reports, ownership),
         };
         driver.publish().map_err(StartError::at(&config.local_dir))?;
-        if let Some(Err(error)) = adopted.map(|legacy| upstream::retire(root, &legacy)) {
+        if let Some(legacy) = adopted
+            && let Err(error) = upstream::retire(root, &legacy)
+        {
             tracing::warn!("cannot clear upstream's leftovers from .relay/: {error}");
         }
         Ok(driver)
     }
 
     fn run(mut self, messages: &mpsc::Receiver<Message>) -> Stopped {
-        let mut stopping = false;
         loop {
             if self.rooting.lost_files() {
                 self.rooting.wait_out_wipe();
-                self.published = None;
+                self.publisher.forget();
             }
             self.engine.set_time(now());
             self.engine.set_grants(self.shared.client.grants());
-            let finished = stopping && self.engine.wind_down();
-            let effects = if stopping { self.engine.take_effects() } else { self.engine.advance() };
+            let finished = self.stopping && self.engine.wind_down();
+            let effects =
+                if self.stopping { self.engine.take_effects() } else { self.engine.advance() };
             if self.is_replaced(&effects) {
                 return Stopped::Replaced;
             }
             self.shared.has_gaps.store(self.engine.has_gaps(), Ordering::Release);
-            let behind = self.carry_out(effects, finished);
+            let answers = self.carry_out(effects);
+            let must_publish = finished || !answers.is_empty() || self.is_publishing_due();
+            if must_publish {
+                self.publish_and_answer(answers);
+            }
             if finished {
                 return Stopped::Asked;
             }
-            let wake = self
-                .engine
-                .next_wake()
-                .filter(|_| !stopping)
-                .into_iter()
-                .chain(behind.then_some(self.publish_after))
-                .min();
-            let first = match wake {
-                Some(wake) => {
-                    messages.recv_timeout(wake.saturating_duration_since(Instant::now())).ok()
-                }
-                None => messages.recv().ok(),
-            };
-            for message in first.into_iter().chain(messages.try_iter()).take(MESSAGES_PER_TURN) {
-                self.engine.set_time(now());
-                match message {
-                    Message::Tell(news) => news(&mut self.engine),
-                    Message::Stop => stopping = true,
-                }
+            let is_behind = !must_publish || self.publish_failed;
+            let publish_at = is_behind.then(|| self.publisher.next_at());
+            let wake_at = if self.stopping { None } else { self.engine.next_wake() };
+            self.take_messages(messages, publish_at.into_iter().chain(wake_at).min());
+        }
+    }
+
+    /// Waits for the first, but not beyond `deadline`.
+    fn take_messages(&mut self, messages: &mpsc::Receiver<Message>, deadline: Option<Instant>) {
+        let first = match deadline {
+            Some(at) => messages.recv_timeout(at.saturating_duration_since(Instant::now())).ok(),
+            None => messages.recv().ok(),
+        };
+        for message in first.into_iter().chain(messages.try_iter()).take(MESSAGES_PER_TURN) {
+            self.engine.set_time(now());
+            match message {
+                Message::Tell(news) => news(&mut self.engine),
+                Message::Stop => self.stopping = true,
             }
         }
     }
@@ -206,18 +202,21 @@ impl Driver {
     /// Looked at afresh before a write or an answer: a directory that was rolled back must never push,
     /// nor one that was wiped be called ready.
     fn is_replaced(&self, effects: &[Effect]) -> bool {
-        let writes = |call: &Call| matches!(call, Call::Write(_) | Call::Delete { .. });
-        if effects.iter().any(|effect| {
-            matches!(effect, Effect::Answer(..))
-                || matches!(effect, Effect::Call { call, .. } if writes(call))
-        }) {
+        let is_irrevocable = |effect: &Effect| {
+            matches!(
+                effect,
+                Effect::Answer(..)
+                    | Effect::Call { call: Call::Write(_) | Call::Delete { .. }, .. }
+            )
+        };
+        if effects.iter().any(is_irrevocable) {
             self.rooting.check();
         }
         self.rooting.is_replaced()
     }
 
-    /// Returns whether `state.json` may be behind the engine.
-    fn carry_out(&mut self, effects: Vec<Effect>, last: bool) -> bool {
+    /// Returns the answers, which must wait for `state.json`.
+    fn carry_out(&mut self, effects: Vec<Effect>) -> Answers {
         let mut answers = Vec::new();
         for effect in effects {
             match effect {
@@ -225,10 +224,12 @@ impl Driver {
                 Effect::Listen { cursor } => self.network.listen(cursor),
                 Effect::Answer(to, outcome) => answers.push((to, outcome)),
                 Effect::Changed(path) => {
-                    self.shared.listener.get().into_iter().for_each(|listener| listener(&path))
+                    if let Some(listener) = self.shared.listener.get() {
+                        listener(&path);
+                    }
                 }
                 Effect::Denied { action, remote_path, reason } => {
-                    self.receipts.log_denied(action, &remote_path, &reason)
+                    self.receipts.log_denied(action, &remote_path, &reason);
                 }
                 Effect::Delivered { remote_path, hash, key, stored } => {
                     if let Err(error) = self.receipts.record(&remote_path, hash, &key, &stored) {
@@ -239,100 +240,47 @@ impl Driver {
                 }
             }
         }
-        let became_ready = self.engine.is_bootstrapped() != self.published_bootstrapped;
-        if answers.is_empty()
-            && !last
-            && (!became_ready || self.publish_failed)
-            && Instant::now() < self.publish_after
-        {
-            return true;
-        }
-        let outcome = self.publish();
-        if let Err(error) = &outcome {
-            let message = format!(
-                "cannot write .relay/state.json in {}: {error}",
-                self.shared.config.local_dir.display()
-            );
+        answers
+    }
+
+    fn readiness_changed(&self) -> bool {
+        self.engine.is_bootstrapped() != self.published_bootstrapped
+    }
+
+    fn is_publishing_due(&self) -> bool {
+        (self.readiness_changed() && !self.publish_failed)
+            || Instant::now() >= self.publisher.next_at()
+    }
+
+    fn publish_and_answer(&mut self, mut answers: Answers) {
+        let published = self.publish();
+        if let Err(error) = &published {
+            let dir = self.shared.config.local_dir.display();
+            let message = format!("cannot write .relay/state.json in {dir}: {error}");
             if !self.publish_failed && !self.rooting.is_replaced() {
                 tracing::warn!("{message}");
             }
             // The guard reads that file, so without it a mirror is not ready.
-            for (_, outcome) in answers.iter_mut().filter(|_| became_ready) {
-                outcome.fail(Verdict::Unfinished, message.clone());
+            if self.readiness_changed() {
+                for (_, outcome) in &mut answers {
+                    outcome.fail(Verdict::Unfinished, message.clone());
+                }
             }
         }
-        self.publish_failed = outcome.is_err();
-        // A caller that has gone needs no answer.
-        answers.into_iter().for_each(|(to, outcome)| drop(to.send(outcome)));
-        self.publish_failed
+        self.publish_failed = published.is_err();
+        for (to, outcome) in answers {
+            // A caller that has gone needs no answer.
+            to.send(outcome).ok();
+        }
     }
 
     fn publish(&mut self) -> io::Result<()> {
-        self.publish_after = Instant::now() + PUBLISH_GAP;
         let mut report = self.engine.report();
         let receipts = self.receipts.counts();
-        (report.outbox.acked, report.outbox.failed) = (receipts.acked, receipts.failed);
-        self.record_progress(&report);
-        if self.published.as_ref() == Some(&report) {
-            self.published_bootstrapped = self.engine.is_bootstrapped();
-            return Ok(());
-        }
-        let now = Timestamp::now();
-        let timed = Report {
-            reconcile_age_secs: report
-                .last_successful_reconcile_at
-                .map(|at| now.duration_since(at).unsigned_abs().as_secs()),
-            cred_expires_in_secs: self
-                .shared
-                .client
-                .grants()
-                .expires_at()
-                .map(|at| at.duration_since(now).as_secs()),
-            ..report.clone()
-        };
-        self.published = None;
-        self.rooting.wait_out_wipe();
-        if self.rooting.is_replaced() {
-            return Err(Stopped::Replaced.into());
-        }
-        self.ownership.publish(&timed)?;
-        (self.published, self.published_bootstrapped) =
-            (Some(report), self.engine.is_bootstrapped());
-        self.reports.send_replace(Arc::new(timed));
+        report.outbox.acked = receipts.acked;
+        report.outbox.failed = receipts.failed;
+        self.publisher.publish(report, self.engine.progress())?;
+        self.published_bootstrapped = self.engine.is_bootstrapped();
         Ok(())
     }
-
-    fn record_progress(&mut self, report: &Report) {
-        let (progress, now) = (self.engine.progress(), Instant::now());
-        let Some(file) = &self.shared.config.state_file else { return };
-        if self.progress.is_some_and(|(written, at)| written == progress || now < at + PROGRESS_GAP)
-        {
-            return;
-        }
-        if let Err(error) = write_progress(file, progress, report)
-            && self.progress.is_none()
-        {
-            tracing::warn!(
-                "cannot write --state-file {}: {error}; a watchdog on it will see no progress",
-                file.display()
-            );
-        }
-        self.progress = Some((progress, now));
-    }
-}
-
-fn write_progress(file: &Path, progress: u64, report: &Report) -> io::Result<()> {
-    let record = serde_json::json!({
-        "schemaVersion": PROGRESS_FORMAT_VERSION,
-        "workspaceId": report.workspace_id,
-        "remoteRoot": report.remote_root,
-        "localRoot": report.local_root.to_string_lossy(),
-        "progress": progress,
-        "bootstrap": report.bootstrap,
-    });
-    file.parent().map_or(Ok(()), fs::create_dir_all)?;
-    // Several roots may share the file, so each write has a temporary of its own.
-    let temporary = file.with_added_extension(format!("{:x}", fastrand::u64(..)));
-    io::Write::write_all(&mut fs::File::create_new(&temporary)?, format!("{record}\n").as_bytes())?;
-    fs::rename(temporary, file)
 }

@@ -1,4 +1,4 @@
-//! Opening a mirror: judging whether the directory and the index belong together, and building the engine.
+//! Opening a mirror: from what is stored to an engine.
 
 use std::{
     fs::DirBuilder,
@@ -10,18 +10,17 @@ use std::{
 
 use relayfile_state::{
     RELAY_DIR, RemoteRoot,
-    identity::{self, Epoch, Identity, Lineage},
+    identity::{self, Epoch},
     index::{Batch, Index, IndexError, Snapshot},
     journal,
     meta::{Meta, Suspicion},
     ownership::RelayDir,
-    report,
 };
-use serde::Deserialize;
 
 use super::{
     driver::{Inbox, now},
-    keeper::Keeper,
+    keeper::{Committer, Keeper},
+    lineage::{Known, refuse_foreign, suspicion},
     relocate,
     rooting::Rooting,
     takeover::take_over,
@@ -95,13 +94,12 @@ pub fn open(
     let mut bases = Vec::new();
     let past = match (stored, &adopted) {
         (Some(snapshot), None) if suspicion.is_none() => {
-            identity
-                .map_or(Ok(()), |found| rooting.write(found.epoch, found.stepped))
-                .map_err(&in_mirror)?;
-            Past {
-                notes: journal::read(&folder, snapshot.meta.epoch.generation).map_err(&in_state)?,
-                snapshot,
+            if let Some(found) = identity {
+                rooting.write(found.epoch, found.stepped).map_err(&in_mirror)?;
             }
+            let notes =
+                journal::read(&folder, snapshot.meta.epoch.generation).map_err(&in_state)?;
+            Past { snapshot, notes }
         }
         (stored, legacy) => {
             let stored = stored.unwrap_or_default();
@@ -120,95 +118,31 @@ pub fn open(
             Past { snapshot, notes: Vec::new() }
         }
     };
-    let epoch = past.snapshot.meta.epoch;
-    let mut keeper =
-        Keeper::start(&folder, index, epoch, root.clone(), rooting.clone(), inbox.clone())
-            .map_err(&in_state)?;
-    bases.into_iter().for_each(|(path, bytes)| keeper.save_base(&path, Some(bytes)));
-    let engine = Engine::new(
-        config.clone(),
-        rules,
-        Box::new(disk),
-        Box::new(keeper),
-        past,
-        now(),
-        fastrand::u64(..),
-    );
+    let committer = Committer {
+        folder: folder.clone(),
+        index,
+        root: root.clone(),
+        rooting: rooting.clone(),
+        inbox: inbox.clone(),
+    };
+    let mut keeper = Keeper::start(committer, past.snapshot.meta.epoch).map_err(&in_state)?;
+    for (path, bytes) in bases {
+        keeper.save_base(&path, Some(bytes));
+    }
+    let (disk, ledger) = (Box::new(disk), Box::new(keeper));
+    let engine = Engine::new(config.clone(), rules, disk, ledger, past, now(), fastrand::u64(..));
     Ok(Opened { engine, rooting, adopted })
 }
 
 fn watcher(config: &Config, inbox: &Inbox) -> Option<Watcher> {
+    if !config.live {
+        return None;
+    }
     let inbox = inbox.clone();
-    let started = config
-        .live
-        .then(|| Watcher::start(move |hints| inbox.tell(|engine| engine.on_hints(hints))))?;
     let remedy = "local changes are found by slower scans; raise fs.inotify.max_user_instances";
-    started
+    Watcher::start(move |hints| inbox.tell(|engine| engine.on_hints(hints)))
         .inspect_err(|error| tracing::warn!("cannot watch the directory ({error}), so {remedy}"))
         .ok()
-}
-
-/// Upstream's binary leaves no identity, but its `state.json` names the same two things.
-fn refuse_foreign(
-    config: &Config,
-    relay: &RelayDir,
-    identity: Option<&Identity>,
-) -> Result<(), StartError> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Owner {
-        workspace_id: String,
-        remote_root: RemoteRoot,
-    }
-    let dir = config.local_dir.clone();
-    let owner = match identity {
-        Some(identity) if identity.version > identity::FORMAT_VERSION => {
-            return Err(StartError::Newer(dir));
-        }
-        Some(identity) => Some(Owner {
-            workspace_id: identity.workspace_id.clone(),
-            remote_root: identity.remote_root.clone(),
-        }),
-        None => relay
-            .read(report::FILE_NAME)
-            .map_err(StartError::at(&dir))?
-            .and_then(|state| serde_json::from_slice(&state).ok()),
-    };
-    match owner
-        .filter(|owner| owner.workspace_id != config.workspace || owner.remote_root != config.root)
-    {
-        Some(Owner { workspace_id: workspace, remote_root: root }) => {
-            Err(StartError::Foreign { dir, workspace, root })
-        }
-        None => Ok(()),
-    }
-}
-
-/// What a directory's identity is judged by.
-struct Known {
-    index: Option<Epoch>,
-    /// The newest generation that steps were journalled after.
-    journal: Option<u64>,
-    /// When the identity was last written.
-    synced_until: i64,
-}
-
-fn suspicion(folder: &Path, known: &Known, identity: Option<&Identity>) -> Option<Suspicion> {
-    let Some(identity) = identity else { return known.index.map(|_| Suspicion::OldDirectory) };
-    // A state folder's name is made from its directory's path.
-    let made_here = identity.state_folder.file_name() == folder.file_name();
-    let saw_every_step = known
-        .journal
-        .is_none_or(|latest| (identity.epoch.generation, identity.stepped) >= (latest, true));
-    let old_index = Some(Suspicion::OldIndex { synced_until: known.synced_until });
-    match known.index.map(|index| index.lineage_of(identity.epoch)) {
-        Some(Lineage::Same) if saw_every_step => None,
-        Some(Lineage::IndexBehind) => old_index,
-        // The index is lost, or the directory has been run with another --state-dir since.
-        None if made_here => old_index,
-        Some(Lineage::DirectoryBehind) if made_here && identity.state_folder != folder => old_index,
-        _ => Some(Suspicion::OldDirectory),
-    }
 }
 
 /// A new lineage, which no older copy of the directory can claim.
@@ -233,63 +167,4 @@ fn start_over(
         Meta { suspicion: suspicion.max(snapshot.meta.suspicion), sync_mode, ..new_meta() };
     let batch = Batch { meta: snapshot.meta.clone(), ..Batch::default() };
     (snapshot, batch)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_directory_is_trusted_as_far_as_its_identity_goes() {
-        let epoch = |index_id, generation| Epoch { index_id, generation };
-        let (old_directory, old_index) =
-            (Some(Suspicion::OldDirectory), Some(Suspicion::OldIndex { synced_until: 7 }));
-        for (case, index, directory, expected) in [
-            ("a first run", None, None, None),
-            ("a restart", Some(epoch(1, 5)), Some((epoch(1, 5), "/state/id")), None),
-            ("a lost index", None, Some((epoch(1, 5), "/state/id")), old_index),
-            (
-                "a rollback to before a journalled step",
-                Some(epoch(3, 5)),
-                Some((epoch(3, 5), "/state/id")),
-                old_directory,
-            ),
-            ("a wiped directory", Some(epoch(1, 5)), None, old_directory),
-            (
-                "a directory rolled back",
-                Some(epoch(1, 5)),
-                Some((epoch(1, 4), "/state/id")),
-                old_directory,
-            ),
-            ("a copy of another mirror", None, Some((epoch(2, 5), "/state/other")), old_directory),
-            (
-                "an index rolled back",
-                Some(epoch(1, 5)),
-                Some((epoch(1, 9), "/state/id")),
-                old_index,
-            ),
-            (
-                "a run with another state directory",
-                Some(epoch(1, 5)),
-                Some((epoch(2, 1), "/elsewhere/id")),
-                old_index,
-            ),
-        ] {
-            let identity = directory.map(|(epoch, folder)| Identity {
-                version: identity::FORMAT_VERSION,
-                workspace_id: "ws".into(),
-                remote_root: RemoteRoot::new("/").unwrap(),
-                epoch,
-                stepped: false,
-                state_folder: folder.into(),
-            });
-            let journal = case.contains("journalled").then_some(5);
-            let known = Known { index, journal, synced_until: 7 };
-            assert_eq!(
-                suspicion("/state/id".as_ref(), &known, identity.as_ref()),
-                expected,
-                "{case}"
-            );
-        }
-    }
 }

@@ -27,12 +27,18 @@ pub struct Rooting {
     path: Option<PathBuf>,
     /// Without a watcher, nobody can tell which files went with `.relay/`.
     watched: bool,
-    /// What was last written, and whether it is still expected on disk. Held across each write.
-    identity: Mutex<(Identity, bool)>,
+    /// Held across each write.
+    written: Mutex<Written>,
     lost_at: Mutex<Option<Instant>>,
     uprooted: AtomicBool,
     lost_files: AtomicBool,
     replaced: AtomicBool,
+}
+
+struct Written {
+    identity: Identity,
+    /// Whether it is still expected on disk.
+    present: bool,
 }
 
 impl Rooting {
@@ -51,7 +57,7 @@ impl Rooting {
             relay,
             path,
             watched: config.live,
-            identity: Mutex::new((identity, false)),
+            written: Mutex::new(Written { identity, present: false }),
             lost_at: Mutex::new(None),
             uprooted,
             lost_files,
@@ -70,7 +76,7 @@ impl Rooting {
         if self.is_replaced() {
             return Err(super::Stopped::Replaced.into());
         }
-        let (identity, present) = &mut *self.identity.lock();
+        let Written { identity, present } = &mut *self.written.lock();
         if self.relay.read(GITIGNORE.0)?.is_none() {
             self.relay.write(GITIGNORE.0, GITIGNORE.1)?;
         }
@@ -85,7 +91,8 @@ impl Rooting {
         if Self::read(&self.relay)?.as_ref() != Some(&next) {
             self.relay.write(identity::FILE_NAME, &serde_json::to_vec(&next)?)?;
         }
-        (*identity, *present) = (next, true);
+        *identity = next;
+        *present = true;
         Ok(())
     }
 
@@ -100,8 +107,9 @@ impl Rooting {
         }
     }
 
+    /// Looks whether the identity on disk is still the one last written.
     pub fn check(&self) {
-        let (identity, present) = &mut *self.identity.lock();
+        let Written { identity, present } = &mut *self.written.lock();
         match Self::read(&self.relay) {
             _ if self.has_moved() => self.replaced.store(true, SeqCst),
             Ok(Some(found)) if *present && found != *identity => self.replaced.store(true, SeqCst),
@@ -110,7 +118,8 @@ impl Rooting {
             // The next write finds out, and says, what is wrong.
             Ok(None) | Err(_) if std::mem::take(present) => {
                 *self.lost_at.lock() = Some(Instant::now());
-                [&self.uprooted, &self.lost_files].iter().for_each(|flag| flag.store(true, SeqCst));
+                self.uprooted.store(true, SeqCst);
+                self.lost_files.store(true, SeqCst);
             }
             Ok(None) | Err(_) => {}
         }

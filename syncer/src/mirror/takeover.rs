@@ -17,7 +17,7 @@ use crate::{
     config::Config,
     engine::Names,
     local::{Disk, NewFile, NewMode, Node, Root},
-    upstream::{self, Legacy, LegacyWrite},
+    upstream::{self, Legacy, LegacyFile, LegacyWrite},
 };
 
 /// Returns the new index and the batch that makes `stored` into it. `bases` receives the merge bases
@@ -44,49 +44,18 @@ pub fn take_over(
         let Some(Ok(path)) = names.local(&file.remote_path) else { continue };
         let edited = file.dirty
             || disk.read(path.as_str()).is_ok_and(|reading| reading.content.hash != file.hash);
-        let shadow = edited
-            .then(|| {
-                upstream::shadow(root, &file.remote_path, &file.revision, MAX_BASE_BYTES as u64)
-            })
-            .flatten();
-        let hash = if file.dirty { shadow.as_ref().map(Hash::of) } else { Some(file.hash) };
-        bases.extend(shadow.map(|bytes| (path.clone(), bytes.into())));
-        let base = hash.map(|hash| content(hash, file.symlink));
-        let intent = file.dirty.then(|| {
-            let (content, key) =
-                (Some(content(file.hash, file.symlink)), Sending::new_key(fastrand::u128(..)));
-            let revision = Some(file.revision.clone()).filter(|revision| !revision.is_empty());
-            Box::new(Intent::Send(Sending {
-                content,
-                revision,
-                key,
-                sent_at: Timestamp::now(),
-                earlier: Vec::new(),
-            }))
-        });
-        rows.insert(
-            path,
-            Box::new(Row { base, base_revision: file.revision.clone(), intent, ..Row::default() }),
-        );
+        let read_shadow =
+            || upstream::shadow(root, &file.remote_path, &file.revision, MAX_BASE_BYTES as u64);
+        let shadow = edited.then(read_shadow).flatten();
+        rows.insert(path.clone(), Box::new(row_of(file, shadow.as_deref())));
+        bases.extend(shadow.map(|bytes| (path, bytes.into())));
     }
     for write in &legacy.pending {
         if let Some(Ok(path)) = names.local(&write.remote_path) {
             adopt_write(rows.entry(path).or_default(), write);
         }
     }
-    // Newest first: an unsent record whose file has gone holds the only copy of its bytes.
-    for write in
-        legacy.pending.iter().rev().filter(|write| write.stored.is_none() && !write.symlink)
-    {
-        if let Some(Ok(path)) = names.local(&write.remote_path)
-            && disk.stat(path.as_str()).is_ok_and(|node| node == Node::Absent)
-        {
-            disk.create(
-                path.as_str(),
-                &NewFile { bytes: &write.bytes, symlink: false, mode: NewMode::default() },
-            )?;
-        }
-    }
+    restore_unsent(disk, &mut names, &legacy.pending)?;
     let dropped = stored.rows.into_iter().map(|(path, _)| (path, None));
     let batch = Batch {
         meta: new_meta(),
@@ -104,6 +73,41 @@ pub fn take_over(
     Ok((snapshot, batch))
 }
 
+/// The recorded hash of a dirty file is the edit's, so its base is known only from its `shadow`.
+fn row_of(file: &LegacyFile, shadow: Option<&[u8]>) -> Row {
+    let recorded = Some(content(file.hash, file.symlink));
+    let row = Row { base_revision: file.revision.clone(), ..Row::default() };
+    if !file.dirty {
+        return Row { base: recorded, ..row };
+    }
+    let sending = Sending {
+        content: recorded,
+        revision: Some(file.revision.clone()).filter(|revision| !revision.is_empty()),
+        key: Sending::new_key(fastrand::u128(..)),
+        sent_at: Timestamp::now(),
+        earlier: Vec::new(),
+    };
+    let base = shadow.map(|bytes| content(Hash::of(bytes), file.symlink));
+    Row { base, intent: Some(Box::new(Intent::Send(sending))), ..row }
+}
+
+/// An unsent record whose file has gone holds the only copy of its bytes. The newest one counts.
+fn restore_unsent(
+    disk: &mut impl Disk,
+    names: &mut Names,
+    pending: &[LegacyWrite],
+) -> io::Result<()> {
+    for write in pending.iter().rev().filter(|write| write.stored.is_none() && !write.symlink) {
+        if let Some(Ok(path)) = names.local(&write.remote_path)
+            && disk.stat(path.as_str()).is_ok_and(|node| node == Node::Absent)
+        {
+            let file = NewFile { bytes: &write.bytes, symlink: false, mode: NewMode::default() };
+            disk.create(path.as_str(), &file)?;
+        }
+    }
+    Ok(())
+}
+
 fn adopt_write(row: &mut Row, write: &LegacyWrite) {
     let content = Some(content(write.hash, write.symlink));
     match &write.stored {
@@ -112,7 +116,8 @@ fn adopt_write(row: &mut Row, write: &LegacyWrite) {
             if row.base_revision.is_empty()
                 || Some(&row.base_revision) == write.expected_revision.as_ref() =>
         {
-            (row.base, row.base_revision) = (content, revision.clone());
+            row.base = content;
+            row.base_revision = revision.clone();
         }
         Some(_) => {}
         None => {

@@ -1,10 +1,11 @@
 //! One side's count of what has vanished, and its verdict. It knows nothing of rows or disks.
 
-use relayfile_state::{Hash, RelPath};
 use std::{
     collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
+
+use relayfile_state::{Hash, RelPath};
 
 /// So few are never held.
 pub const FEW: usize = 20;
@@ -20,7 +21,9 @@ const ARRIVAL_MEMORY: Duration = Duration::from_secs(60);
 #[derive(Debug, Default)]
 pub struct Guard {
     burst: Option<Burst>,
+    /// Deletes that have not been ruled on, and since when.
     pub waiting: BTreeMap<RelPath, Instant>,
+    /// Those that may go ahead.
     pub cleared: BTreeSet<RelPath>,
     arrivals: BTreeMap<RelPath, (Hash, Instant)>,
     pub due: Option<Instant>,
@@ -36,6 +39,13 @@ struct Burst {
     /// How many may vanish whatever their share.
     few: usize,
     held: bool,
+}
+
+/// The deletes whose wait is over.
+#[derive(Debug, Default)]
+pub struct Ruling {
+    pub held: Vec<RelPath>,
+    pub free: Vec<RelPath>,
 }
 
 impl Guard {
@@ -75,7 +85,8 @@ impl Guard {
         // A file that came during the burst was never part of the tree.
         if self.arrivals.remove(path).is_none_or(|(_, at)| at < burst.began) {
             burst.vanished.insert(path.clone(), hash);
-            (burst.last, burst.few) = (now, burst.few.min(few));
+            burst.last = now;
+            burst.few = burst.few.min(few);
         }
         self.waiting.insert(path.clone(), now);
         self.due.get_or_insert(now + DELAY);
@@ -90,17 +101,17 @@ impl Guard {
         }
     }
 
-    /// The deletes whose wait is over, and whether to hold them. `unsettled` says that more news is coming.
-    pub fn review(&mut self, now: Instant, share: f64, unsettled: bool) -> (Vec<RelPath>, bool) {
+    /// `share` is how much of the tree may vanish.
+    pub fn review(&mut self, now: Instant, share: f64, more_to_come: bool) -> Ruling {
         self.due = None;
         let (Some(burst), Some(oldest)) = (&self.burst, self.waiting.values().min().copied())
         else {
-            return (Vec::new(), false);
+            return Ruling::default();
         };
         let many = burst.vanished.len() > burst.few;
-        if (unsettled || (many && now < burst.last + LULL)) && now < oldest + LONGEST_WAIT {
+        if (more_to_come || (many && now < burst.last + LULL)) && now < oldest + LONGEST_WAIT {
             self.due = Some(now + LULL / 6);
-            return (Vec::new(), false);
+            return Ruling::default();
         }
         let hold = many && self.is_too_much(burst, share);
         let ripe =
@@ -109,8 +120,10 @@ impl Guard {
             ripe.partition(|path| hold && burst.vanished.contains_key(path));
         self.cleared.extend(free.iter().cloned());
         self.due = self.waiting.values().min().map(|since| *since + DELAY);
-        self.burst.iter_mut().for_each(|burst| burst.held |= hold);
-        ([held, free].concat(), hold)
+        if let Some(burst) = &mut self.burst {
+            burst.held |= hold;
+        }
+        Ruling { held, free }
     }
 
     /// The files of a held burst, once enough of them have turned out to be moved.
@@ -153,8 +166,7 @@ mod tests {
                 guard.arrivals.extend((n < moved).then(|| (path(tree + n), (hash, now))));
             }
             if guard.due.is_some_and(|due| due <= now) {
-                let (paths, _) = guard.review(now, 0.5, false);
-                held += paths.iter().filter(|path| !guard.cleared.contains(*path)).count();
+                held += guard.review(now, 0.5, false).held.len();
             }
         }
         assert!(guard.waiting.is_empty());

@@ -1,22 +1,24 @@
 //! Unlinking and renaming files that are not fetched yet. Both are journalled, and need no service.
 
-use super::{Answer, is_unfetched};
-use crate::engine::{
-    Engine,
-    agenda::{Problem, ProblemKind, Standing, Way},
-    consider::{Case, News},
-    deletes::Side,
-    names::link_stays_inside,
-};
-use crate::{
-    bootstrap::Reach,
-    local::{NewFile, Node},
-};
+use std::{io, time::Duration};
+
 use relayfile_state::{
     Hash, RelPath,
-    row::{Intent, Remote},
+    row::{Intent, Remote, Version},
 };
-use std::{io, time::Duration};
+
+use super::{Answer, is_unfetched};
+use crate::{
+    bootstrap::Reach,
+    engine::{
+        Engine,
+        agenda::Standing,
+        case::{Case, News},
+        deletes::Side,
+        names::link_stays_inside,
+    },
+    local::{NewFile, Node},
+};
 
 /// The face records a rename here and then makes it on disk. No content may land in between.
 const RENAME_TIME: Duration = Duration::from_millis(500);
@@ -52,18 +54,20 @@ impl Engine {
         let is_dir = matches!(self.disk.stat(from.as_str()), Ok(Node::Dir));
         let (dir, reach) =
             if is_dir { (from.clone(), Reach::Tree) } else { (from.parent(), Reach::Children) };
-        self.once_known(dir, reach, answer, move |engine| {
-            let renamed =
-                |gap: RelPath| Ok((to.join(gap.strip_prefix(&from).unwrap_or_default())?, gap));
-            let renames = engine
-                .gaps_within(&from)
-                .map(renamed)
-                .collect::<Result<Vec<_>, relayfile_state::InvalidPath>>();
-            let renames =
-                renames.map_err(|error| io::Error::new(io::ErrorKind::InvalidFilename, error))?;
-            renames.iter().try_for_each(|(to, from)| engine.move_gap(from, to))?;
-            Ok(!renames.is_empty())
-        });
+        self.once_known(dir, reach, answer, move |engine| engine.move_known_gaps(&from, &to));
+    }
+
+    fn move_known_gaps(&mut self, from: &RelPath, to: &RelPath) -> io::Result<bool> {
+        // Every new path is checked before any gap moves.
+        let mut renames = Vec::new();
+        for gap in self.gaps_within(from) {
+            let new = to
+                .join(gap.strip_prefix(from).unwrap_or_default())
+                .map_err(|error| io::Error::new(io::ErrorKind::InvalidFilename, error))?;
+            renames.push((gap, new));
+        }
+        renames.iter().try_for_each(|(gap, new)| self.move_gap(gap, new))?;
+        Ok(!renames.is_empty())
     }
 
     fn move_gap(&mut self, from: &RelPath, to: &RelPath) -> io::Result<()> {
@@ -91,32 +95,14 @@ impl Engine {
         if let Some((_, due)) = self.gaps.moves.get(to).filter(|(_, due)| *due > self.now.instant) {
             return Ok(Standing::Until(*due));
         }
-        let placed = match (case.row.remote.version(), news.bytes_for(&case.row)) {
-            (None, _) if !case.row.unconfirmed && case.row.remote == Remote::Absent => false,
-            (Some(version), Some(bytes)) if !case.row.unconfirmed => {
+        let placed = match (&case.row.remote, news.bytes_for(&case.row)) {
+            _ if case.row.unconfirmed => return Ok(Standing::Wanted),
+            (Remote::Absent, _) => false,
+            (Remote::File(version), Some(bytes)) => {
                 if version.symlink && !link_stays_inside(to, bytes) {
-                    self.refuse(
-                        path,
-                        Way::In,
-                        Problem::new(
-                            ProblemKind::Unplaceable,
-                            "the symlink leads outside the mirror",
-                        ),
-                    );
-                    return Ok(Standing::Wanted);
+                    return Ok(self.refuse_link(path));
                 }
-                let file = NewFile {
-                    bytes,
-                    symlink: version.symlink,
-                    mode: self.new_mode(to, version.mode),
-                };
-                match self.disk.create(to.as_str(), &file) {
-                    // Placed before a crash; or the name was taken since, and the file stays where it was.
-                    Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                        Some(self.disk.read(to.as_str())?.content.hash) == version.hash
-                    }
-                    created => created.map(|_| true)?,
-                }
+                self.place_moved(to, version, bytes)?
             }
             _ => return Ok(Standing::Wanted),
         };
@@ -126,7 +112,7 @@ impl Engine {
             self.claim(path);
             self.deletes.note_arrival(Side::Local, to, content.hash, self.now.instant);
         }
-        self.table.update(to, |_, sight| (sight.hinted, sight.witnessed) = (true, true));
+        self.table.update(to, |_, sight| sight.witness());
         self.changed(to);
         self.consider(to);
         // A flush that was waiting for the move now waits for its upload.
@@ -136,5 +122,17 @@ impl Engine {
             *sent = since.min(*sent);
         }
         Ok(Standing::Again)
+    }
+
+    /// Returns whether `to` now has these bytes.
+    fn place_moved(&mut self, to: &RelPath, version: &Version, bytes: &[u8]) -> io::Result<bool> {
+        let mode = self.new_mode(to, version.mode);
+        match self.disk.create(to.as_str(), &NewFile { bytes, symlink: version.symlink, mode }) {
+            // Placed before a crash; or the name was taken since, and the file stays where it was.
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                Ok(Some(self.disk.read(to.as_str())?.content.hash) == version.hash)
+            }
+            created => created.map(|_| true),
+        }
     }
 }

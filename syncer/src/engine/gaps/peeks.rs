@@ -1,15 +1,17 @@
 //! Listings of single directories that somebody is waiting for, ahead of the first whole one.
 
-use crate::engine::{
-    Engine, Tick,
-    calls::{Job, Lane, failure_of},
-};
+use std::collections::BTreeSet;
+
+use relayfile_state::RelPath;
+
 use crate::{
     bootstrap::{Reach, SpanId, Walker},
+    engine::{
+        Engine, Tick,
+        calls::{Job, Lane, failure_of},
+    },
     remote::{Failure, Reply},
 };
-use relayfile_state::RelPath;
-use std::collections::BTreeSet;
 
 impl Engine {
     /// Whether the rows hold everything that the service has in `dir`, as far as `reach`.

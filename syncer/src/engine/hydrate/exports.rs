@@ -2,21 +2,23 @@
 
 use std::time::Duration;
 
+use relayfile_state::RelPath;
+
 use super::{Export, MAX_EXPORT_FAILURES};
-use crate::engine::{
-    Engine, Tick,
-    calls::{CallId, Job, Lane, failure_of},
-    consider::News,
-};
 use crate::{
     bootstrap::{ExportLimits, choose_exports},
     config::Face,
+    engine::{
+        Engine, Tick,
+        calls::{CallId, Job, Lane, failure_of},
+        case::News,
+    },
     remote::{BULK_READ_PATHS, Call, Failure, FailureKind, Fetched, Reply},
 };
-use relayfile_state::RelPath;
 
 /// Under the hosted service's 128 MiB and 50,000 files. Applied once a service has shown a limit.
-const LIMITED_EXPORT: (u64, usize) = (100 << 20, 40_000);
+const LIMITED_EXPORT_BYTES: u64 = 100 << 20;
+const LIMITED_EXPORT_FILES: usize = 40_000;
 /// An export that sends nothing for this long may be hanging, so listings and reads go on beside it.
 const SILENCE: Duration = Duration::from_secs(3);
 const MIN_EXPORT_FILES: usize = 8;
@@ -57,8 +59,11 @@ impl Engine {
         {
             return;
         }
-        let (max_bytes, max_files) =
-            if hydration.exports_are_limited { LIMITED_EXPORT } else { (u64::MAX, usize::MAX) };
+        let (max_bytes, max_files) = if hydration.exports_are_limited {
+            (LIMITED_EXPORT_BYTES, LIMITED_EXPORT_FILES)
+        } else {
+            (u64::MAX, usize::MAX)
+        };
         let limits = ExportLimits { min_files, max_files, max_bytes, budget: self.allowance() };
         let open =
             self.agenda.wanted.iter().filter(|path| hydration.export_over(path, now).is_none());
@@ -78,19 +83,18 @@ impl Engine {
 
     /// Part of an export.
     pub fn on_files(&mut self, id: CallId, files: Vec<Fetched>) {
-        if let Some(Job::Export(dir)) = self.calls.job(id) {
-            if let Some(export) = self.hydration.exports.get_mut(dir) {
-                export.silent_at = Some(self.now.instant + SILENCE);
+        let Some(Job::Export(dir)) = self.calls.job(id) else { return };
+        if let Some(export) = self.hydration.exports.get_mut(dir) {
+            export.silent_at = Some(self.now.instant + SILENCE);
+        }
+        for file in files {
+            if !file.checked {
+                self.listing.need_hashes();
             }
-            for file in files {
-                if !file.checked {
-                    self.listing.need_hashes();
-                }
-                // What is left out here is read later, and that failure is reported.
-                if self.check_against_listing(&file).is_ok() {
-                    let news = News::new(file.version.hash, Some(file.bytes), false);
-                    self.take_listed(&file.path, file.version, news, id);
-                }
+            // What is left out here is read later, and that failure is reported.
+            if self.check_against_listing(&file).is_ok() {
+                let news = News::of(&file.version, Some(file.bytes));
+                self.take_listed(&file.path, file.version, news, id);
             }
         }
     }
@@ -101,39 +105,43 @@ impl Engine {
         sent: Tick,
         reply: Result<Reply, Failure>,
     ) {
-        let hydration = &mut self.hydration;
-        hydration.exports.remove(dir);
+        self.hydration.exports.remove(dir);
         let complete = matches!(reply, Ok(Reply::Exported));
         if complete {
-            (hydration.export_failures, hydration.export_throttles) = (0, 0);
+            self.hydration.export_failures = 0;
+            self.hydration.export_throttles = 0;
         } else {
-            let failure = failure_of(reply);
-            hydration.paused_until = None;
-            hydration.newly_wanted = self.agenda.wanted.len();
-            match failure.kind {
-                // The service is busy or the token old, which says nothing about this export.
-                FailureKind::Throttled => hydration.export_throttles += 1,
-                FailureKind::Unauthorized => {}
-                FailureKind::Unsupported | FailureKind::NotFound => {
-                    hydration.export_failures = MAX_EXPORT_FAILURES
-                }
-                kind => {
-                    hydration.export_failures += 1;
-                    hydration.exports_are_limited |= kind == FailureKind::TooLarge;
-                    hydration.refused_exports.insert(dir.clone());
-                }
-            }
-            if !hydration.exports_work() {
-                for dir in hydration.queued_exports.drain(..) {
-                    hydration.exports.remove(&dir);
-                }
-            }
-            if failure.is_transient() {
-                self.report_failure(&failure);
-            }
+            self.on_export_failure(dir, &failure_of(reply));
         }
         if dir.is_root() {
             self.on_whole_export(sent, complete);
+        }
+    }
+
+    fn on_export_failure(&mut self, dir: &RelPath, failure: &Failure) {
+        let hydration = &mut self.hydration;
+        hydration.paused_until = None;
+        hydration.newly_wanted = self.agenda.wanted.len();
+        match failure.kind {
+            // The service is busy or the token old, which says nothing about this export.
+            FailureKind::Throttled => hydration.export_throttles += 1,
+            FailureKind::Unauthorized => {}
+            FailureKind::Unsupported | FailureKind::NotFound => {
+                hydration.export_failures = MAX_EXPORT_FAILURES;
+            }
+            kind => {
+                hydration.export_failures += 1;
+                hydration.exports_are_limited |= kind == FailureKind::TooLarge;
+                hydration.refused_exports.insert(dir.clone());
+            }
+        }
+        if !hydration.exports_work() {
+            for dir in hydration.queued_exports.drain(..) {
+                hydration.exports.remove(&dir);
+            }
+        }
+        if failure.is_transient() {
+            self.report_failure(failure);
         }
     }
 }

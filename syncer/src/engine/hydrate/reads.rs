@@ -1,16 +1,18 @@
 //! Bulk and single reads, of files that are wanted and of rows that need confirming.
 
-use crate::engine::{
-    Effect, Engine, Tick,
-    agenda::{Problem, ProblemKind, Way},
-    calls::{Job, Lane, failure_of},
-    consider::News,
-};
-use crate::remote::{
-    BULK_READ_PATH_BYTES, BULK_READ_PATHS, Call, Failure, FailureKind, Fetched, Reply,
-};
-use relayfile_state::{RelPath, row::Remote};
 use std::{ops::Bound, time::Duration};
+
+use relayfile_state::{RelPath, row::Remote};
+
+use crate::{
+    engine::{
+        Engine, Tick,
+        agenda::{Problem, ProblemKind, Way},
+        calls::{Job, Lane, failure_of},
+        case::News,
+    },
+    remote::{BULK_READ_PATH_BYTES, BULK_READ_PATHS, Call, Failure, FailureKind, Fetched, Reply},
+};
 
 /// Replies are held whole, so these bound memory. A larger file travels alone.
 const BATCH_BYTES: u64 = 1 << 20;
@@ -19,54 +21,26 @@ const BYTES_IN_FLIGHT: u64 = 16 << 20;
 const ANNOUNCED_PATIENCE: Duration = Duration::from_secs(300);
 const LISTED_PATIENCE: Duration = Duration::from_secs(10);
 
+/// The paths of one read.
+#[derive(Default)]
+struct Batch {
+    paths: Vec<RelPath>,
+    remote_paths: Vec<String>,
+    bytes: u64,
+}
+
+impl Batch {
+    fn has_room_for(&self, remote_path: &str, size: u64) -> bool {
+        let names: usize = self.remote_paths.iter().map(String::len).sum();
+        self.bytes.saturating_add(size) <= BATCH_BYTES
+            && names + remote_path.len() <= BULK_READ_PATH_BYTES
+    }
+}
+
 impl Engine {
+    /// Returns whether there was anything to read, and room for it.
     pub(super) fn start_read(&mut self, lane: Lane) -> bool {
-        let size = |engine: &Self, path: &RelPath| {
-            engine.table.row(path).remote.version().map_or(0, |version| version.size)
-        };
-        let flying =
-            self.agenda.reading.iter().map(|path| size(self, path)).fold(0, u64::saturating_add);
-        let most = match self.hydration.bulk_read {
-            Some(false) => 1,
-            // One call finds out whether the route is served.
-            None if self
-                .calls
-                .jobs()
-                .any(|job| matches!(job, Job::Read(paths) if paths.len() > 1)) =>
-            {
-                1
-            }
-            _ => BULK_READ_PATHS,
-        };
-        let most = if lane == Lane::Bulk { most.min(self.allowance()) } else { most };
-        let (mut paths, mut remote_paths, mut bytes) = (Vec::new(), Vec::<String>::new(), 0u64);
-        while paths.len() < most
-            && let Some(path) = self.next_wanted(lane)
-        {
-            let remote_path = self.names.remote(&path);
-            let troubled =
-                self.agenda.retry(&path, Way::In).is_some_and(|retry| retry.backoff.failures() > 1);
-            let alone = troubled || self.hydration.solitary.contains(&path);
-            bytes = bytes.saturating_add(size(self, &path));
-            let fits = if paths.is_empty() {
-                flying == 0
-                    || flying.saturating_add(bytes) <= BYTES_IN_FLIGHT
-                    || (alone && lane == Lane::Demand)
-            } else {
-                let names = remote_paths.iter().map(String::len).sum::<usize>() + remote_path.len();
-                !alone && bytes <= BATCH_BYTES && names <= BULK_READ_PATH_BYTES
-            };
-            if !fits {
-                break;
-            }
-            self.agenda.wanted.remove(&path);
-            self.agenda.reading.insert(path.clone());
-            paths.push(path);
-            remote_paths.push(remote_path);
-            if alone {
-                break;
-            }
-        }
+        let Batch { paths, mut remote_paths, .. } = self.gather(lane);
         let call = match remote_paths.len() {
             0 => return false,
             1 => Call::Read { path: remote_paths.remove(0) },
@@ -74,6 +48,63 @@ impl Engine {
         };
         self.call(lane, Job::Read(paths), call);
         true
+    }
+
+    /// Moves the next wanted paths to those that are being read.
+    fn gather(&mut self, lane: Lane) -> Batch {
+        let most = self.paths_per_read(lane);
+        let mut batch = Batch::default();
+        while batch.paths.len() < most
+            && let Some(path) = self.next_wanted(lane)
+        {
+            let (remote_path, size) = (self.names.remote(&path), self.listed_size(&path));
+            let alone = self.travels_alone(&path);
+            let fits = if batch.paths.is_empty() {
+                (alone && lane == Lane::Demand) || self.has_memory_for(size)
+            } else {
+                !alone && batch.has_room_for(&remote_path, size)
+            };
+            if !fits {
+                break;
+            }
+            self.agenda.wanted.remove(&path);
+            self.agenda.reading.insert(path.clone());
+            batch.paths.push(path);
+            batch.remote_paths.push(remote_path);
+            batch.bytes = batch.bytes.saturating_add(size);
+            if alone {
+                break;
+            }
+        }
+        batch
+    }
+
+    fn paths_per_read(&self, lane: Lane) -> usize {
+        let is_bulk = |job: &Job| matches!(job, Job::Read(paths) if paths.len() > 1);
+        let most = match self.hydration.bulk_read {
+            Some(false) => 1,
+            // One call finds out whether the route is served.
+            None if self.calls.jobs().any(is_bulk) => 1,
+            _ => BULK_READ_PATHS,
+        };
+        if lane == Lane::Bulk { most.min(self.allowance()) } else { most }
+    }
+
+    fn listed_size(&self, path: &RelPath) -> u64 {
+        self.table.row(path).remote.version().map_or(0, |version| version.size)
+    }
+
+    /// A path that keeps failing must not take others with it.
+    fn travels_alone(&self, path: &RelPath) -> bool {
+        let retry = self.agenda.retry(path, Way::In);
+        retry.is_some_and(|retry| retry.backoff.failures() > 1)
+            || self.hydration.solitary.contains(path)
+    }
+
+    fn has_memory_for(&self, size: u64) -> bool {
+        let sizes = self.agenda.reading.iter().map(|path| self.listed_size(path));
+        let in_flight = sizes.fold(0, u64::saturating_add);
+        in_flight == 0 || in_flight.saturating_add(size) <= BYTES_IN_FLIGHT
     }
 
     fn next_wanted(&mut self, lane: Lane) -> Option<RelPath> {
@@ -99,51 +130,58 @@ impl Engine {
         sent: Tick,
         reply: Result<Reply, Failure>,
     ) {
-        let bulk = paths.len() > 1;
-        if reply.as_ref().is_err_and(|failure| failure.kind == FailureKind::Throttled) {
-            // So it is not exports that the service objects to, and they take the fewest calls.
-            self.hydration.export_throttles = 0;
-        }
         for path in &paths {
             self.agenda.reading.remove(path);
         }
+        let is_bulk = paths.len() > 1;
         let items = match reply {
             Ok(Reply::Files(items)) if items.len() == paths.len() => {
-                self.hydration.bulk_read = self.hydration.bulk_read.or(bulk.then_some(true));
+                if is_bulk {
+                    self.hydration.bulk_read.get_or_insert(true);
+                }
                 items
             }
-            other => match failure_of(other) {
-                failure
-                    if !bulk
-                        || failure.is_transient()
-                        || failure.kind == FailureKind::Unauthorized =>
-                {
-                    vec![Err(failure); paths.len()]
+            other => {
+                let failure = failure_of(other);
+                if failure.kind == FailureKind::Throttled {
+                    // So it is not exports that the service objects to, and they take the fewest calls.
+                    self.hydration.export_throttles = 0;
                 }
-                failure => {
-                    match failure.kind {
-                        FailureKind::Unsupported | FailureKind::NotFound => {
-                            self.hydration.bulk_read = Some(false)
-                        }
-                        _ => self.hydration.solitary.extend(paths.iter().cloned()),
-                    }
-                    return self.consider_all(paths);
+                if is_bulk && !failure.is_transient() && failure.kind != FailureKind::Unauthorized {
+                    return self.read_singly(paths, &failure);
                 }
-            },
+                vec![Err(failure); paths.len()]
+            }
         };
         for (path, item) in paths.iter().zip(items) {
-            let news = match item.and_then(|file| self.check_against_listing(&file).map(|()| file))
-            {
-                Ok(Fetched { version, bytes, .. }) => {
-                    let (revision, hash) = (version.revision.clone(), version.hash);
-                    let looked =
-                        self.observe_reply(path, Remote::File(version), Some(revision), sent);
-                    News::new(hash, Some(bytes), looked)
-                }
-                Err(failure) => News::new(None, None, self.on_read_failure(path, sent, &failure)),
-            };
+            let news = self.take_read(path, item, sent).unwrap_or_else(|failure| {
+                News::default().looked(self.on_read_failure(path, sent, &failure))
+            });
             self.consider_with(path, news);
         }
+    }
+
+    /// The service refused a bulk read: the route, or one of these paths.
+    fn read_singly(&mut self, paths: Vec<RelPath>, failure: &Failure) {
+        if matches!(failure.kind, FailureKind::Unsupported | FailureKind::NotFound) {
+            self.hydration.bulk_read = Some(false);
+        } else {
+            self.hydration.solitary.extend(paths.iter().cloned());
+        }
+        self.consider_all(paths);
+    }
+
+    fn take_read(
+        &mut self,
+        path: &RelPath,
+        item: Result<Fetched, Failure>,
+        sent: Tick,
+    ) -> Result<News, Failure> {
+        let file = item?;
+        self.check_against_listing(&file)?;
+        let news = News::of(&file.version, Some(file.bytes));
+        let revision = file.version.revision.clone();
+        Ok(news.looked(self.observe_reply(path, Remote::File(file.version), Some(revision), sent)))
     }
 
     /// Returns whether the failure is an answer: there is no such file.
@@ -154,26 +192,7 @@ impl Engine {
                 return self.observe_reply(path, Remote::Absent, None, sent);
             }
             FailureKind::NotFound => self.on_missing(path),
-            FailureKind::Forbidden => {
-                let (remote_path, reason) = (self.names.remote(path), failure.to_string());
-                self.effects.push(Effect::Denied {
-                    action: "READ_DENIED",
-                    remote_path,
-                    reason: reason.clone(),
-                });
-                self.refuse(path, Way::In, Problem::new(ProblemKind::ReadDenied, reason));
-            }
-            FailureKind::TooLarge | FailureKind::Rejected => {
-                self.refuse(
-                    path,
-                    Way::In,
-                    Problem::new(ProblemKind::Unplaceable, failure.to_string()),
-                );
-            }
-            _ => {
-                self.retry_later(path, Way::In);
-                self.report_failure(failure);
-            }
+            _ => self.on_path_failure(path, Way::In, failure),
         }
         false
     }
@@ -181,16 +200,10 @@ impl Engine {
     /// A file that should be there is not. Either its deletion is still to be announced, or it was
     /// announced before it became readable.
     fn on_missing(&mut self, path: &RelPath) {
-        let patience = if self.trails.contains_key(path) || self.table.sight(path).ahead == 0 {
-            ANNOUNCED_PATIENCE
-        } else {
-            LISTED_PATIENCE
-        };
-        if self
-            .agenda
-            .retry(path, Way::In)
-            .is_some_and(|retry| self.now.instant >= retry.first + patience)
-        {
+        let announced = self.trails.contains_key(path) || self.table.sight(path).ahead == 0;
+        let patience = if announced { ANNOUNCED_PATIENCE } else { LISTED_PATIENCE };
+        let missing_since = self.agenda.retry(path, Way::In).map(|retry| retry.first);
+        if missing_since.is_some_and(|since| self.now.instant >= since + patience) {
             let reason = "the service names this file, but answers 404 when it is read";
             return self.refuse(path, Way::In, Problem::new(ProblemKind::Unplaceable, reason));
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Stage;
-use crate::engine::{Engine, agenda::Way, later};
+use crate::engine::{Engine, Tick, agenda::Way, later};
 
 /// With no feed, nothing shows that the socket has caught up; but one this far behind fails its pings.
 const MAX_SOCKET_LAG: Duration = Duration::from_secs(60);
@@ -41,13 +41,7 @@ impl Engine {
         let began = self.tick();
         self.rounds.periodic.get_or_insert((began, Stage::Observing));
         self.deletes.forget_old_arrivals(self.now.instant);
-        let now = self.now.instant;
-        if let Some((old, _)) = self.rounds.lag_mark.take_if(|(_, at)| now >= *at + MAX_SOCKET_LAG)
-            && self.feed.closed
-        {
-            self.forget_old_reports(old);
-        }
-        self.rounds.lag_mark.get_or_insert((began, now));
+        self.forget_reports_by_age(began);
         self.feed.losses = 0;
         self.recount_conflicts();
         self.check_identity();
@@ -62,5 +56,16 @@ impl Engine {
         if age.is_none_or(is_due) && !self.listing.is_pending() {
             self.want_listing();
         }
+    }
+
+    /// With no feed, no drain ever shows which reports can still arrive.
+    fn forget_reports_by_age(&mut self, tick: Tick) {
+        let now = self.now.instant;
+        if let Some((old, _)) = self.rounds.lag_mark.take_if(|(_, at)| now >= *at + MAX_SOCKET_LAG)
+            && self.feed.closed
+        {
+            self.forget_old_reports(old);
+        }
+        self.rounds.lag_mark.get_or_insert((tick, now));
     }
 }

@@ -1,13 +1,18 @@
 //! Bringing one row's local side up to date. A file is read only when its stamp has changed.
 
-use crate::engine::{
-    Engine,
-    agenda::{Problem, ProblemKind, Way},
-    deletes::Side,
-};
-use crate::{local::Node, plan::same_bytes};
-use relayfile_state::{RelPath, meta::Suspicion, row::Local};
 use std::io;
+
+use relayfile_state::{RelPath, meta::Suspicion, row::Local};
+
+use crate::{
+    engine::{
+        Engine,
+        agenda::{Problem, ProblemKind, Way},
+        deletes::Side,
+    },
+    local::Node,
+    plan::same_bytes,
+};
 
 /// No service holds a larger file, so there is no use in hashing it.
 const MAX_HASHED_BYTES: u64 = 128 << 20;
@@ -61,26 +66,29 @@ impl Engine {
     }
 
     fn record_local(&mut self, path: &RelPath, local: Local) {
-        let (suspicion, scanned) = (self.meta.suspicion, self.scans.first_done);
-        let (changed, arrived) = self.table.update(path, |row, sight| {
-            let changed = row.local.content() != local.content();
-            let first_look = !std::mem::replace(&mut sight.examined, true);
+        let suspicion = self.meta.suspicion;
+        let changed = self.table.row(path).local.content() != local.content();
+        let first_look = !self.table.sight(path).examined;
+        let is_untracked = self.table.update(path, |row, sight| {
             row.unvouched &= same_bytes(row.local.content(), local.content());
             // What differs from its base in a suspect directory is neither an edit nor a deletion.
             if first_look && suspicion.is_some() && !same_bytes(local.content(), row.base) {
-                (row.base, row.base_revision) = Default::default();
+                row.base = None;
+                row.base_revision.clear();
                 row.unvouched = !sight.witnessed && is_leftover(local, suspicion);
             }
-            sight.witnessed |= scanned && changed;
-            (row.local, sight.hinted) = (local, false);
-            (
-                changed,
-                local.content().filter(|_| {
-                    (changed || first_look) && row.base.is_none() && row.remote.version().is_none()
-                }),
-            )
+            row.local = local;
+            sight.examined = true;
+            sight.hinted = false;
+            sight.witnessed |= self.scans.first_done && changed;
+            row.base.is_none() && row.remote.version().is_none()
         });
-        if let Some(content) = arrived.filter(|_| self.table.totals().bases > 0) {
+        // A new file may be the other half of a move.
+        if let Some(content) = local.content()
+            && (changed || first_look)
+            && is_untracked
+            && self.table.totals().bases > 0
+        {
             self.deletes.note_arrival(Side::Local, path, content.hash, self.now.instant);
         }
         // A refusal was of other bytes, but a denial is of the path.
@@ -112,5 +120,10 @@ fn is_leftover(local: Local, suspicion: Option<Suspicion>) -> bool {
 }
 
 pub(super) fn is_unchanged(known: Local, node: Node) -> bool {
-    matches!((known, node), (Local::File { stamp: Some(known), .. }, Node::File(now) | Node::Symlink(now)) if known == now)
+    match (known, node) {
+        (Local::File { stamp, .. }, Node::File(found) | Node::Symlink(found)) => {
+            stamp == Some(found)
+        }
+        _ => false,
+    }
 }

@@ -1,36 +1,44 @@
 //! What the watcher reports, and how long a file rests before it is sent.
 
-use crate::engine::Engine;
-use crate::local::{Hint, Touch};
-use relayfile_state::RelPath;
 use std::collections::BTreeSet;
+
+use relayfile_state::RelPath;
+
+use crate::{
+    engine::{Engine, later},
+    local::{Hint, Touch},
+};
 
 /// A file that never stops being written is still sent, after this many settle delays.
 const MAX_SETTLES: u32 = 10;
 
 impl Engine {
     pub fn on_hints(&mut self, hints: Vec<Hint>) {
-        let mut listed = BTreeSet::new();
+        let mut to_list = BTreeSet::new();
         for hint in hints {
             match hint {
                 Hint::File(path, touch) => self.on_touch(path, touch),
-                Hint::Entries(dir) => drop(listed.insert(dir)),
-                Hint::Tree(dir) => {
-                    self.changed(&dir);
-                    self.consider_all(
-                        self.agenda
-                            .obstructed_by(&dir)
-                            .into_iter()
-                            .chain(self.agenda.parked.contains_key(&dir).then(|| dir.clone())),
-                    );
-                    if self.table.below(&dir).next().is_some() || !self.rules.ignores(&dir, true) {
-                        self.request_scan(dir);
-                    }
+                Hint::Tree(dir) => self.on_tree(dir),
+                Hint::Entries(dir) => {
+                    to_list.insert(dir);
                 }
-                Hint::Uprooted => drop(self.check_identity()),
+                Hint::Uprooted => {
+                    self.check_identity();
+                }
             }
         }
-        listed.iter().for_each(|dir| drop(self.scan_dir(dir)));
+        self.scan_dirs(&Vec::from_iter(to_list));
+    }
+
+    fn on_tree(&mut self, dir: RelPath) {
+        self.changed(&dir);
+        self.consider_all(self.agenda.obstructed_by(&dir));
+        if self.agenda.parked.contains_key(&dir) {
+            self.consider(&dir);
+        }
+        if self.table.below(&dir).next().is_some() || !self.rules.ignores(&dir, true) {
+            self.request_scan(dir);
+        }
     }
 
     fn on_touch(&mut self, path: RelPath, touch: Touch) {
@@ -43,7 +51,7 @@ impl Engine {
         if row.is_spent() && self.rules.ignores(&path, false) {
             return;
         }
-        self.table.update(&path, |_, sight| (sight.hinted, sight.witnessed) = (true, true));
+        self.table.update(&path, |_, sight| sight.witness());
         if matches!(touch, Touch::Writing | Touch::Closed) {
             self.distrust_stamp(&path);
         }
@@ -51,9 +59,9 @@ impl Engine {
         let since = self.scans.resting.get(&path).map_or(now, |(since, _)| *since);
         let settle = self.config.file_settle_delay;
         let until = match touch {
-            Touch::Writing => self
-                .after(settle)
-                .min(crate::engine::later(since, settle.saturating_mul(MAX_SETTLES))),
+            Touch::Writing => {
+                self.after(settle).min(later(since, settle.saturating_mul(MAX_SETTLES)))
+            }
             Touch::Other => self.scans.resting_until(&path).unwrap_or(now),
             _ if is_new => self.after(self.config.change_batch_window),
             Touch::RenamedIn => self.after(self.config.atomic_save_settle_delay),
@@ -76,6 +84,8 @@ impl Engine {
 
     /// Stops waiting for files that are still being written.
     pub(in crate::engine) fn end_rests(&mut self) {
-        std::mem::take(&mut self.scans.resting).keys().for_each(|path| self.recheck(path));
+        for path in std::mem::take(&mut self.scans.resting).keys() {
+            self.recheck(path);
+        }
     }
 }

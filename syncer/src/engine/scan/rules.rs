@@ -62,11 +62,10 @@ impl Engine {
         if changed && self.scans.first_done {
             self.request_scan(dir.clone());
             let unsent = self.agenda.outbound.range(dir.below()).map(|(path, _)| path);
-            let unsent: Vec<_> = unsent
-                .chain(self.agenda.parked.range(dir.below()).map(|(path, _)| path))
-                .cloned()
-                .collect();
-            unsent.iter().for_each(|path| self.agenda.wake_at(path, self.now.instant));
+            let parked = self.agenda.parked.range(dir.below()).map(|(path, _)| path);
+            for path in unsent.chain(parked).cloned().collect::<Vec<_>>() {
+                self.agenda.wake_at(&path, self.now.instant);
+            }
         }
         fault
     }

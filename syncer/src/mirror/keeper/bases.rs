@@ -1,0 +1,86 @@
+//! The thread that keeps merge bases. They are only a cache, so its failures stop nothing.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::mpsc::{self, Receiver},
+    thread,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use relayfile_state::{
+    Hash, RelPath,
+    bases::{Bases, BasesError},
+};
+
+/// Bases are committed once no more have come for this long.
+const LULL: Duration = Duration::from_millis(50);
+/// Waking this thread for each file would cost the engine a tenth of its time, so it naps instead.
+const NAP: Duration = Duration::from_millis(2);
+
+pub enum Task {
+    Put(RelPath, Option<Bytes>),
+    Get(RelPath, Hash, mpsc::Sender<Option<Vec<u8>>>),
+    Commit,
+}
+
+pub struct BaseKeeper {
+    folder: PathBuf,
+    /// Opened on first use, which a restart with no change never makes.
+    bases: Option<Bases>,
+    uncommitted: bool,
+    /// A failure has been logged, and no commit has succeeded since.
+    failing: bool,
+}
+
+impl BaseKeeper {
+    pub fn new(folder: &Path) -> Self {
+        Self { folder: folder.to_owned(), bases: None, uncommitted: false, failing: false }
+    }
+
+    pub fn run(mut self, tasks: &Receiver<Task>) {
+        while let Some(task) = self.next_task(tasks) {
+            if matches!(task, Task::Commit) && !self.uncommitted {
+                continue;
+            }
+            self.uncommitted = matches!(task, Task::Put(..));
+            match self.perform(task) {
+                Ok(()) => self.failing &= self.uncommitted,
+                Err(_) if self.failing => {}
+                Err(error) => {
+                    self.failing = true;
+                    tracing::warn!(
+                        "cannot keep merge bases in {}: {error}; edits on both sides will become conflicts",
+                        self.folder.display()
+                    );
+                }
+            }
+        }
+    }
+
+    fn next_task(&self, tasks: &Receiver<Task>) -> Option<Task> {
+        if !self.uncommitted {
+            return tasks.recv().ok();
+        }
+        let task = tasks.try_recv().or_else(|_| {
+            thread::sleep(NAP);
+            tasks.recv_timeout(LULL)
+        });
+        Some(task.unwrap_or(Task::Commit))
+    }
+
+    fn perform(&mut self, task: Task) -> Result<(), BasesError> {
+        let bases = match &mut self.bases {
+            Some(bases) => bases,
+            closed => closed.insert(Bases::open(&self.folder)?),
+        };
+        match task {
+            Task::Put(path, bytes) => bases.put(path, bytes.as_deref()),
+            Task::Get(path, hash, answer) => {
+                answer.send(bases.get(&path, hash)?).ok();
+                Ok(())
+            }
+            Task::Commit => bases.commit(),
+        }
+    }
+}

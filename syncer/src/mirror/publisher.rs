@@ -1,0 +1,119 @@
+//! Telling the outside how the mirror stands: `state.json`, and the progress record at `--state-file`.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use relayfile_state::{ownership::Ownership, report::Report};
+use tokio::sync::watch;
+
+use super::{Shared, Stopped, rooting::Rooting};
+
+/// The least time between two writes of `state.json`, unless somebody is waiting for an answer.
+const PUBLISH_GAP: Duration = Duration::from_millis(100);
+const PROGRESS_GAP: Duration = Duration::from_millis(250);
+const PROGRESS_FORMAT_VERSION: u32 = 1;
+
+pub struct Publisher {
+    shared: Arc<Shared>,
+    rooting: Arc<Rooting>,
+    reports: watch::Sender<Arc<Report>>,
+    /// What is on disk, without what only the clock changes.
+    published: Option<Report>,
+    next_at: Instant,
+    /// The engine's progress when the `--state-file` was last written, and when that was.
+    progress: Option<(u64, Instant)>,
+    ownership: Ownership,
+}
+
+impl Publisher {
+    pub fn new(
+        shared: Arc<Shared>,
+        rooting: Arc<Rooting>,
+        reports: watch::Sender<Arc<Report>>,
+        ownership: Ownership,
+    ) -> Self {
+        let next_at = Instant::now();
+        Self { shared, rooting, reports, published: None, next_at, progress: None, ownership }
+    }
+
+    /// When a report that nobody is waiting for may next be written.
+    pub fn next_at(&self) -> Instant {
+        self.next_at
+    }
+
+    /// `state.json` has gone, so even the same report is written again.
+    pub fn forget(&mut self) {
+        self.published = None;
+    }
+
+    pub fn publish(&mut self, report: Report, progress: u64) -> io::Result<()> {
+        self.next_at = Instant::now() + PUBLISH_GAP;
+        self.record_progress(&report, progress);
+        if self.published.as_ref() == Some(&report) {
+            return Ok(());
+        }
+        let timed = self.with_ages(report.clone());
+        self.published = None;
+        self.rooting.wait_out_wipe();
+        if self.rooting.is_replaced() {
+            return Err(Stopped::Replaced.into());
+        }
+        self.ownership.publish(&timed)?;
+        self.published = Some(report);
+        self.reports.send_replace(Arc::new(timed));
+        Ok(())
+    }
+
+    fn with_ages(&self, report: Report) -> Report {
+        let now = Timestamp::now();
+        let reconciled_at = report.last_successful_reconcile_at;
+        let expires_at = self.shared.client.grants().expires_at();
+        Report {
+            reconcile_age_secs: reconciled_at
+                .map(|at| now.duration_since(at).unsigned_abs().as_secs()),
+            cred_expires_in_secs: expires_at.map(|at| at.duration_since(now).as_secs()),
+            ..report
+        }
+    }
+
+    /// Launchers watch the file's mtime, so it is written only when work has advanced.
+    fn record_progress(&mut self, report: &Report, progress: u64) {
+        let Some(file) = &self.shared.config.state_file else { return };
+        let now = Instant::now();
+        if self.progress.is_some_and(|(written, at)| written == progress || now < at + PROGRESS_GAP)
+        {
+            return;
+        }
+        if let Err(error) = write_progress(file, progress, report)
+            && self.progress.is_none()
+        {
+            tracing::warn!(
+                "cannot write --state-file {}: {error}; a watchdog on it will see no progress",
+                file.display()
+            );
+        }
+        self.progress = Some((progress, now));
+    }
+}
+
+fn write_progress(file: &Path, progress: u64, report: &Report) -> io::Result<()> {
+    let record = serde_json::json!({
+        "schemaVersion": PROGRESS_FORMAT_VERSION,
+        "workspaceId": report.workspace_id,
+        "remoteRoot": report.remote_root,
+        "localRoot": report.local_root.to_string_lossy(),
+        "progress": progress,
+        "bootstrap": report.bootstrap,
+    });
+    file.parent().map_or(Ok(()), fs::create_dir_all)?;
+    // Several roots may share the file, so each write has a temporary of its own.
+    let temporary = file.with_added_extension(format!("{:x}", fastrand::u64(..)));
+    File::create_new(&temporary)?.write_all(format!("{record}\n").as_bytes())?;
+    fs::rename(temporary, file)
+}

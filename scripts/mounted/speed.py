@@ -1,4 +1,4 @@
-"""The command line of scripts/bench-fuse. Each round visits the three directories in turn, so that they share noise."""
+"""The command line of scripts/bench-fuse. Each round visits the directories in turn, so that they share noise."""
 
 import argparse
 import json
@@ -7,7 +7,7 @@ import shutil
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -23,16 +23,28 @@ RESULTS_VERSION = 1
 PLAIN, OURS, RCLONE = "plain", "ours", "rclone"
 GIT = ["git", "-c", "user.name=bench", "-c", "user.email=bench@example.com", "-c", "gc.auto=0"]
 MEGABYTE = 1_000_000
-# The cases that only read are over in milliseconds, so they can afford more rounds.
-WARM_ROUNDS_A_RUN = 5
+# In .git/, it is no part of the other cases, and stays local.
+LARGE_FILE = ".git/large.bin"
+# The first round fills the caches, and the second whatever the first has outdated, such as git's index.
+WARMING_ROUNDS = 2
+# A round of a few milliseconds varies by a quarter, and it takes a hundred or so to steady their median.
+READING_ROUNDS = 101
+# A directory that has had this long for a case sits out the other rounds, if it has had --runs of them.
+SECONDS_A_CASE = 10
 
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Measures a FUSE mount, a plain directory and rclone, in TMPDIR.")
-    parser.add_argument("--runs", type=int, default=3, help="to take a median of (default: %(default)s)")
+    parser.add_argument(
+        "--runs",
+        type=int,
+        default=3,
+        help=f"to take a median of; a case that only reads gets up to {READING_ROUNDS} (default: %(default)s)",
+    )
     parser.add_argument("--files", type=int, default=5685, help="in the workspace (default: %(default)s)")
     parser.add_argument("--megabytes", type=int, default=200, help="of the large file (default: %(default)s)")
     parser.add_argument("--rtt", type=int, default=40, help="round trip in ms (default: %(default)s)")
+    parser.add_argument("--no-rclone", action="store_true", help="leave out rclone, which takes most of the time")
     parser.add_argument("--json", type=Path, help="also save the tables in this file")
     binaries.add_option(parser)
     options = parser.parse_args()
@@ -50,22 +62,37 @@ def _milliseconds(action: Callable[[], object]) -> float:
 @dataclass(frozen=True)
 class Contest:
     places: dict[str, Path]
-    # Waits for what a round has left running, so that the next is not charged for it.
-    settle: Callable[[], None]
+    runs: int
 
-    def row(self, rounds: int, action: Callable[[Path, int], object]) -> dict[str, float]:
+    def reading_row(self, action: Callable[[Path], object]) -> dict[str, float]:
+        for place in list(self.places.values()) * WARMING_ROUNDS:
+            action(place)
         times: dict[str, list[float]] = {name: [] for name in self.places}
-        for number in range(rounds):
-            for name, place in self.places.items():
-                times[name].append(_milliseconds(partial(action, place, number)))
-                self.settle()
-        medians = {name: statistics.median(figures) for name, figures in times.items()}
-        ratios = {f"{OURS} / {name}": medians[OURS] / medians[name] for name in (PLAIN, RCLONE)}
-        return {f"{name}, ms": median for name, median in medians.items()} | ratios
+        for number in range(max(self.runs, READING_ROUNDS)):
+            for name, place in self._turns(number):
+                if number < self.runs or sum(times[name]) < SECONDS_A_CASE * 1000:
+                    times[name].append(_milliseconds(partial(action, place)))
+        return _row(times)
 
-    def warm_row(self, runs: int, action: Callable[[Path, int], object]) -> dict[str, float]:
-        self.row(2, action)
-        return self.row(runs * WARM_ROUNDS_A_RUN, action)
+    def writing_row(self, action: Callable[[Path, int], object], settle: Callable[[], None]) -> dict[str, float]:
+        """`settle` waits for what an action has left running, so that the next is not charged for it."""
+        times: dict[str, list[float]] = {name: [] for name in self.places}
+        for number in range(self.runs):
+            for name, place in self._turns(number):
+                times[name].append(_milliseconds(partial(action, place, number)))
+                settle()
+        return _row(times)
+
+    def _turns(self, number: int) -> list[tuple[str, Path]]:
+        """Every other round goes backwards, so that no directory always follows the same one."""
+        turns = list(self.places.items())
+        return turns[::-1] if number % 2 else turns
+
+
+def _row(times: dict[str, list[float]]) -> dict[str, float]:
+    medians = {name: statistics.median(figures) for name, figures in times.items()}
+    ratios = {f"{OURS} / {name}": medians[OURS] / median for name, median in medians.items() if name != OURS}
+    return {f"{name}, ms": median for name, median in medians.items()} | ratios | {"our rounds": len(times[OURS])}
 
 
 @contextmanager
@@ -82,7 +109,7 @@ def _rclone(home: Path, source: Path) -> Iterator[Path]:
             attempt("fusermount3", "-uzq", point)
 
 
-def _grep(place: Path, _: int) -> None:
+def _grep(place: Path) -> None:
     code, _output = attempt("grep", "-r", "--exclude-dir=.git", "--exclude-dir=.relay", "no such words", place)
     if code != 1:
         raise Failure(f"grep in {place} exited with {code}")
@@ -94,38 +121,43 @@ def _untar(archive: Path, place: Path, number: int) -> None:
     run("tar", "--extract", "--no-same-owner", "--file", archive, "--directory", target)
 
 
-def _read(file: str, place: Path, _: int) -> None:
-    with (place / file).open("rb", buffering=0) as stream:
+def _read(place: Path) -> None:
+    with (place / LARGE_FILE).open("rb", buffering=0) as stream:
         buffer = bytearray(1 << 17)
         while stream.readinto(buffer):
             pass
 
 
-def _everyday(mirror: Mirror, binary: Path, options: argparse.Namespace) -> Table:
-    plain, source, archive, large = mirror.home / PLAIN, mirror.home / "source", mirror.home / "tree.tar", "large.bin"
+def _prepare(mirror: Mirror, binary: Path, archive: Path, megabytes: int) -> None:
+    """Fills the mirror, archives its files, and makes it a git repository with a large file."""
     with mirror.start([binary, "--once"]) as once:
         if once.wait() != 0:
             raise mirror.failure("the bootstrap failed")
     run("tar", "--create", "--exclude=.relay", "--file", archive, "--directory", mirror.directory, ".")
     for command in (["init", "--quiet"], ["add", "--all"], ["commit", "--quiet", "--message", "All"]):
         run(*GIT, "-C", mirror.directory, *command)
-    # In .git/, it is no part of the other cases, and stays local.
-    (mirror.directory / ".git" / large).write_bytes(os.urandom(MEGABYTE) * options.megabytes)
-    for copy in (plain, source):
-        shutil.copytree(mirror.directory, copy)
-    os.sync()
+    (mirror.directory / LARGE_FILE).write_bytes(os.urandom(MEGABYTE) * megabytes)
 
-    with mounted(mirror, binary), _rclone(mirror.home, source) as rclone:
-        ask(mirror, binary, "flush")
-        places = {PLAIN: plain, OURS: mirror.directory, RCLONE: rclone}
-        reading = Contest(places, settle=lambda: None)
-        writing = Contest(places, settle=lambda: ask(mirror, binary, "flush"))
+
+def _everyday(mirror: Mirror, binary: Path, options: argparse.Namespace) -> Table:
+    archive = mirror.home / "tree.tar"
+    _prepare(mirror, binary, archive, options.megabytes)
+    places = {PLAIN: shutil.copytree(mirror.directory, mirror.home / PLAIN), OURS: mirror.directory}
+    with ExitStack() as mounts:
+        if not options.no_rclone:
+            source = shutil.copytree(mirror.directory, mirror.home / "source")
+            places[RCLONE] = mounts.enter_context(_rclone(mirror.home, source))
+        os.sync()
+        mounts.enter_context(mounted(mirror, binary))
+        flush = partial(ask, mirror, binary, "flush")
+        flush()
+        contest = Contest(places, options.runs)
         rows = {
-            "find": reading.warm_row(options.runs, lambda place, _: run("find", place, "-name", "no such file")),
-            "git status": reading.warm_row(options.runs, lambda place, _: run(*GIT, "-C", place, "status", "--short")),
-            "grep -r": reading.warm_row(options.runs, _grep),
-            f"read {options.megabytes} MB": reading.warm_row(options.runs, partial(_read, f".git/{large}")),
-            "untar": writing.row(options.runs, partial(_untar, archive)),
+            "find": contest.reading_row(lambda place: run("find", place, "-name", "no such file")),
+            "git status": contest.reading_row(lambda place: run(*GIT, "-C", place, "status", "--short")),
+            "grep -r": contest.reading_row(_grep),
+            f"read {options.megabytes} MB": contest.reading_row(_read),
+            "untar": contest.writing_row(partial(_untar, archive), settle=flush),
         }
     return Table(f"Warm commands on {options.files:,} files, and an untar of as many", rows)
 
@@ -156,7 +188,8 @@ def _first_reads(built: binaries.Binaries, options: argparse.Namespace) -> Table
 
 def main() -> int:
     options = _parse()
-    if missing := [tool for tool in ("rclone", "fusermount3", "git", "tar") if not shutil.which(tool)]:
+    tools = ["git", "tar"] if options.no_rclone else ["git", "tar", "rclone", "fusermount3"]
+    if missing := [tool for tool in tools if not shutil.which(tool)]:
         raise Failure(f"install these programs first: {' '.join(missing)}")
     built = binaries.ours(options.bin_dir)
     tables = {"first read": _first_reads(built, options)}

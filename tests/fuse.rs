@@ -6,6 +6,10 @@ mod life;
 mod posix;
 mod users;
 
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+
 use relayfile_fixtures::{Fault, Gate, Profile};
 
 use crate::scene::{Process, Scene, wait_until};
@@ -46,6 +50,20 @@ fn unfetched(files: &[(&str, &str)]) -> (Scene, Gate) {
     let gate = Gate::default();
     scene.service.fail_when(|request| request.route.fetches(), Fault::Hang(gate.clone()));
     (scene, gate)
+}
+
+/// The directory beneath the mount, as a process that was in it first still sees it.
+struct Beneath(File);
+
+impl Beneath {
+    /// Must come before the mount.
+    fn of(scene: &Scene) -> Self {
+        Self(File::open(&scene.dir).unwrap())
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        format!("/proc/self/fd/{}/{name}", self.0.as_raw_fd()).into()
+    }
 }
 
 /// Whether the process is in a call that waits for the mount.

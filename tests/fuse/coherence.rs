@@ -2,23 +2,15 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use super::{mount_ready, needs_fuse};
+use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+use nix::sys::signal::Signal;
+
+use super::{Beneath, mount_ready, needs_fuse};
 use crate::scene::{Scene, wait_until};
-
-/// The directory beneath the mount, as a process that was in it first still sees it.
-struct Beneath(File);
-
-impl Beneath {
-    fn path(&self, name: &str) -> PathBuf {
-        format!("/proc/self/fd/{}/{name}", self.0.as_raw_fd()).into()
-    }
-}
 
 #[test]
 fn remote_changes_show_through_every_cache() {
@@ -76,7 +68,7 @@ fn readers_see_one_whole_version_however_fast_a_file_is_replaced() {
     needs_fuse!();
     let version = |number: usize| vec![number as u8; 5000 + number % 256 * 40];
     let scene = Scene::with(&[]);
-    let beneath = Beneath(File::open(&scene.dir).unwrap());
+    let beneath = Beneath::of(&scene);
     fs::write(beneath.path("file"), version(0)).unwrap();
     let _daemon = mount_ready(&scene, &[]);
     let (file, finished) = (scene.path("file"), AtomicBool::new(false));
@@ -107,7 +99,7 @@ fn readers_see_one_whole_version_however_fast_a_file_is_replaced() {
 fn a_write_past_the_mount_shows_in_it_and_reaches_the_service() {
     needs_fuse!();
     let scene = Scene::with(&[("file", "one")]);
-    let beneath = Beneath(File::open(&scene.dir).unwrap());
+    let beneath = Beneath::of(&scene);
     let _daemon = mount_ready(&scene, &[]);
     let held = File::open(scene.path("file")).unwrap();
     let through_held = || {
@@ -122,10 +114,47 @@ fn a_write_past_the_mount_shows_in_it_and_reaches_the_service() {
 }
 
 #[test]
+fn a_directory_that_is_replaced_past_the_mount_shows_its_new_names() {
+    needs_fuse!();
+    let scene = Scene::with(&[("dir/old", "old"), ("next/new", "new")]);
+    let beneath = Beneath::of(&scene);
+    let _daemon = mount_ready(&scene, &[]);
+    assert!(scene.has("dir/old") && !scene.has("dir/new"));
+    let (dir, next) = (beneath.path("dir"), beneath.path("next"));
+    renameat2(AT_FDCWD, &dir, AT_FDCWD, &next, RenameFlags::RENAME_EXCHANGE).unwrap();
+    wait_until("the names follow", || scene.has("dir/new") && !scene.has("dir/old"));
+}
+
+#[test]
+fn changes_that_overflowed_the_watcher_show_in_the_mount() {
+    needs_fuse!();
+    let scene = Scene::with(&[("dir/edited", "short"), ("a", ""), ("b", "")]);
+    let beneath = Beneath::of(&scene);
+    let mut daemon = mount_ready(&scene, &[]);
+    // Its change is reported after the bootstrap's, so that none of those is still to come.
+    assert!(!scene.has("marker"));
+    fs::write(beneath.path("marker"), "").unwrap();
+    wait_until("the marker shows", || scene.has("marker"));
+    scene.shell("ls -l dir; [ ! -e dir/added ]");
+
+    daemon.signal(Signal::SIGSTOP);
+    let queue = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap();
+    // Two files in turn, since the kernel folds equal events into one.
+    for name in ["a", "b"].iter().cycle().take(queue.trim().parse::<usize>().unwrap() * 2) {
+        File::options().write(true).open(beneath.path(name)).unwrap();
+    }
+    fs::write(beneath.path("dir/edited"), "a longer text").unwrap();
+    fs::write(beneath.path("dir/added"), "").unwrap();
+    daemon.signal(Signal::SIGCONT);
+    wait_until("the name follows", || scene.has("dir/added"));
+    wait_until("the size follows", || fs::metadata(scene.path("dir/edited")).unwrap().len() == 13);
+}
+
+#[test]
 fn nothing_in_the_relay_folder_is_cached() {
     needs_fuse!();
     let scene = Scene::with(&[]);
-    let beneath = Beneath(File::open(&scene.dir).unwrap());
+    let beneath = Beneath::of(&scene);
     let _daemon = mount_ready(&scene, &[]);
     scene.shell("ls .relay; [ ! -e .relay/note ]");
     for text in ["one", "two", "longer"] {

@@ -7,7 +7,7 @@ use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use nix::sys::signal::Signal;
 use relayfile_fixtures::{Fault, Gate, Profile, Route, workspace};
 
-use super::{mount, needs_fuse, unfetched, waits_on_mount};
+use super::{Beneath, mount, needs_fuse, unfetched, waits_on_mount};
 use crate::scene::{Process, Scene, wait_until};
 
 /// Starts a script in the mount, and returns once it is in a call that waits there.
@@ -90,6 +90,19 @@ fn a_childs_exit_does_not_fail_a_waiting_call() {
     scene.shell("cat .relay/state.json");
     gate.open();
     assert_eq!(reader.wait().exits(0).stdout, "content\n");
+}
+
+#[test]
+fn suspending_a_caller_does_not_fail_its_waiting_call() {
+    needs_fuse!();
+    let (scene, gate) = unfetched(&[("a.md", "content")]);
+    let _daemon = mount(&scene, &[]);
+    let mut reader = waiting(&scene, "exec cat a.md");
+    reader.signal(Signal::SIGSTOP);
+    scene.shell("cat .relay/state.json");
+    reader.signal(Signal::SIGCONT);
+    gate.open();
+    assert_eq!(reader.wait().exits(0).stdout, "content");
 }
 
 #[test]
@@ -204,4 +217,32 @@ fn moving_a_directory_amid_the_bootstrap_loses_nothing() {
     });
     scene.wait_mirrored();
     assert_eq!(scene.files().len(), files.len());
+}
+
+#[test]
+fn a_refused_rename_of_a_directory_moves_no_gap() {
+    needs_fuse!();
+    let names = ["from/sub/both", "to/sub/both", "to/sub/own"];
+    let (scene, gate) = unfetched(&names.map(|name| (name, name)));
+    let _daemon = mount(&scene, &[]);
+    assert_eq!(rename(&scene, "from", "to", RenameFlags::empty()), Err(nix::Error::ENOTEMPTY));
+    assert_eq!(scene.files(), names);
+    gate.open();
+    names.iter().for_each(|name| scene.wait_local(name, name));
+}
+
+#[test]
+fn renaming_a_file_that_is_gone_spares_the_gap_in_its_way() {
+    needs_fuse!();
+    let (scene, gate) = unfetched(&[("a.md", "content")]);
+    // In an ignored directory, nothing tells the kernel that a name has gone.
+    scene.write("node_modules/draft", "");
+    let beneath = Beneath::of(&scene);
+    let _daemon = mount(&scene, &[]);
+    assert!(scene.has("a.md") && scene.has("node_modules/draft"));
+    fs::remove_file(beneath.path("node_modules/draft")).unwrap();
+    let renamed = rename(&scene, "node_modules/draft", "a.md", RenameFlags::empty());
+    assert_eq!(renamed, Err(nix::Error::ENOENT));
+    gate.open();
+    assert_eq!(scene.read("a.md").unwrap(), "content");
 }

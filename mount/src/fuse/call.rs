@@ -27,8 +27,16 @@ use super::host::Status;
 /// A retry that ends before it reaches us leaves its mark behind; past this many, all are dropped.
 const MAX_RETRY_MARKS: usize = 1024;
 /// Programs get these in the ordinary course, and do not expect them to fail a call on a file.
-const ROUTINE_SIGNALS: [Signal; 5] =
-    [Signal::SIGCHLD, Signal::SIGURG, Signal::SIGWINCH, Signal::SIGPROF, Signal::SIGVTALRM];
+const ROUTINE_SIGNALS: [Signal; 8] = [
+    Signal::SIGCHLD,
+    Signal::SIGURG,
+    Signal::SIGWINCH,
+    Signal::SIGPROF,
+    Signal::SIGVTALRM,
+    Signal::SIGSTOP,
+    Signal::SIGTSTP,
+    Signal::SIGCONT,
+];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fault {

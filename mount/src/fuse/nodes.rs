@@ -11,7 +11,6 @@ mod tests;
 use std::{
     collections::HashMap,
     ffi::OsStr,
-    hash::{DefaultHasher, Hash, Hasher},
     path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
@@ -43,14 +42,6 @@ impl Name {
     }
 }
 
-/// A name's position in a listing, which no other name's coming or going moves. Positive as an
-/// `off_t`, and after those of `.` and `..`.
-pub fn cookie(name: &OsStr) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    name.hash(&mut hasher);
-    (hasher.finish() >> 1).max(3)
-}
-
 pub struct Nodes {
     nodes: HashMap<INodeNo, Node>,
     by_identity: HashMap<Identity, INodeNo>,
@@ -80,10 +71,16 @@ impl Nodes {
         self.nodes.get(&at.parent)?.directory.as_ref()?.children.get(&at.name).copied()
     }
 
-    pub fn children(&mut self, parent: INodeNo) -> Vec<Name> {
-        let names =
-            self.directory(parent).into_iter().flat_map(|directory| directory.children.keys());
+    /// The names in a directory that the kernel may have cached, as present or as absent.
+    pub fn cached_names(&self, parent: INodeNo) -> Vec<Name> {
+        let directory = self.nodes.get(&parent).and_then(|node| node.directory.as_ref());
+        let Some(directory) = directory else { return Vec::new() };
+        let names = directory.children.keys().chain(directory.misses.keys());
         names.map(|name| Name { parent, name: Arc::clone(name) }).collect()
+    }
+
+    pub fn all_cached_names(&self) -> Vec<Name> {
+        self.nodes.keys().flat_map(|&parent| self.cached_names(parent)).collect()
     }
 
     pub fn open(&self) -> Vec<INodeNo> {
@@ -192,7 +189,7 @@ impl Nodes {
         let Some(parent) = self.nodes.get_mut(&at.parent) else { return };
         let uncached = parent.uncached || at.parent == INodeNo::ROOT && *at.name == *RELAY_DIR;
         let Some(directory) = &mut parent.directory else { return };
-        directory.misses.remove(&cookie(&at.name));
+        directory.misses.remove(&at.name);
         if directory.children.insert(Arc::clone(&at.name), ino) == Some(ino) {
             return;
         }
@@ -238,14 +235,14 @@ impl Nodes {
             directory.misses.retain(|_, until| *until > now);
         }
         // Twice, since the kernel counts from the reply.
-        directory.misses.insert(cookie(&at.name), now + 2 * ttl);
+        directory.misses.insert(Arc::clone(&at.name), now + 2 * ttl);
         ttl
     }
 
     /// Whether the kernel may take the name for absent. If so, the caller must correct it.
     pub fn take_miss(&mut self, at: &Name) -> bool {
         self.directory(at.parent)
-            .is_some_and(|directory| directory.misses.remove(&cookie(&at.name)).is_some())
+            .is_some_and(|directory| directory.misses.remove(&at.name).is_some())
     }
 
     /// Notes a change to a directory's entries for whoever is reading it.

@@ -223,6 +223,11 @@ impl Tree {
         self.nodes.lock().directory(ino).is_some()
     }
 
+    fn directory_at(&self, at: &Name) -> Option<INodeNo> {
+        let child = self.nodes.lock().child(at);
+        child.filter(|&ino| self.is_directory(ino))
+    }
+
     fn with_node<T>(&self, ino: INodeNo, action: impl FnOnce(&mut Node) -> T) -> Result<T> {
         Ok(self.nodes.lock().get(ino).map(action).ok_or(Errno::ESTALE)?)
     }

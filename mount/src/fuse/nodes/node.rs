@@ -44,8 +44,8 @@ pub struct Node {
 #[derive(Default)]
 pub struct Directory {
     pub(super) children: HashMap<Arc<OsStr>, INodeNo>,
-    /// By cookie: until when the kernel may take the name for absent.
-    pub(super) misses: HashMap<u64, Instant>,
+    /// Until when the kernel may take each name for absent.
+    pub(super) misses: HashMap<Arc<OsStr>, Instant>,
     pub reading: Option<Reading>,
 }
 

@@ -54,7 +54,7 @@ fn what_the_kernel_forgets_leaves_nothing_behind() {
     assert_eq!(nodes.child(&at("c")), Some(ino));
     nodes.forget(ino, 1);
     assert_eq!(
-        (nodes.nodes.len(), nodes.by_identity.len(), nodes.children(INodeNo::ROOT).len()),
+        (nodes.nodes.len(), nodes.by_identity.len(), nodes.cached_names(INodeNo::ROOT).len()),
         (1, 0, 0)
     );
 }

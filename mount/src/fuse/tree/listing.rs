@@ -4,6 +4,7 @@
 use std::{
     collections::BTreeMap,
     ffi::{OsStr, OsString},
+    hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
     time::Duration,
 };
@@ -16,7 +17,7 @@ use super::{Entry, Tree};
 use crate::fuse::{
     backing,
     call::{Call, Result},
-    nodes::{Name, Reading, cookie},
+    nodes::{Name, Reading},
 };
 
 pub struct Listed {
@@ -24,6 +25,14 @@ pub struct Listed {
     name: OsString,
     /// What to show if the disk lacks the name.
     gap: Option<Gap>,
+}
+
+/// A name's position in a listing, which no other name's coming or going moves. Positive as an
+/// `off_t`, and after those of `.` and `..`.
+fn cookie(name: &OsStr) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    name.hash(&mut hasher);
+    (hasher.finish() >> 1).max(3)
 }
 
 impl Tree {
@@ -98,7 +107,7 @@ impl Tree {
         }
     }
 
-    fn names_on_disk(&self, dir: INodeNo) -> Result<Vec<OsString>> {
+    pub(super) fn names_on_disk(&self, dir: INodeNo) -> Result<Vec<OsString>> {
         let _paths = self.paths.read();
         Ok(backing::names(self.mirror.root(), &self.path(dir)?)?)
     }

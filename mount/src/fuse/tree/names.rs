@@ -57,14 +57,13 @@ impl Tree {
     }
 
     pub fn remove_dir(&self, call: &Call, at: &Name) -> Result<()> {
-        self.check_empty(call, at)?;
+        self.check_no_gaps(call, at)?;
         self.remove(at, UnlinkatFlags::RemoveDir)
     }
 
     /// Refuses a directory that has gaps. Whether it has files, the disk will say.
-    pub(super) fn check_empty(&self, call: &Call, at: &Name) -> Result<()> {
-        let known = self.nodes.lock().child(at);
-        match known.filter(|&ino| self.is_directory(ino)) {
+    pub(super) fn check_no_gaps(&self, call: &Call, at: &Name) -> Result<()> {
+        match self.directory_at(at) {
             Some(dir) if !self.gaps(call, dir)?.is_empty() => Err(Errno::ENOTEMPTY.into()),
             _ => Ok(()),
         }

@@ -1,7 +1,9 @@
 //! Renaming. Gaps move in the engine, and then whatever is on the disk moves there.
 //!
 //! The kernel has checked kinds, permissions and `RENAME_NOREPLACE` against its own lookups, and
-//! keeps both directories locked, so no other call sees the steps in between.
+//! keeps both directories locked, so no other call sees the steps in between. What it looked up can
+//! be outdated, though, and a discarded gap is deleted on the service. So whatever could still
+//! refuse a rename is checked before the first step.
 
 use fuser::INodeNo;
 use nix::{
@@ -13,6 +15,7 @@ use relayfile_state::RelPath;
 
 use super::Tree;
 use crate::fuse::{
+    backing,
     call::{Call, Fault, Result},
     nodes::Name,
 };
@@ -56,24 +59,36 @@ impl Tree {
 
     fn replace(&self, call: &Call, from: &Name, to: &Name, flags: RenameFlags) -> Result<()> {
         let ino = self.known(from)?;
-        match (self.gaps_at(from)?, RelPath::from_path(&self.path_at(to)?)) {
-            (Some(source), Ok(target)) if self.is_directory(ino) => {
-                return self.move_directory(call, Move { from, to, source, target, flags });
+        let Some(source) = self.gaps_at(from)? else {
+            return self.move_file(call, from, to, flags);
+        };
+        match (RelPath::from_path(&self.path_at(to)?), self.is_directory(ino)) {
+            (Ok(target), true) => {
+                self.move_directory(call, Move { from, to, source, target, flags })
             }
-            (Some(source), Ok(target)) => {
-                return self.move_gap(call, Move { from, to, source, target, flags });
-            }
+            (Ok(target), false) => self.move_gap(call, Move { from, to, source, target, flags }),
             // No gap can be where the service has no name. On EXDEV, `mv` copies and so fetches.
-            (Some(_), Err(_)) if self.is_directory(ino) => return Err(Errno::EXDEV.into()),
-            (Some(_), Err(_)) => self.hydrate(call, ino)?,
-            (None, _) => {}
+            (Err(_), true) => Err(Errno::EXDEV.into()),
+            (Err(_), false) => {
+                self.hydrate(call, ino)?;
+                self.move_file(call, from, to, flags)
+            }
         }
-        self.check_empty(call, to)?;
+    }
+
+    /// Moves something that is wholly on the disk to a name that may be a gap.
+    fn move_file(&self, call: &Call, from: &Name, to: &Name, flags: RenameFlags) -> Result<()> {
+        backing::find(self.mirror.root(), &self.path_at(from)?)?.ok_or(Errno::ENOENT)?;
+        self.check_no_gaps(call, to)?;
         self.discard(call, to)?;
         self.rename_on_disk(from, to, flags)
     }
 
     fn move_gap(&self, call: &Call, Move { from, to, source, target, flags }: Move) -> Result<()> {
+        if call.ask(&source, self.mirror.gap(source.clone()))?.is_none() {
+            // It has arrived since the lookup, or the service has lost it.
+            return self.move_file(call, from, to, flags);
+        }
         if !self.discard(call, to)? && !flags.contains(RenameFlags::RENAME_NOREPLACE) {
             match self.remove(to, UnlinkatFlags::NoRemoveDir) {
                 Ok(()) | Err(Fault::Errno(Errno::ENOENT)) => {}
@@ -94,6 +109,7 @@ impl Tree {
         call: &Call,
         Move { from, to, source, target, flags }: Move,
     ) -> Result<()> {
+        // The undoing below would take the target's own gaps along, so it must have none at any depth.
         self.check_empty(call, to)?;
         let moved = call.ask(&source, self.mirror.move_gaps(source.clone(), target.clone()))?;
         let renamed = self.rename_on_disk(from, to, flags);
@@ -101,6 +117,15 @@ impl Tree {
             call.commit(&target, self.mirror.move_gaps(target.clone(), source))?;
         }
         renamed
+    }
+
+    /// Refuses a directory with any entry. Asking for its gaps puts its subdirectories on the disk.
+    fn check_empty(&self, call: &Call, at: &Name) -> Result<()> {
+        self.check_no_gaps(call, at)?;
+        match self.directory_at(at) {
+            Some(dir) if !self.names_on_disk(dir)?.is_empty() => Err(Errno::ENOTEMPTY.into()),
+            _ => Ok(()),
+        }
     }
 
     fn rename_on_disk(&self, from: &Name, to: &Name, flags: RenameFlags) -> Result<()> {

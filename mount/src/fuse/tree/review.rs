@@ -27,6 +27,10 @@ impl Tree {
         for path in changed {
             self.follow(path, &mut suspects, &mut outdated);
         }
+        // The root stands for changes that the watcher lost, which could be anywhere.
+        if changed.contains(&RelPath::root()) {
+            suspects.extend(self.nodes.lock().all_cached_names());
+        }
         let mut suspects = Vec::from_iter(suspects);
         while let Some(at) = suspects.pop() {
             suspects.extend(self.review_name(&at, &mut outdated));
@@ -77,7 +81,7 @@ impl Tree {
         if nodes.get(ino).is_some_and(|node| node.take_outdated(&stat.attr)) {
             outdated.inodes.insert(ino);
         }
-        if nodes.take_replaced(ino, &stat) { nodes.children(ino) } else { Vec::new() }
+        if nodes.take_replaced(ino, &stat) { nodes.cached_names(ino) } else { Vec::new() }
     }
 
     /// Hands the disk what processes have written to shared maps and the kernel still holds.

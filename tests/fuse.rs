@@ -3,6 +3,7 @@
 mod coherence;
 mod gaps;
 mod life;
+mod model;
 mod posix;
 mod users;
 

@@ -8,10 +8,12 @@ mod adapter;
 mod backing;
 mod call;
 mod coherence;
+mod dispatch;
 mod host;
 mod inward;
 mod nodes;
 mod reply;
+mod status;
 mod tree;
 
 use std::{io, path::PathBuf, sync::Arc, thread, time::Duration};

@@ -1,11 +1,8 @@
-//! Translates the kernel's requests into calls on the [`Tree`], and its answers into replies.
+//! Translates the kernel's requests into calls on the [`Tree`].
 //!
 //! What is missing here the kernel does by itself: locks, permission checks, seeking and copying.
 
-use std::{
-    cell::RefCell, ffi::OsStr, io, os::unix::ffi::OsStrExt, path::Path, sync::Arc, thread,
-    time::SystemTime,
-};
+use std::{cell::RefCell, ffi::OsStr, io, path::Path, sync::Arc, time::SystemTime};
 
 use fuser::{
     BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, InitFlags, KernelConfig,
@@ -17,9 +14,10 @@ use nix::fcntl::OFlag;
 
 use super::{
     backing::{Attributes, Blueprint, Shape},
-    call::{Call, Calls, Fault, Result},
+    call::{Call, Calls},
+    dispatch::Dispatch,
     nodes::Name,
-    reply::{GENERATION, ListReply, Reply, attr, done, entry},
+    reply::{Reply, attr, created, done, entry, opened, space, target},
     tree::{Placement, Tree},
 };
 
@@ -48,82 +46,8 @@ impl Adapter {
         Self { tree, calls, capabilities: InitFlags::empty() }
     }
 
-    /// Answers here if `operation` need not wait, and from a thread of its own if it must. `locks`
-    /// are the directories that the kernel keeps locked meanwhile.
-    fn serve<R: Reply, T>(
-        &self,
-        mut call: Call,
-        locks: &[INodeNo],
-        reply: R,
-        operation: impl Fn(&Tree, &Call) -> Result<T> + Send + 'static,
-        answer: impl FnOnce(R, T) + Send + 'static,
-    ) {
-        match operation(&self.tree, &call) {
-            Err(Fault::WouldWait) => {}
-            outcome => {
-                return reply.send(outcome.map_err(|fault| self.calls.errno(&call, fault)), answer);
-            }
-        }
-        let parked = self.calls.park(&mut call, locks);
-        let (tree, calls) = (Arc::clone(&self.tree), Arc::clone(&self.calls));
-        let spawned = thread::Builder::new().name("fuse-wait".into()).spawn(move || {
-            reply.send(operation(&tree, &call).map_err(|fault| calls.errno(&call, fault)), answer);
-            drop(parked);
-        });
-        if let Err(error) = spawned {
-            // The dropped reply has said EIO.
-            tracing::error!(
-                "cannot start a thread for a call on the mount: {error}; raise the limit on processes"
-            );
-        }
-    }
-
-    /// Answers a call that never waits.
-    fn answer<R: Reply, T>(
-        &self,
-        request: &Request,
-        reply: R,
-        outcome: Result<T>,
-        answer: impl FnOnce(R, T),
-    ) {
-        reply.send(
-            outcome.map_err(|fault| self.calls.errno(&self.calls.begin(request), fault)),
-            answer,
-        );
-    }
-
-    fn make(&self, request: &Request, at: Name, blueprint: Blueprint, reply: ReplyEntry) {
-        self.answer(request, reply, self.tree.make(&at, &blueprint), entry);
-    }
-
-    fn sync(
-        &self,
-        request: &Request,
-        ino: INodeNo,
-        handle: Option<FileHandle>,
-        data_only: bool,
-        reply: ReplyEmpty,
-    ) {
-        self.serve(
-            self.calls.begin(request),
-            &[],
-            reply,
-            move |tree, call| tree.sync(call, ino, handle, data_only),
-            done,
-        );
-    }
-
-    fn list<R: ListReply>(&self, request: &Request, dir: INodeNo, offset: u64, reply: R) {
-        let (tree, calls, call) =
-            (Arc::clone(&self.tree), Arc::clone(&self.calls), self.calls.begin(request));
-        let listing = move |tree: &Tree, call: &Call| tree.listing(call, dir, offset);
-        self.serve(self.calls.begin(request), &[dir], reply, listing, move |mut reply, entries| {
-            let shown = tree.show(dir, &entries, offset, R::COUNTS, |cookie, name, entry| {
-                reply.push(cookie, name, entry)
-            });
-            reply
-                .send(shown.map_err(|fault| calls.errno(&call, fault)), |reply, ()| reply.finish());
-        });
+    fn dispatch<R: Reply>(&self, request: &Request, reply: R) -> Dispatch<'_, R> {
+        Dispatch::new(&self.tree, &self.calls, request, reply)
     }
 }
 
@@ -139,20 +63,15 @@ impl Filesystem for Adapter {
         }
     }
 
-    fn interrupt(&self, _: &Request, id: RequestId) -> std::result::Result<(), Errno> {
+    fn interrupt(&self, _: &Request, id: RequestId) -> Result<(), Errno> {
         // On EAGAIN, fuser asks again for as long as the call is unanswered.
         if self.calls.interrupt(id) { Ok(()) } else { Err(Errno::EAGAIN) }
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let at = Name::new(parent, name);
-        self.serve(
-            self.calls.begin(request),
-            &[parent],
-            reply,
-            move |tree, call| tree.lookup(call, &at),
-            entry,
-        );
+        let lookup = move |tree: &Tree, call: &Call| tree.lookup(call, &at);
+        self.dispatch(request, reply).locking(&[parent]).serve(lookup, entry);
     }
 
     fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {
@@ -160,7 +79,7 @@ impl Filesystem for Adapter {
     }
 
     fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.answer(request, reply, self.tree.attributes(ino), attr);
+        self.dispatch(request, reply).answer(self.tree.attributes(ino), attr);
     }
 
     fn setattr(
@@ -185,14 +104,12 @@ impl Filesystem for Adapter {
         let attributes = Attributes { mode, uid, gid, size, atime, mtime };
         let set =
             move |tree: &Tree, call: &Call| tree.set_attributes(call, ino, handle, attributes);
-        self.serve(self.calls.begin_or_retry(request), &[], reply, set, attr);
+        self.dispatch(request, reply).maybe_retry().serve(set, attr);
     }
 
     fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
         let read = move |tree: &Tree, call: &Call| tree.read_link(call, ino);
-        self.serve(self.calls.begin_or_retry(request), &[], reply, read, |reply, target| {
-            reply.data(target.as_bytes())
-        });
+        self.dispatch(request, reply).maybe_retry().serve(read, target);
     }
 
     fn mknod(
@@ -206,12 +123,9 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(
-            request,
-            Name::new(parent, name),
-            Blueprint { shape: Shape::Node { device }, mode, owner },
-            reply,
-        );
+        let blueprint = Blueprint { shape: Shape::Node { device }, mode, owner };
+        let made = self.tree.make(&Name::new(parent, name), &blueprint);
+        self.dispatch(request, reply).answer(made, entry);
     }
 
     fn mkdir(
@@ -224,12 +138,9 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(
-            request,
-            Name::new(parent, name),
-            Blueprint { shape: Shape::Directory, mode, owner },
-            reply,
-        );
+        let blueprint = Blueprint { shape: Shape::Directory, mode, owner };
+        let made = self.tree.make(&Name::new(parent, name), &blueprint);
+        self.dispatch(request, reply).answer(made, entry);
     }
 
     fn symlink(
@@ -242,7 +153,9 @@ impl Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         let shape = Shape::Symlink { target: target.to_owned() };
-        self.make(request, Name::new(parent, name), Blueprint { shape, mode: 0o777, owner }, reply);
+        let made =
+            self.tree.make(&Name::new(parent, name), &Blueprint { shape, mode: 0o777, owner });
+        self.dispatch(request, reply).answer(made, entry);
     }
 
     fn create(
@@ -260,11 +173,9 @@ impl Filesystem for Adapter {
         let flags = OFlag::from_bits_retain(flags);
         let blueprint =
             Blueprint { shape: Shape::File { access: flags & OFlag::O_ACCMODE }, mode, owner };
-        let created =
+        let made =
             self.tree.create(&Name::new(parent, name), &blueprint, flags.contains(OFlag::O_EXCL));
-        self.answer(request, reply, created, |reply, (entry, opened)| {
-            reply.created(&entry.ttl, &entry.attr, GENERATION, opened.handle, opened.flags);
-        });
+        self.dispatch(request, reply).answer(made, created);
     }
 
     fn link(
@@ -277,29 +188,19 @@ impl Filesystem for Adapter {
     ) {
         let at = Name::new(parent, name);
         let link = move |tree: &Tree, call: &Call| tree.link(call, ino, &at);
-        self.serve(self.calls.begin_or_retry(request), &[parent], reply, link, entry);
+        self.dispatch(request, reply).maybe_retry().locking(&[parent]).serve(link, entry);
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let at = Name::new(parent, name);
-        self.serve(
-            self.calls.begin(request),
-            &[parent],
-            reply,
-            move |tree, call| tree.unlink(call, &at),
-            done,
-        );
+        let unlink = move |tree: &Tree, call: &Call| tree.unlink(call, &at);
+        self.dispatch(request, reply).locking(&[parent]).serve(unlink, done);
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let at = Name::new(parent, name);
-        self.serve(
-            self.calls.begin(request),
-            &[parent],
-            reply,
-            move |tree, call| tree.remove_dir(call, &at),
-            done,
-        );
+        let remove_dir = move |tree: &Tree, call: &Call| tree.remove_dir(call, &at);
+        self.dispatch(request, reply).locking(&[parent]).serve(remove_dir, done);
     }
 
     fn rename(
@@ -316,7 +217,7 @@ impl Filesystem for Adapter {
         let (from, to) = (Name::new(parent, name), Name::new(new_parent, new_name));
         let flags = nix::fcntl::RenameFlags::from_bits_retain(flags.bits());
         let rename = move |tree: &Tree, call: &Call| tree.rename(call, &from, &to, flags);
-        self.serve(self.calls.begin(request), &[parent, new_parent], reply, rename, done);
+        self.dispatch(request, reply).locking(&[parent, new_parent]).serve(rename, done);
     }
 
     fn open(
@@ -329,9 +230,7 @@ impl Filesystem for Adapter {
     ) {
         let (flags, privileged) = (OFlag::from_bits_retain(flags.0), request.uid() == Some(0));
         let open = move |tree: &Tree, call: &Call| tree.open(call, ino, flags, privileged);
-        self.serve(self.calls.begin_or_retry(request), &[], reply, open, |reply, opened| {
-            reply.opened(opened.handle, opened.flags);
-        });
+        self.dispatch(request, reply).maybe_retry().serve(open, opened);
     }
 
     fn read(
@@ -348,7 +247,7 @@ impl Filesystem for Adapter {
         READ_BUFFER.with_borrow_mut(|buffer| {
             buffer.resize(buffer.len().max(size as usize), 0);
             let read = self.tree.read(ino, handle, offset, &mut buffer[..size as usize]);
-            self.answer(request, reply, read, |reply, count| reply.data(&buffer[..count]));
+            self.dispatch(request, reply).answer(read, |reply, count| reply.data(&buffer[..count]));
         });
     }
 
@@ -369,7 +268,7 @@ impl Filesystem for Adapter {
             flags.0 & libc::O_APPEND != 0 && !origin.contains(WriteFlags::FUSE_WRITE_CACHE);
         let placement = if appends { Placement::Append(offset) } else { Placement::At(offset) };
         let written = self.tree.write(ino, handle, placement, data);
-        self.answer(request, reply, written, |reply, count| reply.written(count as u32));
+        self.dispatch(request, reply).answer(written, |reply, count| reply.written(count as u32));
     }
 
     fn fallocate(
@@ -382,7 +281,8 @@ impl Filesystem for Adapter {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        self.answer(request, reply, self.tree.allocate(ino, handle, mode, offset, length), done);
+        let allocated = self.tree.allocate(ino, handle, mode, offset, length);
+        self.dispatch(request, reply).answer(allocated, done);
     }
 
     fn release(
@@ -395,7 +295,7 @@ impl Filesystem for Adapter {
         _flush: bool,
         reply: ReplyEmpty,
     ) {
-        self.answer(request, reply, self.tree.release(ino, handle), done);
+        self.dispatch(request, reply).answer(self.tree.release(ino, handle), done);
     }
 
     fn fsync(
@@ -406,7 +306,8 @@ impl Filesystem for Adapter {
         data_only: bool,
         reply: ReplyEmpty,
     ) {
-        self.sync(request, ino, Some(handle), data_only, reply);
+        let sync = move |tree: &Tree, call: &Call| tree.sync(call, ino, Some(handle), data_only);
+        self.dispatch(request, reply).serve(sync, done);
     }
 
     fn fsyncdir(
@@ -417,7 +318,8 @@ impl Filesystem for Adapter {
         data_only: bool,
         reply: ReplyEmpty,
     ) {
-        self.sync(request, ino, None, data_only, reply);
+        let sync = move |tree: &Tree, call: &Call| tree.sync(call, ino, None, data_only);
+        self.dispatch(request, reply).serve(sync, done);
     }
 
     fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
@@ -437,7 +339,7 @@ impl Filesystem for Adapter {
         offset: u64,
         reply: ReplyDirectory,
     ) {
-        self.list(request, dir, offset, reply);
+        self.dispatch(request, reply).locking(&[dir]).list(dir, offset);
     }
 
     fn readdirplus(
@@ -448,25 +350,10 @@ impl Filesystem for Adapter {
         offset: u64,
         reply: ReplyDirectoryPlus,
     ) {
-        self.list(request, dir, offset, reply);
+        self.dispatch(request, reply).locking(&[dir]).list(dir, offset);
     }
 
     fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
-        self.answer(request, reply, self.tree.space(), |reply, space| {
-            let (blocks, free, available) =
-                (space.blocks(), space.blocks_free(), space.blocks_available());
-            let (block, name, fragment) =
-                (space.block_size() as u32, space.name_max() as u32, space.fragment_size() as u32);
-            reply.statfs(
-                blocks,
-                free,
-                available,
-                space.files(),
-                space.files_free(),
-                block,
-                name,
-                fragment,
-            );
-        });
+        self.dispatch(request, reply).answer(self.tree.space(), space);
     }
 }

@@ -235,8 +235,10 @@ impl Blueprint {
             // Somebody put another file in its place, which must not be given away.
             return Err(Errno::EEXIST.into());
         }
+        // A setgid directory hands its group to everything in it, and that bit to its directories.
         let inherits = fstat(&dir)?.st_mode & libc::S_ISGID != 0;
-        let mode = self.mode & 0o7777 | if is_dir && inherits { libc::S_ISGID } else { 0 };
+        let inherited_bit = if is_dir && inherits { libc::S_ISGID } else { 0 };
+        let mode = (self.mode & 0o7777) | inherited_bit;
         let may_give = geteuid().is_root();
         let corrections = Attributes {
             uid: Some(self.owner.uid).filter(|&uid| may_give && uid != attr.uid),

@@ -22,7 +22,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::host::Status;
+use super::status::Status;
 
 /// A retry that ends before it reaches us leaves its mark behind; past this many, all are dropped.
 const MAX_RETRY_MARKS: usize = 1024;
@@ -77,6 +77,10 @@ struct Wait {
 }
 
 impl Call {
+    pub fn new(request: &Request) -> Self {
+        Self { id: request.request_id(), thread: request.pid(), is_retry: false, wait: None }
+    }
+
     /// Marks a slow step, which no dispatcher may take.
     pub fn leave_dispatcher(&self) -> Result<()> {
         self.wait.as_ref().map(drop).ok_or(Fault::WouldWait)
@@ -160,15 +164,10 @@ impl Calls {
         Self { runtime, timeout, waiting: Mutex::default(), retrying: Mutex::default() }
     }
 
-    pub fn begin(&self, request: &Request) -> Call {
-        Call { id: request.request_id(), thread: request.pid(), is_retry: false, wait: None }
-    }
-
-    /// For the calls that can be [`Fault::Outdated`]. Those of a nameless thread cannot be told
-    /// from retries.
-    pub fn begin_or_retry(&self, request: &Request) -> Call {
-        let is_retry = request.pid() == 0 || self.retrying.lock().remove(&request.pid());
-        Call { is_retry, ..self.begin(request) }
+    /// Whether the call repeats one that was [`Fault::Outdated`]. Those of a nameless thread cannot be
+    /// told apart, and all count as retries.
+    pub fn take_retry(&self, call: &Call) -> bool {
+        call.thread == 0 || self.retrying.lock().remove(&call.thread)
     }
 
     /// Lets `call` wait, from now until the deadline.
@@ -216,7 +215,7 @@ impl Calls {
     }
 
     /// Whether the kernel has `dir` locked for a call that waits.
-    pub fn lock(&self, dir: INodeNo) -> bool {
+    pub fn is_locked(&self, dir: INodeNo) -> bool {
         self.waiting.lock().calls.values().any(|waiter| waiter.locks.contains(&dir))
     }
 
@@ -231,8 +230,11 @@ impl Calls {
 }
 
 fn has_only_routine_signals(thread: u32) -> bool {
-    let routine = ROUTINE_SIGNALS.iter().fold(0, |mask, &signal| mask | 1 << (signal as u64 - 1));
+    // In the kernel's masks, signal 1 is the lowest bit.
+    let routine: u64 = ROUTINE_SIGNALS.iter().map(|&signal| 1 << (signal as u64 - 1)).sum();
     Status::of(&thread.to_string()).is_ok_and(|status| {
-        (status.bits("SigPnd") | status.bits("ShdPnd")) & !status.bits("SigBlk") & !routine == 0
+        let pending = status.bits("SigPnd") | status.bits("ShdPnd");
+        let unblocked = pending & !status.bits("SigBlk");
+        unblocked & !routine == 0
     })
 }

@@ -55,14 +55,14 @@ impl Coherence {
 }
 
 fn run(tree: &Tree, calls: &Calls, messages: &Receiver<Message>) {
+    // Outdated, and not dropped yet.
     let mut names: HashSet<Name> = HashSet::new();
     loop {
-        let first =
-            match messages.recv_timeout(if names.is_empty() { Duration::MAX } else { RETRY_DELAY })
-            {
-                Err(RecvTimeoutError::Disconnected) => return,
-                message => message.ok(),
-            };
+        let wait = if names.is_empty() { Duration::MAX } else { RETRY_DELAY };
+        let first = match messages.recv_timeout(wait) {
+            Err(RecvTimeoutError::Disconnected) => return,
+            message => message.ok(),
+        };
         let mut changed = HashSet::new();
         for message in first.into_iter().chain(messages.try_iter()) {
             match message {
@@ -74,6 +74,6 @@ fn run(tree: &Tree, calls: &Calls, messages: &Receiver<Message>) {
         outdated.inodes.into_iter().for_each(|ino| tree.drop_cache(ino));
         names.extend(outdated.names);
         // Queueing for a locked directory would hold up every lookup in it, and this thread too.
-        names.extract_if(|at| !calls.lock(at.parent)).for_each(|at| tree.drop_name(&at));
+        names.extract_if(|at| !calls.is_locked(at.parent)).for_each(|at| tree.drop_name(&at));
     }
 }

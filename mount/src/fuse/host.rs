@@ -2,10 +2,7 @@
 
 use std::{
     env, fs, io,
-    os::{
-        fd::OwnedFd,
-        unix::ffi::{OsStrExt, OsStringExt},
-    },
+    os::{fd::OwnedFd, unix::ffi::OsStrExt},
     path::{Path, PathBuf},
     process::{self, Command},
     sync::mpsc,
@@ -20,7 +17,7 @@ use nix::{
     sys::{stat::Mode, statvfs::fstatvfs},
 };
 
-use super::backing::magic_link;
+use super::{backing::magic_link, status::Status};
 
 const DEVICE: &str = "/dev/fuse";
 const HELPERS: [&str; 2] = ["fusermount3", "fusermount"];
@@ -87,7 +84,7 @@ pub fn covering(dir: &Path) -> io::Result<Covering> {
         Ok(error) => matches!(error, Some(Errno::ENOTCONN | Errno::ECONNABORTED)),
         // A daemon killed amid an invalidation can leave a thread in the kernel, which keeps the
         // connection open with nobody to serve it.
-        Err(_) => Status::of(&mount.pid).is_ok_and(|status| status.field("State").starts_with('Z')),
+        Err(_) => Status::of(&mount.pid).is_ok_and(|status| status.is_zombie()),
     };
     Ok(if dead { Covering::Dead } else { Covering::Live })
 }
@@ -141,42 +138,17 @@ fn daemon_at(table: &[u8], point: &Path) -> Option<String> {
     let source = table.rsplit(|&byte| byte == b'\n').find_map(|line| {
         let mut fields = line.split(|&byte| byte == b' ');
         let source = fields.next()?;
-        (fields.next()? == point.as_os_str().as_bytes()).then_some(source)
+        (fields.next()? == point).then_some(source)
     })?;
     Some(str::from_utf8(source).ok()?.strip_prefix(SOURCE_PREFIX)?.to_owned())
 }
 
 /// A path as the mount table spells it.
-fn escaped(path: &Path) -> PathBuf {
+fn escaped(path: &Path) -> Vec<u8> {
     let spell = |&byte| {
         if b" \t\n\\".contains(&byte) { format!("\\{byte:03o}").into_bytes() } else { vec![byte] }
     };
-    std::ffi::OsString::from_vec(path.as_os_str().as_bytes().iter().flat_map(spell).collect())
-        .into()
-}
-
-/// A process's or thread's `status` in /proc.
-pub(super) struct Status(String);
-
-impl Status {
-    pub(super) fn of(process: &str) -> io::Result<Self> {
-        Ok(Self(
-            String::from_utf8_lossy(&fs::read(format!("/proc/{process}/status"))?).into_owned(),
-        ))
-    }
-
-    fn field(&self, name: &str) -> &str {
-        self.0
-            .lines()
-            .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
-            .unwrap_or_default()
-            .trim()
-    }
-
-    /// A mask; empty on a kernel that lacks the field.
-    pub(super) fn bits(&self, name: &str) -> u64 {
-        u64::from_str_radix(self.field(name), 16).unwrap_or_default()
-    }
+    path.as_os_str().as_bytes().iter().flat_map(spell).collect()
 }
 
 #[cfg(test)]

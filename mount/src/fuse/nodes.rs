@@ -83,7 +83,8 @@ impl Nodes {
         self.nodes.keys().flat_map(|&parent| self.cached_names(parent)).collect()
     }
 
-    pub fn open(&self) -> Vec<INodeNo> {
+    /// The nodes that somebody has open.
+    pub fn in_use(&self) -> Vec<INodeNo> {
         self.nodes.iter().filter(|(_, node)| !node.files.is_empty()).map(|(&ino, _)| ino).collect()
     }
 
@@ -114,6 +115,7 @@ impl Nodes {
         }
     }
 
+    /// Like [`Self::places`], with the name that a node has lost to another.
     pub fn last_places(&self, ino: INodeNo) -> Vec<PathBuf> {
         self.nodes
             .get(&ino)
@@ -139,6 +141,14 @@ impl Nodes {
             self.by_identity.extend(stat.identity.map(|identity| (identity, ino)));
         }
         node.directory.is_some() || node.identity == stat.identity
+    }
+
+    /// Makes a node stand for another file than it did. Only for one that nobody has open.
+    pub fn succeed(&mut self, ino: INodeNo, successor: &Stat) {
+        let Some(node) = self.get(ino) else { return };
+        node.cached = None;
+        let former = std::mem::replace(&mut node.identity, successor.identity);
+        self.drop_identity(ino, former);
     }
 
     /// Whether another directory has taken the node's path since this was last asked.
@@ -185,9 +195,11 @@ impl Nodes {
         ino
     }
 
+    /// Gives a name to a node, which drops those that no longer lead to it.
     fn place(&mut self, ino: INodeNo, at: &Name) {
         let Some(parent) = self.nodes.get_mut(&at.parent) else { return };
-        let uncached = parent.uncached || at.parent == INodeNo::ROOT && *at.name == *RELAY_DIR;
+        let is_relay_dir = at.parent == INodeNo::ROOT && *at.name == *RELAY_DIR;
+        let uncached = parent.uncached || is_relay_dir;
         let Some(directory) = &mut parent.directory else { return };
         directory.misses.remove(&at.name);
         if directory.children.insert(Arc::clone(&at.name), ino) == Some(ino) {
@@ -197,6 +209,7 @@ impl Nodes {
             return;
         };
         names.retain(|name| name != at && self.child(name) == Some(ino));
+        // Nearly every node has one name, and a plain push would make room for four.
         names.reserve_exact(1);
         names.push(at.clone());
         if let Some(node) = self.get(ino) {
@@ -268,8 +281,13 @@ impl Nodes {
                 directory.children.remove(&at.name);
             }
         }
-        if let Some(identity) =
-            node.identity.filter(|identity| self.by_identity.get(identity) == Some(&ino))
+        self.drop_identity(ino, node.identity);
+    }
+
+    /// Unless a newer node stands for that file by now.
+    fn drop_identity(&mut self, ino: INodeNo, identity: Option<Identity>) {
+        if let Some(identity) = identity
+            && self.by_identity.get(&identity) == Some(&ino)
         {
             self.by_identity.remove(&identity);
         }

@@ -1,26 +1,23 @@
-//! What fuser's replies have in common, so that each kind of answer is written once.
+//! Translates the tree's answers into fuser's replies.
 
-use std::ffi::OsStr;
+use std::{
+    ffi::{OsStr, OsString},
+    os::unix::ffi::OsStrExt,
+};
 
 use fuser::{
     Errno, Generation, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus,
     ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite,
 };
+use nix::sys::statvfs::Statvfs;
 
-use super::tree::Entry;
+use super::tree::{Entry, Opened};
 
 /// An inode's number is reused only after the kernel has forgotten it.
-pub const GENERATION: Generation = Generation(0);
+const GENERATION: Generation = Generation(0);
 
 pub trait Reply: Sized + Send + 'static {
     fn fail(self, errno: Errno);
-
-    fn send<T>(self, outcome: Result<T, Errno>, answer: impl FnOnce(Self, T)) {
-        match outcome {
-            Ok(value) => answer(self, value),
-            Err(errno) => self.fail(errno),
-        }
-    }
 }
 
 macro_rules! replies {
@@ -46,6 +43,31 @@ pub fn entry(reply: ReplyEntry, entry: Entry) {
 
 pub fn attr(reply: ReplyAttr, entry: Entry) {
     reply.attr(&entry.ttl, &entry.attr);
+}
+
+pub fn opened(reply: ReplyOpen, opened: Opened) {
+    reply.opened(opened.handle, opened.flags);
+}
+
+pub fn created(reply: ReplyCreate, (entry, opened): (Entry, Opened)) {
+    reply.created(&entry.ttl, &entry.attr, GENERATION, opened.handle, opened.flags);
+}
+
+pub fn target(reply: ReplyData, target: OsString) {
+    reply.data(target.as_bytes());
+}
+
+pub fn space(reply: ReplyStatfs, space: Statvfs) {
+    reply.statfs(
+        space.blocks(),
+        space.blocks_free(),
+        space.blocks_available(),
+        space.files(),
+        space.files_free(),
+        space.block_size() as u32,
+        space.name_max() as u32,
+        space.fragment_size() as u32,
+    );
 }
 
 pub trait ListReply: Reply {

@@ -151,21 +151,26 @@ impl Tree {
         }
     }
 
+    /// The file that has taken the node's place, which the node stands for from now on.
     fn successor(&self, ino: INodeNo) -> Result<Arc<File>> {
         let _paths = self.paths.read();
         let path = self.nodes.lock().last_places(ino).pop().ok_or(Errno::ENOENT)?;
         let found = backing::find(self.mirror.root(), &path)?.ok_or(Errno::ENOENT)?;
+        let mut nodes = self.nodes.lock();
+        let node = nodes.get(ino).ok_or(Errno::ESTALE)?;
+        if let Some(opened_meanwhile) = node.files.first() {
+            return Ok(Arc::clone(opened_meanwhile));
+        }
+        if node.directory.is_some() {
+            return Err(Errno::ENOENT.into());
+        }
         // The kernel has judged the caller by the old attributes.
         let access = |attr: &FileAttr| (attr.kind, attr.perm, attr.uid, attr.gid);
-        self.with_node(ino, |node| match node.files.first() {
-            Some(opened_meanwhile) => Ok(Arc::clone(opened_meanwhile)),
-            None if node.directory.is_some() => Err(Errno::ENOENT.into()),
-            None if access(&node.attr) != access(&found.stat.attr) => Err(Errno::ESTALE.into()),
-            None => {
-                node.succeed(&found.stat);
-                Ok(Arc::new(found.file))
-            }
-        })?
+        if access(&node.attr) != access(&found.stat.attr) {
+            return Err(Errno::ESTALE.into());
+        }
+        nodes.succeed(ino, &found.stat);
+        Ok(Arc::new(found.file))
     }
 
     /// A descriptor on the node's file, if anybody has it open.
@@ -198,17 +203,16 @@ impl Tree {
 
     /// Refuses a change that could never be saved. What the service cannot name stays local.
     fn check_writable(&self, path: &Path) -> Result<()> {
-        match RelPath::from_path(path) {
-            Ok(path) if !self.mirror.may_write(&path) => {
-                Err(if self.mirror.config().sync_mode.pushes() {
-                    Errno::EACCES
-                } else {
-                    Errno::EROFS
-                }
-                .into())
-            }
-            _ => Ok(()),
+        let refused = RelPath::from_path(path).is_ok_and(|path| !self.mirror.may_write(&path));
+        match (refused, self.is_read_only()) {
+            (false, _) => Ok(()),
+            (true, false) => Err(Errno::EACCES.into()),
+            (true, true) => Err(Errno::EROFS.into()),
         }
+    }
+
+    fn is_read_only(&self) -> bool {
+        !self.mirror.config().sync_mode.pushes()
     }
 
     fn path_at(&self, at: &Name) -> Result<PathBuf> {

@@ -36,7 +36,7 @@ pub struct Node {
     pub(super) names: Vec<Name>,
     pub(super) lookups: u64,
     /// What the kernel's cached pages are a copy of; nothing, once they are known to be outdated.
-    cached: Option<Stamp>,
+    pub(super) cached: Option<Stamp>,
     /// Changes under way through the mount, which the kernel makes to its cache as well.
     changing: u32,
 }
@@ -101,11 +101,5 @@ impl Node {
         self.changing -= 1;
         self.cached = self.cached.and(Some(stamp(after)));
         self.tell(after);
-    }
-
-    /// Makes it stand for another file than it did. Only for a node that nobody has open.
-    pub fn succeed(&mut self, successor: &Stat) {
-        self.identity = successor.identity;
-        self.cached = None;
     }
 }

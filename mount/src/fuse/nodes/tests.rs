@@ -60,6 +60,16 @@ fn what_the_kernel_forgets_leaves_nothing_behind() {
 }
 
 #[test]
+fn a_node_that_stands_for_its_successor_leaves_nothing_behind() {
+    let (mut nodes, (first, _open), (second, _)) = (table(), stat(Some(1)), stat(Some(1)));
+    let ino = nodes.enter(&at("a"), &first).attr.ino;
+    nodes.succeed(ino, &second);
+    assert!(nodes.claim(ino, &second));
+    nodes.forget(ino, 1);
+    assert!(nodes.by_identity.is_empty());
+}
+
+#[test]
 fn only_a_change_past_the_mount_outdates_the_cache() {
     let (file, _) = stat(Some(1));
     let sized = |size| FileAttr { size, ..file.attr };

@@ -227,17 +227,8 @@ impl Tree {
         self.change(ino, file, || {
             Attributes { size: Some(0), ..Attributes::default() }.apply(file)?;
             let mode = u32::from(Stat::of(file)?.attr.perm);
-            let lost = mode
-                & if mode & libc::S_IXGRP == 0 {
-                    libc::S_ISUID
-                } else {
-                    libc::S_ISUID | libc::S_ISGID
-                };
-            Attributes {
-                mode: (lost != 0 && !privileged).then_some(mode & !lost),
-                ..Attributes::default()
-            }
-            .apply(file)
+            let kept = if privileged { mode } else { without_privileges(mode) };
+            Attributes { mode: (kept != mode).then_some(kept), ..Attributes::default() }.apply(file)
         })
     }
 
@@ -254,4 +245,10 @@ impl Tree {
         self.with_node(ino, |node| node.end_change(&after.as_ref().unwrap_or(&before).attr))?;
         Ok(after.and(outcome)?)
     }
+}
+
+/// The setgid bit grants nothing on a file that its group may not run, and then stays.
+fn without_privileges(mode: u32) -> u32 {
+    let setgid = if mode & libc::S_IXGRP == 0 { 0 } else { libc::S_ISGID };
+    mode & !(libc::S_ISUID | setgid)
 }

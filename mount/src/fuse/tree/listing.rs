@@ -38,9 +38,8 @@ fn cookie(name: &OsStr) -> u64 {
 impl Tree {
     /// A reader that has begun shares the newest listing, so a big directory is read from disk once.
     pub fn listing(&self, call: &Call, dir: INodeNo, offset: u64) -> Result<Arc<[Listed]>> {
-        if let Some(entries) =
-            self.reading(dir, |reading| reading.entries.clone())?.filter(|_| offset > 0)
-        {
+        let shared = self.reading(dir, |reading| reading.entries.clone())?;
+        if let Some(entries) = shared.filter(|_| offset > 0) {
             return Ok(entries);
         }
         // Gaps first: one that is fetched in between is then in both lists, and never in neither.
@@ -72,13 +71,11 @@ impl Tree {
         counts: bool,
         mut add: impl FnMut(u64, &OsStr, &Entry) -> bool,
     ) -> Result<()> {
-        let parent = self.nodes.lock().name(dir).map_or(dir, |at| at.parent);
         let mut shown = false;
-        for (cookie, name, ino) in
-            [(1, ".", dir), (2, "..", parent)].into_iter().filter(|dot| dot.0 > offset)
-        {
-            let attr = FileAttr { ino, kind: FileType::Directory, ..self.blank_attr() };
-            shown |= !add(cookie, name.as_ref(), &Entry { attr, ttl: Duration::ZERO });
+        for (cookie, name, entry) in self.dots(dir) {
+            if cookie > offset {
+                shown |= !add(cookie, name.as_ref(), &entry);
+            }
         }
         for listed in &entries[entries.partition_point(|entry| entry.cookie <= offset)..] {
             let entry = match self.enter_listed(dir, listed) {
@@ -112,6 +109,16 @@ impl Tree {
         Ok(backing::names(self.mirror.root(), &self.path(dir)?)?)
     }
 
+    /// `.` and `..`, with their cookies. The kernel reads only their numbers and kind.
+    fn dots(&self, dir: INodeNo) -> [(u64, &'static str, Entry); 2] {
+        let parent = self.nodes.lock().name(dir).map_or(dir, |at| at.parent);
+        let entry = |ino| Entry {
+            attr: FileAttr { ino, kind: FileType::Directory, ..self.blank_attr() },
+            ttl: Duration::ZERO,
+        };
+        [(1, ".", entry(dir)), (2, "..", entry(parent))]
+    }
+
     fn enter_listed(&self, dir: INodeNo, listed: &Listed) -> Result<Option<Entry>> {
         let entry = self.enter(&Name::new(dir, &listed.name), listed.gap.as_ref())?;
         // The gap may have gone since the engine was asked.
@@ -132,8 +139,8 @@ impl Tree {
     }
 
     fn reading<T>(&self, dir: INodeNo, action: impl FnOnce(&mut Reading) -> T) -> Result<T> {
-        Ok(action(
-            self.nodes.lock().directory(dir).ok_or(Errno::ENOTDIR)?.reading.get_or_insert_default(),
-        ))
+        let mut nodes = self.nodes.lock();
+        let directory = nodes.directory(dir).ok_or(Errno::ENOTDIR)?;
+        Ok(action(directory.reading.get_or_insert_default()))
     }
 }

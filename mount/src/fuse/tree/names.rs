@@ -73,8 +73,7 @@ impl Tree {
         let _paths = self.paths.read();
         let path = self.path_at(at)?;
         // The service has no directories, and a token may be allowed paths below this one.
-        if !matches!(blueprint.shape, Shape::Directory) || !self.mirror.config().sync_mode.pushes()
-        {
+        if !matches!(blueprint.shape, Shape::Directory) || self.is_read_only() {
             self.check_writable(&path)?;
         }
         let made = blueprint.build(self.mirror.root(), &path)?;

@@ -86,7 +86,7 @@ impl Tree {
 
     /// Hands the disk what processes have written to shared maps and the kernel still holds.
     pub fn write_back(&self) {
-        let open = self.nodes.lock().open();
+        let open = self.nodes.lock().in_use();
         open.into_iter().for_each(|ino| self.drop_cache(ino));
     }
 

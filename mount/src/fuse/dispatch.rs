@@ -1,0 +1,94 @@
+//! Gets one request its reply: from the dispatcher that read it, or from a thread that may wait.
+
+use std::{sync::Arc, thread};
+
+use fuser::{INodeNo, Request};
+
+use super::{
+    call::{Call, Calls, Fault, Result},
+    reply::{ListReply, Reply},
+    tree::Tree,
+};
+
+#[must_use]
+pub struct Dispatch<'a, R> {
+    tree: &'a Arc<Tree>,
+    calls: &'a Arc<Calls>,
+    call: Call,
+    locks: &'a [INodeNo],
+    reply: R,
+}
+
+impl<'a, R: Reply> Dispatch<'a, R> {
+    pub fn new(tree: &'a Arc<Tree>, calls: &'a Arc<Calls>, request: &Request, reply: R) -> Self {
+        Self { tree, calls, call: Call::new(request), locks: &[], reply }
+    }
+
+    /// Names the directories that the kernel keeps locked until the reply.
+    pub fn locking(self, locks: &'a [INodeNo]) -> Self {
+        Self { locks, ..self }
+    }
+
+    /// For the calls that can be [`Fault::Outdated`], and so can be the kernel's second try.
+    pub fn maybe_retry(mut self) -> Self {
+        self.call.is_retry = self.calls.take_retry(&self.call);
+        self
+    }
+
+    /// Replies to a call that never waits.
+    pub fn answer<T>(self, outcome: Result<T>, answer: impl FnOnce(R, T)) {
+        match outcome {
+            Ok(value) => answer(self.reply, value),
+            Err(fault) => self.reply.fail(self.calls.errno(&self.call, fault)),
+        }
+    }
+
+    /// Replies here if `operation` need not wait, and from a thread of its own if it must.
+    pub fn serve<T>(
+        self,
+        operation: impl Fn(&Tree, &Call) -> Result<T> + Send + 'static,
+        answer: impl FnOnce(R, T) + Send + 'static,
+    ) {
+        self.run(operation, |dispatch, outcome| dispatch.answer(outcome, answer));
+    }
+
+    fn run<T>(
+        self,
+        operation: impl Fn(&Tree, &Call) -> Result<T> + Send + 'static,
+        finish: impl FnOnce(Dispatch<'_, R>, Result<T>) + Send + 'static,
+    ) {
+        match operation(self.tree, &self.call) {
+            Err(Fault::WouldWait) => {}
+            outcome => return finish(self, outcome),
+        }
+        let Self { tree, calls, mut call, locks, reply } = self;
+        let parked = calls.park(&mut call, locks);
+        let (tree, calls) = (Arc::clone(tree), Arc::clone(calls));
+        let spawned = thread::Builder::new().name("fuse-wait".into()).spawn(move || {
+            let outcome = operation(&tree, &call);
+            finish(Dispatch { tree: &tree, calls: &calls, call, locks: &[], reply }, outcome);
+            drop(parked);
+        });
+        if let Err(error) = spawned {
+            // The dropped reply has said EIO.
+            tracing::error!(
+                "cannot start a thread for a call on the mount: {error}; raise the limit on processes"
+            );
+        }
+    }
+}
+
+impl<R: ListReply> Dispatch<'_, R> {
+    /// Replies with as many of the entries after `offset` as fit.
+    pub fn list(self, dir: INodeNo, offset: u64) {
+        let listing = move |tree: &Tree, call: &Call| tree.listing(call, dir, offset);
+        self.run(listing, move |mut dispatch, listing| {
+            let shown = listing.and_then(|entries| {
+                dispatch.tree.show(dir, &entries, offset, R::COUNTS, |cookie, name, entry| {
+                    dispatch.reply.push(cookie, name, entry)
+                })
+            });
+            dispatch.answer(shown, |reply, ()| reply.finish());
+        });
+    }
+}

@@ -1,7 +1,5 @@
 //! The three-way merge of text by lines. It needs nothing from the service.
 
-use std::collections::HashMap;
-
 use relayfile_state::{Hash, Hasher, bases::is_mergeable};
 
 /// The line diff takes time in proportion to lines times changed lines, so both are bounded.
@@ -30,8 +28,11 @@ pub fn merge(base: &[u8], local: &[u8], remote: &[u8]) -> Option<Vec<u8>> {
 
 /// The first lines of `text`, if there are some with that hash: an earlier state of a log.
 pub fn leading_lines(text: &[u8], hash: Hash) -> Option<&[u8]> {
+    if !is_mergeable(text) {
+        return None;
+    }
     let (mut hasher, mut end) = (Hasher::default(), 0);
-    lines(text).take(if is_mergeable(text) { MAX_LINES } else { 0 }).find_map(|line| {
+    lines(text).take(MAX_LINES).find_map(|line| {
         hasher.update(line);
         end += line.len();
         (hasher.clone().finish() == hash).then(|| &text[..end])
@@ -49,9 +50,14 @@ fn appended<'a>(base: &[u8], side: &'a [u8]) -> Option<&'a [u8]> {
     }
 }
 
+/// Ends an unfinished last line first, the way that `text` ends its other lines.
 fn append(text: &[u8], tail: &[u8]) -> Vec<u8> {
-    let separator: &[u8] = if text.ends_with(b"\n") { b"" } else { b"\n" };
-    [text, separator, tail].concat()
+    let line_end: &[u8] = match lines(text).next() {
+        _ if text.ends_with(b"\n") => b"",
+        Some(first) if first.ends_with(b"\r\n") => b"\r\n",
+        _ => b"\n",
+    };
+    [text, line_end, tail].concat()
 }
 
 /// For a side that edited elsewhere and appended too, but kept the line that the other appended after.
@@ -62,18 +68,37 @@ fn append_to_edited(base: &[u8], edited: &[u8], tail: &[u8]) -> Option<Vec<u8>> 
 
 fn by_lines(base: &[u8], local: &[u8], remote: &[u8]) -> Option<Vec<u8>> {
     let affordable = [local, remote].into_iter().all(|side| is_affordable(base, side));
-    affordable.then(|| diffy::merge_bytes(base, local, remote).ok())?
+    if affordable { diffy::merge_bytes(base, local, remote).ok() } else { None }
 }
 
 fn is_affordable(base: &[u8], side: &[u8]) -> bool {
-    let mut surplus = HashMap::<&[u8], isize>::new();
-    for (text, sign) in [(base, 1), (side, -1)] {
-        if lines(text).count() > MAX_LINES {
-            return false;
+    let [base, side] = [base, side].map(|text| lines(text).take(MAX_LINES + 1).collect::<Vec<_>>());
+    base.len().max(side.len()) <= MAX_LINES && is_within_edits(&base, &side, MAX_CHANGED_LINES)
+}
+
+/// Whether removing and adding at most `most` lines turns `old` into `new`. A moved line is one of each.
+///
+/// This is the forward search of Myers's diff, which the merge library offers no way to cut off.
+fn is_within_edits(old: &[&[u8]], new: &[&[u8]], most: usize) -> bool {
+    // Item `added` is the furthest line of `old` that is reached if that many of the edits are additions.
+    let mut furthest: Vec<usize> = Vec::new();
+    for edits in 0..=most {
+        let before = std::mem::take(&mut furthest);
+        for added in 0..=edits {
+            let by_removing = before.get(added).map_or(0, |line| line + 1);
+            let by_adding = if added > 0 { before[added - 1] } else { 0 };
+            let mut in_old = by_removing.max(by_adding);
+            let mut in_new = in_old + added - (edits - added);
+            while in_old < old.len() && in_new < new.len() && old[in_old] == new[in_new] {
+                (in_old, in_new) = (in_old + 1, in_new + 1);
+            }
+            if in_old >= old.len() && in_new >= new.len() {
+                return true;
+            }
+            furthest.push(in_old);
         }
-        lines(text).for_each(|line| *surplus.entry(line).or_default() += sign);
     }
-    surplus.values().map(|count| count.unsigned_abs()).sum::<usize>() <= MAX_CHANGED_LINES
+    false
 }
 
 fn lines(text: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
@@ -92,6 +117,7 @@ mod tests {
             ("the same line", "1\n2\n", "L\n2\n", "R\n2\n", None),
             ("two appends", "1\n", "1\nL\n", "1\nR\n", Some("1\nR\nL\n")),
             ("two appends with no final newline", "1", "1\nL", "1\nR", Some("1\nR\nL")),
+            ("the same with CRLF", "1", "1\r\nL", "1\r\nR", Some("1\r\nR\r\nL")),
             ("two appends to an empty log", "", "L\n", "R\n", Some("R\nL\n")),
             ("an append that holds the other", "1\n", "1\n2\n3\n", "1\n2\n", Some("1\n2\n3\n")),
             ("an edit and two appends", "1\n2\n", "E\n2\nL\n", "1\n2\nR\n", Some("E\n2\nL\nR\n")),
@@ -119,5 +145,28 @@ mod tests {
         let [base, local, remote] = [("a", "end"), ("b", "end"), ("a", "END")]
             .map(|(tag, last)| format!("{}gap\n{last}\n", numbered(tag)));
         assert_eq!(merge(base.as_bytes(), local.as_bytes(), remote.as_bytes()), None);
+    }
+
+    #[test]
+    fn lines_that_only_moved_count_towards_the_limit() {
+        let lines: Vec<_> = (0..MAX_CHANGED_LINES).map(|n| format!("{n}\n")).collect();
+        let reversed: String = lines.iter().rev().map(String::as_str).collect();
+        assert!(!is_affordable(lines.concat().as_bytes(), reversed.as_bytes()));
+    }
+
+    #[test]
+    fn edits_are_counted_exactly() {
+        for (old, new, edits) in [
+            ("", "ab", 2),
+            ("ab", "", 2),
+            ("abc", "axc", 2),
+            ("abcd", "cdab", 4),
+            ("abcabba", "cbabac", 5),
+        ] {
+            let [old, new] = [old, new].map(|text| text.as_bytes().chunks(1).collect::<Vec<_>>());
+            assert!(is_within_edits(&old, &old, 0));
+            assert!(is_within_edits(&old, &new, edits), "{old:?} to {new:?}");
+            assert!(!is_within_edits(&old, &new, edits - 1), "{old:?} to {new:?}");
+        }
     }
 }

@@ -257,3 +257,19 @@ fn a_feed_that_expires_every_cursor_is_left_alone() {
     let requests = scene.service.requests().len();
     assert!(requests < 60, "{requests} requests");
 }
+
+#[test]
+fn a_proxy_that_turns_reads_away_does_not_excuse_the_files() {
+    let runs = [302, 407].map(|status| {
+        let scene = Scene::seeded(Profile::Bare, numbered(3));
+        scene.service.fail(Route::Read, Fault::raw(status, "sign in first"));
+        (scene.spawn(&["--once", "--bootstrap-timeout", "2s"]), scene)
+    });
+    for (run, scene) in runs {
+        run.wait().exits(75);
+        assert!(!scene.is_ready());
+        scene.service.clear_faults();
+        scene.sync();
+        scene.assert_mirrored();
+    }
+}

@@ -29,7 +29,7 @@ pub enum FailureKind {
     TooLarge,
     /// The feed's cursor, or a listing's, is no longer known.
     CursorExpired,
-    /// The route is not served.
+    /// The route is not served at this address.
     Unsupported,
     /// Any other refusal that a repeat would meet again.
     Rejected,

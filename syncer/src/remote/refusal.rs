@@ -21,6 +21,12 @@ const MAX_PAUSE: Duration = Duration::from_secs(60);
 /// The code given to a connection that was made and then closed without an answer.
 pub const CONNECTION_LOST: &str = "connection_lost";
 
+pub const SEALS: &str = "sync/checkpoint-seals";
+/// Stands for the route at whatever address the credentials file gives.
+pub const REFRESH: &str = "token refresh";
+/// Stands for the route in the refusal of one item of a batch.
+pub const ITEM: &str = "one file of a batch";
+
 /// The service's error envelope, for a request or for one item of a batch.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
@@ -77,6 +83,9 @@ impl Refusal {
         match (status, self.code.as_deref()) {
             (401, _) => FailureKind::Unauthorized,
             (429, _) => FailureKind::Throttled,
+            // These two stand between us and the service, and so are no verdict on a file.
+            (407, _) => FailureKind::Unreachable,
+            (300..=399, _) => FailureKind::Unsupported,
             (410, _) | (_, Some("cursor_expired" | "invalid_cursor")) if route != "fs/file" => {
                 FailureKind::CursorExpired
             }
@@ -101,10 +110,6 @@ impl Refusal {
     }
 }
 
-pub const SEALS: &str = "sync/checkpoint-seals";
-/// Stands for the route in the refusal of one item of a batch.
-pub const ITEM: &str = "one file of a batch";
-
 /// Items of a bulk write have a code and no status.
 fn status_of_item(code: Option<&str>) -> u16 {
     match code.unwrap_or_default() {
@@ -124,40 +129,40 @@ fn status_of_item(code: Option<&str>) -> u16 {
     }
 }
 
+/// The cause and the remedy.
 fn wording(kind: FailureKind, status: u16, route: &str) -> (&'static str, &'static str) {
-    match kind {
-        FailureKind::Unauthorized => (
+    use FailureKind::*;
+    match (kind, route) {
+        (Throttled, _) => {
+            ("the service is rate limiting us", "wait, or run fewer mounts on this workspace")
+        }
+        (Unavailable, _) => ("the service is failing", "try again later, or ask its operator"),
+        (Unreachable, _) => ("the proxy refused us", "check the password in the proxy variables"),
+        (_, REFRESH) => ("the token could not be refreshed", "replace the credentials file"),
+        (Unauthorized, _) => (
             "unauthorized: the service refused the token",
             "give a fresh one with --token or --creds-file",
         ),
-        FailureKind::Forbidden => {
+        (Forbidden, _) => {
             ("access is forbidden", "check the token's workspace and scopes, and the path's ACL")
         }
-        FailureKind::NotFound => ("not found on the service", "it may have been deleted"),
-        FailureKind::Conflict if route == SEALS => (
+        (NotFound, _) => ("not found on the service", "it may have been deleted"),
+        (Conflict, SEALS) => (
             "the service refused the seal",
             "stop other writers, and use a generation above the last",
         ),
-        FailureKind::Unsupported if route == SEALS => {
-            ("the route is not served", "use a service that issues seals")
-        }
-        FailureKind::Conflict => ("the file changed on the service", "it will be compared again"),
-        FailureKind::TooLarge => {
+        (Conflict, _) => ("the file changed on the service", "it will be compared again"),
+        (TooLarge, _) => {
             ("too large for the service", "make it smaller, or raise the service's limit")
         }
-        FailureKind::CursorExpired => {
+        (CursorExpired, _) => {
             ("the service no longer knows our position", "the tree will be compared again")
         }
-        FailureKind::Unsupported => ("the route is not served", "check --base-url and --workspace"),
-        FailureKind::Throttled => {
-            ("the service is rate limiting us", "wait, or run fewer mounts on this workspace")
-        }
-        FailureKind::Unavailable => {
-            ("the service is failing", "try again later, or ask its operator")
-        }
-        _ if (300..400).contains(&status) => {
+        (Unsupported, _) if (300..400).contains(&status) => {
             ("redirects are not followed", "give the final address as --base-url")
         }
+        (Unsupported, SEALS) => ("the route is not served", "use a service that issues seals"),
+        (Unsupported, _) => ("the route is not served", "check --base-url and --workspace"),
         _ => ("the service rejected the request", "a repeat will not help until that is put right"),
     }
 }

@@ -40,7 +40,8 @@ async fn each_failure_reads_differently_and_quotes_the_service_but_not_the_token
         (Fault::refuse(403, &sentence), FailureKind::Forbidden),
         (Fault::refuse(429, &sentence), FailureKind::Throttled),
         (Fault::raw(502, sentence.clone()), FailureKind::Unavailable),
-        (Fault::refuse(307, &sentence), FailureKind::Rejected),
+        (Fault::refuse(307, &sentence), FailureKind::Unsupported),
+        (Fault::raw(407, sentence.clone()), FailureKind::Unreachable),
         (Fault::DropBefore, FailureKind::Unreachable),
         (Fault::Hang(Gate::default()), FailureKind::Deadline),
         (Fault::raw(200, "<html>"), FailureKind::Malformed),
@@ -62,7 +63,7 @@ async fn each_failure_reads_differently_and_quotes_the_service_but_not_the_token
             openings.insert(failure.message[..20].to_owned());
         }
     }
-    assert_eq!(openings.len(), 8);
+    assert_eq!(openings.len(), 9);
 }
 
 #[tokio::test]

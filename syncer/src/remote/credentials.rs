@@ -4,6 +4,7 @@
 //! current token starts one.
 
 mod file;
+mod refresh;
 
 use std::{fmt, path::PathBuf, sync::Arc};
 
@@ -66,6 +67,16 @@ pub enum Unrenewed {
     Broken(String),
     /// The refresh endpoint may answer later.
     Postponed(Failure),
+}
+
+impl From<Failure> for Unrenewed {
+    fn from(refresh: Failure) -> Self {
+        if refresh.is_transient() {
+            Self::Postponed(refresh)
+        } else {
+            Self::Broken(refresh.message)
+        }
+    }
 }
 
 impl Unrenewed {
@@ -156,8 +167,10 @@ impl Credentials {
 impl State {
     /// What came of any renewal that ended after `refused` was sent.
     fn outcome_since(&self, refused: &Arc<Token>, renewals: u64) -> Option<Result<(), Unrenewed>> {
+        if self.renewals == renewals {
+            return None;
+        }
         let replaced = self.token.as_ref().is_some_and(|token| !Arc::ptr_eq(token, refused));
-        (self.renewals != renewals)
-            .then(|| if replaced { Ok(()) } else { Err(self.unrenewed.clone()) })
+        Some(if replaced { Ok(()) } else { Err(self.unrenewed.clone()) })
     }
 }

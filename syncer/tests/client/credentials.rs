@@ -94,3 +94,38 @@ async fn without_a_token_nothing_is_sent() {
     assert!(failure.kind == FailureKind::Unauthorized && failure.message.contains("--token"));
     assert!(service.requests().is_empty());
 }
+
+#[tokio::test]
+async fn a_reread_prefers_the_access_token_to_a_leftover_alias() {
+    let service = Service::start(Profile::Go);
+    let leftover = service.scoped_token(&["fs:read"]);
+    let (client, file) = client_with_file(&service, service.token());
+    let rotated = json!({ "token": leftover, "accessToken": service.rotate_tokens() });
+    fs::write(&file, rotated.to_string()).unwrap();
+    perform(&client, tree()).await.unwrap();
+}
+
+#[tokio::test]
+async fn each_token_of_the_file_is_tried_before_a_refresh() {
+    let service = Service::start(Profile::Go);
+    let mut fields = refreshable(&service);
+    fields["token"] = "first-stale".into();
+    fields["accessToken"] = "second-stale".into();
+    fields["relayfileToken"] = service.token().into();
+    let (client, _file) = client_with_file(&service, fields);
+    assert_eq!(perform(&client, tree()).await.unwrap_err().kind, FailureKind::Unauthorized);
+    perform(&client, tree()).await.unwrap();
+    assert_eq!(service.count(Route::Refresh), 0);
+}
+
+#[tokio::test]
+async fn a_refused_refresh_points_at_the_credentials_and_not_at_the_service() {
+    let service = Service::start(Profile::Go);
+    let (client, _file) = client_with_file(&service, refreshable(&service));
+    service.rotate_tokens();
+    for status in [403, 404] {
+        service.fail_times(Route::Refresh, 1, Fault::refuse(status, "delegation has ended"));
+        let message = perform(&client, tree()).await.unwrap_err().message;
+        assert!(message.contains("ended; replace the credentials file"), "{message}");
+    }
+}

@@ -1,28 +1,27 @@
 //! The credentials file: a JSON object or a bare token, which something else may rotate at any time.
 
 use std::{
+    collections::HashSet,
     fs::{self, File},
     io::{self, Read, Write},
     path::{Path, PathBuf},
-    time::Duration,
 };
 
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
-use super::{Token, Unrenewed};
+use super::{Token, Unrenewed, refresh};
 use crate::remote::{
-    Failure, FailureKind, SetupError,
-    refusal::{self, Refusal},
-    transport::{http_client, http_url, off_runtime, parse_object},
+    SetupError,
+    transport::{http_url, off_runtime},
 };
 
 /// A real file, or a refresh's answer, is a few kilobytes.
-const MAX_BYTES: usize = 1 << 20;
-const REFRESH_TIMEOUT: Duration = Duration::from_secs(10);
-const REFRESH: &str = "token refresh";
+pub const MAX_BYTES: usize = 1 << 20;
 
 const TOKEN_KEYS: [&str; 3] = ["token", "accessToken", "relayfileToken"];
+/// The order after a refusal. Whatever rotates the file writes `accessToken`, and may leave an old `token`.
+const REREAD_TOKEN_KEYS: [&str; 3] = ["accessToken", "token", "relayfileToken"];
 const REFRESH_TOKEN_KEYS: [&str; 2] = ["refreshToken", "relayfileRefreshToken"];
 const EXPIRY_KEYS: [&str; 4] = [
     "accessTokenExpiresAt",
@@ -39,7 +38,7 @@ const ISSUED_KEYS: [&str; 5] = [
     "delegationNotAfter",
 ];
 
-type Fields = Map<String, Value>;
+pub type Fields = Map<String, Value>;
 
 pub struct CredentialsFile {
     path: PathBuf,
@@ -48,70 +47,64 @@ pub struct CredentialsFile {
     on_disk: Fields,
     /// Ahead of `on_disk` when a refreshed pair could not be saved.
     fields: Fields,
+    /// The tokens that were refused since `fields` last changed.
+    refused: HashSet<String>,
 }
 
 impl CredentialsFile {
     pub fn open(path: &Path, user_agent: &str) -> Result<(Self, Token), String> {
         let fields = read(path)?;
-        let token = tokens(&fields)?.swap_remove(0);
-        Ok((
-            Self {
-                path: path.to_owned(),
-                user_agent: user_agent.to_owned(),
-                on_disk: fields.clone(),
-                fields,
-            },
-            token,
-        ))
+        let token = tokens(&fields, &TOKEN_KEYS)?.swap_remove(0);
+        let file = Self {
+            path: path.to_owned(),
+            user_agent: user_agent.to_owned(),
+            on_disk: fields.clone(),
+            fields,
+            refused: HashSet::new(),
+        };
+        Ok((file, token))
     }
 
     /// A token to use instead of `refused`: another from the file, or else a refreshed one.
     pub async fn successor(&mut self, refused: &str) -> Result<Token, Unrenewed> {
+        self.reread().await?;
+        self.refused.insert(refused.to_owned());
+        let mut others =
+            tokens(&self.fields, &REREAD_TOKEN_KEYS).map_err(|cause| self.broken(&cause))?;
+        others.retain(|token| token.secret != refused);
+        let is_promising =
+            |token: &Token| !self.refused.contains(&token.secret) && !is_expired(token);
+        if let Some(at) = others.iter().position(is_promising) {
+            return Ok(others.swap_remove(at));
+        }
+        if let Some(refresh_token) = first(&self.fields, &REFRESH_TOKEN_KEYS).map(str::to_owned) {
+            return self.refresh(&refresh_token).await;
+        }
+        // The refusals, or our clock, may have been wrong: so the round begins again.
+        self.refused = HashSet::from([refused.to_owned()]);
+        others.into_iter().min_by_key(is_expired).ok_or(Unrenewed::NothingNewer)
+    }
+
+    async fn reread(&mut self) -> Result<(), Unrenewed> {
         let path = self.path.clone();
         let fields = off_runtime(move || read(&path)).await.map_err(|cause| self.broken(&cause))?;
         if fields != self.on_disk {
             (self.on_disk, self.fields) = (fields.clone(), fields);
+            self.refused.clear();
         }
-        let mut others = tokens(&self.fields).map_err(|cause| self.broken(&cause))?;
-        let tried = others.iter().rposition(|token| token.secret == refused).map_or(0, |at| at + 1);
-        let untried = others.split_off(tried);
-        let Some(refresh_token) = first(&self.fields, &REFRESH_TOKEN_KEYS).map(str::to_owned)
-        else {
-            let other = untried
-                .into_iter()
-                .chain(others)
-                .filter(|token| token.secret != refused)
-                .min_by_key(is_expired);
-            return other.ok_or(Unrenewed::NothingNewer);
-        };
-        match untried.into_iter().find(|token| !is_expired(token)) {
-            Some(token) => Ok(token),
-            None => self.refresh(&refresh_token).await,
-        }
+        Ok(())
     }
 
     async fn refresh(&mut self, refresh_token: &str) -> Result<Token, Unrenewed> {
-        let by_base = first(&self.fields, &["relayauthUrl"])
-            .map(|base| format!("{}/v1/tokens/refresh", base.trim_end_matches('/')));
-        let url = first(&self.fields, &["refreshUrl"]).or(by_base.as_deref());
-        let url = url.ok_or_else(|| {
-            self.broken("it has a refresh token but no refreshUrl or relayauthUrl")
-        })?;
-        let url = http_url(url)
-            .map_err(|cause| self.broken(&format!("its refresh URL is not usable: {cause}")))?;
-        let (token, issued) =
-            exchange(url, &self.user_agent, refresh_token).await.map_err(|failure| {
-                if failure.is_transient() {
-                    Unrenewed::Postponed(failure)
-                } else {
-                    Unrenewed::Broken(failure.message)
-                }
-            })?;
+        let url = refresh_url(&self.fields).map_err(|cause| self.broken(&cause))?;
+        let (token, issued) = refresh::exchange(url, &self.user_agent, refresh_token).await?;
         self.adopt(issued).await;
         Ok(token)
     }
 
+    /// Puts a refreshed pair in the place of the old, in memory even if the file cannot be written.
     async fn adopt(&mut self, issued: Fields) {
+        self.refused.clear();
         // A leftover alias would win at the next start.
         for key in TOKEN_KEYS.iter().chain(&REFRESH_TOKEN_KEYS).chain(&EXPIRY_KEYS) {
             self.fields.remove(*key);
@@ -137,37 +130,15 @@ impl CredentialsFile {
     }
 }
 
-/// Trades a refresh token for a new pair.
-async fn exchange(
-    url: reqwest::Url,
-    user_agent: &str,
-    refresh_token: &str,
-) -> Result<(Token, Fields), Failure> {
-    let origin = url.origin().ascii_serialization();
-    let (target, user_agent) = (url.clone(), user_agent.to_owned());
-    let http = off_runtime(move || http_client(&target, &user_agent)).await.map_err(|cause| {
-        Failure::new(FailureKind::Rejected, SetupError::Http(cause).to_string())
-    })?;
-    let lost = |error| refusal::unreachable(&origin, error);
-    let request =
-        http.post(url).timeout(REFRESH_TIMEOUT).json(&json!({ "refreshToken": refresh_token }));
-    let mut response = request.send().await.map_err(lost)?;
-    let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(lost)? {
-        body.extend_from_slice(&chunk);
-        if body.len() > MAX_BYTES {
-            return Err(refusal::oversized(REFRESH, "bytes", MAX_BYTES));
+fn refresh_url(fields: &Fields) -> Result<reqwest::Url, String> {
+    let url = match (first(fields, &["refreshUrl"]), first(fields, &["relayauthUrl"])) {
+        (Some(url), _) => url.to_owned(),
+        (None, Some(base)) => format!("{}/v1/tokens/refresh", base.trim_end_matches('/')),
+        (None, None) => {
+            return Err("it has a refresh token but no refreshUrl or relayauthUrl".into());
         }
-    }
-    if !response.status().is_success() {
-        let refusal = Refusal::read(response.status().as_u16(), response.headers(), &body);
-        return Err(refusal.into_failure(REFRESH, refresh_token));
-    }
-    let issued = parse_object(REFRESH, &body)?;
-    let token = first(&issued, &["refreshToken"])
-        .and(first(&issued, &["accessToken"]))
-        .and_then(Token::new);
-    Ok((token.ok_or_else(|| refusal::malformed(REFRESH, "lacks one of the two tokens"))?, issued))
+    };
+    http_url(&url).map_err(|cause| format!("its refresh URL is not usable: {cause}"))
 }
 
 fn is_expired(token: &Token) -> bool {
@@ -181,13 +152,14 @@ fn non_blank<'a>(fields: &'a Fields, keys: &[&str]) -> impl Iterator<Item = &'a 
         .filter(|text| !text.is_empty())
 }
 
-fn first<'a>(fields: &'a Fields, keys: &[&str]) -> Option<&'a str> {
+/// The first of `keys` that holds more than blanks.
+pub fn first<'a>(fields: &'a Fields, keys: &[&str]) -> Option<&'a str> {
     non_blank(fields, keys).next()
 }
 
-/// At least one token, in order of precedence.
-fn tokens(fields: &Fields) -> Result<Vec<Token>, String> {
-    match non_blank(fields, &TOKEN_KEYS).map(Token::new).collect::<Option<Vec<_>>>() {
+/// At least one token, in the order of `keys`.
+fn tokens(fields: &Fields, keys: &[&str]) -> Result<Vec<Token>, String> {
+    match non_blank(fields, keys).map(Token::new).collect::<Option<Vec<_>>>() {
         None => Err("its token contains spaces or other characters that no token has".to_owned()),
         Some(tokens) if tokens.is_empty() => {
             Err(format!("it has no token under {}", TOKEN_KEYS.join(", ")))

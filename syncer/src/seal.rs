@@ -3,9 +3,9 @@
 //! The digest takes its hashes from the disk, and the service compares it with its own. So a stale
 //! or incomplete listing can only make the seal fail.
 
-use std::{collections::BTreeMap, io, time::Duration};
+use std::{io, time::Duration};
 
-use relayfile_state::{Hash, Hasher, row::Version};
+use relayfile_state::{Hash, Hasher};
 use serde_json::{Value, json};
 
 use crate::{
@@ -13,7 +13,7 @@ use crate::{
     local::{Directory, Disk, Root},
     remote::{Client, Failure, FailureKind, off_runtime},
     request::Verdict,
-    survey::{self, Locator},
+    survey::{self, Listing, Locator},
 };
 
 /// What a launcher needs of a seal, beside what repeats the request.
@@ -64,28 +64,24 @@ pub async fn seal(
     let key = Hash::of_parts(&[config.workspace.as_bytes(), claim.to_string().as_bytes()]);
     claim["issuanceIdempotencyKey"] = format!("mount-{key}").into();
     let seal = survey::patiently(|| client.seal(&claim)).await?;
-
-    let repeats_the_claim =
-        ["root", "sessionId", "generation"].iter().all(|field| seal[field] == claim[field]);
-    let is_complete =
-        ISSUED_FIELDS.iter().all(|field| seal[field].as_str().is_some_and(|text| !text.is_empty()));
-    if repeats_the_claim
-        && is_complete
-        && seal["digest"] == digest
-        && seal["workspaceId"] == config.workspace
-    {
+    if answers(&seal, &claim, &config.workspace) {
         return Ok(seal);
     }
     let message = "the service's seal is incomplete, or is for something else; check --base-url";
     Err(Failure::new(FailureKind::Malformed, message).into())
 }
 
+/// Whether `seal` is complete, and is for what was claimed.
+fn answers(seal: &Value, claim: &Value, workspace: &str) -> bool {
+    let has = |field: &&str| seal[field].as_str().is_some_and(|text| !text.is_empty());
+    ISSUED_FIELDS.iter().all(has)
+        && ["root", "sessionId", "generation"].iter().all(|field| seal[field] == claim[field])
+        && seal["digest"] == claim["expectedDigest"]
+        && seal["workspaceId"] == workspace
+}
+
 /// The root, then each file's path, revision and hash; every field as `<length>:<text>` and a NUL.
-fn digest(
-    config: &Config,
-    root: Root,
-    files: &BTreeMap<String, Version>,
-) -> Result<String, SealError> {
+fn digest(config: &Config, root: Root, files: &Listing) -> Result<String, SealError> {
     let unreadable = |path: &str, error| SealError::Unreadable(path.to_owned(), error);
     let mut disk = Directory::new(root, config.permissions, None)
         .map_err(|error| unreadable(config.root.as_str(), error))?;
@@ -99,7 +95,9 @@ fn digest(
         if version.hash.is_some_and(|remote| remote != hash) {
             return Err(SealError::Differs(path.clone()));
         }
-        [path, version.revision.as_str(), &hash.to_string()].into_iter().for_each(&mut add);
+        add(path);
+        add(&version.revision);
+        add(&hash.to_string());
     }
     Ok(format!("sha256:{}", hasher.finish()))
 }

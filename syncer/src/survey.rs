@@ -15,15 +15,32 @@ use crate::{
     engine::Names,
     local::{Disk, Node},
     remote::{Call, Client, Failure, FailureKind, Reply},
-    upstream::short_name,
+    upstream::short_path,
 };
 
 /// How long one call is retried.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// Every file below the root.
-pub async fn list(config: &Config, client: &Client) -> Result<BTreeMap<String, Version>, Failure> {
-    let (mut walker, mut files) = (Walker::new(config.root.as_str(), Reach::Tree), BTreeMap::new());
+/// Every file below the root, by its remote path.
+pub type Listing = BTreeMap<String, Version>;
+
+/// A listing that went wrong is begun again once, without the splitting that may be the cause.
+pub async fn list(config: &Config, client: &Client) -> Result<Listing, Failure> {
+    for reach in [Reach::Tree, Reach::UnsplitTree] {
+        match walk(config, client, reach).await {
+            Ok(Some(files)) => return Ok(files),
+            Err(failure) if failure.kind != FailureKind::CursorExpired => return Err(failure),
+            _ => {}
+        }
+    }
+    let message = "the listing lost its place or lacks files that the service counts; \
+        stop other writers and run it again";
+    Err(Failure::new(FailureKind::Malformed, message))
+}
+
+/// Nothing, if the service counts more files than it lists.
+async fn walk(config: &Config, client: &Client, reach: Reach) -> Result<Option<Listing>, Failure> {
+    let (mut walker, mut files) = (Walker::new(config.root.as_str(), reach), Listing::new());
     while walker.spans_left() > 0 {
         let calls: Vec<_> = std::iter::from_fn(|| walker.next_call(Instant::now())).collect();
         let ask = |(span, call)| async move { Ok((span, perform(client, call).await?)) };
@@ -36,19 +53,15 @@ pub async fn list(config: &Config, client: &Client) -> Result<BTreeMap<String, V
             );
         }
     }
-    if let Some(total) = walker.total_files().filter(|total| *total > files.len() as u64) {
-        return Err(Failure::new(
-            FailureKind::Malformed,
-            format!("it counts {total} files but lists {}; run it again", files.len()),
-        ));
-    }
-    Ok(files)
+    let is_complete = walker.total_files().is_none_or(|total| total <= files.len() as u64);
+    Ok(is_complete.then_some(files))
 }
 
 pub async fn perform(client: &Client, call: Call) -> Result<Reply, Failure> {
     patiently(|| client.perform(call.clone(), false, &())).await
 }
 
+/// Repeats `attempt` for as long as its failure may pass, up to [`PATIENCE`].
 pub async fn patiently<T, F: Future<Output = Result<T, Failure>>>(
     attempt: impl Fn() -> F,
 ) -> Result<T, Failure> {
@@ -56,10 +69,8 @@ pub async fn patiently<T, F: Future<Output = Result<T, Failure>>>(
     loop {
         match attempt().await {
             Err(failure) if failure.is_transient() && began.elapsed() < PATIENCE => {
-                tokio::time::sleep_until(
-                    backoff.fail(Instant::now(), &mut fastrand::Rng::new()).into(),
-                )
-                .await;
+                let due = backoff.fail(Instant::now(), &mut fastrand::Rng::new());
+                tokio::time::sleep_until(due.into()).await;
             }
             outcome => return outcome,
         }
@@ -88,7 +99,7 @@ impl Locator {
     ) -> Option<Result<RelPath, String>> {
         // A mirror that was taken over keeps upstream's short names, which start at a lesser length.
         let tail = self.root.strip(remote_path)?;
-        let short = tail.split('/').map(short_name).collect::<Vec<_>>().join("/");
+        let short = short_path(tail);
         if short != tail && matches!(disk.stat(&short), Ok(Node::File(_) | Node::Symlink(_))) {
             self.names.adopt_spelling(remote_path, &short);
         }

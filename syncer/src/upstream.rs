@@ -105,25 +105,26 @@ struct Tracked {
 /// Nothing, unless upstream was the last to run on this directory, for this workspace and root.
 /// Call it before the first `state.json` of ours is written.
 pub fn load(config: &Config, root: &Root) -> io::Result<Option<Legacy>> {
-    let public = root.open_file(&Path::new(RELAY_DIR).join(report::FILE_NAME), OFlag::O_RDONLY);
-    if !public
-        .and_then(parse::<IgnoredAny>)
-        .is_ok_and(|state| state.workspace_id.is_some() && state.is_upstreams_for(config))
-    {
+    if !upstream_ran_last(config, root) {
         return Ok(None);
     }
     let files = private_states(config).iter().find_map(|path| {
-        let files = File::open(path).and_then(|file| read_private(file, config));
-        files
-            .inspect_err(|error| {
-                tracing::warn!("upstream's state in {path:?} is not usable: {error}")
-            })
-            .ok()?
+        File::open(path).and_then(|file| read_private(file, config)).unwrap_or_else(|error| {
+            tracing::warn!("upstream's state in {path:?} is not usable: {error}");
+            None
+        })
     });
     let mut records = outbox::pending(root)?;
     records.sort_by_key(|record| record.first_seen_at);
     let pending = records.into_iter().filter_map(|record| adopt(record, config)).collect();
     Ok(Some(Legacy { files: files.unwrap_or_default(), pending }))
+}
+
+/// A public state that is missing or damaged is nobody's.
+fn upstream_ran_last(config: &Config, root: &Root) -> bool {
+    let path = Path::new(RELAY_DIR).join(report::FILE_NAME);
+    let public = root.open_file(&path, OFlag::O_RDONLY).and_then(parse::<IgnoredAny>);
+    public.is_ok_and(|state| state.workspace_id.is_some() && state.is_upstreams_for(config))
 }
 
 fn parse<Files: serde::de::DeserializeOwned>(json: impl Read) -> io::Result<State<Files>> {
@@ -183,12 +184,17 @@ impl Tracked {
         let own_path = root.strip(&remote_path).filter(|_| dirty || is_base)?;
         let local_path = match self.local_relative_path {
             recorded if !recorded.is_empty() => recorded,
-            _ => own_path.split('/').map(short_name).collect::<Vec<_>>().join("/"),
+            _ => short_path(own_path),
         };
         let local_path = (local_path != own_path).then_some(local_path);
         let (hash, symlink) = (self.hash.parse().ok()?, self.kind == "symlink");
         Some(LegacyFile { remote_path, local_path, revision: self.revision, hash, symlink, dirty })
     }
+}
+
+/// Where upstream puts a path below the root.
+pub(crate) fn short_path(path: &str) -> String {
+    path.split('/').map(short_name).collect::<Vec<_>>().join("/")
 }
 
 /// Upstream's name on disk for one segment of a path.

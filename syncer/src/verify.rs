@@ -13,10 +13,13 @@ use crate::{
     config::Config,
     engine::is_lazy,
     local::{Directory, Disk, Node, Root, Rules},
-    remote::{Call, Client, Failure, Reply},
+    remote::{Call, Client, Failure, Reply, off_runtime},
     request::{Outcome, Verdict},
     survey::{self, Locator},
 };
+
+/// A file's hash on the service, or why the service would not show it.
+type RemoteHash = Result<Hash, Failure>;
 
 /// Done only if both sides have the same files. What cannot be mirrored at all is a warning.
 pub async fn verify(config: &Config, root: &Root, client: &Client) -> Outcome {
@@ -30,9 +33,8 @@ pub async fn verify(config: &Config, root: &Root, client: &Client) -> Outcome {
         }
     };
     let (config, root) = (config.clone(), root.clone());
-    let compared =
-        tokio::task::spawn_blocking(move || Comparison::new(config, root)?.run(remote)).await;
-    compared.unwrap_or_else(|error| Err(error.into())).unwrap_or_else(|error| {
+    let compared = off_runtime(move || Comparison::new(config, root).map(|it| it.run(remote)));
+    compared.await.unwrap_or_else(|error| {
         Outcome::new(Verdict::Failed, format!("cannot read the mirror: {error}"))
     })
 }
@@ -40,119 +42,160 @@ pub async fn verify(config: &Config, root: &Root, client: &Client) -> Outcome {
 async fn remote_hashes(
     config: &Config,
     client: &Client,
-) -> Result<BTreeMap<String, Hash>, Failure> {
+) -> Result<BTreeMap<String, RemoteHash>, Failure> {
     let files = survey::list(config, client).await?;
     let hash = |(path, listed): (String, Version)| async move {
         let hash = match listed.hash {
-            Some(hash) => hash,
-            None => match survey::perform(client, Call::Read { path: path.clone() }).await? {
-                Reply::Files(mut items) => {
-                    Hash::of(items.pop().ok_or_else(Failure::mismatched)??.bytes)
-                }
-                _ => return Err(Failure::mismatched()),
-            },
+            Some(hash) => Ok(hash),
+            None => hash_by_reading(client, &path).await?,
         };
         Ok((path, hash))
     };
     stream::iter(files).map(hash).buffer_unordered(config.concurrency.max(1)).try_collect().await
 }
 
+async fn hash_by_reading(client: &Client, path: &str) -> Result<RemoteHash, Failure> {
+    let Reply::Files(mut items) = survey::perform(client, Call::Read { path: path.into() }).await?
+    else {
+        return Err(Failure::mismatched());
+    };
+    let item = items.pop().ok_or_else(Failure::mismatched)?;
+    Ok(item.map(|file| Hash::of(file.bytes)))
+}
+
 struct Comparison {
     config: Config,
     disk: Directory,
     rules: Rules,
-    outcome: Outcome,
+    /// The service's files, by their place on disk.
+    expected: BTreeMap<RelPath, RemoteHash>,
+    matching: usize,
+    differing: Vec<PathNote>,
+    warnings: Vec<PathNote>,
+}
+
+/// What became of one of the service's files.
+enum Finding {
+    Matches,
+    /// The settings keep it off the disk.
+    NotWanted,
+    NoPlace,
+    Differs(String),
 }
 
 impl Comparison {
     fn new(config: Config, root: Root) -> io::Result<Self> {
-        let rules = Rules::new(&config.ignore, config.gitignore).map_err(io::Error::other)?;
         Ok(Self {
             disk: Directory::new(root, config.permissions, None)?,
+            rules: Rules::new(&config.ignore, config.gitignore).map_err(io::Error::other)?,
             config,
-            rules,
-            outcome: Outcome::new(Verdict::Done, String::new()),
+            expected: BTreeMap::new(),
+            matching: 0,
+            differing: Vec::new(),
+            warnings: Vec::new(),
         })
     }
 
-    fn run(mut self, remote: BTreeMap<String, Hash>) -> io::Result<Outcome> {
+    fn run(mut self, remote: BTreeMap<String, RemoteHash>) -> Outcome {
+        self.locate(remote);
+        for path in self.expected.keys().cloned().collect::<Vec<_>>() {
+            match self.compare(&path) {
+                Finding::Matches => self.matching += 1,
+                Finding::NotWanted => {}
+                Finding::NoPlace => self
+                    .warnings
+                    .push(note(path, "the service has a file and a directory at one path")),
+                Finding::Differs(reason) => self.differing.push(note(path, reason)),
+            }
+        }
+        let mut dirs = vec![RelPath::root()];
+        while let Some(dir) = dirs.pop() {
+            match self.find_extra(&dir) {
+                Ok(subdirs) => dirs.extend(subdirs),
+                Err(error) => {
+                    self.differing.push(note(dir, format!("it cannot be listed: {error}")))
+                }
+            }
+        }
+        self.into_outcome()
+    }
+
+    fn locate(&mut self, remote: BTreeMap<String, RemoteHash>) {
         let mut locator = Locator::new(&self.config.root);
-        let mut expected = BTreeMap::new();
         for (remote_path, hash) in remote {
             match locator.locate(&mut self.disk, &remote_path) {
-                Some(Ok(path)) => drop(expected.insert(path, hash)),
-                Some(Err(reason)) => {
-                    self.outcome.warnings.push(PathNote { path: remote_path, reason })
-                }
+                Some(Ok(path)) => drop(self.expected.insert(path, hash)),
+                Some(Err(reason)) => self.warnings.push(note(remote_path, reason)),
                 None => {}
             }
         }
-        expected.iter().for_each(|(path, hash)| self.compare(path, *hash, &expected));
-        let mut dirs = vec![RelPath::root()];
-        while let Some(dir) = dirs.pop() {
-            dirs.extend(self.find_extra(&dir, &expected)?);
-        }
-        let (files, differing) = (expected.len(), self.outcome.paths.len());
-        self.outcome.message = format!("all {files} files match the service");
-        if differing > 0 {
-            self.outcome.fail(Verdict::Failed, format!("{differing} paths differ from the service's {files} files; `status PATH` says why"));
-        }
-        self.outcome.paths.truncate(LIST_CAP);
-        self.outcome.warnings.truncate(LIST_CAP);
-        Ok(self.outcome)
     }
 
-    fn compare(&mut self, path: &RelPath, hash: Hash, expected: &BTreeMap<RelPath, Hash>) {
-        let note = |reason: &str| PathNote { path: path.to_string(), reason: reason.into() };
-        let clashes = || {
-            path.ancestors().any(|dir| expected.contains_key(&dir))
-                || expected.range(path.below()).next().is_some()
+    fn compare(&mut self, path: &RelPath) -> Finding {
+        let hash = match &self.expected[path] {
+            Ok(hash) => *hash,
+            Err(failure) => return Finding::Differs(format!("it cannot be compared: {failure}")),
         };
         match self.disk.read(path.as_str()) {
-            Ok(reading) if reading.content.hash == hash => {}
-            Ok(_) => self.outcome.paths.push(note("its bytes differ")),
-            Err(_) if clashes() => self
-                .outcome
-                .warnings
-                .push(note("the service has a file and a directory at one path")),
+            Ok(reading) if reading.content.hash == hash => Finding::Matches,
+            Ok(_) => Finding::Differs("its bytes differ".into()),
+            Err(_) if self.clashes(path) => Finding::NoPlace,
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                self.outcome.paths.push(note(&format!("it cannot be read: {error}")))
+                Finding::Differs(format!("it cannot be read: {error}"))
             }
-            Err(_) if is_lazy(&self.config, path) || !self.config.sync_mode.pulls() => {}
-            Err(_) => self.outcome.paths.push(note("it is missing from the disk")),
+            Err(_) if is_lazy(&self.config, path) || !self.config.sync_mode.pulls() => {
+                Finding::NotWanted
+            }
+            Err(_) => Finding::Differs("it is missing from the disk".into()),
         }
+    }
+
+    /// Whether the service has another file above or below this one.
+    fn clashes(&self, path: &RelPath) -> bool {
+        path.ancestors().any(|dir| self.expected.contains_key(&dir))
+            || self.expected.range(path.below()).next().is_some()
     }
 
     /// Names what `dir` holds that the service lacks, and returns its subdirectories.
-    fn find_extra(
-        &mut self,
-        dir: &RelPath,
-        expected: &BTreeMap<RelPath, Hash>,
-    ) -> io::Result<Vec<RelPath>> {
+    fn find_extra(&mut self, dir: &RelPath) -> io::Result<Vec<RelPath>> {
         for rank in 0..self.rules.file_names(dir).len() {
             self.rules.reload(&mut self.disk, dir, rank, true);
         }
         let mut subdirs = Vec::new();
         for (name, node) in self.disk.list(dir.as_str())? {
-            let note = |reason: String| PathNote {
-                path: dir.as_path().join(&name).to_string_lossy().into(),
-                reason,
-            };
             match name.to_str().ok_or(InvalidPath::NotUtf8).and_then(|name| dir.join(name)) {
                 Err(InvalidPath::Reserved) => {}
-                Err(error) => self.outcome.paths.push(note(error.to_string())),
+                Err(error) => self.differing.push(note(dir.as_path().join(name).display(), error)),
                 Ok(path) if self.rules.ignores_name(&path, node == Node::Dir) => {}
                 Ok(path) if node == Node::Dir => subdirs.push(path),
-                Ok(path) if expected.contains_key(&path) => {}
-                Ok(_) if matches!(node, Node::File(_)) => {
-                    self.outcome.paths.push(note("it is missing from the service".into()))
+                Ok(path) if self.expected.contains_key(&path) => {}
+                Ok(path) if matches!(node, Node::File(_)) => {
+                    self.differing.push(note(path, "it is missing from the service"));
                 }
-                Ok(_) => self
-                    .outcome
-                    .warnings
-                    .push(note("the service does not hold this kind of file".into())),
+                Ok(path) => {
+                    self.warnings.push(note(path, "the service does not hold this kind of file"));
+                }
             }
         }
         Ok(subdirs)
     }
+
+    fn into_outcome(mut self) -> Outcome {
+        let (verdict, message) = if self.differing.is_empty() {
+            (Verdict::Done, format!("all {} files match the service", self.matching))
+        } else {
+            let refusals = self.expected.values().filter_map(|hash| hash.as_ref().err());
+            let verdict = refusals.map(Failure::verdict).fold(Verdict::Failed, Verdict::max);
+            let (differing, files) = (self.differing.len(), self.expected.len());
+            let count = format!("{differing} paths differ from the service's {files} files");
+            (verdict, format!("{count}; `status PATH` says why"))
+        };
+        self.differing.truncate(LIST_CAP);
+        self.warnings.truncate(LIST_CAP);
+        Outcome { verdict, message, paths: self.differing, warnings: self.warnings }
+    }
+}
+
+fn note(path: impl ToString, reason: impl ToString) -> PathNote {
+    PathNote { path: path.to_string(), reason: reason.to_string() }
 }

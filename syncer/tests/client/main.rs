@@ -4,7 +4,9 @@ mod credentials;
 mod failures;
 mod reading;
 mod receipts;
+mod scene;
 mod seal;
+mod verify;
 mod writing;
 
 use std::{fs, os::fd::AsFd, time::Duration};
@@ -19,6 +21,8 @@ use relayfile_syncer::remote::{
 };
 use tempfile::TempDir;
 use tokio::sync::Notify;
+
+use self::scene::Scene;
 
 /// Far longer than any step takes, even on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(30);

@@ -1,53 +1,9 @@
 //! Checkpoint seals.
 
 use relayfile_fixtures::{Fault, Profile, Route};
-use relayfile_state::RemoteRoot;
-use relayfile_syncer::{
-    config::Config,
-    request::Verdict,
-    seal::{SealError, seal},
-};
-use serde_json::Value;
+use relayfile_syncer::{request::Verdict, seal::SealError};
 
 use super::*;
-
-struct Scene {
-    service: Service,
-    dir: TempDir,
-    root: Root,
-}
-
-impl Scene {
-    /// A directory that mirrors `/docs`, where each file holds its own name.
-    fn new(config: impl Into<relayfile_fixtures::Config>, names: &[&str]) -> Self {
-        let (service, (dir, root)) = (Service::start(config), directory());
-        for name in names {
-            service.put(&format!("/docs/{name}"), name);
-            fs::create_dir_all(dir.path().join(name).parent().unwrap()).unwrap();
-            fs::write(dir.path().join(name), name).unwrap();
-        }
-        service.put("/elsewhere", "not sealed");
-        Self { service, dir, root }
-    }
-
-    async fn seal(&self, generation: u64) -> Result<Value, SealError> {
-        let config = Config::new(
-            "ws".into(),
-            RemoteRoot::new("/docs").unwrap(),
-            self.dir.path().into(),
-            "/state".into(),
-        );
-        seal(
-            &config,
-            &self.root,
-            &client(&self.service),
-            "session",
-            generation,
-            Duration::from_secs(60),
-        )
-        .await
-    }
-}
 
 #[tokio::test]
 async fn the_digest_covers_the_root_and_each_files_path_revision_and_hash() {

@@ -3,6 +3,7 @@
 //! A receipt is written once the service has stored the draft, and that is delivery. What its
 //! provider then makes of it is followed in the background and reported, but never waited for.
 
+mod drafts;
 pub(crate) mod outbox;
 
 use std::{collections::HashMap, io, sync::Arc, time::Duration};
@@ -17,60 +18,21 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
+pub use self::drafts::{identity, is_draft};
 use self::outbox::{Folder, Record};
 use crate::{
     local::Root,
-    remote::{Client, ContentIdentity, FailureKind, Stored, off_runtime, quote},
+    remote::{Client, Failure, FailureKind, Operation, Stored, off_runtime, quote},
 };
 
-const DAY_SECONDS: u32 = 24 * 3600;
 /// Records kept in each folder: more than one agent's run makes.
 const MAX_RECORDS: usize = 1000;
 /// An operation is asked about at doubling intervals. On a service with no worker it never ends.
 const FIRST_WAIT: Duration = Duration::from_millis(250);
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
+const FAILED_STATUSES: [&str; 4] = ["failed", "dead_lettered", "canceled", "quarantined"];
 const DENIAL_LOG: &str = ".relay/permissions-denied.log";
 const MAX_DENIAL_LOG_BYTES: u64 = 1 << 20;
-
-/// Whether writing this path asks a provider to create something.
-pub fn is_draft(remote_path: &str) -> bool {
-    let stem = json_stem(remote_path);
-    stem.is_some_and(|stem| stem.starts_with("draft") || stem == "create" || is_create_draft(stem))
-}
-
-/// The identity of a write. Creating a named draft goes by its content, so that the provider acts
-/// once even if another process sends it again; any other write goes by `key`.
-pub fn identity(
-    workspace: &str,
-    remote_path: &str,
-    hash: Hash,
-    creating: bool,
-    key: &str,
-) -> ContentIdentity {
-    if creating && json_stem(remote_path).is_some_and(is_create_draft) {
-        let key = format!("{workspace}:{remote_path}:{hash}");
-        return ContentIdentity {
-            kind: "mount-writeback-create-draft",
-            key,
-            ttl_seconds: 30 * DAY_SECONDS,
-        };
-    }
-    ContentIdentity { kind: "mount-command", key: key.to_owned(), ttl_seconds: 7 * DAY_SECONDS }
-}
-
-fn json_stem(remote_path: &str) -> Option<&str> {
-    remote_path.rsplit('/').next()?.strip_suffix(".json")
-}
-
-/// `<name> <uuid>` or `factory-create-*`.
-fn is_create_draft(stem: &str) -> bool {
-    let is_uuid = |text: &str| {
-        text.split('-').map(str::len).eq([8, 4, 4, 4, 12])
-            && text.bytes().all(|it| it == b'-' || it.is_ascii_hexdigit())
-    };
-    stem.starts_with("factory-create-")
-        || stem.rsplit_once(' ').is_some_and(|(name, id)| !name.is_empty() && is_uuid(id))
-}
 
 /// Its methods block. Dropping it stops the following, which the next start takes up again.
 pub struct Receipts {
@@ -235,6 +197,22 @@ impl Shared {
         Some((pending.due, key.clone(), pending.op_id.clone()))
     }
 
+    fn take_answer(&self, key: &str, answer: Result<Operation, Failure>) -> io::Result<()> {
+        match answer {
+            Ok(op) if op.status == "succeeded" => return self.settle(key, op.status, None),
+            Ok(op) if FAILED_STATUSES.contains(&op.status.as_str()) => {
+                let error = op.last_error.unwrap_or_else(|| op.status.clone());
+                return self.settle(key, op.status, Some(error));
+            }
+            // Many tokens may not read operations. The receipt stands as it is.
+            Err(Failure { kind: FailureKind::Forbidden | FailureKind::Unsupported, .. }) => {
+                self.postpone(key, LONGEST_WAIT);
+            }
+            _ => self.postpone(key, FIRST_WAIT),
+        }
+        Ok(())
+    }
+
     fn postpone(&self, key: &str, least: Duration) {
         if let Some(pending) = self.ledger.lock().pending.get_mut(key) {
             pending.wait = (pending.wait * 2).clamp(least, LONGEST_WAIT);
@@ -259,11 +237,8 @@ impl Shared {
             self.clear_markers(&record.remote_path)?;
         }
         record.last_error = error;
-        outbox::write(
-            root,
-            if record.needs_attention { Folder::Failed } else { Folder::Acked },
-            &mut record,
-        )?;
+        let folder = if record.needs_attention { Folder::Failed } else { Folder::Acked };
+        outbox::write(root, folder, &mut record)?;
         outbox::remove(root, Folder::Pending, key)?;
         ledger.tidy(root)
     }
@@ -293,64 +268,15 @@ async fn follow(shared: Arc<Shared>, client: Client) {
             continue;
         }
         let answer = client.operation(&op_id).await;
-        with(&shared, move |shared| match answer {
-            Ok(op) if op.status == "succeeded" => warn_on(shared.settle(&key, op.status, None)),
-            Ok(op)
-                if matches!(
-                    op.status.as_str(),
-                    "failed" | "dead_lettered" | "canceled" | "quarantined"
-                ) =>
-            {
-                let error = op.last_error.unwrap_or_else(|| op.status.clone());
-                warn_on(shared.settle(&key, op.status, Some(error)));
-            }
-            // Many tokens may not read operations. The receipt stands as it is.
-            Err(failure)
-                if matches!(failure.kind, FailureKind::Forbidden | FailureKind::Unsupported) =>
-            {
-                shared.postpone(&key, LONGEST_WAIT);
-            }
-            _ => shared.postpone(&key, FIRST_WAIT),
-        })
-        .await;
+        with(&shared, move |shared| warn_on(shared.take_answer(&key, answer))).await;
     }
 }
 
+/// Runs `work` off the runtime.
 async fn with<T: Send + 'static>(
     shared: &Arc<Shared>,
     work: impl FnOnce(&Shared) -> T + Send + 'static,
 ) -> T {
     let shared = shared.clone();
     off_runtime(move || work(&shared)).await
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const NAMED: &str = "/slack/hello 123e4567-e89b-12d3-a456-426614174000.json";
-
-    #[test]
-    fn drafts_are_known_by_their_names() {
-        for path in [
-            "/a/draft.json",
-            "/a/draft-2.json",
-            "/a/create.json",
-            "/a/factory-create-x.json",
-            NAMED,
-        ] {
-            assert!(is_draft(path), "{path}");
-        }
-        for path in ["/drafts/a.json", "/a/draft.md", "/a/created.json", "/a/hello 123e4567.json"] {
-            assert!(!is_draft(path), "{path}");
-        }
-    }
-
-    #[test]
-    fn only_creating_a_named_draft_goes_by_content() {
-        let hash = Hash::of("{}");
-        assert_eq!(identity("ws", NAMED, hash, true, "key").key, format!("ws:{NAMED}:{hash}"));
-        assert_eq!(identity("ws", NAMED, hash, false, "key").key, "key");
-        assert_eq!(identity("ws", "/a/draft.json", hash, true, "key").key, "key");
-    }
 }

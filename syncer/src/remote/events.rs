@@ -7,13 +7,13 @@ use relayfile_state::{
     row::{Revision, Version},
 };
 use reqwest::Method;
-use serde::{Deserialize, Deserializer, de::Error};
+use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::{
-    Change, Event, Failure, Sink,
+    Change, Event, Failure, Sink, file_object,
     listing::announced,
-    read, refusal,
+    refusal,
     transport::{Caller, Request},
 };
 
@@ -71,11 +71,7 @@ pub fn parse(json: &[u8], provider: Option<&str>) -> Event {
 
 impl Details {
     fn change(mut self, provider: Option<&str>) -> Change {
-        let origin = self.provider.as_deref().filter(|name| !name.is_empty());
-        if origin
-            .zip(provider)
-            .is_some_and(|(origin, wanted)| origin != wanted.to_lowercase() && origin != wanted)
-        {
+        if provider.is_some_and(|wanted| self.is_from_another_than(wanted)) {
             return Change::Other;
         }
         match (self.kind.as_str(), self.path.take().filter(|path| !path.is_empty())) {
@@ -89,6 +85,12 @@ impl Details {
         }
     }
 
+    /// An event that names no provider concerns everyone.
+    fn is_from_another_than(&self, wanted: &str) -> bool {
+        let origin = self.provider.as_deref().unwrap_or_default();
+        !origin.is_empty() && origin != wanted && origin != wanted.to_lowercase()
+    }
+
     fn written(self, path: String) -> Change {
         let metadata = self.type_metadata.unwrap_or_default();
         let version = announced(self.revision, self.content_hash.as_deref());
@@ -96,12 +98,12 @@ impl Details {
         let inline = (self.inline_content == Some(true))
             .then(|| self.content.unwrap_or_default().into_bytes());
         let bytes = inline
-            .and_then(|content| read::decode(content, self.encoding.as_deref()))
+            .and_then(|content| file_object::decode(content, self.encoding.as_deref()))
             .filter(|bytes| Some(Hash::of(bytes)) == version.hash);
         let version = Version {
             size: bytes.as_ref().map(|bytes| bytes.len() as u64).or(self.size).unwrap_or(0),
             symlink: metadata.kind.as_deref() == Some("symlink"),
-            mode: read::mode(metadata.mode.or(self.mode)),
+            mode: file_object::mode(metadata.mode.or(self.mode)),
             ..version
         };
         Change::Written { path, version, bytes: bytes.map(Into::into) }
@@ -111,22 +113,8 @@ impl Details {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Feed {
-    events: Vec<Placed>,
+    events: Vec<Box<RawValue>>,
     next_cursor: Option<String>,
-}
-
-/// The text of an event that has an id. Without one, the feed could not be followed past it.
-struct Placed(Box<RawValue>);
-
-impl<'de> Deserialize<'de> for Placed {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let json = Box::<RawValue>::deserialize(deserializer)?;
-        let head: Head = serde_json::from_str(json.get()).map_err(D::Error::custom)?;
-        head.event_id
-            .filter(|id| !id.is_empty())
-            .map(|_| Self(json))
-            .ok_or(D::Error::missing_field("eventId"))
-    }
 }
 
 /// The events after `cursor`, and whether there are more.
@@ -167,7 +155,11 @@ async fn first_page(
             continue;
         }
         let events: Vec<_> =
-            feed.events.iter().map(|json| parse(json.0.get().as_bytes(), provider)).collect();
+            feed.events.iter().map(|json| parse(json.get().as_bytes(), provider)).collect();
+        // The feed could not be followed past such an event.
+        if events.iter().any(|event| event.id.is_empty()) {
+            return Err(refusal::malformed(ROUTE, "has an event without an id"));
+        }
         let more = next.is_some() && !events.is_empty();
         return Ok((events, more));
     }

@@ -11,7 +11,9 @@ use reqwest::Method;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Failure, Fetched, Sink, read, refusal,
+    Failure, Fetched, Sink,
+    file_object::{file_of, verified},
+    refusal,
     scanner::{Record, Scanner},
     transport::{Answer, Caller, Request},
 };
@@ -44,6 +46,7 @@ enum Expecting {
 pub struct ExportParser {
     expecting: Expecting,
     scanner: Scanner,
+    /// Bytes since the last item.
     gap: usize,
     /// Hashes of the paths so far.
     seen: HashSet<u64>,
@@ -55,14 +58,12 @@ pub struct ExportParser {
 
 impl Default for ExportParser {
     fn default() -> Self {
-        let (seen, hasher) = Default::default();
-        let scanner = Scanner::new(ROUTE);
         Self {
             expecting: Expecting::Array,
-            scanner,
+            scanner: Scanner::new(ROUTE),
             gap: 0,
-            seen,
-            hasher,
+            seen: HashSet::new(),
+            hasher: RandomState::new(),
             useless: 0,
             left_out: None,
         }
@@ -73,7 +74,7 @@ impl ExportParser {
     /// Adds the files that end in `input` to `files`, all on this thread.
     pub fn feed(&mut self, mut input: &[u8], files: &mut Vec<Fetched>) -> Result<(), Failure> {
         while let Some(record) = self.next_record(&mut input)? {
-            files.extend(self.admit(read::file_of(ROUTE, record))?);
+            files.extend(self.admit(file_of(ROUTE, record))?);
         }
         Ok(())
     }
@@ -151,7 +152,7 @@ impl<S: Sink> Part<'_, S> {
         }
     }
 
-    /// Awaits `next`, handing the part over meanwhile if it falls due.
+    /// Awaits `next`. If the part falls due first, hands it over instead and gives nothing.
     async fn during<T>(&mut self, next: impl Future<Output = T>) -> Option<T> {
         let Some(due) = self.due else { return Some(next.await) };
         let outcome = timeout_at(due, next).await.ok();
@@ -181,7 +182,7 @@ async fn receive(
         let Some(chunk) = chunk? else { return parser.finish() };
         let mut input = &chunk[..];
         while let Some(record) = parser.next_record(&mut input)? {
-            let item = read::verified(record, |record| read::file_of(ROUTE, record)).await;
+            let item = verified(record, |record| file_of(ROUTE, record)).await;
             answer.hold(0).await;
             if let Some(file) = parser.admit(item)? {
                 part.add(file).await;

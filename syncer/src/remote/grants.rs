@@ -26,10 +26,7 @@ impl Grants {
             token.split('.').nth(1).and_then(|part| URL_SAFE_NO_PAD_INDIFFERENT.decode(part).ok());
         let claims: Value =
             claims.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default();
-        let scopes = match [&claims["scopes"], &claims["scope"]]
-            .into_iter()
-            .find(|claim| !claim.is_null())
-        {
+        let scopes = match claims.get("scopes").filter(|it| !it.is_null()).or(claims.get("scope")) {
             Some(Value::Array(list)) => {
                 list.iter().filter_map(Value::as_str).map(|scope| scope.trim().into()).collect()
             }
@@ -70,6 +67,7 @@ impl Grants {
         if patterns.peek().is_some() {
             return patterns.any(|pattern| matches(pattern, path));
         }
+        // A token with no scope that we understand is left to the service.
         relevant().next().is_some() || known().next().is_none()
     }
 }

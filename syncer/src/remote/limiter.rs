@@ -27,8 +27,9 @@ struct State {
     successes: usize,
     /// The limit at the last 429.
     refused_at: usize,
-    /// Counts halvings: the refusals of one burst cause one.
-    era: u64,
+    /// A request that began before the last halving says nothing of the present limit, so the
+    /// refusals of one burst cause only one.
+    halvings: u64,
     paused_until: Instant,
     queue: BTreeSet<Place>,
     arrivals: u64,
@@ -50,7 +51,7 @@ impl Limiter {
             in_flight: 0,
             successes: 0,
             refused_at: usize::MAX,
-            era: 0,
+            halvings: 0,
             paused_until: Instant::now(),
             queue: BTreeSet::new(),
             arrivals: 0,
@@ -109,7 +110,7 @@ impl<'a> Waiter<'a> {
         let mut state = self.limiter.state.lock();
         state.admits(self.place).then(|| {
             state.in_flight += 1;
-            Permit { limiter: self.limiter, era: state.era }
+            Permit { limiter: self.limiter, halvings: state.halvings }
         })
     }
 }
@@ -123,7 +124,7 @@ impl Drop for Waiter<'_> {
 
 pub struct Permit<'a> {
     limiter: &'a Limiter,
-    era: u64,
+    halvings: u64,
 }
 
 impl Permit<'_> {
@@ -131,7 +132,7 @@ impl Permit<'_> {
         let mut state = self.limiter.state.lock();
         // Past the first limit, only a limit that is in use has been shown to work.
         let untested = state.limit >= FIRST_LIMIT && state.in_flight < state.limit;
-        if self.era != state.era || state.limit == state.ceiling || untested {
+        if self.halvings != state.halvings || state.limit == state.ceiling || untested {
             return;
         }
         state.successes += 1;
@@ -145,8 +146,8 @@ impl Permit<'_> {
 
     pub fn throttled(&self) {
         let mut state = self.limiter.state.lock();
-        if self.era == state.era {
-            state.era += 1;
+        if self.halvings == state.halvings {
+            state.halvings += 1;
             state.successes = 0;
             state.refused_at = state.limit;
             state.limit = (state.limit / 2).max(1);

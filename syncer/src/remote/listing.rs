@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::{
     Entry, Failure, FailureKind, Features, Page, Sink,
-    read::{mode, parse_hash},
+    file_object::{mode, parse_hash},
     refusal,
     transport::{Caller, Request},
 };

@@ -45,23 +45,7 @@ pub struct Content {
 impl Content {
     /// Chooses text for UTF-8 without odd control characters, which every service stores exactly.
     pub async fn measure(body: Body, hash: Hash) -> Result<Self, Failure> {
-        let (mut offset, mut escapes) = (0, Some(0));
-        while let Some(so_far) = escapes.filter(|_| offset < body.size()) {
-            let piece = read_piece(&body, offset).await?;
-            let is_last = offset + piece.len() as u64 == body.size();
-            let whole = match str::from_utf8(&piece) {
-                Ok(_) => Some(&piece[..]),
-                // A character that the piece's end cut starts the next piece.
-                Err(error) if error.error_len().is_none() && !is_last => {
-                    Some(&piece[..error.valid_up_to()])
-                }
-                Err(_) => None,
-            };
-            offset += whole.map_or(0, |text| text.len() as u64);
-            escapes = whole.and_then(count_escapes).map(|count| so_far + count);
-            tokio::task::coop::consume_budget().await;
-        }
-        let (encoding, size) = match escapes {
+        let (encoding, size) = match escapes_as_text(&body).await? {
             Some(escapes) => (Encoding::Text, body.size() + escapes),
             None => (Encoding::Base64, body.size().div_ceil(3) * 4),
         };
@@ -71,6 +55,26 @@ impl Content {
     pub fn raw(&self) -> Self {
         Self { encoding: Encoding::Raw, size: self.body.size(), ..self.clone() }
     }
+}
+
+/// How many bytes of `body` need an escape; nothing, if it cannot travel as text.
+async fn escapes_as_text(body: &Body) -> Result<Option<u64>, Failure> {
+    let (mut offset, mut escapes) = (0, 0);
+    while offset < body.size() {
+        let piece = read_piece(body, offset).await?;
+        let is_last = offset + piece.len() as u64 == body.size();
+        let text = match str::from_utf8(&piece) {
+            Ok(_) => &piece[..],
+            // A character that the piece's end cut starts the next piece.
+            Err(error) if error.error_len().is_none() && !is_last => &piece[..error.valid_up_to()],
+            Err(_) => return Ok(None),
+        };
+        let Some(count) = count_escapes(text) else { return Ok(None) };
+        offset += text.len() as u64;
+        escapes += count;
+        tokio::task::coop::consume_budget().await;
+    }
+    Ok(Some(escapes))
 }
 
 /// The letter that follows a backslash in place of `byte`.
@@ -170,18 +174,11 @@ impl Payload {
 
     pub fn body(&self, progress: Arc<Progress>) -> reqwest::Body {
         let encoder = Encoder { segments: self.segments.clone(), position: Position::default() };
-        reqwest::Body::wrap_stream(futures_util::stream::try_unfold(
-            (encoder, progress),
-            |(mut encoder, progress)| async {
-                let chunk = encoder
-                    .chunk()
-                    .await
-                    .map_err(|failure| progress.failure.get_or_init(|| failure).clone())?;
-                progress.chunks.fetch_add(u64::from(!chunk.is_empty()), Ordering::Relaxed);
-                progress.moved.notify_one();
-                Ok::<_, Failure>((!chunk.is_empty()).then_some((chunk, (encoder, progress))))
-            },
-        ))
+        let next = |(mut encoder, progress): (Encoder, Arc<Progress>)| async move {
+            let chunk = progress.note(encoder.chunk().await)?;
+            Ok::<_, Failure>((!chunk.is_empty()).then_some((chunk, (encoder, progress))))
+        };
+        reqwest::Body::wrap_stream(futures_util::stream::try_unfold((encoder, progress), next))
     }
 }
 
@@ -195,6 +192,14 @@ pub struct Progress {
 }
 
 impl Progress {
+    /// Passes on what the encoder gave, and keeps a record of it.
+    fn note(&self, chunk: Result<Vec<u8>, Failure>) -> Result<Vec<u8>, Failure> {
+        let chunk = chunk.map_err(|failure| self.failure.get_or_init(|| failure).clone())?;
+        self.chunks.fetch_add(u64::from(!chunk.is_empty()), Ordering::Relaxed);
+        self.moved.notify_one();
+        Ok(chunk)
+    }
+
     pub fn is_past_first_chunk(&self) -> bool {
         self.chunks.load(Ordering::Relaxed) > 1
     }
@@ -217,8 +222,8 @@ impl Encoder {
     /// Small segments share a chunk, and so a packet. Empty at the end.
     async fn chunk(&mut self) -> Result<Vec<u8>, Failure> {
         let mut chunk = Vec::new();
-        while let Some(segment) =
-            self.segments.front().filter(|_| (chunk.len() as u64) < PIECE_BYTES)
+        while (chunk.len() as u64) < PIECE_BYTES
+            && let Some(segment) = self.segments.front()
         {
             let finished = match segment {
                 Segment::Literal(bytes) => {

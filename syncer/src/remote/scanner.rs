@@ -70,8 +70,14 @@ pub struct Scanner {
 
 impl Scanner {
     pub fn new(route: &'static str) -> Self {
-        let (record, unescaper, content) = Default::default();
-        Self { route, state: State::Structure(Seen::Nothing), depth: 0, record, unescaper, content }
+        Self {
+            route,
+            state: State::Structure(Seen::Nothing),
+            depth: 0,
+            record: Record::default(),
+            unescaper: Unescaper::default(),
+            content: Vec::new(),
+        }
     }
 
     /// The bytes in memory.
@@ -158,10 +164,10 @@ impl Scanner {
         let closed = (self.unescaper.feed(input, &mut self.content))
             .map_err(|_| refusal::malformed(self.route, "is not valid JSON"))?;
         if self.held() > MAX_CONTENT_BYTES {
-            let message =
-                format!("the reply to {} is too large: it passes the limit of", self.route);
-            let message =
-                format!("{message} {} MiB of content; split the file", MAX_CONTENT_BYTES >> 20);
+            let (route, limit) = (self.route, MAX_CONTENT_BYTES >> 20);
+            let message = format!(
+                "the reply to {route} is too large: it passes the limit of {limit} MiB of content; split the file"
+            );
             return Err(Failure::new(FailureKind::TooLarge, message));
         }
         if closed {

@@ -90,15 +90,15 @@ impl Socket {
                 continue;
             };
             self.unanswered_pings = 0;
-            let json =
-                match received.ok_or_else(|| closed("the service hung up"))?.map_err(closed)? {
-                    Message::Close(Some(frame)) => {
-                        return Err(closed(format!("the service sent code {}", frame.code)));
-                    }
-                    Message::Close(None) => return Err(closed("the service ended it")),
-                    Message::Ping(_) | Message::Pong(_) | Message::Frame(_) => continue,
-                    message => message.into_data(),
-                };
+            let message = received.ok_or_else(|| closed("the service hung up"))?.map_err(closed)?;
+            let json = match message {
+                Message::Text(_) | Message::Binary(_) => message.into_data(),
+                Message::Ping(_) | Message::Pong(_) | Message::Frame(_) => continue,
+                Message::Close(Some(frame)) => {
+                    return Err(closed(format!("the service sent code {}", frame.code)));
+                }
+                Message::Close(None) => return Err(closed("the service ended it")),
+            };
             let event = events::parse(&json, self.provider.as_deref());
             // Greetings and pongs have no place in the feed.
             if !(event.id.is_empty() && matches!(event.change, Change::Other)) {

@@ -2,6 +2,7 @@
 //!
 //! Every write has a precondition and an identity, so sending one again in a smaller batch is safe.
 
+mod answer;
 mod wire;
 
 use std::{
@@ -37,14 +38,15 @@ pub async fn all(
         lost: HashMap::new(),
         bulk_is_open: None,
     };
-    let mut batches = VecDeque::from([Vec::new()]);
+    let (mut together, mut batches) = (Vec::new(), VecDeque::new());
     for (index, upload) in uploads.into_iter().enumerate() {
         match Item::new(index, upload).await {
             Ok(item) if travels_alone(&item.upload) => batches.push_back(vec![item]),
-            Ok(item) => batches[0].push(item),
+            Ok(item) => together.push(item),
             Err(failure) => writer.outcomes[index] = Some(Err(failure)),
         }
     }
+    batches.push_front(together);
     let stop = writer.send_all(batches).await.err();
     writer.finish(stop)
 }
@@ -86,30 +88,37 @@ impl<S: Sink> Writer<'_, S> {
             if batch.is_empty() {
                 continue;
             }
-            batches.push_front(
-                batch.split_off(wire::fitting(&batch, self.batch_bytes.load(Ordering::Relaxed))),
-            );
+            let limit = self.batch_bytes.load(Ordering::Relaxed);
+            let overflow = batch.split_off(wire::fitting(&batch, limit));
+            batches.push_front(overflow);
             let mut again = self.send(batch).await?;
-            batches.push_front(again.split_off(again.len() / 2));
+            let second_half = again.split_off(again.len() / 2);
+            batches.push_front(second_half);
             batches.push_front(again);
         }
         Ok(())
     }
 
-    /// `stop` is the outcome of whatever it left unsent. A refusal would say that nothing was
-    /// stored, so it does not replace the doubt about a lost write.
+    /// `stop` is the outcome of whatever it left unsent.
     fn finish(mut self, stop: Option<Failure>) -> Result<Vec<Outcome>, Failure> {
-        if let Some(stop) = stop.as_ref().filter(|_| self.outcomes.iter().all(Option::is_none)) {
-            return Err(self.lost.into_values().next().unwrap_or_else(|| stop.clone()));
+        if let Some(stop) = stop {
+            if self.outcomes.iter().all(Option::is_none) {
+                return Err(self.lost.into_values().next().unwrap_or(stop));
+            }
+            for unsent in self.outcomes.iter_mut().filter(|outcome| outcome.is_none()) {
+                *unsent = Some(Err(stop.clone()));
+            }
         }
-        let outcomes =
-            self.outcomes.into_iter().filter_map(|known| known.or_else(|| stop.clone().map(Err)));
-        let in_doubt =
-            |(index, outcome): (usize, Outcome)| match (outcome, self.lost.remove(&index)) {
-                (Err(failure), Some(lost)) if failure.kind != FailureKind::TooLarge => Err(lost),
-                (outcome, _) => outcome,
-            };
-        Ok(outcomes.enumerate().map(in_doubt).collect())
+        // A refusal would say that nothing was stored, so it does not replace the doubt about a
+        // lost write. The exception is one that shows the write to be too large to have landed.
+        for (index, lost) in self.lost {
+            if let Some(Err(failure)) = &mut self.outcomes[index]
+                && failure.kind != FailureKind::TooLarge
+            {
+                *failure = lost;
+            }
+        }
+        Ok(self.outcomes.into_iter().flatten().collect())
     }
 
     /// Returns the items to send again, in halves.
@@ -124,10 +133,9 @@ impl<S: Sink> Writer<'_, S> {
         let size = wire::bulk_size(&batch);
         match wire::bulk(self.caller, &batch).await {
             Ok(outcomes) => {
-                batch
-                    .iter()
-                    .zip(outcomes)
-                    .for_each(|(item, outcome)| self.outcomes[item.index] = Some(outcome));
+                for (item, outcome) in batch.iter().zip(outcomes) {
+                    self.outcomes[item.index] = Some(outcome);
+                }
                 return Ok(Vec::new());
             }
             Err(failure) if failure.kind == FailureKind::Forbidden => {
@@ -139,6 +147,7 @@ impl<S: Sink> Writer<'_, S> {
                 // A poor network must not wear the limit down for good, so it teaches only the common one.
                 self.learn_limit(size.max(COMMON_LIMIT + 1));
             }
+            // Halving finds the file at fault.
             Err(failure) if failure.concerns_the_path() => {}
             Err(failure) => return Err(failure),
         }
@@ -146,10 +155,8 @@ impl<S: Sink> Writer<'_, S> {
     }
 
     fn learn_limit(&self, refused: u64) {
-        self.batch_bytes.fetch_min(
-            if refused > COMMON_LIMIT { COMMON_LIMIT } else { refused / 2 },
-            Ordering::Relaxed,
-        );
+        let limit = if refused > COMMON_LIMIT { COMMON_LIMIT } else { refused / 2 };
+        self.batch_bytes.fetch_min(limit, Ordering::Relaxed);
     }
 
     /// Settles the files that a 403 for their whole batch is known to be about, and returns the others.
@@ -160,7 +167,9 @@ impl<S: Sink> Writer<'_, S> {
         if denied.is_empty() && !self.bulk_is_open().await? && !grants.writes_by_workspace_scope() {
             denied.append(&mut others);
         }
-        denied.iter().for_each(|item| self.outcomes[item.index] = Some(Err(failure.clone())));
+        for item in denied {
+            self.outcomes[item.index] = Some(Err(failure.clone()));
+        }
         Ok(others)
     }
 
@@ -208,13 +217,11 @@ impl<S: Sink> Writer<'_, S> {
         match wire::probe(self.caller, size).await {
             Err(refused) if refused.kind == FailureKind::TooLarge => refused,
             Err(lost) if may_be_lost_for_size(&lost, size) => {
-                let cause = format!(
-                    "too large for the service, which hangs up on a request of {size} bytes"
+                let message = format!(
+                    "too large for the service, which hangs up on a request of {size} bytes; \
+                     make the file smaller, or raise the service's limit"
                 );
-                Failure::new(
-                    FailureKind::TooLarge,
-                    format!("{cause}; make the file smaller, or raise the service's limit"),
-                )
+                Failure::new(FailureKind::TooLarge, message)
             }
             _ => failure,
         }

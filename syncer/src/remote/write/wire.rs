@@ -1,24 +1,24 @@
-//! The requests that change files, and the reading of their answers.
-
-use std::collections::HashMap;
+//! The requests that change files.
 
 use relayfile_state::row::Revision;
 use reqwest::{
     Method, StatusCode,
-    header::{CONTENT_TYPE, HeaderName, HeaderValue, IF_MATCH},
+    header::{CONTENT_TYPE, HeaderValue, IF_MATCH},
 };
-use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Outcome;
+use super::{
+    Outcome,
+    answer::{BulkAnswer, Written, gone_is_conflict},
+};
 use crate::remote::{
     Body, Failure, FailureKind, Sink, Stored, Upload, content_type,
     payload::{Content, Encoding, Payload},
-    refusal::{self, Refusal},
+    refusal,
     transport::{Caller, Request},
 };
 
-const BULK: &str = "fs/bulk";
+pub const BULK: &str = "fs/bulk";
 const FILE: &str = "fs/file";
 const OPENING: &str = r#"{"files":["#;
 const CLOSING: &str = "]}";
@@ -43,6 +43,7 @@ impl Item {
         }
         let content = Content::measure(upload.body.clone(), upload.hash).await?;
         let mut fields = fields(&upload, content.encoding)?.to_string();
+        // The content goes inside the closing brace.
         fields.pop();
         let object = Payload::default()
             .literal(fields + r#","content":""#)
@@ -52,6 +53,7 @@ impl Item {
     }
 }
 
+/// The bulk route would write such a path without its last white space, and so to another file.
 pub fn bulk_would_trim(path: &str) -> bool {
     path.ends_with(char::is_whitespace)
 }
@@ -115,95 +117,6 @@ pub fn fitting(batch: &[Item], limit: u64) -> usize {
     sizes.take_while(|&size| size <= limit).count().max(1)
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct BulkAnswer {
-    written: Option<usize>,
-    error_count: Option<usize>,
-    results: Option<Vec<Written>>,
-    errors: Option<Vec<Refused>>,
-    /// Paths, or objects with one.
-    deduped_files: Option<Vec<Value>>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Written {
-    path: Option<String>,
-    #[serde(alias = "targetRevision")]
-    revision: Option<Revision>,
-    op_id: Option<String>,
-    status: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct Refused {
-    path: Option<String>,
-    #[serde(flatten)]
-    refusal: Refusal,
-}
-
-impl From<Written> for Stored {
-    fn from(written: Written) -> Self {
-        let revision = written.revision.filter(|revision| !revision.is_empty());
-        Self { revision, op_id: written.op_id.filter(|id| !id.is_empty()), remembered: false }
-    }
-}
-
-impl BulkAnswer {
-    fn outcomes<'a>(
-        self,
-        paths: impl Iterator<Item = &'a str> + Clone,
-        secret: &str,
-    ) -> Result<Vec<Outcome>, Failure> {
-        if self.written.is_none() && self.results.is_none() && self.errors.is_none() {
-            return Err(refusal::malformed(BULK, "says nothing of the files"));
-        }
-        let errors = self.errors.unwrap_or_default();
-        let ours = errors
-            .iter()
-            .filter(|error| paths.clone().any(|path| error.path.as_deref() == Some(path)))
-            .count();
-        let (sent, written) = (paths.clone().count(), self.written.unwrap_or(0));
-        let repeats = self.deduped_files.as_ref().map_or(0, Vec::len);
-        // Silence about a file means success only where the service lists none and its counts add up.
-        let silence_is_success = self.results.is_none()
-            && ours == errors.len().max(self.error_count.unwrap_or(0))
-            && written.saturating_add(ours + repeats) >= sent;
-        // A repeat is not counted as written, but the answer need not say which file it was.
-        let remembered = written.saturating_add(ours) < sent;
-        let mut known = HashMap::new();
-        for repeat in self.deduped_files.unwrap_or_default() {
-            known.insert(
-                repeat.as_str().or(repeat["path"].as_str()).map(str::to_owned),
-                Ok(Stored::default()),
-            );
-        }
-        for mut written in self.results.unwrap_or_default() {
-            known.insert(written.path.take(), Ok(written.into()));
-        }
-        for Refused { path, refusal } in errors {
-            known.insert(path, Err(gone_is_conflict(refusal.into_failure(refusal::ITEM, secret))));
-        }
-        let silence = silence_is_success
-            .then(Stored::default)
-            .ok_or(refusal::malformed(BULK, "leaves the file out"));
-        Ok(paths
-            .map(|path| known.get(&Some(path.to_owned())).unwrap_or(&silence).clone())
-            .map(|outcome| outcome.map(|stored| Stored { remembered, ..stored }))
-            .collect())
-    }
-}
-
-/// A write over a file that was deleted has failed its precondition like any other.
-fn gone_is_conflict(failure: Failure) -> Failure {
-    if failure.kind == FailureKind::NotFound {
-        Failure { kind: FailureKind::Conflict, ..failure }
-    } else {
-        failure
-    }
-}
-
 fn request<'a>(caller: &Caller<'_, impl Sink>, method: Method, route: &'static str) -> Request<'a> {
     Request::new(method, route).silence(caller.transport.config.write_timeout)
 }
@@ -216,10 +129,8 @@ pub async fn bulk(caller: &Caller<'_, impl Sink>, batch: &[Item]) -> Result<Vec<
     let answer =
         caller.send(&request(caller, Method::POST, BULK).json(payload.literal(CLOSING))).await?;
     let token = answer.token.clone();
-    answer
-        .json::<BulkAnswer>()
-        .await?
-        .outcomes(batch.iter().map(|item| item.upload.path.as_str()), token.secret())
+    let paths: Vec<_> = batch.iter().map(|item| item.upload.path.as_str()).collect();
+    answer.json::<BulkAnswer>().await?.outcomes(&paths, token.secret())
 }
 
 /// Sends a batch of no files, in a body of at least `size` bytes, to see how far it gets.
@@ -241,17 +152,14 @@ pub async fn put_raw(
 ) -> Outcome {
     let mut request = request(caller, Method::PUT, FILE);
     request.payload = Some(Payload::default().content(content.raw()));
-    let mut set = |name, text: &str| header(text).map(|value| request.headers.insert(name, value));
-    let named = HeaderName::from_static;
-    set(CONTENT_TYPE, "application/octet-stream")?;
-    set(
-        named("x-relayfile-encoding"),
-        if content.encoding == Encoding::Text { "utf-8" } else { "base64" },
-    )?;
-    set(named("x-relayfile-content-type"), content_type::of(&upload.path))?;
-    set(named("x-relayfile-content-identity"), &ascii_json(&identity(upload)))?;
+    let encoding = if content.encoding == Encoding::Text { "utf-8" } else { "base64" };
+    let headers = &mut request.headers;
+    headers.insert(CONTENT_TYPE, header("application/octet-stream")?);
+    headers.insert("x-relayfile-encoding", header(encoding)?);
+    headers.insert("x-relayfile-content-type", header(content_type::of(&upload.path))?);
+    headers.insert("x-relayfile-content-identity", header(&ascii_json(&identity(upload)))?);
     if let Some(mode) = upload.mode {
-        set(named("x-relayfile-mode"), &format!("{mode:o}"))?;
+        headers.insert("x-relayfile-mode", header(&format!("{mode:o}"))?);
     }
     change(caller, request, &upload.path, upload.revision.as_ref()).await.map_err(gone_is_conflict)
 }
@@ -272,22 +180,20 @@ async fn change<'a>(
     if answer.response.status() == StatusCode::NO_CONTENT {
         return Ok(Stored::default());
     }
-    match answer.json().await? {
-        Written { revision: None, op_id: None, status: None, .. } => {
-            Err(refusal::malformed(FILE, "confirms nothing"))
-        }
-        written => Ok(written.into()),
+    let written: Written = answer.json().await?;
+    if written.confirms_nothing() {
+        return Err(refusal::malformed(FILE, "confirms nothing"));
     }
+    Ok(written.into())
 }
 
 fn header(text: &str) -> Result<HeaderValue, Failure> {
-    let unfit = |_| {
-        format!(
-            "`{}` cannot be sent in an HTTP header; ask the service's operator",
-            refusal::quote(text, "")
-        )
-    };
-    HeaderValue::from_str(text).map_err(|error| Failure::new(FailureKind::Rejected, unfit(error)))
+    HeaderValue::from_str(text).map_err(|_| {
+        let text = refusal::quote(text, "");
+        let message =
+            format!("`{text}` cannot be sent in an HTTP header; ask the service's operator");
+        Failure::new(FailureKind::Rejected, message)
+    })
 }
 
 /// JSON that a header carries unchanged, whatever names it holds.
@@ -301,62 +207,16 @@ fn ascii_json(value: &Value) -> String {
 
 #[cfg(test)]
 mod tests {
-    use FailureKind::*;
-
     use super::*;
-
-    /// What an answer says of `/a` and `/b`: a revision (blank if unknown), or a failure.
-    fn outcomes(answer: Value) -> Vec<Result<Revision, FailureKind>> {
-        let outcomes = BulkAnswer::deserialize(answer)
-            .unwrap()
-            .outcomes(["/a", "/b"].into_iter(), "")
-            .unwrap();
-        outcomes
-            .into_iter()
-            .map(|outcome| {
-                outcome.map(|stored| stored.revision.unwrap_or_default()).map_err(|f| f.kind)
-            })
-            .collect()
-    }
-
-    #[test]
-    fn outcomes_are_matched_by_path_and_silence_is_not_success() {
-        let b = json!({ "path": "/b", "revision": "r" });
-        let error = |path, code| json!({ "path": path, "code": code, "message": "why" });
-        for (answer, expected) in [
-            (
-                json!({ "results": [b], "errors": [error("/a", "conflict")] }),
-                [Err(Conflict), Ok("r")],
-            ),
-            (json!({ "results": [b] }), [Err(Malformed), Ok("r")]),
-            (json!({ "results": [b], "dedupedFiles": [{ "path": "/a" }] }), [Ok(""), Ok("r")]),
-            (
-                json!({ "written": 1, "errors": [error("/b", "forbidden")] }),
-                [Ok(""), Err(Forbidden)],
-            ),
-            (json!({ "written": 1, "errorCount": 1 }), [Err(Malformed), Err(Malformed)]),
-            (
-                json!({ "errors": [error("/a", "not_found"), error("/b", "invalid_path")] }),
-                [Err(Conflict), Err(Rejected)],
-            ),
-            (
-                json!({ "errors": [error("/a", "internal_error"), error("/c", "conflict")] }),
-                [Err(Unavailable), Err(Malformed)],
-            ),
-        ] {
-            assert_eq!(
-                outcomes(answer.clone()),
-                expected.map(|outcome| outcome.map(Revision::from)),
-                "{answer}"
-            );
-        }
-    }
 
     #[test]
     fn no_write_goes_out_with_a_precondition_that_matches_anything() {
         assert_eq!(precondition(None), Ok("0"));
         for revision in ["", " ", "*"] {
-            assert_eq!(precondition(Some(&revision.into())).unwrap_err().kind, Conflict);
+            assert_eq!(
+                precondition(Some(&revision.into())).unwrap_err().kind,
+                FailureKind::Conflict
+            );
         }
     }
 }

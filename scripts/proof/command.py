@@ -23,7 +23,7 @@ ONE_CYCLE = ("--max-cycles", "1")
 _ours = cache(binaries.ours)
 
 
-def _parse() -> argparse.Namespace:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description="Runs a control and a candidate on a workspace larger than one cycle's budget. The control must "
         "leave the guard at 75, and the candidate must reach 0 with every file. Exits 0 held, 1 refuted, 2 unknown."
@@ -41,14 +41,21 @@ def _parse() -> argparse.Namespace:
     generated.add_argument("--files", type=int, default=5685, help="files to generate (default: %(default)s)")
     generated.add_argument("--profile", default="go", help="go, hosted, bulk-only or bare (default: %(default)s)")
     own = parser.add_argument_group("against your own service, with the token in RELAYFILE_TOKEN")
-    own.add_argument("--base-url")
-    own.add_argument("--workspace")
-    own.add_argument("--remote-path", default="/")
+    own.add_argument("--base-url", help="the service's address")
+    own.add_argument("--workspace", help="the workspace's id")
+    own.add_argument("--remote-path", help="the directory to mirror (default: /)")
+    return parser
+
+
+def _parse() -> argparse.Namespace:
+    parser = _parser()
     options = parser.parse_args()
     if options.budget < 1:
         parser.error("--budget must be at least 1")
-    if options.base_url and not (options.workspace and os.environ.get("RELAYFILE_TOKEN")):
-        parser.error("--base-url needs --workspace, and a token in RELAYFILE_TOKEN")
+    # An unset shell variable must not turn a proof about a service into one about the fixture.
+    names_a_service = any(value is not None for value in (options.base_url, options.workspace, options.remote_path))
+    if names_a_service and not (options.base_url and options.workspace and os.environ.get("RELAYFILE_TOKEN")):
+        parser.error("your own service needs --base-url, --workspace and a token in RELAYFILE_TOKEN")
     if options.out and options.out.is_dir() and any(options.out.iterdir()):
         parser.error(f"{options.out} is not empty, and old evidence could pass for new")
     return options
@@ -56,7 +63,7 @@ def _parse() -> argparse.Namespace:
 
 def _service(options: argparse.Namespace) -> AbstractContextManager[Service]:
     if options.base_url:
-        root = "/" + options.remote_path.strip("/")
+        root = "/" + (options.remote_path or "").strip("/")
         return nullcontext(Service(options.base_url, options.workspace, root, os.environ["RELAYFILE_TOKEN"]))
     return fixture(_ours(options.bin_dir).fixture, "--files", options.files, "--profile", options.profile)
 

@@ -147,3 +147,12 @@ fn status_explains_any_path() {
         );
     }
 }
+
+#[test]
+fn an_ignore_file_that_is_a_symlink_is_named_as_not_obeyed() {
+    let scene = Scene::with(&[]);
+    scene.sync();
+    scene.shell("echo '*.log' > rules; ln -s rules .relayignore");
+    scene.run(&["flush"]).exits(0).says("not followed");
+    assert_eq!(scene.remote_files(), ["rules"], "the link's target is not a pattern");
+}

@@ -3,14 +3,16 @@
 use std::{
     collections::BTreeMap,
     io::ErrorKind::{NotADirectory, NotFound},
+    iter,
 };
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
-use relayfile_state::{Hash, RelPath};
+use relayfile_state::{Hash, RelPath, row::Kind};
 
-use super::Disk;
+use super::{Disk, Reading};
 use crate::remote::Body;
 
+/// Hundreds of times a long ignore file. Every rule is held in memory and tried on each new path.
 const MAX_FILE_BYTES: usize = 1 << 20;
 const OWN_FILE: &str = ".relayignore";
 const GIT_FILE: &str = ".gitignore";
@@ -45,8 +47,15 @@ pub struct Rules {
     flags: Gitignore,
     defaults: Gitignore,
     gitignore: bool,
-    /// By the directory that they govern, then by rank.
-    files: BTreeMap<RelPath, BTreeMap<usize, (Hash, Compiled)>>,
+    /// By the directory that they govern, then by their place in [`Self::file_names`].
+    files: BTreeMap<RelPath, BTreeMap<usize, RuleFile>>,
+}
+
+#[derive(Clone)]
+struct RuleFile {
+    /// Of the bytes that were compiled, so that an unchanged file is not compiled again.
+    hash: Hash,
+    compiled: Compiled,
 }
 
 impl Rules {
@@ -54,12 +63,8 @@ impl Rules {
         let flags = compile(flags.iter().map(String::as_str))
             .whole()
             .map_err(|error| format!("--ignore: {error}"))?;
-        Ok(Self {
-            flags,
-            defaults: compile(DEFAULTS.into_iter()).whole()?,
-            gitignore,
-            files: BTreeMap::new(),
-        })
+        let defaults = compile(DEFAULTS.into_iter()).whole()?;
+        Ok(Self { flags, defaults, gitignore, files: BTreeMap::new() })
     }
 
     /// The files that hold `dir`'s rules, relative to it, strongest first.
@@ -72,7 +77,7 @@ impl Rules {
     }
 
     /// Reads the `rank`th of those files, if it may be `present`. Says whether the rules changed, and
-    /// what is wrong with the file; the lines that can be read still apply.
+    /// what is wrong with the file. Its sound lines still apply; if it cannot be read, its earlier ones do.
     pub fn reload(
         &mut self,
         disk: &mut dyn Disk,
@@ -80,33 +85,40 @@ impl Rules {
         rank: usize,
         present: bool,
     ) -> (bool, Option<String>) {
-        let file = || dir.as_path().join(self.file_names(dir)[rank]);
-        match present.then(|| disk.read(&file().to_string_lossy()).map(|reading| reading.body)) {
-            Some(Ok(Body::Bytes(bytes))) if bytes.len() <= MAX_FILE_BYTES => {
-                self.load(dir, rank, Some(&bytes))
+        if !present {
+            return (self.forget(dir, rank), None);
+        }
+        let file = dir.as_path().join(self.file_names(dir)[rank]);
+        match disk.read(&file.to_string_lossy()) {
+            // Its body is the link's target, which must not be taken for a rule.
+            Ok(reading) if reading.content.kind == Kind::Symlink => {
+                (false, Some("it is a symlink, which is not followed; put a copy there".into()))
             }
-            Some(Ok(_)) => (false, Some(format!("it is over {MAX_FILE_BYTES} bytes"))),
-            Some(Err(error)) if !matches!(error.kind(), NotFound | NotADirectory) => {
-                (false, Some(error.to_string()))
+            Ok(Reading { body: Body::Bytes(bytes), .. }) if bytes.len() <= MAX_FILE_BYTES => {
+                self.load(dir, rank, &bytes)
             }
-            _ => self.load(dir, rank, None),
+            Ok(_) => (false, Some(format!("it is over {MAX_FILE_BYTES} bytes"))),
+            Err(error) if matches!(error.kind(), NotFound | NotADirectory) => {
+                (self.forget(dir, rank), None)
+            }
+            Err(error) => (false, Some(error.to_string())),
         }
     }
 
-    fn load(&mut self, dir: &RelPath, rank: usize, bytes: Option<&[u8]>) -> (bool, Option<String>) {
-        let known = self.files.get(dir).and_then(|files| files.get(&rank));
-        if known.map(|(hash, _)| *hash) == bytes.map(Hash::of) {
-            return (false, known.and_then(|(_, compiled)| compiled.fault.clone()));
-        }
+    /// Says whether the file had been loaded.
+    fn forget(&mut self, dir: &RelPath, rank: usize) -> bool {
+        self.files.get_mut(dir).is_some_and(|files| files.remove(&rank).is_some())
+    }
+
+    fn load(&mut self, dir: &RelPath, rank: usize, bytes: &[u8]) -> (bool, Option<String>) {
+        let hash = Hash::of(bytes);
         let files = self.files.entry(dir.clone()).or_default();
-        let Some(bytes) = bytes else { return (files.remove(&rank).is_some(), None) };
-        let text = String::from_utf8_lossy(bytes);
-        let mut compiled = compile(text.trim_start_matches('\u{feff}').split(['\r', '\n']));
-        if text.contains(['\0', char::REPLACEMENT_CHARACTER]) {
-            compiled.fault = Some("it is not UTF-8 text; save it as UTF-8".into());
+        if let Some(known) = files.get(&rank).filter(|known| known.hash == hash) {
+            return (false, known.compiled.fault.clone());
         }
+        let compiled = compile_file(bytes);
         let fault = compiled.fault.clone();
-        files.insert(rank, (Hash::of(bytes), compiled));
+        files.insert(rank, RuleFile { hash, compiled });
         (true, fault)
     }
 
@@ -117,27 +129,26 @@ impl Rules {
 
     /// Judges the last name alone, for a walk that has judged the others.
     pub fn ignores_name(&self, path: &RelPath, is_dir: bool) -> bool {
-        let text = path.as_str();
-        let nearest_first = text
-            .rmatch_indices('/')
-            .map(|(at, _)| (&text[..at], &text[at + 1..]))
-            .chain([("", text)]);
-        let files = nearest_first.flat_map(|(dir, tail)| {
-            self.files
-                .get(dir)
-                .into_iter()
-                .flat_map(BTreeMap::values)
-                .map(move |(_, file)| (&file.rules, tail))
-        });
-        let mut verdicts = [(&self.flags, text)]
-            .into_iter()
-            .chain(files)
-            .chain([(&self.defaults, path.name())])
-            .map(|(rules, tail)| rules.matched(tail, is_dir));
-        verdicts.find(|verdict| !verdict.is_none()).is_some_and(|verdict| verdict.is_ignore())
+        let strongest_first = iter::once((&self.flags, path.as_str()))
+            .chain(self.files_above(path.as_str()))
+            .chain([(&self.defaults, path.name())]);
+        strongest_first
+            .map(|(rules, tail)| rules.matched(tail, is_dir))
+            .find(|verdict| !verdict.is_none())
+            .is_some_and(|verdict| verdict.is_ignore())
+    }
+
+    /// The rules of the directories above `path`, nearest first, each with `path` as seen from there.
+    fn files_above<'a>(&'a self, path: &'a str) -> impl Iterator<Item = (&'a Gitignore, &'a str)> {
+        let splits = path.rmatch_indices('/').map(|(at, _)| (&path[..at], &path[at + 1..]));
+        splits.chain([("", path)]).flat_map(|(dir, tail)| {
+            let files = self.files.get(dir).into_iter().flat_map(BTreeMap::values);
+            files.map(move |file| (&file.compiled.rules, tail))
+        })
     }
 }
 
+/// The sound lines of a list of patterns, and what is wrong with the first of the others.
 #[derive(Clone)]
 struct Compiled {
     rules: Gitignore,
@@ -148,6 +159,15 @@ impl Compiled {
     fn whole(self) -> Result<Gitignore, String> {
         self.fault.map_or(Ok(self.rules), Err)
     }
+}
+
+fn compile_file(bytes: &[u8]) -> Compiled {
+    let text = String::from_utf8_lossy(bytes);
+    let mut compiled = compile(text.trim_start_matches('\u{feff}').split(['\r', '\n']));
+    if text.contains(['\0', char::REPLACEMENT_CHARACTER]) {
+        compiled.fault = Some("it is not UTF-8 text; save it as UTF-8".into());
+    }
+    compiled
 }
 
 fn compile<'a>(lines: impl Iterator<Item = &'a str>) -> Compiled {
@@ -189,7 +209,7 @@ mod tests {
             ["target/\n*.log\n", "\u{feff}target/\r\n\r\n*.log", "# build\n\ntarget/  \n*.log\n\n"]
         {
             let mut rules = Rules::new(&[], false).unwrap();
-            assert_eq!(rules.load(&RelPath::root(), 0, Some(text.as_bytes())), (true, None));
+            assert_eq!(rules.load(&RelPath::root(), 0, text.as_bytes()), (true, None));
             assert_eq!(
                 ["target/out", "a/run.log", "target"].map(|path| ignored(&rules, path)),
                 [true, true, false]
@@ -200,15 +220,15 @@ mod tests {
     #[test]
     fn a_file_that_is_not_utf8_is_named_as_such() {
         let (_, fault) =
-            Rules::new(&[], false).unwrap().load(&RelPath::root(), 0, Some(b"\xff\xfea\0\n\0"));
+            Rules::new(&[], false).unwrap().load(&RelPath::root(), 0, b"\xff\xfea\0\n\0");
         assert!(fault.unwrap().contains("UTF-8"));
     }
 
     #[test]
     fn flags_beat_nearer_files_which_beat_further_ones_and_the_defaults() {
         let mut rules = Rules::new(&["secret.tmp".into()], false).unwrap();
-        rules.load(&RelPath::root(), 0, Some(b"*.log\n!*.tmp\n"));
-        rules.load(&RelPath::new("keep").unwrap(), 0, Some(b"!/*.log\n"));
+        rules.load(&RelPath::root(), 0, b"*.log\n!*.tmp\n");
+        rules.load(&RelPath::new("keep").unwrap(), 0, b"!/*.log\n");
         let paths = ["a.log", "keep/a.log", "keep/deep/a.log", "a.tmp", "secret.tmp"];
         assert_eq!(paths.map(|path| ignored(&rules, path)), [true, false, true, false, true]);
     }

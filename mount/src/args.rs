@@ -188,6 +188,7 @@ pub(crate) mod tests {
             ("flsh", "flush"),
             ("--interval 5", "such as 5s"),
             ("--mode fsue", "fuse"),
+            ("--ignore *.{log", "unclosed"),
             ("--once=yes", "--once"),
             ("--websocket false", "--websocket=false"),
             ("--workspace", "--workspace"),

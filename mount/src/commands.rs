@@ -1,5 +1,6 @@
 //! The commands, which need only `--local-dir`. Given the parent of scoped roots, each covers them all.
 
+mod about;
 mod doctor;
 mod mirrors;
 mod ready;
@@ -8,13 +9,11 @@ mod status;
 mod work;
 
 use std::{
-    io::Write,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
 
-use clap_mangen::Man;
 use futures_util::future::join_all;
 use relayfile_syncer::request::{Outcome, Patience, Verdict};
 use serde::Serialize;
@@ -22,7 +21,7 @@ use tokio::time::sleep;
 
 use self::mirrors::{Mirrors, Target};
 use crate::{
-    args::{self, Command, Flags, Format},
+    args::{Command, Flags, Format},
     disk,
     exit::{Exit, Fault, Result},
     link::Link,
@@ -39,8 +38,8 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 
 struct Context {
     flags: Arc<Flags>,
-    /// Whether the command line describes the mount, in place of the stored settings.
-    described: bool,
+    /// The mount's flags that stood on the command line.
+    typed: Vec<String>,
     /// What it means that there is no mirror.
     absent: Exit,
     stop: Stop,
@@ -48,28 +47,17 @@ struct Context {
 }
 
 pub async fn run(command: Command, flags: Flags, typed: Vec<String>, stop: Stop) -> Result<Exit> {
-    let described = typed.iter().any(|flag| flag == "workspace");
-    if !described && !typed.is_empty() && !matches!(command, Command::Doctor(_)) {
-        tracing::warn!(
-            "--{}: used only together with --workspace; going by the mount's own settings",
-            typed.join(", --")
-        );
-    }
     // To the guard, a missing mirror is one that may be about to start.
     let absent = if matches!(command, Command::Ready(_)) { Exit::Unfinished } else { Exit::Failed };
     let context =
-        Context { flags: Arc::new(flags), described, absent, stop, board: Board::shown(None) };
-    let limit = match &command {
-        Command::Ready(args) => args.timeout,
-        Command::Flush(args) | Command::Verify(args) => args.timeout,
-        Command::Resolve(args) => args.work.timeout,
-        _ => None,
-    };
+        Context { flags: Arc::new(flags), typed, absent, stop, board: Board::shown(None) };
+    // `doctor` does use them where there is no mirror yet, so it warns once it has found one.
+    if !matches!(command, Command::Doctor(_)) {
+        context.warn_of_unused_flags();
+    }
+    let limit = settings::positive(command.timeout()).unwrap_or(Duration::MAX);
     let overdue = async {
-        context
-            .stop
-            .unless_requested(sleep(settings::positive(limit).unwrap_or(Duration::MAX)))
-            .await;
+        context.stop.unless_requested(sleep(limit)).await;
         sleep(LAST_WORDS).await;
     };
     tokio::select! {
@@ -86,65 +74,29 @@ async fn dispatch(command: Command, context: &Context) -> Result<Exit> {
         Command::Verify(args) => work::verify(context, args).await,
         Command::Resolve(args) => resolve::run(context, args).await,
         Command::Doctor(format) => doctor::run(context, format).await,
-        Command::Version(format) => version(format).map(|()| Exit::Done),
-        Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut args::definition(), crate::NAME, &mut script);
-            output::bytes(&script).map(|()| Exit::Done)
-        }
-        Command::Man => output::bytes(&manual().map_err(Fault::failed)?).map(|()| Exit::Done),
+        Command::Version(format) => about::version(format).map(|()| Exit::Done),
+        Command::Completions { shell } => about::completions(shell).map(|()| Exit::Done),
+        Command::Man => about::manual().map(|()| Exit::Done),
     }
-}
-
-fn version(format: Format) -> Result<()> {
-    if format.json {
-        return output::json(
-            &serde_json::json!({ "version": crate::VERSION, "commit": crate::COMMIT }),
-        );
-    }
-    output::line(format!("{} {} (commit {})", crate::NAME, crate::VERSION, crate::COMMIT))
-}
-
-/// One page, in which a section for each command follows the mount's flags.
-fn manual() -> std::io::Result<Vec<u8>> {
-    let definition = args::definition();
-    let man = Man::new(definition.clone()).source(format!("{} {}", crate::NAME, crate::VERSION));
-    let mut page = Vec::new();
-    man.render_title(&mut page)?;
-    man.render_name_section(&mut page)?;
-    writeln!(page, ".SH SYNOPSIS\n.B {}\n[\\fIFLAGS\\fR] [\\fICOMMAND\\fR]", crate::NAME)?;
-    writeln!(
-        page,
-        ".SH DESCRIPTION\n{}\n.SH COMMANDS",
-        definition.get_after_help().cloned().unwrap_or_default()
-    )?;
-    for command in definition.get_subcommands() {
-        writeln!(
-            page,
-            ".TP\n.B {}\n{}",
-            command.get_name(),
-            command.get_about().cloned().unwrap_or_default()
-        )?;
-    }
-    man.render_options_section(&mut page)?;
-    for command in definition.get_subcommands() {
-        let section = format!("Arguments of {}", command.get_name());
-        let command =
-            command.clone().disable_help_flag(true).mut_args(|arg| arg.help_heading(&section));
-        Man::new(command).render_options_section(&mut page)?;
-    }
-    writeln!(page, ".SH ENVIRONMENT")?;
-    for (variable, flag) in
-        definition.get_arguments().filter_map(|arg| arg.get_env().zip(arg.get_long()))
-    {
-        writeln!(page, ".TP\n.B {}\nStands in for --{flag}.", variable.display())?;
-    }
-    Ok(page)
 }
 
 impl Context {
+    /// Whether the command line describes the mount, in place of the stored settings.
+    fn is_described(&self) -> bool {
+        self.typed.iter().any(|flag| flag == "workspace")
+    }
+
+    fn warn_of_unused_flags(&self) {
+        if !self.typed.is_empty() && !self.is_described() {
+            tracing::warn!(
+                "--{}: used only together with --workspace; going by the mount's own settings",
+                self.typed.join(", --")
+            );
+        }
+    }
+
     async fn mirrors(&self) -> Result<Mirrors> {
-        let (flags, described, absent) = (self.flags.clone(), self.described, self.absent);
+        let (flags, described, absent) = (self.flags.clone(), self.is_described(), self.absent);
         disk::blocking(move || Mirrors::find(&flags, described, absent)).await
     }
 

@@ -22,7 +22,7 @@ use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWr
 pub use self::{
     guest::{Guest, Handover},
     host::Host,
-    server::{Door, Server},
+    server::{AFTER_FAILED_ACCEPT, Door, Server},
 };
 use crate::{log, progress::Pulse};
 

@@ -76,13 +76,8 @@ impl From<Fault> for Outcome {
         let verdict = match fault.exit {
             Exit::Unfinished => Verdict::Unfinished,
             Exit::Denied => Verdict::Denied,
-            _ => Verdict::Failed,
+            Exit::Done | Exit::Failed | Exit::Usage => Verdict::Failed,
         };
-        outcome(verdict, fault.message)
+        Self::new(verdict, fault.message)
     }
-}
-
-/// An outcome that names no paths.
-pub fn outcome(verdict: Verdict, message: impl Into<String>) -> Outcome {
-    Outcome { verdict, message: message.into(), paths: Vec::new(), warnings: Vec::new() }
 }

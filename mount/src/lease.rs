@@ -36,7 +36,8 @@ const BETWEEN_TRIES: Duration = Duration::from_millis(20);
 #[derive(Clone)]
 pub struct Lease {
     path: PathBuf,
-    holder: serde_json::Value,
+    /// What this process writes in the file on taking it.
+    record: serde_json::Value,
 }
 
 /// A daemon's answer to SIGUSR1.
@@ -58,7 +59,7 @@ impl Lease {
             |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
         let cache = absolute("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))?;
         let (server, workspace) = (server(&settings.service.base_url), &settings.service.workspace);
-        let holder = serde_json::json!({
+        let record = serde_json::json!({
             "pid": process::id(),
             "server": server,
             "workspaceId": workspace,
@@ -66,7 +67,7 @@ impl Lease {
             "startedAt": Timestamp::now(),
         });
         let name = format!("{}.lock", id(&server, workspace, &settings.dir));
-        Some(Self { path: cache.join("relayfile/mount-leases").join(name), holder })
+        Some(Self { path: cache.join("relayfile/mount-leases").join(name), record })
     }
 
     /// Holds the lease while the file stays open. Where this user cannot keep one, as with a
@@ -95,7 +96,7 @@ impl Lease {
         let mut file = self.open().map_err(TryLockError::Error)?;
         file.try_lock()?;
         file.set_len(0)
-            .and_then(|()| file.write_all(format!("{}\n", self.holder).as_bytes()))
+            .and_then(|()| file.write_all(format!("{}\n", self.record).as_bytes()))
             .map_err(TryLockError::Error)?;
         Ok(file)
     }
@@ -115,9 +116,11 @@ impl Lease {
 
     /// The process that holds the lease now.
     pub fn holder(&self) -> Option<Pid> {
-        let held =
-            matches!(File::open(&self.path).ok()?.try_lock_shared(), Err(TryLockError::WouldBlock));
-        let pid = read::<serde_json::Value>(&self.path).filter(|_| held)?["pid"].as_i64()?;
+        let probe = File::open(&self.path).ok()?.try_lock_shared();
+        if !matches!(probe, Err(TryLockError::WouldBlock)) {
+            return None;
+        }
+        let pid = read::<serde_json::Value>(&self.path)?["pid"].as_i64()?;
         // To `kill`, zero and below mean whole groups of processes.
         pid.try_into().ok().filter(|pid| *pid > 0).map(Pid::from_raw)
     }
@@ -182,7 +185,7 @@ mod tests {
         let cache = tempfile::tempdir().unwrap();
         let lease = Lease {
             path: cache.path().join("leases/id.lock"),
-            holder: serde_json::json!({ "pid": 7 }),
+            record: serde_json::json!({ "pid": 7 }),
         };
         let held = lease.take().unwrap();
         assert_eq!(lease.holder(), Some(Pid::from_raw(7)));

@@ -10,6 +10,7 @@ mod daemon;
 mod disk;
 mod exit;
 mod fuse;
+mod head_start;
 mod lease;
 mod link;
 mod log;
@@ -40,6 +41,8 @@ const MAX_WORKERS: usize = 2;
 
 /// Runs the program with `words`, which follow its name.
 pub fn run(words: impl IntoIterator<Item = OsString>) -> Exit {
+    let words: Vec<_> = words.into_iter().collect();
+    head_start::publish(&words);
     let invocation = match args::parse(words, |name| env::var_os(name)) {
         Ok(invocation) => invocation,
         Err(answer) => {
@@ -62,14 +65,15 @@ fn run_async(invocation: Invocation) -> Result<Exit> {
     use_built_in_name_services();
     raise_descriptor_limit();
     let workers = thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_WORKERS));
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build();
-    let runtime =
-        runtime.map_err(|error| Fault::failed(format!("cannot start threads: {error}")))?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(workers)
+        .enable_all()
+        .build()
+        .map_err(|error| Fault::failed(format!("cannot start threads: {error}")))?;
     let ended = runtime.block_on(dispatch(invocation));
     // Whatever had to be finished was awaited; a name lookup still under way must not delay the exit.
     runtime.shutdown_background();
-    progress::erase_bar();
+    progress::bar::erase();
     ended
 }
 

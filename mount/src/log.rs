@@ -120,7 +120,7 @@ pub fn announce(message: &str) {
 
 fn write(text: String) {
     // With standard error gone there is nobody left to tell, and syncing must go on.
-    progress::above_bar(|| io::stderr().write_all((text + "\n").as_bytes()).ok());
+    progress::bar::above(|| io::stderr().write_all((text + "\n").as_bytes()).ok());
 }
 
 impl Printer {
@@ -156,14 +156,6 @@ impl<S: Subscriber> Layer<S> for Printer {
 
 impl Style {
     fn format(self, line: &Line) -> String {
-        let timed = |text| {
-            format!(
-                "{} {text}",
-                Timestamp::now()
-                    .to_zoned_datetime(LOCAL_ZONE.clone())
-                    .strftime("%Y/%m/%d %H:%M:%S")
-            )
-        };
         match (self, line.level) {
             (Self::Json, _) => line.json(),
             (Self::Plain, Level::Error) => format!("error: {}", line.text()),
@@ -176,6 +168,12 @@ impl Style {
             (Self::Scraped | Self::Timed, _) => timed(line.text()),
         }
     }
+}
+
+/// In upstream's format, and like it in local time.
+fn timed(text: String) -> String {
+    let now = Timestamp::now().to_zoned_datetime(LOCAL_ZONE.clone());
+    format!("{} {text}", now.strftime("%Y/%m/%d %H:%M:%S"))
 }
 
 impl Line {

@@ -1,19 +1,17 @@
 //! The modes that launchers run and wait for: `--once`, the flushes and the seal.
 
+mod upstream;
+
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use nix::sys::signal::{Signal, kill};
-use relayfile_syncer::request::{Goal, Outcome, Patience, Verdict};
-use tokio::time::{Instant, sleep};
+use relayfile_syncer::request::{Goal, Outcome, Patience, Unresolved, Verdict};
 
 use crate::{
     args::{Direction, Flags, OneShot},
     control::{Expectation, Request, SealTerms},
-    disk,
-    exit::{Exit, Fault, Result, outcome},
-    lease::Lease,
-    link::{Link, RETRY_EVERY},
+    exit::{Exit, Fault, Result},
+    link::Link,
     output,
     owner::{self, Role},
     progress::{Board, Slot},
@@ -21,22 +19,13 @@ use crate::{
     signals::Stop,
 };
 
+/// What the service accepts.
 const SEAL_TTL: std::ops::RangeInclusive<Duration> =
     Duration::from_secs(1)..=Duration::from_secs(300);
 
 pub async fn run(mode: OneShot, flags: &Flags, stop: &Stop) -> Result<Exit> {
     let roots = Settings::from_flags(flags)?;
-    let only_pushes = matches!(mode, OneShot::PushLocal | OneShot::FlushOutbox);
-    if only_pushes && flags.sync.sync_mode == Direction::PullOnly {
-        return Err(Fault::failed(
-            "nothing is uploaded with --sync-mode pull-only; use --once, or another mode",
-        ));
-    }
-    if mode == OneShot::Seal && roots.len() > 1 {
-        return Err(Fault::failed(
-            "--checkpoint-and-seal seals one root; pass a single --remote-path",
-        ));
-    }
+    refuse_impossible(mode, flags, &roots)?;
     owner::stake_out(&roots).await;
     let board = Board::shown(settings::state_file(flags)?);
     let roots: Vec<_> = roots.into_iter().map(|root| (root, board.slot())).collect();
@@ -58,6 +47,21 @@ pub async fn run(mode: OneShot, flags: &Flags, stop: &Stop) -> Result<Exit> {
         _ => {}
     }
     Ok(exit)
+}
+
+fn refuse_impossible(mode: OneShot, flags: &Flags, roots: &[Settings]) -> Result<()> {
+    let only_pushes = matches!(mode, OneShot::PushLocal | OneShot::FlushOutbox);
+    if only_pushes && flags.sync.sync_mode == Direction::PullOnly {
+        return Err(Fault::failed(
+            "nothing is uploaded with --sync-mode pull-only; use --once, or another mode",
+        ));
+    }
+    if mode == OneShot::Seal && roots.len() > 1 {
+        return Err(Fault::failed(
+            "--checkpoint-and-seal seals one root; pass a single --remote-path",
+        ));
+    }
+    Ok(())
 }
 
 async fn run_root(
@@ -97,46 +101,12 @@ async fn work(mode: OneShot, link: &mut Link, flags: &Flags) -> Result<Outcome> 
             )
             .await
         }
-        OneShot::NotifyFlush => match notify_upstream(link.settings()?).await? {
+        OneShot::NotifyFlush => match upstream::notify(link.settings()?).await? {
             Some(outcome) => Ok(outcome),
             None => link.reach(reconcile, patience).await,
         },
         OneShot::Seal => seal(link, seal_terms(flags)?, reconcile, patience).await,
     }
-}
-
-/// If upstream's daemon has the directory, asks it to sync in its own way: a signal, and a file in reply.
-async fn notify_upstream(root: &Settings) -> Result<Option<Outcome>> {
-    let (Some(_ownership), Some(lease)) = (owner::claim(&root.dir).await?, Lease::of(root)) else {
-        return Ok(None);
-    };
-    let look = async || {
-        let lease = lease.clone();
-        disk::blocking(move || (lease.holder(), lease.last_ack())).await
-    };
-    let (Some(pid), before) = look().await else { return Ok(None) };
-    kill(pid, Signal::SIGUSR1).map_err(|error| {
-        Fault::failed(format!("cannot signal the daemon, process {pid}: {error}"))
-    })?;
-    // Upstream's allowance: a cycle that is under way, and then the one that was asked for.
-    let deadline = Instant::now() + 2 * root.service.timeout;
-    while Instant::now() < deadline {
-        match look().await {
-            (_, ack) if ack.seq > before.seq && ack.ok => {
-                return Ok(Some(outcome(Verdict::Done, "the daemon synced")));
-            }
-            (_, ack) if ack.seq > before.seq => {
-                return Err(Fault::unfinished(format!("the daemon failed: {}", ack.error)));
-            }
-            (None, _) => {
-                return Err(Fault::unfinished("the daemon exited before it had synced; run again"));
-            }
-            _ => sleep(RETRY_EVERY).await,
-        }
-    }
-    Err(Fault::unfinished(format!(
-        "the daemon, process {pid}, did not answer; see its log, or raise --timeout"
-    )))
 }
 
 fn seal_terms(flags: &Flags) -> Result<SealTerms> {
@@ -163,6 +133,14 @@ async fn seal(
     let synced = link.reach(reconcile, patience).await?;
     if synced.verdict != Verdict::Done {
         return Ok(synced);
+    }
+    // The seal would be true of the files, but its caller then destroys the only copy of these bytes.
+    let unresolved: Unresolved = link.ask(Request::Unresolved).await?;
+    if let Some(conflict) = unresolved.conflicts.first() {
+        return Err(Fault::failed(format!(
+            "cannot seal: the local version of {} is only in {}; settle it with `relayfile-mount resolve`",
+            conflict.path, conflict.copy
+        )));
     }
     match link.ask::<Result<serde_json::Value, Outcome>>(Request::Seal(terms)).await? {
         Ok(seal) => output::json(&seal).map(|()| synced),

@@ -4,7 +4,7 @@ use std::{
     fs::{self, File},
     io,
     os::fd::AsRawFd,
-    path::{Path, PathBuf},
+    path::Path,
     sync::Arc,
     time::Duration,
 };
@@ -65,6 +65,7 @@ pub async fn claim(dir: &Path) -> Result<Option<Ownership>> {
         if is_mounted(&dir).map_err(failed)? {
             return Ok(None);
         }
+        // A symlink may also have been planted since the first look. Without /proc, that one must do.
         if let Ok(opened) =
             fs::read_link(format!("/proc/self/fd/{}", ownership.relay().mirror().as_raw_fd()))
         {
@@ -76,16 +77,30 @@ pub async fn claim(dir: &Path) -> Result<Option<Ownership>> {
 }
 
 /// Marks the place of each of several roots before any starts, so that the first to be ready cannot
-/// be taken for all there are. Whatever goes wrong here goes wrong again, and is reported, in [`claim`].
+/// be taken for all there are.
 pub async fn stake_out(roots: &[Settings]) {
-    if roots.len() > 1 {
-        let dirs: Vec<_> = roots.iter().map(|root| root.dir.clone()).collect();
-        let mark = |dir: &Path| {
-            fs::create_dir_all(dir).and_then(|()| RelayDir::of(dir)?.write(".gitignore", b"*\n"))
-        };
-        let unmarked = |dir: &&PathBuf| disk::real(dir) == **dir && !dir.join(RELAY_DIR).exists();
-        disk::blocking(move || dirs.iter().filter(unmarked).for_each(|dir| drop(mark(dir)))).await;
+    if roots.len() == 1 {
+        return;
     }
+    let dirs: Vec<_> = roots.iter().map(|root| root.dir.clone()).collect();
+    disk::blocking(move || {
+        for dir in dirs {
+            // Whatever goes wrong here goes wrong again, and is reported, in `claim`.
+            if let Err(error) = mark(&dir) {
+                tracing::debug!("cannot mark {} as a mirror: {error}", dir.display());
+            }
+        }
+    })
+    .await;
+}
+
+/// Gives `dir` a `.relay/`, unless a symlink lies on the way to it.
+fn mark(dir: &Path) -> io::Result<()> {
+    if disk::real(dir) != dir || dir.join(RELAY_DIR).exists() {
+        return Ok(());
+    }
+    fs::create_dir_all(dir)?;
+    RelayDir::of(dir)?.write(".gitignore", b"*\n")
 }
 
 /// Whether a live mount covers `dir`, once any dead ones are out of the way.
@@ -129,14 +144,8 @@ impl Owner {
             let lease = Lease::of(&settings).map(|lease| lease.take()).transpose()?.flatten();
             let mirror = Mirror::start(settings.config.clone(), ownership, client, runtime)
                 .map_err(Fault::failed)?;
-            if role != Role::Command
-                && let Err(error) = stored::save(&settings)
-            {
-                let folder = settings.config.state_folder();
-                tracing::warn!(
-                    "cannot keep the settings in {}: {error}; commands will need them as flags",
-                    folder.display()
-                );
+            if role != Role::Command {
+                keep_for_commands(&settings);
             }
             let tenure = if role == Role::Daemon { Tenure::Lasting } else { Tenure::Passing };
             let follower = tokio::spawn(slot.clone().follow(mirror.clone()));
@@ -165,5 +174,14 @@ impl Owner {
             );
         }
         self.follower.abort();
+    }
+}
+
+fn keep_for_commands(settings: &Settings) {
+    if let Err(error) = stored::save(settings) {
+        tracing::warn!(
+            "cannot keep the settings in {}: {error}; commands will need them as flags",
+            settings.config.state_folder().display()
+        );
     }
 }

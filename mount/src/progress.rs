@@ -1,6 +1,9 @@
-//! The latest news of each root, and two of its readers: the progress bar and `--state-file`.
+//! The latest news of each root, for the progress bar, `--state-file`, systemd and the metrics.
 //!
 //! News comes alike from an engine in this process and from an owner that took the work over.
+
+pub mod bar;
+mod state_file;
 
 use std::{
     io::{self, IsTerminal},
@@ -9,23 +12,15 @@ use std::{
     time::Duration,
 };
 
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
-use jiff::Timestamp;
-use parking_lot::Mutex;
 use relayfile_state::report::{Bootstrap, Report};
 use relayfile_syncer::Mirror;
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::sleep};
 
-use crate::{disk, log};
+use crate::log;
 
 /// Often enough for a `--state-file` that must advance once a second.
 const PING_EVERY: Duration = Duration::from_millis(400);
-const BAR_TEMPLATE: &str = "{wide_bar} {msg}, {eta} left";
-/// Until the service has given a total, there is nothing to draw a bar against.
-const LISTING_TEMPLATE: &str = "{spinner} {msg}";
-
-static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Pulse {
@@ -55,10 +50,10 @@ impl Board {
     pub fn shown(state_file: Option<PathBuf>) -> Self {
         let board = Self::default();
         if io::stderr().is_terminal() && !log::is_json() {
-            tokio::spawn(draw(board.subscribe()));
+            tokio::spawn(bar::draw(board.subscribe()));
         }
         if let Some(file) = state_file {
-            tokio::spawn(feed(file, board.subscribe()));
+            tokio::spawn(state_file::feed(file, board.subscribe()));
         }
         board
     }
@@ -133,66 +128,6 @@ pub fn files(bootstrap: &Bootstrap) -> String {
     match bootstrap.files_total {
         Some(total) => format!("{} of {total} files", bootstrap.files_synced),
         None => format!("{} files so far", bootstrap.files_synced),
-    }
-}
-
-/// Runs `print` with the bar, if there is one, out of the way.
-pub fn above_bar<T>(print: impl FnOnce() -> T) -> T {
-    match BAR.lock().as_ref() {
-        Some(bar) => bar.suspend(print),
-        None => print(),
-    }
-}
-
-pub fn erase_bar() {
-    if let Some(bar) = BAR.lock().take() {
-        bar.finish_and_clear();
-    }
-}
-
-async fn draw(mut board: watch::Receiver<Vec<Pulse>>) {
-    while board.changed().await.is_ok() {
-        let Some(bootstrap) = bootstrap(&board.borrow_and_update()) else {
-            erase_bar();
-            continue;
-        };
-        let template =
-            if bootstrap.files_total.is_some() { BAR_TEMPLATE } else { LISTING_TEMPLATE };
-        let mut shown = BAR.lock();
-        let bar = shown.get_or_insert_with(ProgressBar::no_length);
-        bar.set_style(ProgressStyle::with_template(template).expect("the templates are constants"));
-        bar.update(|state| {
-            state.set_len(bootstrap.files_total.unwrap_or(0));
-            state.set_pos(bootstrap.files_synced);
-        });
-        bar.set_message(format!("{}, {}", files(&bootstrap), HumanBytes(bootstrap.bytes_synced)));
-    }
-}
-
-/// Rewrites `file` when work advances, unless the work is that of one engine here, which does so itself.
-async fn feed(file: PathBuf, mut board: watch::Receiver<Vec<Pulse>>) {
-    let (mut fed, mut warned) = (None, false);
-    while board.changed().await.is_ok() {
-        let pulses = board.borrow_and_update().clone();
-        let ours_to_feed = pulses.len() > 1 || pulses.iter().any(|pulse| pulse.relayed);
-        let advanced = Some(advance(&pulses));
-        if !ours_to_feed || advanced == fed {
-            continue;
-        }
-        fed = advanced;
-        let record = serde_json::json!({ "version": 1, "at": Timestamp::now(), "bootstrap": bootstrap(&pulses) });
-        let path = file.clone();
-        let written = disk::blocking(move || {
-            path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
-            disk::replace(&path, format!("{record}\n").as_bytes())
-        });
-        if let (Err(error), false) = (written.await, warned) {
-            tracing::warn!(
-                "cannot write --state-file {}: {error}; a watchdog on it will fire",
-                file.display()
-            );
-            warned = true;
-        }
     }
 }
 

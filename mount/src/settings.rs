@@ -15,7 +15,7 @@ use std::{
 };
 
 use nix::unistd::geteuid;
-use relayfile_state::report::Writer;
+use relayfile_state::{RemoteRoot, report::Writer};
 use relayfile_syncer::{
     config::{Config, Permissions, SyncMode},
     request::Patience,
@@ -33,6 +33,7 @@ use crate::{
 const MIN_INTERVAL: Duration = Duration::from_secs(5);
 /// Upstream's spacing of audits, in intervals, when no time guards them.
 const UNGUARDED_AUDIT_INTERVALS: u32 = 20;
+/// Upstream's default, which is also how long the launchers' watchdog waits.
 const BOOTSTRAP_IDLE: Duration = Duration::from_secs(90);
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -54,24 +55,23 @@ impl Settings {
         let top = disk::absolute(flags.place.local_dir.as_ref().ok_or_else(missing)?)?;
         let real_top = disk::real(&top);
         let roots = roots(&flags.place)?;
-        let scoped = flags.place.local_layout == Layout::Scoped;
-        if roots.len() > 1 && !scoped {
+        let layout = flags.place.local_layout;
+        if roots.len() > 1 && layout == Layout::Exact {
             return Err(Fault::failed(
                 "multiple --remote-path values require --local-layout=scoped",
             ));
         }
         let state_dir = state_dir(flags)?;
+        let state_file = state_file(flags)?;
         // With several roots, the progress board writes it for all of them.
-        let engines_state_file = state_file(flags)?.filter(|_| roots.len() == 1);
+        let engines_state_file = state_file.clone().filter(|_| roots.len() == 1);
         let settings = roots.into_iter().map(|root| {
-            let below = |top: &Path| {
-                top.join(if scoped { &root.as_str()[1..] } else { "" }).components().collect()
-            };
-            let (dir, local_dir): (PathBuf, PathBuf) = (below(&real_top), below(&top));
+            let dir = mirror_dir(&real_top, &root, layout);
             refuse_inside(&dir, "--state-dir", Some(&state_dir))?;
-            refuse_inside(&dir, "--state-file", state_file(flags)?.as_deref())?;
+            refuse_inside(&dir, "--state-file", state_file.as_deref())?;
+            let spelled_dir = mirror_dir(&top, &root, layout);
             let defaults =
-                Config::new(service.workspace.clone(), root, local_dir, state_dir.clone());
+                Config::new(service.workspace.clone(), root, spelled_dir, state_dir.clone());
             let config = Config {
                 state_file: engines_state_file.clone(),
                 ..configure(defaults, flags, &service)
@@ -79,6 +79,14 @@ impl Settings {
             Ok(Self { dir, service: service.clone(), config })
         });
         settings.collect()
+    }
+}
+
+/// Where `root` is mirrored, if `--local-dir` is `top`.
+fn mirror_dir(top: &Path, root: &RemoteRoot, layout: Layout) -> PathBuf {
+    match (layout, root.as_str().trim_start_matches('/')) {
+        (Layout::Exact, _) | (Layout::Scoped, "") => top.to_owned(),
+        (Layout::Scoped, below) => top.join(below),
     }
 }
 
@@ -101,7 +109,7 @@ pub fn positive(duration: impl Into<Option<Duration>>) -> Option<Duration> {
     duration.into().filter(|duration| !duration.is_zero())
 }
 
-fn this_writer() -> Writer {
+pub fn this_writer() -> Writer {
     Writer { pid: process::id(), version: crate::VERSION.into(), commit: crate::COMMIT.into() }
 }
 
@@ -147,6 +155,7 @@ fn pace(defaults: Config, flags: &PaceFlags) -> Config {
         },
         files_per_cycle: match flags.bootstrap_max_files_per_cycle {
             0 => defaults.files_per_cycle,
+            ..0 => None,
             files => files.try_into().ok(),
         },
         file_settle_delay: flags.file_settle_delay.unwrap_or(defaults.file_settle_delay),

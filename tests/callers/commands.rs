@@ -24,6 +24,25 @@ fn ready_can_wait_for_a_mount_that_has_yet_to_start() {
 }
 
 #[test]
+fn ready_does_not_vouch_for_a_mirror_of_another_workspace() {
+    let scene = Scene::with(&[("a", "1")]);
+    scene.sync();
+    scene.spawn(&["ready"]).wait().exits(0);
+    let mut other = scene.mirror.clone();
+    other.workspace += "2";
+    for command in [&["ready", "--wait"][..], &["ready", "a"]] {
+        other.spawn(command).wait().exits(1).says("mirrors");
+    }
+}
+
+#[test]
+fn ready_with_a_path_waits_for_the_mount_where_it_cannot_fetch() {
+    let scene = Scene::with(&[("a", "1")]);
+    scene.write(".relay/state.json", r#"{"bootstrap":{"filesSynced":0}}"#);
+    scene.run(&["ready", "a"]).exits(75).says("not ready").says("cannot tell how");
+}
+
+#[test]
 fn ready_with_paths_answers_for_them_alone() {
     for live in [true, false] {
         let scene = Scene::on(Profile::Bare);

@@ -53,6 +53,16 @@ fn a_lazy_repository_is_fetched_only_when_asked_for() {
 }
 
 #[test]
+fn a_lazy_repository_that_is_partly_there_is_not_ready_for_a_user_who_cannot_fetch() {
+    let scene = lazily_synced();
+    scene.put("repos/acme/api/unfetched.md", "3");
+    scene.run(&["ready", "repos/acme/api/README.md"]).exits(0);
+    fs::remove_dir_all(&scene.state_dir).unwrap();
+    scene.run(&["ready", "repos/acme/api/README.md"]).exits(0);
+    scene.run(&["ready", "repos/acme/api"]).exits(1).says("cannot tell how");
+}
+
+#[test]
 fn only_the_named_providers_events_are_followed() {
     let mut scene = Scene::with(&[]);
     scene.mirror.root = "/".into();

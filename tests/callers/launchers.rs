@@ -150,3 +150,42 @@ fn a_seal_is_one_json_object_and_covers_the_last_write() {
     assert_eq!([&seal["sessionId"], &seal["generation"]], [&json!("session-1"), &json!(2)]);
     assert_eq!(scene.remote("last").unwrap(), "words");
 }
+
+#[test]
+fn no_seal_is_given_while_an_edit_is_only_in_a_conflict_copy() {
+    let scene = Scene::on(Profile::Hosted);
+    scene.put("a", "base\n");
+    scene.sync();
+    scene.write("a", "mine\n");
+    scene.put("a", "theirs\n");
+    let terms = ["--checkpoint-and-seal", "--checkpoint-session=s", "--checkpoint-generation=1"];
+    assert_eq!(scene.spawn(&terms).wait().exits(1).says(".relay/conflicts/").stdout, "");
+    scene.run(&["resolve", "--keep", "local", "a"]).exits(0);
+    scene.spawn(&terms).wait().exits(0);
+}
+
+#[test]
+fn a_mount_started_as_the_sdk_does_says_not_ready_before_it_reads_its_credentials() {
+    let scene = Scene::with(&[("a", "1")]);
+    fs::create_dir(scene.path(".relay")).unwrap();
+    let launch = |variable: &str, value: &str| {
+        Process::run(scene.binary().arg("--once").envs([
+            ("RELAYFILE_BASE_URL", scene.url.as_str()),
+            ("RELAYFILE_WORKSPACE", &scene.workspace),
+            ("RELAYFILE_REMOTE_PATH", &scene.root),
+            ("RELAYFILE_LOCAL_DIR", text(&scene.dir)),
+            (variable, value),
+        ]))
+    };
+    launch("RELAYFILE_MOUNT_LOCAL_LAYOUT", "scoped").exits(1);
+    assert!(scene.state().is_null(), "the parent of scoped roots is not a mirror");
+
+    launch("RELAYFILE_MOUNT_CREDS_FILE", "missing.json").exits(1);
+    assert_eq!(scene.state()["status"], "bootstrapping");
+    assert!(!scene.is_ready());
+
+    launch("RELAYFILE_TOKEN", &scene.token).exits(0);
+    scene.assert_mirrored();
+    launch("RELAYFILE_MOUNT_CREDS_FILE", "missing.json").exits(1);
+    assert!(scene.is_ready(), "a state that is there is left alone");
+}

@@ -113,6 +113,15 @@ fn doctor_names_what_is_wrong_and_changes_nothing() {
 }
 
 #[test]
+fn doctor_says_when_it_is_not_testing_what_it_was_given() {
+    let scene = Scene::with(&[]);
+    scene.run(&["doctor"]).exits(1).says("is not a mirror");
+    scene.sync();
+    let elsewhere = format!("{}/elsewhere", scene.url);
+    scene.run(&["doctor", "--base-url", &elsewhere]).exits(0).says("--base-url: used only");
+}
+
+#[test]
 fn the_state_names_the_build_that_the_binary_claims() {
     let scene = Scene::with(&[]);
     scene.sync();

@@ -28,6 +28,18 @@ pub enum Command {
     Man,
 }
 
+impl Command {
+    /// The command's own `--timeout`.
+    pub fn timeout(&self) -> Option<Duration> {
+        match self {
+            Self::Ready(args) => args.timeout,
+            Self::Flush(args) | Self::Verify(args) => args.timeout,
+            Self::Resolve(args) => args.work.timeout,
+            _ => None,
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, Args)]
 pub struct Format {
     /// Print JSON, one object a line

@@ -39,12 +39,14 @@ pub fn add(
             None => return Err(syntax::invalid(format!("{}; see --help", problem()))),
         }
     }
+    // An inherited root must not be added to a list that was meant to be complete.
     if !words.has("paths-file") {
         words.mount_flags.extend(root);
     }
     Ok(warnings)
 }
 
+/// The name and trimmed value of the first of `arg`'s variables that is not blank.
 fn look_up(arg: &Arg, variable: impl Fn(&str) -> Option<OsString>) -> Option<(&str, OsString)> {
     let second =
         SECOND_NAMES.iter().filter(|(flag, _)| arg.get_long() == Some(flag)).map(|(_, name)| *name);
@@ -54,6 +56,7 @@ fn look_up(arg: &Arg, variable: impl Fn(&str) -> Option<OsString>) -> Option<(&s
     })
 }
 
+/// `value` as a flag, if it is valid. It is parsed alone, so that a bad one can be left out.
 fn accept(arg: &Arg, value: &OsStr) -> Option<Flag> {
     if !syntax::is_switch(arg) {
         let alone =

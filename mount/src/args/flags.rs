@@ -105,7 +105,7 @@ pub struct PlaceFlags {
     #[arg(long, env = "RELAYFILE_LOCAL_DIR", value_name = "DIR", global = true)]
     pub local_dir: Option<PathBuf>,
     /// The remote directory to mirror; repeatable [default: /]
-    #[arg(long, env = "RELAYFILE_REMOTE_PATH", value_name = "PATH", value_parser = |text: &str| RemoteRoot::new(text.trim()))]
+    #[arg(long, env = "RELAYFILE_REMOTE_PATH", value_name = "PATH", value_parser = values::remote_root)]
     pub remote_path: Vec<RemoteRoot>,
     /// More remote directories: a JSON array, or one a line with # comments
     #[arg(long, env = "RELAYFILE_MOUNT_PATHS_FILE", value_name = "FILE")]
@@ -165,7 +165,7 @@ pub struct SyncFlags {
     )]
     pub sync_mode: Direction,
     /// Keep new local paths that match this gitignore pattern local; repeatable
-    #[arg(long, value_name = "PATTERN")]
+    #[arg(long, value_name = "PATTERN", value_parser = values::ignore_pattern)]
     pub ignore: Vec<String>,
     /// Obey git's ignore files as well as .relayignore
     #[arg(long, env = "RELAYFILE_MOUNT_GITIGNORE")]

@@ -46,35 +46,33 @@ impl Words {
         while let Some(word) = words.next() {
             if word == "--" {
                 plain.extend(words.by_ref());
-            } else if let Some((name, value)) = split(&word) {
-                let command = plain.first().and_then(|name| definition.find_subcommand(name));
-                let Some(arg) =
-                    command.and_then(|command| find(command, &name)).or(find(definition, &name))
-                else {
-                    // `--help`, or a mistake that clap will name: either way nothing after it counts.
-                    flags.push(Flag { name, value: Value::On });
-                    break;
-                };
-                let value = value.or_else(|| if is_boolean(arg) { None } else { words.next() });
-                if !matches!(arg.get_action(), ArgAction::Append) {
-                    flags.retain(|earlier| earlier.name != name);
-                }
-                flags.push(Flag::new(arg, value)?);
-            } else if plain.is_empty()
-                && word.to_str().is_some_and(|word| values::boolean(word).is_ok())
-            {
-                let name = flags.last().map_or("FLAG", |flag| &flag.name);
-                let word = word.display();
-                return Err(invalid(format!(
-                    "unexpected word '{word}'; a boolean is written --{name}={word}"
-                )));
-            } else {
-                plain.push(word);
+                break;
             }
+            let Some((name, attached)) = split(&word) else {
+                if plain.is_empty() {
+                    refuse_detached_boolean(&word, flags.last())?;
+                }
+                plain.push(word);
+                continue;
+            };
+            let command = plain.first().and_then(|name| definition.find_subcommand(name));
+            let commands_own = command.and_then(|command| find(command, &name));
+            let Some(arg) = commands_own.or(find(definition, &name)) else {
+                // `--help`, or a mistake that clap will name: either way nothing after it counts.
+                flags.push(Flag { name, value: Value::On });
+                break;
+            };
+            let value = attached.or_else(|| if is_boolean(arg) { None } else { words.next() });
+            if !matches!(arg.get_action(), ArgAction::Append) {
+                flags.retain(|earlier| earlier.name != name);
+            }
+            flags.push(Flag::new(arg, value)?);
         }
         Ok(Self::sort(definition, flags, plain))
     }
 
+    /// The first plain word is the command. It gets its own flags, and unknown ones so that clap
+    /// suggests from among those.
     fn sort(definition: &clap::Command, flags: Vec<Flag>, plain: Vec<OsString>) -> Self {
         let mut plain = plain.into_iter();
         let command = plain.next();
@@ -152,6 +150,16 @@ impl Flag {
         }
         Some(word)
     }
+}
+
+/// `--websocket false`, of which clap would only say that there is no command `false`.
+fn refuse_detached_boolean(word: &OsStr, previous: Option<&Flag>) -> Result<(), clap::Error> {
+    let word = word.to_string_lossy();
+    if values::boolean(&word).is_err() {
+        return Ok(());
+    }
+    let name = previous.map_or("FLAG", |flag| &flag.name);
+    Err(invalid(format!("unexpected word '{word}'; a boolean is written --{name}={word}")))
 }
 
 /// The name and attached value of a word that is a flag.

@@ -2,6 +2,9 @@
 
 use std::{convert::Infallible, fmt, net::SocketAddr, str::FromStr, time::Duration};
 
+use relayfile_state::RemoteRoot;
+use relayfile_syncer::local::Rules;
+
 /// Go's own limit, about 292 years. Below it, adding a duration to the present cannot overflow.
 const MAX_SECONDS: f64 = 9.2e9;
 
@@ -99,6 +102,15 @@ pub fn share(text: &str) -> Result<f64, &'static str> {
         .ok()
         .filter(|share| (0.0..=1.0).contains(share))
         .ok_or("expected a share of the tree, such as 50% or 0.5")
+}
+
+pub fn remote_root(text: &str) -> Result<RemoteRoot, String> {
+    RemoteRoot::new(text.trim()).map_err(|why| why.to_string())
+}
+
+pub fn ignore_pattern(text: &str) -> Result<String, String> {
+    let pattern = [text.to_owned()];
+    Rules::new(&pattern, false).map(|_| text.to_owned())
 }
 
 pub fn umask(text: &str) -> Result<u32, &'static str> {

@@ -64,10 +64,12 @@ impl Finding {
 
 pub async fn run(context: &Context, format: Format) -> Result<Exit> {
     let mirrors = mirrors(context).await;
-    let mut findings = match examine_service(&context.flags, &mirrors).await {
-        Ok(findings) => findings,
-        Err(fault) => vec![Finding::fail("settings", fault.exit, fault)],
+    let examined = match &mirrors {
+        Ok(mirrors) => examine_service(&context.flags, mirrors).await,
+        Err(fault) => Err(fault.clone()),
     };
+    let mut findings =
+        examined.unwrap_or_else(|fault| vec![Finding::fail("settings", fault.exit, fault)]);
     let (mirrors, mode) = (mirrors.unwrap_or_default(), context.flags.mode());
     findings.extend(disk::blocking(move || machine::examine(&mirrors, mode)).await);
     findings.iter().try_for_each(|finding| finding.print(format))?;
@@ -76,22 +78,27 @@ pub async fn run(context: &Context, format: Format) -> Result<Exit> {
 
 /// The mirrors that exist, or else those that the flags would make. None, when only a service is named.
 async fn mirrors(context: &Context) -> Result<Vec<Settings>> {
+    let flags = &context.flags;
     match context.mirrors().await {
-        Ok(found) => found.all.into_iter().map(|target| target.settings).collect(),
-        Err(_) if context.flags.place.local_dir.is_none() => Ok(Vec::new()),
-        Err(_) => Settings::from_flags(&context.flags),
+        Ok(found) => {
+            context.warn_of_unused_flags();
+            found.all.into_iter().map(|target| target.settings).collect()
+        }
+        Err(_) if flags.place.local_dir.is_none() => Ok(Vec::new()),
+        // With no workspace named, the user meant a mirror that exists.
+        Err(absent) if flags.service.workspace.is_none() => Err(absent),
+        Err(_) => Settings::from_flags(flags),
     }
 }
 
-async fn examine_service(flags: &Flags, mirrors: &Result<Vec<Settings>>) -> Result<Vec<Finding>> {
-    let mirrors = mirrors.as_ref().map_err(Clone::clone)?;
-    let Some(first) = mirrors.first() else {
-        return service::examine(&Service::from_flags(flags)?, &settings::roots(&flags.place)?)
-            .await;
-    };
-    service::examine(
-        &first.service,
-        &mirrors.iter().map(|mirror| mirror.config.root.clone()).collect::<Vec<_>>(),
-    )
-    .await
+async fn examine_service(flags: &Flags, mirrors: &[Settings]) -> Result<Vec<Finding>> {
+    match mirrors.first() {
+        Some(first) => {
+            let roots: Vec<_> = mirrors.iter().map(|mirror| mirror.config.root.clone()).collect();
+            service::examine(&first.service, &roots).await
+        }
+        None => {
+            service::examine(&Service::from_flags(flags)?, &settings::roots(&flags.place)?).await
+        }
+    }
 }

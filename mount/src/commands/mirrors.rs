@@ -1,11 +1,13 @@
 //! Which mirrors a command is about, and which of them a path lies in. Everything here blocks.
 
+mod search;
+
 use std::{
-    fs, io,
+    io,
     path::{Path, PathBuf},
 };
 
-use relayfile_state::{RELAY_DIR, RelPath, identity, ownership::RelayDir, report};
+use relayfile_state::{RelPath, identity, ownership::RelayDir, report};
 
 use crate::{
     args::Flags,
@@ -15,9 +17,6 @@ use crate::{
     owner,
     settings::{Settings, stored},
 };
-
-/// The parent of scoped roots holds little else. Past this, `--local-dir` names the wrong place.
-const MAX_DIRECTORIES_SEARCHED: usize = 10_000;
 
 pub struct Mirrors {
     /// `--local-dir` as it was spelled.
@@ -29,7 +28,7 @@ pub struct Mirrors {
     pub all: Vec<Target>,
 }
 
-#[derive(Clone)]
+/// One mirror that a command is about.
 pub struct Target {
     pub dir: PathBuf,
     pub settings: Result<Settings>,
@@ -43,20 +42,22 @@ impl Mirrors {
         let here = disk::absolute(".".as_ref());
         let top = match &flags.place.local_dir {
             Some(dir) => disk::absolute(dir)?,
-            None => enclosing(&here.clone()?)?,
+            None => search::enclosing(&here.clone()?)?,
         };
         let real_top = disk::real(&top);
+        let no_mirror = |why: &str| Fault {
+            exit: absent,
+            message: format!("{} is not a mirror: {why}; check --local-dir", top.display()),
+        };
         let all: Vec<_> = if described {
             Settings::from_flags(flags)?.into_iter().map(Target::described).collect()
         } else {
-            search(&real_top)?.into_iter().map(|dir| Target::stored(dir, flags)).collect()
+            let dirs = search::at_or_below(&real_top)
+                .ok_or_else(|| no_mirror("it is too large to be the parent of scoped roots"))?;
+            dirs.into_iter().map(|dir| Target::stored(dir, flags)).collect()
         };
-        if all.is_empty() || !all.iter().all(|target| has(&target.dir, "")) {
-            let message = format!(
-                "{} is not a mirror: it has no .relay/state.json; check --local-dir",
-                top.display()
-            );
-            return Err(Fault { exit: absent, message });
+        if all.is_empty() || !all.iter().all(|target| search::has_relay_dir(&target.dir)) {
+            return Err(no_mirror("it has no .relay/state.json"));
         }
         let base = here
             .ok()
@@ -81,34 +82,34 @@ impl Mirrors {
             .collect())
     }
 
+    /// The place in `all` of each mirror that `path` reaches, with the path inside that mirror.
     /// A path is local if it can be, and otherwise remote.
     fn locate(&self, path: &Path) -> Result<Vec<(usize, PathBuf)>> {
-        let spelled = disk::absolute(&self.base.join(path))?;
-        let local = spelled
-            .strip_prefix(&self.top)
-            .map_or(spelled.clone(), |tail| self.real_top.join(tail));
-        let as_local = |target: &Target| match local.strip_prefix(&target.dir) {
-            Ok(tail) => Some(tail.to_owned()),
-            Err(_) => (local.starts_with(&self.real_top) && target.dir.starts_with(&local))
-                .then(PathBuf::new),
-        };
-        let as_remote = |target: &Target| {
-            let root =
-                stored::identity(&target.dir).ok().filter(|_| path.is_absolute())?.remote_root;
-            Some(root.strip(spelled.to_str()?)?.into())
-        };
-        let matches = |read: &dyn Fn(&Target) -> Option<PathBuf>| {
-            let found = self
-                .all
-                .iter()
-                .enumerate()
-                .filter_map(|(index, target)| Some((index, read(target)?)));
-            Some(found.collect::<Vec<_>>()).filter(|found| !found.is_empty())
-        };
-        let outside = || {
-            Fault::usage(format!("{} is outside the mirror {}", path.display(), self.top.display()))
-        };
-        matches(&as_local).or_else(|| matches(&as_remote)).ok_or_else(outside)
+        let absolute = disk::absolute(&self.base.join(path))?;
+        let mut found = self.tails(|target| self.local_tail(target, &absolute));
+        if found.is_empty() && path.is_absolute() {
+            found = self.tails(|target| target.remote_tail(&absolute));
+        }
+        if found.is_empty() {
+            let (path, top) = (path.display(), self.top.display());
+            return Err(Fault::usage(format!("{path} is outside the mirror {top}")));
+        }
+        Ok(found)
+    }
+
+    fn tails(&self, tail: impl Fn(&Target) -> Option<PathBuf>) -> Vec<(usize, PathBuf)> {
+        let all = self.all.iter().enumerate();
+        all.filter_map(|(index, target)| Some((index, tail(target)?))).collect()
+    }
+
+    /// A directory between the top and a scoped root stands for the whole of that root.
+    fn local_tail(&self, target: &Target, path: &Path) -> Option<PathBuf> {
+        let real =
+            path.strip_prefix(&self.top).map_or(path.into(), |tail| self.real_top.join(tail));
+        if let Ok(tail) = real.strip_prefix(&target.dir) {
+            return Some(tail.to_owned());
+        }
+        (real.starts_with(&self.real_top) && target.dir.starts_with(&real)).then(PathBuf::new)
     }
 }
 
@@ -126,9 +127,16 @@ impl Target {
         let from_environment =
             || Settings::from_flags(flags).ok()?.into_iter().find(|root| root.dir == dir);
         let settings = stored::load(&dir, flags).or_else(|fault| {
-            from_environment().filter(|_| !has(&dir, identity::FILE_NAME)).ok_or(fault)
+            from_environment()
+                .filter(|_| !search::has_in_relay(&dir, identity::FILE_NAME))
+                .ok_or(fault)
         });
         Self { dir, settings, expects: None }
+    }
+
+    fn remote_tail(&self, remote_path: &Path) -> Option<PathBuf> {
+        let root = stored::identity(&self.dir).ok()?.remote_root;
+        root.strip(remote_path.to_str()?).map(PathBuf::from)
     }
 
     /// For the commands that do work: a dead mount hides the identity, and with it the stored settings.
@@ -136,24 +144,21 @@ impl Target {
         let live = owner::is_mounted(&self.dir).unwrap_or(true);
         if self.settings.is_ok() || live { self } else { Self::stored(self.dir, flags) }
     }
+}
 
-    /// The bytes of `state.json`, or why there are none.
-    pub fn state(&self) -> Result<Vec<u8>> {
-        let read = RelayDir::of(&self.dir).and_then(|relay| relay.read(report::FILE_NAME));
-        read.and_then(|bytes| bytes.ok_or(io::ErrorKind::NotFound.into())).map_err(|error| {
-            let remedy = match error.kind() {
-                io::ErrorKind::NotConnected => "its FUSE daemon died, so start it again",
-                io::ErrorKind::PermissionDenied => {
-                    "a FUSE mount is open to other users only with --allow-other"
-                }
-                _ => "check that the mount has started",
-            };
-            Fault::failed(format!(
-                "cannot read {}/.relay/state.json: {error}; {remedy}",
-                self.dir.display()
-            ))
-        })
-    }
+/// The bytes of a mirror's `state.json`, or why there are none.
+pub fn read_state(dir: &Path) -> Result<Vec<u8>> {
+    let read = RelayDir::of(dir).and_then(|relay| relay.read(report::FILE_NAME));
+    read.and_then(|bytes| bytes.ok_or(io::ErrorKind::NotFound.into())).map_err(|error| {
+        let remedy = match error.kind() {
+            io::ErrorKind::NotConnected => "its FUSE daemon died, so start it again",
+            io::ErrorKind::PermissionDenied => {
+                "a FUSE mount is open to other users only with --allow-other"
+            }
+            _ => "check that the mount has started",
+        };
+        Fault::failed(format!("cannot read {}/.relay/state.json: {error}; {remedy}", dir.display()))
+    })
 }
 
 pub fn rel_path(tail: &Path) -> Result<RelPath> {
@@ -161,72 +166,12 @@ pub fn rel_path(tail: &Path) -> Result<RelPath> {
         .map_err(|why| Fault::usage(format!("{} is never synced: {why}", tail.display())))
 }
 
-/// Whether `.relay/name` is there, or may be: a dead or closed mount answers with other errors.
-fn has(dir: &Path, name: &str) -> bool {
-    let found = dir.join(RELAY_DIR).join(name).symlink_metadata();
-    !found.is_err_and(|error| {
-        matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
-    })
-}
-
-fn is_mirror(dir: &Path) -> bool {
-    has(dir, report::FILE_NAME) || has(dir, identity::FILE_NAME)
-}
-
-fn enclosing(here: &Path) -> Result<PathBuf> {
-    let missing = || {
-        Fault::failed(
-            "local-dir is required outside a mirror: pass --local-dir or set RELAYFILE_LOCAL_DIR",
-        )
-    };
-    here.ancestors().find(|dir| is_mirror(dir)).map(Into::into).ok_or_else(missing)
-}
-
-/// `top` if it is a mirror, and otherwise the scoped roots below it, even those that have only begun.
-fn search(top: &Path) -> Result<Vec<PathBuf>> {
-    if is_mirror(top) {
-        return Ok(vec![top.to_owned()]);
-    }
-    let (mut found, mut queue) = (Vec::new(), subdirectories(top));
-    for _ in 0..MAX_DIRECTORIES_SEARCHED {
-        match queue.pop() {
-            Some(dir) if !has(&dir, "") => queue.extend(subdirectories(&dir)),
-            Some(dir) => found.extend(is_scoped_root(top, &dir).then_some(dir)),
-            None => {
-                found.sort();
-                return Ok(found);
-            }
-        }
-    }
-    Err(Fault::failed(format!(
-        "{} is not a mirror, and is too large to search for one; check --local-dir",
-        top.display()
-    )))
-}
-
-/// A mirror that was merely copied into a new one must not answer for it.
-fn is_scoped_root(top: &Path, dir: &Path) -> bool {
-    let state = RelayDir::of(dir).and_then(|relay| relay.read(report::FILE_NAME)).ok().flatten();
-    let state = state
-        .and_then(|bytes| serde_json::from_slice::<serde_json::Value>(&bytes).ok())
-        .unwrap_or_default();
-    state["remoteRoot"]
-        .as_str()
-        .zip(dir.strip_prefix(top).ok())
-        .is_none_or(|(root, tail)| Path::new(root).ends_with(tail))
-}
-
-/// One that cannot be listed has none; its parent already took it for a mirror, which fails when it is read.
-fn subdirectories(dir: &Path) -> Vec<PathBuf> {
-    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-    let wanted = |entry: &fs::DirEntry| {
-        entry.file_name() != RELAY_DIR && entry.file_type().is_ok_and(|kind| kind.is_dir())
-    };
-    entries.filter(wanted).map(|entry| entry.path()).collect()
-}
-
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
+    use relayfile_state::RELAY_DIR;
+
     use super::*;
     use crate::args::tests::parse_line;
 
@@ -255,6 +200,18 @@ mod tests {
         assert_eq!(select(top.path(), &[]).unwrap(), ["a/b []", "starting []"]);
         assert_eq!(select(top.path(), &["a/b/c/../d", "a"]).unwrap(), [r#"a/b ["d", ""]"#]);
         assert_eq!(select(top.path(), &["../elsewhere"]).unwrap_err().exit, Exit::Usage);
+    }
+
+    #[test]
+    fn a_large_directory_may_be_a_mirror_that_has_yet_to_start() {
+        let top = tempfile::tempdir().unwrap();
+        for name in 0..=search::MAX_DIRECTORIES {
+            fs::create_dir(top.path().join(name.to_string())).unwrap();
+        }
+        let flags =
+            parse_line(&format!("--local-dir {}", top.path().display()), &[]).unwrap().flags;
+        let fault = Mirrors::find(&flags, false, Exit::Unfinished).err().unwrap();
+        assert!(fault.exit == Exit::Unfinished && fault.message.contains("too large"), "{fault}");
     }
 
     #[test]

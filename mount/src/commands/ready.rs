@@ -1,19 +1,25 @@
 //! `ready`: the launchers' guard, for a whole mirror or for some paths in it.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use relayfile_state::report::{Report, guard_passes_on};
-use relayfile_syncer::request::{Goal, Outcome, Patience, Verdict};
+use relayfile_syncer::{
+    config::SyncMode,
+    request::{Goal, Outcome, Patience, Verdict},
+};
 use tokio::time::{Instant, sleep};
 
 use super::{
     Context, conclude,
-    mirrors::{Target, rel_path},
+    mirrors::{Target, read_state, rel_path},
 };
 use crate::{
     args::ReadyArgs,
     disk,
-    exit::{Exit, Result, outcome},
+    exit::{Exit, Fault, Result},
     link::{Link, RETRY_EVERY},
     log, progress, settings,
 };
@@ -24,29 +30,17 @@ const PAUSED: &str = "relayfile initial sync paused before complete readiness";
 type Outcomes = Vec<(PathBuf, Outcome)>;
 
 pub async fn run(context: &Context, args: ReadyArgs) -> Result<Exit> {
-    let unlimited = args.wait.then_some(Duration::MAX);
-    let limit = settings::positive(args.timeout).or(unlimited);
+    let limit = settings::positive(args.timeout).or(args.wait.then_some(Duration::MAX));
     let began = Instant::now();
     let left = || limit.map(|limit| limit.saturating_sub(began.elapsed()));
     let outcomes = loop {
-        let looked = if args.paths.is_empty() {
-            whole(context).await
-        } else {
-            part(context, &args, left()).await
-        };
-        let outcomes = match looked {
-            Err(fault) if fault.exit == Exit::Unfinished => {
-                vec![(context.flags.place.local_dir.clone().unwrap_or_default(), fault.into())]
-            }
-            looked => looked?,
-        };
-        let unfinished =
-            outcomes.iter().map(|(_, outcome)| outcome.verdict).max() == Some(Verdict::Unfinished);
-        let patient = left().is_some_and(|left| !left.is_zero());
-        if !unfinished
-            || !patient
-            || context.stop.unless_requested(sleep(RETRY_EVERY)).await.is_none()
-        {
+        let outcomes = look(context, &args, left()).await?;
+        let gravest = outcomes.iter().map(|(_, outcome)| outcome.verdict).max();
+        let has_time = left().is_some_and(|left| !left.is_zero());
+        if gravest != Some(Verdict::Unfinished) || !has_time {
+            break outcomes;
+        }
+        if context.stop.unless_requested(sleep(RETRY_EVERY)).await.is_none() {
             break outcomes;
         }
     };
@@ -57,31 +51,49 @@ pub async fn run(context: &Context, args: ReadyArgs) -> Result<Exit> {
     Ok(exit)
 }
 
-/// Reads `state.json` and nothing else, so any user can ask, about any implementation's mirror.
-async fn whole(context: &Context) -> Result<Outcomes> {
-    let all = context.mirrors().await?.all;
-    Ok(disk::blocking(|| {
-        all.into_iter().map(|target| (target.dir.clone(), guard(&target))).collect()
-    })
-    .await)
+/// One try. That there is no mirror yet is an outcome, since it is worth waiting on.
+async fn look(context: &Context, args: &ReadyArgs, left: Option<Duration>) -> Result<Outcomes> {
+    let looked =
+        if args.paths.is_empty() { whole(context).await } else { part(context, args, left).await };
+    match looked {
+        Err(fault) if fault.exit == Exit::Unfinished => {
+            let dir = context.flags.place.local_dir.clone().unwrap_or_default();
+            Ok(vec![(dir, fault.into())])
+        }
+        looked => looked,
+    }
 }
 
-fn guard(target: &Target) -> Outcome {
-    let state = match target.state() {
-        Ok(state) => state,
-        Err(fault) => return outcome(Verdict::Unfinished, fault.message),
+/// Reads `state.json` and nothing else, so any user can ask, about any implementation's mirror.
+async fn whole(context: &Context) -> Result<Outcomes> {
+    let judge = |Target { dir, expects, .. }| {
+        let workspace = expects.map(|expects| expects.workspace);
+        let outcome = match ready_report(&dir, workspace.as_deref()) {
+            Ok(_) => Outcome::new(Verdict::Done, "ready".into()),
+            Err(fault) => fault.into(),
+        };
+        (dir, outcome)
     };
-    match guard_passes_on(&state) {
-        Ok(true) => outcome(Verdict::Done, "ready"),
-        Ok(false) => outcome(
-            Verdict::Unfinished,
-            shortfall(&serde_json::from_slice(&state).unwrap_or_default()),
-        ),
-        Err(error) => outcome(
-            Verdict::Unfinished,
-            format!(".relay/state.json is damaged ({error}); a mount rewrites it"),
-        ),
+    let all = context.mirrors().await?.all;
+    Ok(disk::blocking(move || all.into_iter().map(judge).collect()).await)
+}
+
+/// The state of `dir`, if the guard passes on it and it is that of `workspace`, where one was named.
+fn ready_report(dir: &Path, workspace: Option<&str>) -> Result<Report> {
+    let state = read_state(dir).map_err(Fault::unfinished)?;
+    let passes = guard_passes_on(&state).map_err(|error| {
+        Fault::unfinished(format!(".relay/state.json is damaged ({error}); a mount rewrites it"))
+    })?;
+    // The guard asks for two fields only, so a state whose others we cannot read still counts.
+    let report: Report = serde_json::from_slice(&state).unwrap_or_default();
+    let mirrored = &report.workspace_id;
+    if !mirrored.is_empty() && workspace.is_some_and(|named| named != mirrored) {
+        return Err(Fault::failed(format!(
+            "{} mirrors workspace {mirrored}; check --workspace and --local-dir",
+            dir.display()
+        )));
     }
+    if passes { Ok(report) } else { Err(Fault::unfinished(shortfall(&report))) }
 }
 
 fn shortfall(report: &Report) -> String {
@@ -93,6 +105,7 @@ fn shortfall(report: &Report) -> String {
 
 async fn part(context: &Context, args: &ReadyArgs, left: Option<Duration>) -> Result<Outcomes> {
     let selection = context.select(&args.paths).await?;
+    // A path that is never synced is a bad argument, not one more outcome.
     selection.iter().flat_map(|(_, paths)| paths).try_for_each(|path| rel_path(path).map(drop))?;
     let patience = match left {
         None => context.patience(None),
@@ -109,12 +122,23 @@ async fn fetch(link: &mut Link, paths: Vec<PathBuf>, patience: Patience) -> Resu
         reached => return reached,
     };
     // This user can have nothing fetched, but needs nothing fetched if a finished mirror has the files.
-    let target = Target { dir: link.dir().to_owned(), settings: Err(fault.clone()), expects: None };
-    let present = disk::blocking(move || {
-        Some(guard(&target)).filter(|guard| {
-            guard.verdict == Verdict::Done
-                && paths.iter().all(|path| target.dir.join(path).exists())
-        })
-    });
-    present.await.ok_or(fault)
+    let (dir, can_only_wait) = (link.dir().to_owned(), link.settings().is_err());
+    let workspace = link.guest().expects.as_ref().map(|expects| expects.workspace.clone());
+    disk::blocking(move || match ready_report(&dir, workspace.as_deref()) {
+        Ok(report) if paths.iter().all(|path| is_whole(&dir.join(path), &report)) => {
+            Ok(Outcome::new(Verdict::Done, "ready".into()))
+        }
+        Err(unready) if can_only_wait => {
+            Err(Fault { exit: unready.exit, message: format!("{unready}; {fault}") })
+        }
+        _ => Err(fault),
+    })
+    .await
+}
+
+/// A directory shows that it is whole only in a mirror that leaves nothing out, as a lazy one does.
+fn is_whole(path: &Path, report: &Report) -> bool {
+    let has_everything =
+        report.skipped_paths_total == 0 && report.sync_mode != SyncMode::WriteOnly.name();
+    path.metadata().is_ok_and(|found| !found.is_dir() || has_everything)
 }

@@ -20,7 +20,7 @@ use crate::{
     args::{ResolveArgs, Side},
     control::Request,
     disk,
-    exit::{Exit, Fault, Result, outcome},
+    exit::{Exit, Fault, Result},
     link::Link,
     output,
 };
@@ -94,7 +94,7 @@ async fn settle(
         None => (format!("restored {held} files"), vec![Resolution::RestoreDeletes]),
     };
     if resolutions.is_empty() {
-        return Ok(outcome(Verdict::Done, "there is nothing to settle"));
+        return Ok(Outcome::new(Verdict::Done, "there is nothing to settle".into()));
     }
     for resolution in resolutions {
         let settled: Outcome = link.ask(Request::Resolve(resolution)).await?;

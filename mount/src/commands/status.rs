@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::{
     Context,
-    mirrors::{Target, rel_path},
+    mirrors::{Target, read_state, rel_path},
     print_json,
 };
 use crate::{
@@ -31,11 +31,9 @@ pub async fn run(context: &Context, args: StatusArgs) -> Result<Exit> {
     }
     let mut exit = Exit::Done;
     for target in context.mirrors().await?.all {
-        exit = exit.max(
-            summarise(context, target, args.format)
-                .await
-                .map_or_else(Fault::report, |()| Exit::Done),
-        );
+        if let Err(fault) = summarise(context, target, args.format).await {
+            exit = exit.max(fault.report());
+        }
     }
     Ok(exit)
 }
@@ -67,16 +65,17 @@ async fn summarise(context: &Context, target: Target, format: Format) -> Result<
         #[serde(flatten)]
         report: Report,
     }
-    let link = context.link(target.clone());
+    let link = context.link(target);
     let answer = timeout(ANSWER_LIMIT, link.guest().ask::<Tenure>(Request::Tenure)).await;
     let running = matches!(answer, Ok(Ok(Handover::Answered(_))));
-    let report: Report = serde_json::from_slice(&disk::blocking(move || target.state()).await?)
-        .map_err(|error| {
-            Fault::failed(format!(
-                "{}/.relay/state.json is damaged ({error}); a mount rewrites it",
-                link.dir().display()
-            ))
-        })?;
+    let dir = link.dir().to_owned();
+    let state = disk::blocking(move || read_state(&dir)).await?;
+    let report: Report = serde_json::from_slice(&state).map_err(|error| {
+        Fault::failed(format!(
+            "{}/.relay/state.json is damaged ({error}); a mount rewrites it",
+            link.dir().display()
+        ))
+    })?;
     if format.json {
         return print_json(link.dir(), Summary { ready: report.is_ready(), running, report });
     }

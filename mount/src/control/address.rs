@@ -70,6 +70,6 @@ impl Address {
     }
 
     pub fn vacate(&self) -> io::Result<()> {
-        crate::disk::remove_if_present(&self.path)
+        disk::remove_if_present(&self.path)
     }
 }

@@ -2,15 +2,18 @@
 
 use std::path::PathBuf;
 
-use nix::{sys::stat::fstat, unistd::geteuid};
+use nix::{
+    sys::stat::{FileStat, fstat},
+    unistd::geteuid,
+};
 use parking_lot::Mutex;
-use relayfile_syncer::Mirror;
+use relayfile_syncer::{Mirror, request::Outcome, seal::seal};
 use serde_json::{Value, json};
 use tokio::net::unix::UCred;
 
 use super::{Call, Expectation, Request, SealTerms, Tenure};
 use crate::{
-    exit::{Fault, Result, outcome},
+    exit::{Fault, Result},
     progress::Slot,
 };
 
@@ -43,14 +46,15 @@ impl Host {
             Request::Verify => json!(
                 relayfile_syncer::verify(mirror.config(), mirror.root(), mirror.client()).await
             ),
-            Request::Seal(SealTerms { session, generation, ttl }) => {
-                let (config, root, client) = (mirror.config(), mirror.root(), mirror.client());
-                let seal =
-                    relayfile_syncer::seal::seal(config, root, client, &session, generation, ttl)
-                        .await;
-                json!(seal.map_err(|error| outcome(error.verdict(), error.to_string())))
-            }
+            Request::Seal(terms) => json!(self.seal(terms).await),
         })
+    }
+
+    async fn seal(&self, terms: SealTerms) -> Result<Value, Outcome> {
+        let (mirror, SealTerms { session, generation, ttl }) = (&self.mirror, terms);
+        seal(mirror.config(), mirror.root(), mirror.client(), &session, generation, ttl)
+            .await
+            .map_err(|error| Outcome::new(error.verdict(), error.to_string()))
     }
 
     /// Why `call` will not be served, if it will not.
@@ -63,24 +67,27 @@ impl Host {
                 "the socket that .relay/identity.json names belongs to another directory".into(),
             );
         }
-        let writes_here = [Some(dir.st_uid), self.mirror.config().permissions.uid]
-            .contains(&Some(peer.uid()))
-            || (peer.gid() == dir.st_gid && dir.st_mode & 0o020 != 0)
-            || dir.st_mode & 0o002 != 0;
-        // Whoever can write in the mirror can already cause uploads, but not overrule a guard or speak for the token.
-        let permitted = match call.request {
-            Request::Tenure => true,
-            Request::Resolve(_) | Request::Seal(_) => false,
-            _ => writes_here,
-        };
-        if !permitted && !is_trusted(peer) {
-            return Some(format!(
-                "user {} may not ask this; run it as user {}",
-                peer.uid(),
-                geteuid()
-            ));
+        if !self.permits(&call.request, peer, &dir) {
+            let (guest, owner) = (peer.uid(), geteuid());
+            return Some(format!("user {guest} may not ask this; run it as user {owner}"));
         }
         call.expects.as_ref().and_then(|expects| self.mismatch(expects))
+    }
+
+    /// Whoever can write in the mirror can already cause uploads, but not overrule a guard or speak for the token.
+    fn permits(&self, request: &Request, peer: UCred, dir: &FileStat) -> bool {
+        match request {
+            Request::Tenure => true,
+            Request::Resolve(_) | Request::Seal(_) => is_trusted(peer),
+            _ => is_trusted(peer) || self.may_write(peer, dir),
+        }
+    }
+
+    fn may_write(&self, peer: UCred, dir: &FileStat) -> bool {
+        peer.uid() == dir.st_uid
+            || Some(peer.uid()) == self.mirror.config().permissions.uid
+            || (peer.gid() == dir.st_gid && dir.st_mode & libc::S_IWGRP != 0)
+            || dir.st_mode & libc::S_IWOTH != 0
     }
 
     fn mismatch(&self, expects: &Expectation) -> Option<String> {

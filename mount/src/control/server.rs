@@ -20,7 +20,7 @@ use crate::{disk, log};
 /// On each socket, so that strangers on the open one cannot crowd the private one. Further guests queue.
 const MAX_GUESTS: usize = 64;
 /// Accepting fails when descriptors run out, and at once again until some are freed.
-const AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
+pub const AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 
 pub struct Server {
     host: Arc<Host>,
@@ -76,8 +76,8 @@ impl Server {
 
     fn accept_at(&self, address: &Address) -> io::Result<Door> {
         let listener = UnixListener::bind(&address.path)?;
-        let (host, guests, (door, open)) =
-            (self.host.clone(), self.guests.clone(), watch::channel(()));
+        let (host, guests) = (self.host.clone(), self.guests.clone());
+        let (door, open) = watch::channel(());
         let seats = Arc::new(Semaphore::new(MAX_GUESTS));
         spawn_while(open.clone(), async move {
             while let Ok(seat) = seats.clone().acquire_owned().await {
@@ -113,6 +113,7 @@ impl Server {
     }
 }
 
+/// Runs `task` until it ends, or the sender behind `open` is dropped with its [`Door`].
 fn spawn_while(mut open: watch::Receiver<()>, task: impl Future<Output = ()> + Send + 'static) {
     tokio::spawn(async move {
         tokio::select! {

@@ -11,10 +11,12 @@ use tokio::{
 };
 
 use crate::{
+    control::AFTER_FAILED_ACCEPT,
     exit::{Fault, Result},
     progress::Pulse,
 };
 
+// A scraper sends a few short headers, one request at a time. These keep any other client cheap.
 const MAX_REQUEST_BYTES: u64 = 16 << 10;
 const MAX_SCRAPERS: usize = 8;
 const SCRAPE_LIMIT: Duration = Duration::from_secs(5);
@@ -57,23 +59,26 @@ pub async fn serve(address: SocketAddr, board: watch::Receiver<Vec<Pulse>>) -> R
     };
     let listener = TcpListener::bind(address).await.map_err(failed)?;
     tracing::info!("serving metrics at http://{}/metrics", listener.local_addr().map_err(failed)?);
-    let seats = Arc::new(Semaphore::new(MAX_SCRAPERS));
-    tokio::spawn(async move {
-        while let Ok(seat) = seats.clone().acquire_owned().await {
-            let (accepted, board) = (listener.accept().await, board.clone());
-            tokio::spawn(async move {
-                if let Err(error) =
-                    async { timeout(SCRAPE_LIMIT, answer(accepted?.0, &board)).await? }.await
-                {
-                    tracing::debug!("a scrape failed: {error}");
-                    // With the seat still taken, so that a lack of descriptors cannot make the loop spin.
-                    sleep(Duration::from_millis(100)).await;
-                }
-                drop(seat);
-            });
-        }
-    });
+    tokio::spawn(accept(listener, board));
     Ok(())
+}
+
+async fn accept(listener: TcpListener, board: watch::Receiver<Vec<Pulse>>) {
+    let seats = Arc::new(Semaphore::new(MAX_SCRAPERS));
+    while let Ok(seat) = seats.clone().acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            sleep(AFTER_FAILED_ACCEPT).await;
+            continue;
+        };
+        let board = board.clone();
+        tokio::spawn(async move {
+            let answered = timeout(SCRAPE_LIMIT, answer(stream, &board)).await;
+            if let Err(error) = answered.unwrap_or_else(|overdue| Err(overdue.into())) {
+                tracing::debug!("a scrape failed: {error}");
+            }
+            drop(seat);
+        });
+    }
 }
 
 async fn answer(mut stream: TcpStream, board: &watch::Receiver<Vec<Pulse>>) -> io::Result<()> {

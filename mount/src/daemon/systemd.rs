@@ -2,7 +2,7 @@
 
 use std::{
     env,
-    ffi::OsStr,
+    ffi::{OsStr, OsString},
     io,
     os::{
         linux::net::SocketAddrExt,
@@ -30,22 +30,35 @@ pub async fn notify(mut board: watch::Receiver<Vec<Pulse>>, stop: Stop) {
         return;
     };
     let mut told = Told::default();
-    let mut reachable = true;
-    let mut tell = |message: &str| {
-        let sent = send(&address, message);
-        if let (Err(error), true) = (&sent, std::mem::replace(&mut reachable, sent.is_ok())) {
-            tracing::warn!("cannot reach the service manager at NOTIFY_SOCKET: {error}");
-        }
-        sent.is_ok()
-    };
+    let mut manager = Manager { address, reachable: true };
     board.mark_changed();
     while let Some(Ok(())) = stop.unless_requested(board.changed()).await {
         let (message, now_told) = told.news(&board.borrow_and_update());
-        if message.is_empty() || tell(&message) {
+        if message.is_empty() || manager.tell(&message) {
             told = now_told;
         }
     }
-    tell("STOPPING=1\nSTATUS=sending the last changes\n");
+    manager.tell("STOPPING=1\nSTATUS=sending the last changes\n");
+}
+
+struct Manager {
+    address: OsString,
+    /// Whether the last message arrived, so that a run of failures costs one warning.
+    reachable: bool,
+}
+
+impl Manager {
+    /// Says whether the message arrived.
+    fn tell(&mut self, message: &str) -> bool {
+        let sent = send(&self.address, message);
+        if self.reachable
+            && let Err(error) = &sent
+        {
+            tracing::warn!("cannot reach the service manager at NOTIFY_SOCKET: {error}");
+        }
+        self.reachable = sent.is_ok();
+        self.reachable
+    }
 }
 
 /// Never waits: what a busy manager has no room for is said again with the next news.

@@ -16,26 +16,26 @@ const MAX_ROOTS: usize = 256;
 /// Sorted, without those that lie inside another, and never empty.
 pub fn roots(flags: &PlaceFlags) -> Result<Vec<RemoteRoot>> {
     let mut named = flags.remote_path.clone();
-    match &flags.paths_file {
-        Some(file) => named.extend(read(file, named.is_empty())?),
-        None if named.is_empty() => named.push(RemoteRoot::new("/").map_err(Fault::failed)?),
-        None => {}
+    if let Some(file) = &flags.paths_file {
+        named.extend(read(file).map_err(|why| unusable(file, &why))?);
+        // An empty file must not come to mean the whole workspace.
+        if named.is_empty() {
+            return Err(unusable(file, "it names no remote path"));
+        }
+    }
+    if named.is_empty() {
+        named.push(RemoteRoot::new("/").map_err(Fault::failed)?);
     }
     outermost(named)
 }
 
-/// An empty file must not come to mean the whole workspace, so it is an error if `needed`.
-fn read(file: &Path, needed: bool) -> Result<Vec<RemoteRoot>> {
-    let text = File::open(file).and_then(disk::read_text).map_err(|error| error.to_string());
-    let roots =
-        text.and_then(|text| parse(&text)).and_then(|roots| match needed && roots.is_empty() {
-            true => Err("it names no remote path".into()),
-            false => Ok(roots),
-        });
-    roots.map_err(|why| {
-        let expected = "expected UTF-8 text with one path a line, or a JSON array of paths";
-        Fault::failed(format!("cannot use --paths-file {}: {why}; {expected}", file.display()))
-    })
+fn read(file: &Path) -> Result<Vec<RemoteRoot>, String> {
+    parse(&File::open(file).and_then(disk::read_text).map_err(|error| error.to_string())?)
+}
+
+fn unusable(file: &Path, why: &str) -> Fault {
+    let expected = "expected UTF-8 text with one path a line, or a JSON array of paths";
+    Fault::failed(format!("cannot use --paths-file {}: {why}; {expected}", file.display()))
 }
 
 fn parse(text: &str) -> Result<Vec<RemoteRoot>, String> {

@@ -69,24 +69,9 @@ fn token(grants: &Grants) -> Finding {
 }
 
 async fn examine_root(client: &Client, root: &RemoteRoot) -> Vec<Finding> {
-    let name = root.as_str();
-    let listing = match client
-        .perform(Call::Tree { path: name.into(), depth: 1, cursor: None }, true, &())
-        .await
-    {
-        Ok(Reply::Page(page)) if page.entries.is_empty() => Finding::warn(
-            "listing",
-            format!("{name} is empty; if it should not be, check --remote-path and --workspace"),
-        ),
-        Ok(_) => Finding::ok("listing", format!("{name} can be listed")),
+    let listing = match listing(client, root).await {
+        Ok(finding) => finding,
         Err(failure) => return vec![failed("listing", &failure)],
-    };
-    let writing = match client.grants().may_write(&root.join("file")) {
-        true => Finding::ok("writing", format!("the token's scopes allow writing in {name}")),
-        false => Finding::warn(
-            "writing",
-            format!("the scopes do not cover all of {name}; to upload, ask for fs:write"),
-        ),
     };
     let (feed, socket, bulk_read) = tokio::join!(
         client.perform(Call::EventBefore { before: None }, true, &()),
@@ -99,7 +84,7 @@ async fn examine_root(client: &Client, root: &RemoteRoot) -> Vec<Finding> {
     };
     vec![
         listing,
-        writing,
+        writing(&client.grants(), root),
         optional(
             "events",
             feed.err(),
@@ -112,6 +97,27 @@ async fn examine_root(client: &Client, root: &RemoteRoot) -> Vec<Finding> {
         ),
         bulk_read,
     ]
+}
+
+async fn listing(client: &Client, root: &RemoteRoot) -> Result<Finding, Failure> {
+    let top_level = Call::Tree { path: root.as_str().into(), depth: 1, cursor: None };
+    Ok(match client.perform(top_level, true, &()).await? {
+        Reply::Page(page) if page.entries.is_empty() => Finding::warn(
+            "listing",
+            format!("{root} is empty; if it should not be, check --remote-path and --workspace"),
+        ),
+        _ => Finding::ok("listing", format!("{root} can be listed")),
+    })
+}
+
+fn writing(grants: &Grants, root: &RemoteRoot) -> Finding {
+    if grants.may_write(&root.join("file")) {
+        return Finding::ok("writing", format!("the token's scopes allow writing in {root}"));
+    }
+    Finding::warn(
+        "writing",
+        format!("the scopes do not cover all of {root}; to upload, ask for fs:write"),
+    )
 }
 
 fn optional(check: &'static str, failure: Option<Failure>, consequence: &str) -> Finding {

@@ -1,0 +1,49 @@
+//! `--state-file`, for the runs in which no single engine can write it: those with several roots,
+//! and those that handed their work to an owner. Launchers watch only its mtime.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use jiff::Timestamp;
+use tokio::sync::watch;
+
+use super::{Pulse, advance, bootstrap};
+use crate::disk;
+
+const FORMAT_VERSION: u32 = 1;
+
+/// Rewrites `file` whenever work advances.
+pub async fn feed(file: PathBuf, mut board: watch::Receiver<Vec<Pulse>>) {
+    let (mut fed, mut warned) = (None, false);
+    while board.changed().await.is_ok() {
+        let pulses = board.borrow_and_update().clone();
+        let ours_to_feed = pulses.len() > 1 || pulses.iter().any(|pulse| pulse.relayed);
+        let advanced = Some(advance(&pulses));
+        if !ours_to_feed || advanced == fed {
+            continue;
+        }
+        fed = advanced;
+        let path = file.clone();
+        if let Err(error) = disk::blocking(move || write(&path, &pulses)).await
+            && !warned
+        {
+            tracing::warn!(
+                "cannot write --state-file {}: {error}; a watchdog on it will fire",
+                file.display()
+            );
+            warned = true;
+        }
+    }
+}
+
+fn write(file: &Path, pulses: &[Pulse]) -> io::Result<()> {
+    let record = serde_json::json!({
+        "version": FORMAT_VERSION,
+        "at": Timestamp::now(),
+        "bootstrap": bootstrap(pulses),
+    });
+    file.parent().map_or(Ok(()), fs::create_dir_all)?;
+    disk::replace(file, format!("{record}\n").as_bytes())
+}

@@ -1,6 +1,6 @@
 //! The command lines, signals and files of the launchers that were written for upstream.
 
-use std::{fs, path::PathBuf};
+use std::{fs, path::PathBuf, process::Command};
 
 use nix::sys::signal::Signal;
 use relayfile_fixtures::{Fault, Profile};
@@ -131,6 +131,29 @@ fn a_directory_whose_lease_upstream_holds_is_left_alone() {
         scene.spawn(mode).wait().exits(1).says("mount lease is already held");
     }
     assert_eq!(scene.state(), before);
+}
+
+#[test]
+fn notify_flush_gives_the_answer_of_upstreams_daemon() {
+    let scene = Scene::with(&[]);
+    scene.sync();
+    let path = lease_file(&scene, ".lock").unwrap();
+    let lease = fs::File::open(&path).unwrap();
+    lease.lock().unwrap();
+    for (ack, timeout, code, words) in [
+        (r#"{"seq":1,"ok":true}"#, "15s", 0, "flush acknowledged"),
+        (r#"{"seq":2,"ok":false,"error":"no route"}"#, "15s", 75, "no route"),
+        (r#"{"seq":2,"ok":true}"#, "100ms", 75, "did not answer"),
+    ] {
+        let script =
+            r#"trap 'echo "$0" > "$1"' USR1; echo listening >&2; while sleep 0.02; do :; done"#;
+        let daemon = Process::spawn(
+            Command::new("sh").args(["-c", script, ack]).arg(path.with_extension("flush-ack")),
+        );
+        daemon.wait_for_log("listening");
+        fs::write(&path, json!({ "pid": daemon.pid() }).to_string()).unwrap();
+        scene.spawn(&["--notify-flush", "--timeout", timeout]).wait().exits(code).says(words);
+    }
 }
 
 #[test]

@@ -159,6 +159,16 @@ fn a_trailing_space_never_sends_bytes_to_another_path() {
 }
 
 #[test]
+fn a_file_that_the_service_has_under_a_trailing_space_can_be_edited() {
+    let scene = Scene::with(&[("name ", "old"), ("name", "untouched")]);
+    scene.sync();
+    scene.write("name ", "edited");
+    scene.sync();
+    assert_eq!(scene.remote("name ").unwrap(), "edited");
+    scene.assert_mirrored();
+}
+
+#[test]
 fn an_oversized_file_is_named_left_alone_and_sent_once_it_shrinks() {
     let scene = Scene::on(Config { max_body: 10_000, ..Profile::Go.into() });
     let _daemon = scene.daemon(&[]);

@@ -98,10 +98,6 @@ impl Engine {
             Node::File(stamp) if stamp.size > self.config.max_upload_bytes => {
                 (Unsendable, self.too_large(stamp.size))
             }
-            _ if case.local.is_some() && remote_path.ends_with(char::is_whitespace) => (
-                Unsendable,
-                "the name ends in white space, which the service would trim; rename it".into(),
-            ),
             _ => return Ok(None),
         };
         Ok(Some(Problem::new(kind, reason)))

@@ -66,6 +66,8 @@ impl Guard {
         std::mem::take(&mut self.waiting).into_keys().collect()
     }
 
+    /// `tree` is how many files there are, and `few` how many may vanish whatever their share: none,
+    /// if the service has forgotten them.
     pub fn add(&mut self, path: &RelPath, hash: Hash, tree: u64, few: usize, now: Instant) {
         if self.waiting.contains_key(path) {
             return;
@@ -82,8 +84,9 @@ impl Guard {
             few,
             held: false,
         }));
-        // A file that came during the burst was never part of the tree.
-        if self.arrivals.remove(path).is_none_or(|(_, at)| at < burst.began) {
+        // A file that came during the burst was never part of the tree, but none is spared a reset.
+        let was_in_tree = self.arrivals.remove(path).is_none_or(|(_, at)| at < burst.began);
+        if was_in_tree || few == 0 {
             burst.vanished.insert(path.clone(), hash);
             burst.last = now;
             burst.few = burst.few.min(few);
@@ -183,6 +186,19 @@ mod tests {
     #[test]
     fn a_slow_burst_is_counted_whole() {
         assert_eq!(held(60, 60, 500, 0), 30);
+    }
+
+    #[test]
+    fn a_file_that_came_during_a_burst_is_held_like_any_other_that_the_service_forgot() {
+        let (mut guard, start) = (Guard::default(), Instant::now());
+        guard.add(&path(0), Hash::of("0"), 3, FEW, start);
+        assert_eq!(guard.review(start + DELAY, 0.5, false).free, [path(0)]);
+        let later = start + Duration::from_secs(1);
+        guard.note_arrival(&path(3), Hash::of("3"), later);
+        for n in 1..=3 {
+            guard.add(&path(n), Hash::of(n.to_string()), 3, 0, later);
+        }
+        assert_eq!(guard.review(later + LULL, 0.5, false).held, [1, 2, 3].map(path));
     }
 
     #[test]

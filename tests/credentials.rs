@@ -3,10 +3,10 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use relayfile_fixtures::{Profile, Route, workspace};
+use relayfile_fixtures::{Fault, Gate, Profile, Route, workspace};
 use serde_json::{Value, json};
 
-use crate::scene::Scene;
+use crate::scene::{Scene, wait_until};
 
 /// Writes the credentials file and returns its path.
 fn save(scene: &Scene, credentials: Value) -> String {
@@ -61,6 +61,31 @@ fn requests_that_are_refused_together_share_one_refresh() {
         (&json!(scene.service.refresh_token()), &json!("kept"))
     );
     assert_eq!(fs::metadata(path).unwrap().mode() & 0o777, 0o600);
+}
+
+#[test]
+fn mounts_that_share_a_credentials_file_share_one_refresh() {
+    let scene = Scene::with(&[("a", "1")]);
+    let (refresh_token, refresh_url) = (scene.service.refresh_token(), scene.service.refresh_url());
+    let path = save(
+        &scene,
+        json!({ "token": scene.token, "refreshToken": refresh_token, "refreshUrl": refresh_url }),
+    );
+    scene.service.rotate_tokens();
+    let gate = Gate::default();
+    scene.service.fail(Route::Refresh, Fault::Late(gate.clone()));
+    let arguments = ["--once", "--creds-file", &path];
+    let first = scene.spawn(&arguments);
+    wait_until("the first is refreshing", || scene.service.count(Route::Refresh) == 1);
+    let second = scene.peer("peer").spawn(&arguments);
+    wait_until("the second needs a token too", || {
+        second.log().contains("waiting for another process")
+            || scene.service.count(Route::Refresh) > 1
+    });
+    gate.open();
+    first.wait().exits(0);
+    second.wait().exits(0);
+    assert_eq!(scene.service.count(Route::Refresh), 1);
 }
 
 #[test]

@@ -2,13 +2,15 @@
 
 use std::{
     collections::HashSet,
-    fs::{self, File},
+    fs::{self, File, TryLockError},
     io::{self, Read, Write},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
+use tokio::time::{Instant, sleep};
 
 use super::{Token, Unrenewed, refresh};
 use crate::remote::{
@@ -18,6 +20,9 @@ use crate::remote::{
 
 /// A real file, or a refresh's answer, is a few kilobytes.
 pub const MAX_BYTES: usize = 1 << 20;
+/// Longer than another process's refresh can take.
+const TURN_PATIENCE: Duration = Duration::from_secs(12);
+const TURN_POLL: Duration = Duration::from_millis(20);
 
 const TOKEN_KEYS: [&str; 3] = ["token", "accessToken", "relayfileToken"];
 /// The order after a refusal. Whatever rotates the file writes `accessToken`, and may leave an old `token`.
@@ -67,6 +72,7 @@ impl CredentialsFile {
 
     /// A token to use instead of `refused`: another from the file, or else a refreshed one.
     pub async fn successor(&mut self, refused: &str) -> Result<Token, Unrenewed> {
+        let _turn = self.take_turn().await;
         self.reread().await?;
         self.refused.insert(refused.to_owned());
         let mut others =
@@ -83,6 +89,22 @@ impl CredentialsFile {
         // The refusals, or our clock, may have been wrong: so the round begins again.
         self.refused = HashSet::from([refused.to_owned()]);
         others.into_iter().min_by_key(is_expired).ok_or(Unrenewed::NothingNewer)
+    }
+
+    /// A refresh token works once, so mounts that share the file renew one after another; the second
+    /// then finds the first's new pair. Without a lock, or with one that stays held, it goes ahead.
+    async fn take_turn(&self) -> Option<File> {
+        let path = self.path.clone();
+        let file = off_runtime(move || File::open(path)).await.ok()?;
+        let is_taken = || matches!(file.try_lock(), Err(TryLockError::WouldBlock));
+        if is_taken() {
+            tracing::info!("waiting for another process to renew the token in {:?}", self.path);
+            let deadline = Instant::now() + TURN_PATIENCE;
+            while is_taken() && Instant::now() < deadline {
+                sleep(TURN_POLL).await;
+            }
+        }
+        Some(file)
     }
 
     async fn reread(&mut self) -> Result<(), Unrenewed> {

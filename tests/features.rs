@@ -65,6 +65,17 @@ fn a_remote_symlink_is_no_way_out_of_the_mirror() {
 }
 
 #[test]
+fn verify_only_warns_of_a_symlink_that_is_left_out() {
+    let scene = with_features();
+    scene.service.put_symlink(&scene.remote_path("door"), "../outside");
+    scene.service.put_symlink(&scene.remote_path("inward"), "a");
+    scene.sync();
+    scene.run(&["verify"]).exits(0).says("door");
+    fs::remove_file(scene.path("inward")).unwrap();
+    scene.run(&["verify"]).exits(1).says("inward");
+}
+
+#[test]
 fn modes_travel_both_ways_but_never_setuid() {
     let scene = with_features();
     scene.service.put_with_mode(&scene.remote_path("theirs"), "1", 0o4755);

@@ -57,7 +57,10 @@ use relayfile_state::{Hash, RelPath, index::Batch, journal::Note, meta::Meta, re
 use tokio::sync::oneshot;
 
 pub use self::{calls::CallId, recover::Past, socket::SocketNews};
-pub(crate) use self::{gaps::is_lazy, names::Names};
+pub(crate) use self::{
+    gaps::is_lazy,
+    names::{Names, link_stays_inside},
+};
 use crate::{
     config::{Config, Face},
     local::{Disk, Rules},

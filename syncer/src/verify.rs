@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, io};
 
+use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use relayfile_state::{
     Hash, InvalidPath, RelPath,
@@ -11,19 +12,24 @@ use relayfile_state::{
 
 use crate::{
     config::Config,
-    engine::is_lazy,
+    engine::{is_lazy, link_stays_inside},
     local::{Directory, Disk, Node, Root, Rules},
     remote::{Call, Client, Failure, Reply, off_runtime},
     request::{Outcome, Verdict},
     survey::{self, Locator},
 };
 
-/// A file's hash on the service, or why the service would not show it.
-type RemoteHash = Result<Hash, Failure>;
+/// A file on the service, or why the service would not show it.
+type Shown = Result<RemoteFile, Failure>;
+
+struct RemoteFile {
+    hash: Hash,
+    link_target: Option<Bytes>,
+}
 
 /// Done only if both sides have the same files. What cannot be mirrored at all is a warning.
 pub async fn verify(config: &Config, root: &Root, client: &Client) -> Outcome {
-    let remote = match remote_hashes(config, client).await {
+    let remote = match remote_files(config, client).await {
         Ok(remote) => remote,
         Err(failure) => {
             return Outcome::new(
@@ -39,28 +45,31 @@ pub async fn verify(config: &Config, root: &Root, client: &Client) -> Outcome {
     })
 }
 
-async fn remote_hashes(
+async fn remote_files(
     config: &Config,
     client: &Client,
-) -> Result<BTreeMap<String, RemoteHash>, Failure> {
+) -> Result<BTreeMap<String, Shown>, Failure> {
     let files = survey::list(config, client).await?;
-    let hash = |(path, listed): (String, Version)| async move {
-        let hash = match listed.hash {
-            Some(hash) => Ok(hash),
-            None => hash_by_reading(client, &path).await?,
+    let show = |(path, listed): (String, Version)| async move {
+        let shown = match listed.hash {
+            Some(hash) if !listed.symlink => Ok(RemoteFile { hash, link_target: None }),
+            _ => read(client, &path).await?,
         };
-        Ok((path, hash))
+        Ok((path, shown))
     };
-    stream::iter(files).map(hash).buffer_unordered(config.concurrency.max(1)).try_collect().await
+    stream::iter(files).map(show).buffer_unordered(config.concurrency.max(1)).try_collect().await
 }
 
-async fn hash_by_reading(client: &Client, path: &str) -> Result<RemoteHash, Failure> {
+async fn read(client: &Client, path: &str) -> Result<Shown, Failure> {
     let Reply::Files(mut items) = survey::perform(client, Call::Read { path: path.into() }).await?
     else {
         return Err(Failure::mismatched());
     };
     let item = items.pop().ok_or_else(Failure::mismatched)?;
-    Ok(item.map(|file| Hash::of(file.bytes)))
+    Ok(item.map(|file| RemoteFile {
+        hash: Hash::of(&file.bytes),
+        link_target: file.version.symlink.then_some(file.bytes),
+    }))
 }
 
 struct Comparison {
@@ -68,7 +77,7 @@ struct Comparison {
     disk: Directory,
     rules: Rules,
     /// The service's files, by their place on disk.
-    expected: BTreeMap<RelPath, RemoteHash>,
+    expected: BTreeMap<RelPath, Shown>,
     matching: usize,
     differing: Vec<PathNote>,
     warnings: Vec<PathNote>,
@@ -79,7 +88,7 @@ enum Finding {
     Matches,
     /// The settings keep it off the disk.
     NotWanted,
-    NoPlace,
+    NoPlace(&'static str),
     Differs(String),
 }
 
@@ -96,15 +105,13 @@ impl Comparison {
         })
     }
 
-    fn run(mut self, remote: BTreeMap<String, RemoteHash>) -> Outcome {
+    fn run(mut self, remote: BTreeMap<String, Shown>) -> Outcome {
         self.locate(remote);
         for path in self.expected.keys().cloned().collect::<Vec<_>>() {
             match self.compare(&path) {
                 Finding::Matches => self.matching += 1,
                 Finding::NotWanted => {}
-                Finding::NoPlace => self
-                    .warnings
-                    .push(note(path, "the service has a file and a directory at one path")),
+                Finding::NoPlace(reason) => self.warnings.push(note(path, reason)),
                 Finding::Differs(reason) => self.differing.push(note(path, reason)),
             }
         }
@@ -120,11 +127,13 @@ impl Comparison {
         self.into_outcome()
     }
 
-    fn locate(&mut self, remote: BTreeMap<String, RemoteHash>) {
+    fn locate(&mut self, remote: BTreeMap<String, Shown>) {
         let mut locator = Locator::new(&self.config.root);
-        for (remote_path, hash) in remote {
+        for (remote_path, shown) in remote {
             match locator.locate(&mut self.disk, &remote_path) {
-                Some(Ok(path)) => drop(self.expected.insert(path, hash)),
+                Some(Ok(path)) => {
+                    self.expected.insert(path, shown);
+                }
                 Some(Err(reason)) => self.warnings.push(note(remote_path, reason)),
                 None => {}
             }
@@ -133,13 +142,20 @@ impl Comparison {
 
     fn compare(&mut self, path: &RelPath) -> Finding {
         let hash = match &self.expected[path] {
-            Ok(hash) => *hash,
+            Ok(RemoteFile { link_target: Some(target), .. })
+                if !link_stays_inside(path, target) =>
+            {
+                return Finding::NoPlace("the symlink leads outside the mirror");
+            }
+            Ok(file) => file.hash,
             Err(failure) => return Finding::Differs(format!("it cannot be compared: {failure}")),
         };
         match self.disk.read(path.as_str()) {
             Ok(reading) if reading.content.hash == hash => Finding::Matches,
             Ok(_) => Finding::Differs("its bytes differ".into()),
-            Err(_) if self.clashes(path) => Finding::NoPlace,
+            Err(_) if self.clashes(path) => {
+                Finding::NoPlace("the service has a file and a directory at one path")
+            }
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
                 Finding::Differs(format!("it cannot be read: {error}"))
             }
@@ -184,7 +200,7 @@ impl Comparison {
         let (verdict, message) = if self.differing.is_empty() {
             (Verdict::Done, format!("all {} files match the service", self.matching))
         } else {
-            let refusals = self.expected.values().filter_map(|hash| hash.as_ref().err());
+            let refusals = self.expected.values().filter_map(|shown| shown.as_ref().err());
             let verdict = refusals.map(Failure::verdict).fold(Verdict::Failed, Verdict::max);
             let (differing, files) = (self.differing.len(), self.expected.len());
             let count = format!("{differing} paths differ from the service's {files} files");

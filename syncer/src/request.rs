@@ -135,3 +135,23 @@ pub struct Gap {
     pub uid: u32,
     pub gid: u32,
 }
+
+/// For messages: "1 file", "2 files", "3 conflict copies".
+pub fn counted(count: usize, noun: &str) -> String {
+    match noun.strip_suffix('y') {
+        _ if count == 1 => format!("1 {noun}"),
+        Some(stem) => format!("{count} {stem}ies"),
+        None => format!("{count} {noun}s"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_noun_agrees_with_its_count() {
+        let spelled = [(0, "file"), (1, "copy"), (2, "copy")].map(|(n, noun)| counted(n, noun));
+        assert_eq!(spelled, ["0 files", "1 copy", "2 copies"]);
+    }
+}

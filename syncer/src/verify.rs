@@ -15,7 +15,7 @@ use crate::{
     engine::{is_lazy, link_stays_inside},
     local::{Directory, Disk, Node, Root, Rules},
     remote::{Call, Client, Failure, Reply, off_runtime},
-    request::{Outcome, Verdict},
+    request::{Outcome, Verdict, counted},
     survey::{self, Locator},
 };
 
@@ -198,13 +198,18 @@ impl Comparison {
 
     fn into_outcome(mut self) -> Outcome {
         let (verdict, message) = if self.differing.is_empty() {
-            (Verdict::Done, format!("all {} files match the service", self.matching))
+            (
+                Verdict::Done,
+                format!("the mirror matches the service: {}", counted(self.matching, "file")),
+            )
         } else {
             let refusals = self.expected.values().filter_map(|shown| shown.as_ref().err());
             let verdict = refusals.map(Failure::verdict).fold(Verdict::Failed, Verdict::max);
-            let (differing, files) = (self.differing.len(), self.expected.len());
-            let count = format!("{differing} paths differ from the service's {files} files");
-            (verdict, format!("{count}; `status PATH` says why"))
+            let differing = counted(self.differing.len(), "path");
+            (
+                verdict,
+                format!("the mirror and the service differ at {differing}; `status PATH` says why"),
+            )
         };
         self.differing.truncate(LIST_CAP);
         self.warnings.truncate(LIST_CAP);

@@ -12,7 +12,7 @@ use futures_util::future::join_all;
 use nix::{fcntl::OFlag, sys::stat::Mode};
 use relayfile_syncer::{
     local::Root,
-    request::{Conflict, Goal, Outcome, Patience, Resolution, Unresolved, Verdict},
+    request::{Conflict, Goal, Outcome, Patience, Resolution, Unresolved, Verdict, counted},
 };
 
 use super::{Context, conclude, print_json};
@@ -84,14 +84,15 @@ async fn settle(
         Some(_) if found.conflicts.is_empty() && !paths.is_empty() => {
             return Err(Fault::failed("there is no conflict at that path; `resolve` lists them"));
         }
-        Some(side) => {
-            (format!("settled {} conflicts", found.conflicts.len()), keep(side, found.conflicts)?)
-        }
+        Some(side) => (
+            format!("settled {}", counted(found.conflicts.len(), "conflict")),
+            keep(side, found.conflicts)?,
+        ),
         None if held == 0 => (String::new(), Vec::new()),
         None if args.confirm_deletes => {
-            (format!("confirmed {held} deletes"), vec![Resolution::ConfirmDeletes])
+            (format!("confirmed {}", counted(held, "delete")), vec![Resolution::ConfirmDeletes])
         }
-        None => (format!("restored {held} files"), vec![Resolution::RestoreDeletes]),
+        None => (format!("restored {}", counted(held, "file")), vec![Resolution::RestoreDeletes]),
     };
     if resolutions.is_empty() {
         return Ok(Outcome::new(Verdict::Done, "there is nothing to settle".into()));

@@ -91,7 +91,7 @@ impl Engine {
             (
                 false,
                 format!(
-                    "below it, {unfetched} files are to be fetched, {unsent} are to be sent and {left_out} need attention"
+                    "below it: {unfetched} to fetch, {unsent} to send, {left_out} needing attention"
                 ),
             )
         } else {

@@ -11,7 +11,7 @@ use super::{
     agenda::{Problem, ProblemKind, within},
     scan::Stray,
 };
-use crate::request::{Conflict, Goal, Outcome, Verdict};
+use crate::request::{Conflict, Goal, Outcome, Verdict, counted};
 
 /// A path that is parked, or that can have no row.
 pub struct Troubled<'a> {
@@ -56,8 +56,10 @@ impl Engine {
     pub(super) fn unfinished(&self, goal: &Goal, cause: &str) -> Outcome {
         let (unfetched, unsent) = (self.agenda.inbound.len(), self.agenda.outbound.len());
         let left = match goal {
-            Goal::Flush { .. } | Goal::Drain => format!("{unsent} local changes unsent"),
-            _ => format!("{unfetched} files to fetch and {unsent} to send"),
+            Goal::Flush { .. } | Goal::Drain => {
+                format!("{} unsent", counted(unsent, "local change"))
+            }
+            _ => format!("{} to fetch and {unsent} to send", counted(unfetched, "file")),
         };
         let error = self.trouble.postscript();
         Outcome {
@@ -89,8 +91,8 @@ impl Engine {
             _ if blocking.iter().any(|it| it.problem.is_denial()) => Verdict::Denied,
             _ => Verdict::Failed,
         };
-        let count = blocking.len();
-        let message = format!("{count} paths are not in sync, such as {path}: {}", problem.reason);
+        let count = counted(blocking.len(), "path");
+        let message = format!("{count} not in sync, such as {path}: {}", problem.reason);
         let paths = capped(blocking.iter().map(Troubled::note));
         Some(Outcome { paths, ..self.outcome(verdict, message) })
     }
@@ -102,8 +104,8 @@ impl Engine {
         }));
         if matches!(goal, Goal::Flush { strict: true }) && !copies.is_empty() {
             let message = format!(
-                "{} conflict copies are not on the service; settle them with `relayfile-mount resolve`",
-                self.conflicts.len()
+                "the service lacks {}; run `relayfile-mount resolve`",
+                counted(self.conflicts.len(), "conflict copy")
             );
             return Outcome { paths: copies, ..self.outcome(Verdict::Failed, message) };
         }

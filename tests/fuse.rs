@@ -6,6 +6,7 @@ mod life;
 mod model;
 mod posix;
 mod users;
+mod write_back;
 
 use std::fs::File;
 use std::os::fd::AsRawFd;

@@ -99,11 +99,16 @@ fn session_config(options: Options) -> fuser::Config {
 }
 
 impl Mounted {
+    /// Comes before [`Self::unmount`]. Fails the calls that wait, and returns whether the disk has
+    /// all that processes stored in shared maps. Blocking.
+    pub fn wind_down(&self) -> bool {
+        self.calls.close();
+        self.coherence.stop()
+    }
+
     /// Uncovers the plain files at once, even while the mount is busy. Descriptors that are open in
     /// it work for as long as this process lives. Blocking.
     pub fn unmount(mut self) -> io::Result<()> {
-        self.calls.close();
-        self.coherence.stop();
         self.unmounter.unmount()
     }
 }

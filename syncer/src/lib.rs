@@ -19,5 +19,5 @@ mod survey;
 pub mod upstream;
 mod verify;
 
-pub use mirror::{Mirror, StartError, Stopped};
+pub use mirror::{Cache, Mirror, StartError, Stopped};
 pub use verify::verify;

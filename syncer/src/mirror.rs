@@ -19,12 +19,14 @@ use std::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
+    time::Duration,
 };
 
 use relayfile_state::{RelPath, ownership::Ownership, report::Report};
 use tokio::{
     runtime::Handle,
     sync::{oneshot, watch},
+    time::timeout,
 };
 
 use self::driver::Inbox;
@@ -49,7 +51,17 @@ pub enum Stopped {
     Crashed,
 }
 
-type Listener = Box<dyn Fn(&RelPath) + Send + Sync>;
+/// A write-back goes only to the local disk, so one that takes longer than this is stuck.
+const WRITE_BACK_LIMIT: Duration = Duration::from_secs(10);
+
+/// What stands between the mirror's users and its directory: the kernel's caches of a FUSE mount.
+/// Neither call may block.
+pub trait Cache: Send + Sync {
+    /// `path` has changed on disk or as a gap.
+    fn invalidate(&self, path: &RelPath);
+    /// Starts handing the disk what only the cache holds, and answers once all of that is there.
+    fn write_back(&self, done: oneshot::Sender<()>);
+}
 
 #[derive(Clone)]
 pub struct Mirror {
@@ -64,7 +76,7 @@ struct Shared {
     client: Client,
     root: Root,
     has_gaps: AtomicBool,
-    listener: OnceLock<Listener>,
+    cache: OnceLock<Box<dyn Cache>>,
 }
 
 impl Mirror {
@@ -80,9 +92,29 @@ impl Mirror {
 
     /// `state.json` is current when this returns. Dropping the future withdraws the goal.
     pub async fn reach(&self, goal: Goal, patience: Patience) -> Outcome {
+        // A drain follows the unmount, which has written back.
+        if matches!(goal, Goal::Flush { .. } | Goal::Reconcile { .. })
+            && let Err(outcome) = self.write_back(patience).await
+        {
+            return outcome;
+        }
         self.ask(move |engine, answer| engine.reach(goal, patience, answer))
             .await
             .unwrap_or_else(unfinished)
+    }
+
+    /// Must come before any claim that the service has what the mirror's users wrote.
+    pub async fn write_back(&self, patience: Patience) -> Result<(), Outcome> {
+        let Some(cache) = self.shared.cache.get() else { return Ok(()) };
+        let (done, finished) = oneshot::channel();
+        cache.write_back(done);
+        let limit = patience.total.map_or(WRITE_BACK_LIMIT, |total| total.min(WRITE_BACK_LIMIT));
+        let message = "files that are open in the mount were not written back in time; \
+                       close them, or run again";
+        match timeout(limit, finished).await {
+            Ok(Ok(())) => Ok(()),
+            _ => Err(Outcome::new(Verdict::Unfinished, message.into())),
+        }
     }
 
     pub async fn explain(&self, path: RelPath) -> Result<Explanation, Stopped> {
@@ -139,7 +171,7 @@ impl Mirror {
         &self.shared.root
     }
 
-    /// Whether the service may have files that the disk lacks. If not, the five calls below are not needed.
+    /// Whether the service may have files that the disk lacks. If not, the six calls below are not needed.
     /// None of them times out; dropping its future ends the wait.
     pub fn has_gaps(&self) -> bool {
         self.shared.has_gaps.load(Ordering::Acquire)
@@ -161,9 +193,14 @@ impl Mirror {
         self.ask(|engine, answer| engine.fetch_gap(path, answer)).await?
     }
 
-    /// Records that an unfetched file was unlinked, or is about to be overwritten. False if it was no gap.
+    /// Records that an unfetched file was unlinked, or is about to be renamed over. False if it was no gap.
     pub async fn discard(&self, path: RelPath) -> io::Result<bool> {
         self.read(move |engine| engine.discard_gap(&path)).await?
+    }
+
+    /// Puts an empty file in the place of an unfetched one, if there is one. A failure changes nothing.
+    pub async fn empty(&self, path: RelPath) -> io::Result<()> {
+        self.read(move |engine| engine.empty_gap(&path)).await?
     }
 
     /// Records the rename of the gaps at and below `from`, just before the rename on disk. False if there were none.
@@ -177,10 +214,9 @@ impl Mirror {
         config.sync_mode.pushes() && client.grants().may_write(&config.root.join(path.as_str()))
     }
 
-    /// Under the FUSE face, `listener` hears of each path that changes on disk or as a gap. It runs on
-    /// the engine's thread and must not block. A mirror has one face, so only the first is kept.
-    pub fn on_change(&self, listener: Listener) {
-        self.shared.listener.get_or_init(|| listener);
+    /// A mirror has one face, so only the first is kept.
+    pub fn set_cache(&self, cache: Box<dyn Cache>) {
+        self.shared.cache.get_or_init(|| cache);
     }
 
     async fn read<T: Send + 'static>(

@@ -151,7 +151,7 @@ fn changes_that_overflowed_the_watcher_show_in_the_mount() {
 }
 
 #[test]
-fn nothing_in_the_relay_folder_is_cached() {
+fn files_in_the_relay_folder_show_at_once() {
     needs_fuse!();
     let scene = Scene::with(&[]);
     let beneath = Beneath::of(&scene);
@@ -163,4 +163,44 @@ fn nothing_in_the_relay_folder_is_cached() {
             scene.shell("ls .relay | grep note; stat -c %s .relay/note; cat .relay/note").stdout;
         assert_eq!(seen, format!("note\n{}\n{text}", text.len()));
     }
+    // Quickly, so that the kernel still trusts what it knows of the directories.
+    fs::create_dir(beneath.path(".relay/notes")).unwrap();
+    for count in 1..20 {
+        let name = format!(".relay/notes/{count}");
+        assert!(!scene.has(&name));
+        fs::write(beneath.path(&name), "").unwrap();
+        assert_eq!(fs::read_dir(scene.path(".relay/notes")).unwrap().count(), count);
+        assert!(scene.has(&name));
+    }
+}
+
+#[test]
+fn a_change_that_only_a_scan_finds_shows_in_the_mount() {
+    needs_fuse!();
+    let scene = Scene::with(&[("file", "short")]);
+    scene.sync();
+    // The watcher hears nothing of a write by this name.
+    fs::hard_link(scene.path("file"), scene.outside("link")).unwrap();
+    let _daemon = mount_ready(&scene, &[]);
+    scene.run(&["flush"]).exits(0);
+    assert_eq!(fs::metadata(scene.path("file")).unwrap().len(), 5);
+    fs::write(scene.outside("link"), "a longer text").unwrap();
+    scene.run(&["flush"]).exits(0);
+    wait_until("the size follows", || fs::metadata(scene.path("file")).unwrap().len() == 13);
+}
+
+#[test]
+fn gaps_that_only_a_listing_finds_or_loses_show_in_the_mount() {
+    needs_fuse!();
+    let mut scene = Scene::with(&[]);
+    scene.mirror.root = "/github/repos/acme/api".into();
+    ["lost/a", "lost/b", "grown/a"].iter().for_each(|name| scene.put(name, "short"));
+    let _daemon = mount_ready(&scene, &["--lazy-repos"]);
+    scene.shell("ls -lR; [ ! -e found ]");
+    scene.service.delete_silently(&scene.remote_path("lost/a"));
+    scene.service.put_silently(&scene.remote_path("found/a"), "");
+    scene.service.put_silently(&scene.remote_path("grown/a"), "a longer text");
+    scene.once(&["--lazy-repos", "--full-reconcile"]).exits(0);
+    wait_until("the names follow", || scene.has("found/a") && !scene.has("lost/a"));
+    wait_until("the size follows", || fs::metadata(scene.path("grown/a")).unwrap().len() == 13);
 }

@@ -4,11 +4,12 @@ use std::fs;
 use std::process::Command;
 
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+use nix::mount::MsFlags;
 use nix::sys::signal::Signal;
 use relayfile_fixtures::{Fault, Gate, Profile, Route, workspace};
 
 use super::{Beneath, mount, needs_fuse, unfetched, waits_on_mount};
-use crate::scene::{Process, Scene, wait_until};
+use crate::scene::{Process, Scene, require, wait_until};
 
 /// Starts a script in the mount, and returns once it is in a call that waits there.
 fn waiting(scene: &Scene, script: &str) -> Process {
@@ -244,5 +245,61 @@ fn renaming_a_file_that_is_gone_spares_the_gap_in_its_way() {
     let renamed = rename(&scene, "node_modules/draft", "a.md", RenameFlags::empty());
     assert_eq!(renamed, Err(nix::Error::ENOENT));
     gate.open();
+    assert_eq!(scene.read("a.md").unwrap(), "content");
+}
+
+#[test]
+fn a_gap_that_took_a_moved_directorys_name_keeps_it_after_a_crash() {
+    needs_fuse!();
+    let (scene, gate) = unfetched(&["a/x", "b/c", "b/d"].map(|name| (name, name)));
+    // Only single directories are listed, as early in the bootstrap of a large workspace.
+    let whole_listing = Gate::default();
+    scene.service.fail(Route::Events, Fault::Hang(whole_listing.clone()));
+    let daemon = mount(&scene, &[]);
+    scene.shell("mv a elsewhere; mv b/c a");
+    daemon.crash();
+    let _daemon = mount(&scene, &[]);
+    assert_eq!(scene.shell("ls -F . elsewhere").stdout, ".:\na\nb/\nelsewhere/\n\nelsewhere:\nx\n");
+    whole_listing.open();
+    gate.open();
+    scene.wait_ready();
+    scene.run(&["flush"]).exits(0);
+    assert_eq!(scene.remote_files(), ["a", "b/d", "elsewhere/x"]);
+    assert_eq!(scene.remote("a").unwrap(), "b/c");
+}
+
+#[test]
+fn a_directory_that_holds_gaps_outlasts_its_last_file_on_disk() {
+    needs_fuse!();
+    let (scene, _gate) = unfetched(&[("dir/gap", "")]);
+    let beneath = Beneath::of(&scene);
+    let _daemon = mount(&scene, &[]);
+    scene.write("dir/sent", "text");
+    scene.run(&["flush"]).exits(0);
+    scene.delete_remote("dir/sent");
+    wait_until("the file is gone", || !beneath.path("dir/sent").exists());
+    // Its answer comes after the engine's whole step.
+    scene.run(&["flush"]).exits(0);
+    assert!(beneath.path("dir").exists());
+}
+
+#[test]
+fn a_gap_that_cannot_be_emptied_stays_on_the_service() {
+    needs_fuse!();
+    let (mut scene, gate) = unfetched(&[("a.md", "content")]);
+    let (tmpfs, few_files) = (Some("tmpfs"), Some("nr_inodes=64"));
+    let mounted = nix::mount::mount(tmpfs, &scene.dir, tmpfs, MsFlags::empty(), few_files);
+    if !require("the right to mount a tmpfs", mounted.is_ok()) {
+        return;
+    }
+    scene.mirror.dir.push("mirror");
+    let _daemon = mount(&scene, &[]);
+    assert!(scene.has("a.md"));
+    scene.shell("mkdir node_modules; while mktemp -p node_modules; do :; done");
+    assert_eq!(fs::write(scene.path("a.md"), "").unwrap_err().raw_os_error(), Some(libc::ENOSPC));
+    scene.shell("rm -r node_modules");
+    gate.open();
+    scene.run(&["flush"]).exits(0);
+    assert_eq!(scene.remote("a.md").as_deref(), Some("content"));
     assert_eq!(scene.read("a.md").unwrap(), "content");
 }

@@ -1,4 +1,4 @@
-//! Random calls on a mount full of gaps, each compared with the same call on a plain directory.
+//! Random calls and crashes on a mount full of gaps, each call compared with the same call on a plain directory.
 
 use std::fs;
 use std::io;
@@ -6,12 +6,15 @@ use std::path::Path;
 
 use fastrand::Rng;
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+use relayfile_fixtures::{Fault, Route};
 
 use super::{mount, needs_fuse, unfetched};
 
 const FILES: [&str; 8] = ["a/a/a", "a/a/b", "a/b", "b/a/a", "b/a/c", "b/b/a", "b/c", "c"];
 const SEEDS: u64 = 8;
 const STEPS: usize = 80;
+/// Early ones too, while most files are still gaps and the index has none of them.
+const CRASH_AFTER: [usize; 3] = [8, 24, 60];
 
 /// None of them needs a file's content.
 #[derive(Debug)]
@@ -60,13 +63,21 @@ fn random_path(rng: &mut Rng) -> String {
 
 fn compare(seed: u64) {
     let (scene, gate) = unfetched(&FILES.map(|name| (name, name)));
+    // With no cursor the whole listing cannot begin, so only single directories are listed.
+    if seed % 2 == 1 {
+        scene.service.fail(Route::Events, Fault::Hang(gate.clone()));
+    }
     let plain = scene.peer("plain");
     FILES.iter().for_each(|name| plain.write(name, name));
-    let _daemon = mount(&scene, &[]);
+    let mut daemon = mount(&scene, &[]);
     let mut rng = Rng::with_seed(seed);
-    for _ in 0..STEPS {
+    for number in 0..STEPS {
         let step = Step::random(&mut rng);
         assert_eq!(step.take(&scene.dir), step.take(&plain.dir), "seed {seed}, {step:?}");
+        if CRASH_AFTER.contains(&number) {
+            daemon.crash();
+            daemon = mount(&scene, &[]);
+        }
         assert_eq!(scene.files(), plain.files(), "seed {seed}, after {step:?}");
     }
     gate.open();

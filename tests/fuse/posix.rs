@@ -12,7 +12,7 @@ use relayfile_fixtures::{Profile, workspace};
 use super::{mount_ready, needs_fuse};
 use crate::scene::{Scene, require};
 
-fn require_program(name: &str) -> bool {
+pub fn require_program(name: &str) -> bool {
     require(name, Command::new(name).arg("--version").output().is_ok())
 }
 

@@ -7,7 +7,11 @@ use nix::{
     unistd::geteuid,
 };
 use parking_lot::Mutex;
-use relayfile_syncer::{Mirror, request::Outcome, seal::seal};
+use relayfile_syncer::{
+    Mirror,
+    request::{Outcome, Patience},
+    seal::seal,
+};
 use serde_json::{Value, json};
 use tokio::net::unix::UCred;
 
@@ -52,6 +56,7 @@ impl Host {
 
     async fn seal(&self, terms: SealTerms) -> Result<Value, Outcome> {
         let (mirror, SealTerms { session, generation, ttl }) = (&self.mirror, terms);
+        mirror.write_back(Patience::default()).await?;
         seal(mirror.config(), mirror.root(), mirror.client(), &session, generation, ttl)
             .await
             .map_err(|error| Outcome::new(error.verdict(), error.to_string()))

@@ -132,9 +132,12 @@ impl<'a> Root<'a> {
         self.stop.request();
         let began = Instant::now();
         let ending = async {
-            self.leave().await;
+            let written_back = self.leave().await;
             let exit = match kept {
-                Ok(()) => self.drain(began + DRAIN_LIMIT).await,
+                Ok(()) => match self.drain(began + DRAIN_LIMIT).await {
+                    Exit::Done if !written_back => Exit::Unfinished,
+                    exit => exit,
+                },
                 Err(fault) => fault.report(),
             };
             self.close().await;
@@ -189,11 +192,12 @@ impl<'a> Root<'a> {
     }
 
     /// Comes before the drain, so that its scan follows the last write through the mount.
-    async fn leave(&mut self) {
+    /// Returns what [`Self::unmount`] does.
+    async fn leave(&mut self) -> bool {
         if let Some(owner) = &self.owner {
             owner.host.announce_leaving();
         }
-        self.unmount().await;
+        self.unmount().await
     }
 
     async fn drain(&self, deadline: Instant) -> Exit {
@@ -206,15 +210,21 @@ impl<'a> Root<'a> {
         if outcome.verdict == Verdict::Done { Exit::Done } else { Exit::Unfinished }
     }
 
-    async fn unmount(&mut self) {
-        if let Some((mounted, _door)) = self.mounted.take()
-            && let Err(error) = disk::blocking(|| mounted.unmount()).await
-        {
+    /// Returns whether the disk has all that was written through the mount.
+    async fn unmount(&mut self) -> bool {
+        let Some((mounted, _door)) = self.mounted.take() else { return true };
+        let (written_back, unmounted) =
+            disk::blocking(|| (mounted.wind_down(), mounted.unmount())).await;
+        let dir = self.settings.dir.display();
+        if !written_back {
             tracing::warn!(
-                "cannot unmount {}: {error}; the next run detaches it",
-                self.settings.dir.display()
+                "unmounted {dir} before every mapped file was written back; close files before stopping"
             );
         }
+        if let Err(error) = unmounted {
+            tracing::warn!("cannot unmount {dir}: {error}; the next run detaches it");
+        }
+        written_back
     }
 
     async fn close(&mut self) {

@@ -1,10 +1,11 @@
-//! The thread that carries the engine's changes into the kernel's caches.
+//! The thread that carries the engine's changes into the kernel's caches, and has the kernel write
+//! back what processes stored in shared maps.
 
 use std::{
     collections::HashSet,
     io,
     sync::{
-        Arc,
+        Arc, Weak,
         mpsc::{self, Receiver, RecvTimeoutError, Sender},
     },
     thread,
@@ -12,7 +13,8 @@ use std::{
 };
 
 use relayfile_state::RelPath;
-use relayfile_syncer::Mirror;
+use relayfile_syncer::{Cache, Mirror};
+use tokio::sync::oneshot;
 
 use super::{call::Calls, nodes::Name, tree::Tree};
 
@@ -23,8 +25,31 @@ const STOP_WAIT: Duration = Duration::from_secs(2);
 
 enum Message {
     Changed(RelPath),
+    WriteBack(oneshot::Sender<()>),
     /// Dropping the sender says that it is done.
     Stop(Sender<()>),
+}
+
+/// The mirror's way to the thread. What is sent after an unmount is dropped.
+struct KernelCache {
+    messages: Sender<Message>,
+    /// Weak, since the tree holds the mirror.
+    tree: Weak<Tree>,
+}
+
+impl Cache for KernelCache {
+    fn invalidate(&self, path: &RelPath) {
+        self.messages.send(Message::Changed(path.clone())).ok();
+    }
+
+    fn write_back(&self, done: oneshot::Sender<()>) {
+        // With nothing open the answer needs no thread, which may be busy or have stopped.
+        if self.tree.upgrade().is_some_and(|tree| tree.has_open_files()) {
+            self.messages.send(Message::WriteBack(done)).ok();
+        } else {
+            done.send(()).ok();
+        }
+    }
 }
 
 pub struct Coherence(Sender<Message>);
@@ -32,25 +57,20 @@ pub struct Coherence(Sender<Message>);
 impl Coherence {
     pub fn start(mirror: &Mirror, tree: Arc<Tree>, calls: Arc<Calls>) -> io::Result<Self> {
         let (sender, messages) = mpsc::channel();
+        let cache = KernelCache { messages: sender.clone(), tree: Arc::downgrade(&tree) };
         thread::Builder::new()
             .name("fuse-coherence".into())
             .spawn(move || run(&tree, &calls, &messages))?;
-        let changes = sender.clone();
-        // After an unmount nobody listens, and nothing is cached.
-        mirror.on_change(Box::new(move |path| drop(changes.send(Message::Changed(path.clone())))));
+        mirror.set_cache(Box::new(cache));
         Ok(Self(sender))
     }
 
     /// The process must not exit amid a notification: that can wait for a call that nobody serves.
-    pub fn stop(&self) {
+    /// Returns whether the last write-back has finished.
+    pub fn stop(&self) -> bool {
         let (done, finished) = mpsc::channel();
-        if self.0.send(Message::Stop(done)).is_ok()
-            && finished.recv_timeout(STOP_WAIT) == Err(RecvTimeoutError::Timeout)
-        {
-            tracing::warn!(
-                "unmounting before every mapped file was written back; close files before stopping"
-            );
-        }
+        self.0.send(Message::Stop(done)).is_ok()
+            && finished.recv_timeout(STOP_WAIT) != Err(RecvTimeoutError::Timeout)
     }
 }
 
@@ -66,9 +86,16 @@ fn run(tree: &Tree, calls: &Calls, messages: &Receiver<Message>) {
         let mut changed = HashSet::new();
         for message in first.into_iter().chain(messages.try_iter()) {
             match message {
-                Message::Changed(path) => changed.insert(path),
+                Message::Changed(path) => {
+                    changed.insert(path);
+                }
+                Message::WriteBack(done) => {
+                    tree.write_back();
+                    // A caller that has given up needs no answer.
+                    done.send(()).ok();
+                }
                 Message::Stop(_done) => return tree.write_back(),
-            };
+            }
         }
         let outdated = tree.review(&changed);
         outdated.inodes.into_iter().for_each(|ino| tree.drop_cache(ino));

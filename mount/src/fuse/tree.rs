@@ -37,6 +37,10 @@ use super::{
     nodes::{Name, Node, Nodes},
 };
 
+/// How long the kernel keeps the name and attributes of a directory in `.relay/`, though never its
+/// listing. A walk asks for them about ten times in a row, and this spares all but the first.
+const RELAY_DIR_TTL: Duration = Duration::from_millis(50);
+
 /// Attributes, and how long the kernel may keep them and the name that led to them.
 #[derive(Debug, Clone, Copy)]
 pub struct Entry {
@@ -237,7 +241,12 @@ impl Tree {
     }
 
     fn entry(&self, node: &Node) -> Entry {
-        Entry { attr: node.attr, ttl: if node.uncached { Duration::ZERO } else { self.ttl } }
+        let ttl = match (node.uncached, &node.directory) {
+            (false, _) => self.ttl,
+            (true, Some(_)) => self.ttl.min(RELAY_DIR_TTL),
+            (true, None) => Duration::ZERO,
+        };
+        Entry { attr: node.attr, ttl }
     }
 
     fn gap_stat(&self, gap: &Gap) -> Stat {

@@ -12,7 +12,10 @@ use std::{
     time::Instant,
 };
 
-use relayfile_state::{RelPath, RemoteRoot, row::Row};
+use relayfile_state::{
+    RelPath, RemoteRoot,
+    row::{Local, Row},
+};
 use tokio::sync::oneshot;
 
 use super::{
@@ -22,7 +25,7 @@ use super::{
 };
 use crate::{
     bootstrap::{Reach, Walker},
-    config::Config,
+    config::{Config, Face},
     local::Node,
     request::Gap,
 };
@@ -114,6 +117,21 @@ impl Engine {
         self.source(path).map(|_| path.clone()).into_iter().chain(below.cloned())
     }
 
+    /// Whether the FUSE face shows a file below `dir`, now that `removed` is gone from there.
+    pub(super) fn shows_more(&self, dir: &RelPath, removed: &RelPath) -> bool {
+        let is_shown = |(_, row): (_, &Row)| is_unfetched(row) || row.local != Local::Absent;
+        self.config.face == Face::Fuse
+            && self.has_gaps()
+            // Files are removed in order, so a search from the start would pass all the earlier ones.
+            && (self.moved_into(dir).next().is_some() || self.rows_around(removed, dir).any(is_shown))
+    }
+
+    /// The rows below `dir`: those after `path` first, and then all from the start.
+    fn rows_around(&self, path: &RelPath, dir: &RelPath) -> impl Iterator<Item = (&RelPath, &Row)> {
+        let after = self.table.range((Bound::Excluded(path.clone()), dir.below().1));
+        after.chain(self.table.below(dir))
+    }
+
     fn describe(&self, path: &RelPath) -> Option<Gap> {
         let version = self.table.row(&self.source(path)?).remote.version()?;
         let (mode, uid, gid) = self.disk.attributes(self.new_mode(path, version.mode));
@@ -128,10 +146,9 @@ impl Engine {
     }
 
     fn make_implied_dir(&mut self, dir: &RelPath) -> io::Result<()> {
-        let named = self.gaps.peeked.get(&dir.parent()).is_some_and(|(_, dirs)| dirs.contains(dir))
-            && !self.knows(dir, Reach::Tree);
-        if self.disk.stat(dir.as_str())? == Node::Absent
-            && (named || self.gaps_within(dir).any(|gap| gap != *dir))
+        if !self.gaps.is_destination(dir)
+            && self.disk.stat(dir.as_str())? == Node::Absent
+            && (self.is_only_named(dir) || self.gaps_within(dir).any(|gap| gap != *dir))
         {
             self.disk.make_dir(dir.as_str())?;
         }
@@ -139,29 +156,33 @@ impl Engine {
     }
 
     pub fn list_gaps(&mut self, dir: RelPath, answer: Answer<Vec<Gap>>) {
-        self.once_known(dir.clone(), Reach::Children, answer, move |engine| engine.gaps_in(&dir));
+        self.wait(answer, move |engine| engine.peek_entries(&dir).then(|| engine.gaps_in(&dir)));
+    }
+
+    /// The entries of `dir` that a gap was renamed to, or that are directories on the way there.
+    fn moved_into(&self, dir: &RelPath) -> impl Iterator<Item = RelPath> {
+        self.gaps.moves.range(dir.below()).filter_map(|(to, _)| to.step_from(dir))
     }
 
     /// Also makes the subdirectories that lead to gaps.
     fn gaps_in(&mut self, dir: &RelPath) -> io::Result<Vec<Gap>> {
         let (files, dirs) = self.table.children(dir);
-        // Each is where a gap was renamed to, or a directory on the way there.
-        let moved = || self.gaps.moves.range(dir.below()).filter_map(|(to, _)| to.step_from(dir));
         let files: BTreeSet<_> =
-            files.into_iter().map(|(path, _)| path.clone()).chain(moved()).collect();
+            files.into_iter().map(|(path, _)| path.clone()).chain(self.moved_into(dir)).collect();
         let gaps = files.iter().filter_map(|path| self.describe(path)).collect();
-        let peeked = self.gaps.peeked.get(dir).into_iter().flat_map(|(_, dirs)| dirs).cloned();
-        let dirs: BTreeSet<_> = dirs.into_iter().chain(peeked).chain(moved()).collect();
+        let dirs: BTreeSet<_> =
+            dirs.into_iter().chain(self.named_in(dir)).chain(self.moved_into(dir)).collect();
         dirs.iter().try_for_each(|dir| self.make_implied_dir(dir))?;
         Ok(gaps)
     }
 
     pub fn find_gap(&mut self, path: RelPath, answer: Answer<Option<Gap>>) {
-        self.once_known(path.parent(), Reach::Children, answer, move |engine| {
-            match engine.describe(&path) {
+        self.wait(answer, move |engine| {
+            let known = engine.peek(&path.parent(), Reach::Children) && engine.peek_entry(&path);
+            known.then(|| match engine.describe(&path) {
                 None => engine.make_implied_dir(&path).map(|()| None),
                 gap => Ok(gap),
-            }
+            })
         });
     }
 
@@ -181,11 +202,9 @@ impl Engine {
         });
     }
 
-    /// Those after `path` first, and then those at the start of its directory.
     fn unfetched_siblings(&self, path: &RelPath) -> Vec<RelPath> {
         let dir = path.parent();
-        let after = self.table.range((Bound::Excluded(path.clone()), dir.below().1));
-        let nearby = after.chain(self.table.below(&dir)).take(SIBLING_SEARCH);
+        let nearby = self.rows_around(path, &dir).take(SIBLING_SEARCH);
         let siblings =
             nearby.filter(|(other, row)| other.split().0 == dir.as_str() && is_unfetched(row));
         siblings.take(SIBLINGS).map(|(other, _)| other.clone()).collect()
@@ -210,16 +229,6 @@ impl Engine {
                 self.consider(&path);
             }
         }
-    }
-
-    fn once_known<T: 'static>(
-        &mut self,
-        dir: RelPath,
-        reach: Reach,
-        answer: Answer<T>,
-        mut then: impl FnMut(&mut Self) -> io::Result<T> + 'static,
-    ) {
-        self.wait(answer, move |engine| engine.peek(&dir, reach).then(|| then(engine)));
     }
 
     fn wait<T: 'static>(

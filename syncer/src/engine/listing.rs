@@ -273,12 +273,28 @@ impl Engine {
         // A listed hash is its revision's, whatever came before it in a reply that had no hash.
         let known = self.table.row(&path).remote.version();
         let corrects = |known: &Version| known.revision == revision && known.hash != version.hash;
+        let is_news = known.is_none_or(|known| known.revision != revision);
         if version.hash.is_some() && !news.has_content() && known.is_some_and(corrects) {
             self.table.update(&path, |row, _| row.remote = Remote::File(version.clone()));
         }
         self.observe_reply(&path, Remote::File(version), Some(revision), sent);
+        if is_news && !self.is_first_listing() {
+            self.gap_changed(&path);
+        }
         if !self.is_at_rest(&path) {
             self.consider_with(&path, news);
+        }
+    }
+
+    /// The FUSE face waits for what this one will say, and so has cached nothing against it.
+    fn is_first_listing(&self) -> bool {
+        self.listing.number <= 1 && !self.meta.listed && !self.meta.bootstrapped
+    }
+
+    /// A file that is on disk is reported when it changes there.
+    fn gap_changed(&mut self, path: &RelPath) {
+        if self.table.row(path).base.is_none() {
+            self.changed(path);
         }
     }
 

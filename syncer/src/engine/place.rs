@@ -169,7 +169,7 @@ impl Engine {
         self.ledger.save_base(path, None);
         // The service has no empty directories.
         for dir in path.ancestors() {
-            if !self.disk.remove_dir_if_empty(dir.as_str()) {
+            if self.shows_more(&dir, path) || !self.disk.remove_dir_if_empty(dir.as_str()) {
                 break;
             }
             self.changed(&dir);

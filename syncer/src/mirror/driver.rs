@@ -76,7 +76,7 @@ pub fn spawn(
         client,
         root,
         has_gaps: AtomicBool::new(true),
-        listener: OnceLock::new(),
+        cache: OnceLock::new(),
     });
     let (sender, messages) = mpsc::channel();
     let inbox = Inbox(sender);
@@ -224,8 +224,8 @@ impl Driver {
                 Effect::Listen { cursor } => self.network.listen(cursor),
                 Effect::Answer(to, outcome) => answers.push((to, outcome)),
                 Effect::Changed(path) => {
-                    if let Some(listener) = self.shared.listener.get() {
-                        listener(&path);
+                    if let Some(cache) = self.shared.cache.get() {
+                        cache.invalidate(&path);
                     }
                 }
                 Effect::Denied { action, remote_path, reason } => {

@@ -26,7 +26,7 @@ fn stamp(attr: &FileAttr) -> Stamp {
 pub struct Node {
     /// As the kernel was last told.
     pub attr: FileAttr,
-    /// Whether it is in `.relay/`, where nothing is cached.
+    /// Whether it is in `.relay/`, where no file, listing or absent name is cached.
     pub uncached: bool,
     /// One for each open handle.
     pub files: Vec<Arc<File>>,

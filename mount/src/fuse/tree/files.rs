@@ -9,7 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use fuser::{FileHandle, FopenFlags, INodeNo, Owner};
+use fuser::{FileHandle, FopenFlags, INodeNo};
 use nix::{
     errno::Errno,
     fcntl::{FallocateFlags, OFlag, fallocate, readlinkat},
@@ -17,7 +17,7 @@ use nix::{
 
 use super::{Entry, Tree};
 use crate::fuse::{
-    backing::{self, Attributes, Blueprint, Found, Shape, Stat},
+    backing::{self, Attributes, Found, Stat},
     call::{Call, Fault, Result},
     nodes::Node,
 };
@@ -206,20 +206,7 @@ impl Tree {
             return self.hydrate(call, ino);
         }
         let Some(path) = self.unfetched(ino)? else { return Ok(()) };
-        if !call.commit(&path, self.mirror.discard(path.clone()))? {
-            return Ok(());
-        }
-        let attr = self.with_node(ino, |node| node.attr)?;
-        let owner = Owner { uid: attr.uid, gid: attr.gid };
-        let blank = Blueprint {
-            shape: Shape::File { access: OFlag::O_WRONLY },
-            mode: attr.perm.into(),
-            owner,
-        };
-        match blank.build(self.mirror.root(), path.as_path()) {
-            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error.into()),
-            _ => Ok(()),
-        }
+        call.commit(&path, self.mirror.empty(path.clone()))
     }
 
     /// The kernel leaves the privilege bits of a truncating open to us, and root would keep them.

@@ -84,6 +84,11 @@ impl Tree {
         if nodes.take_replaced(ino, &stat) { nodes.cached_names(ino) } else { Vec::new() }
     }
 
+    /// A map keeps its file open, even after the process has closed its descriptor.
+    pub fn has_open_files(&self) -> bool {
+        !self.nodes.lock().in_use().is_empty()
+    }
+
     /// Hands the disk what processes have written to shared maps and the kernel still holds.
     pub fn write_back(&self) {
         let open = self.nodes.lock().in_use();

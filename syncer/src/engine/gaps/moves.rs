@@ -1,4 +1,4 @@
-//! Unlinking and renaming files that are not fetched yet. Both are journalled, and need no service.
+//! Unlinking, emptying and renaming files that are not fetched yet. All are journalled, and need no service.
 
 use std::{io, time::Duration};
 
@@ -17,23 +17,49 @@ use crate::{
         deletes::Side,
         names::link_stays_inside,
     },
-    local::{NewFile, Node},
+    local::{Hint, NewFile, Node, Touch},
 };
 
 /// The face records a rename here and then makes it on disk. No content may land in between.
 const RENAME_TIME: Duration = Duration::from_millis(500);
 
 impl Engine {
-    /// The user has removed or overwritten a gap, having seen its name: that counts as its base.
+    /// Returns whether there was a gap.
     pub fn discard_gap(&mut self, path: &RelPath) -> io::Result<bool> {
+        let Some(source) = self.checked_source(path)? else { return Ok(false) };
+        self.close_gap(path, source);
+        Ok(true)
+    }
+
+    /// The empty file comes first: a gap that is closed without one is deleted on the service.
+    pub fn empty_gap(&mut self, path: &RelPath) -> io::Result<()> {
+        let Some(source) = self.checked_source(path)? else { return Ok(()) };
+        let bits = self.table.row(&source).remote.version().and_then(|version| version.mode);
+        let empty = NewFile { bytes: &[], symlink: false, mode: self.new_mode(path, bits) };
+        match self.disk.create(path.as_str(), &empty) {
+            // Somebody has taken the name past the mount, so it is no gap.
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(()),
+            created => created?,
+        };
+        // The caller is about to write, so the file is not sent as it is now.
+        self.on_hints(vec![Hint::File(path.clone(), Touch::Writing)]);
+        self.close_gap(path, source);
+        Ok(())
+    }
+
+    /// Like [`Self::source`], after a look at the disk.
+    fn checked_source(&mut self, path: &RelPath) -> io::Result<Option<RelPath>> {
         if is_unfetched(self.table.row(path)) {
             self.examine(path)?;
         }
-        let Some(source) = self.source(path) else { return Ok(false) };
+        Ok(self.source(path))
+    }
+
+    /// The user has removed or overwritten a gap, having seen its name: that counts as its base.
+    fn close_gap(&mut self, path: &RelPath, source: RelPath) {
         self.gaps.moves.remove(path);
         self.claim(&source);
         self.consider_all([source, path.clone()]);
-        Ok(true)
     }
 
     fn claim(&mut self, path: &RelPath) {
@@ -54,7 +80,9 @@ impl Engine {
         let is_dir = matches!(self.disk.stat(from.as_str()), Ok(Node::Dir));
         let (dir, reach) =
             if is_dir { (from.clone(), Reach::Tree) } else { (from.parent(), Reach::Children) };
-        self.once_known(dir, reach, answer, move |engine| engine.move_known_gaps(&from, &to));
+        self.wait(answer, move |engine| {
+            engine.peek(&dir, reach).then(|| engine.move_known_gaps(&from, &to))
+        });
     }
 
     fn move_known_gaps(&mut self, from: &RelPath, to: &RelPath) -> io::Result<bool> {
@@ -124,11 +152,18 @@ impl Engine {
         Ok(Standing::Again)
     }
 
-    /// Returns whether `to` now has these bytes.
+    /// Returns whether `to` now has these bytes. If its name was taken, the file stays where it was.
     fn place_moved(&mut self, to: &RelPath, version: &Version, bytes: &[u8]) -> io::Result<bool> {
+        let is_obstructed = match self.disk.stat(to.as_str())? {
+            Node::Dir => !self.disk.remove_dir_if_empty(to.as_str()),
+            node => node == Node::UnderFile,
+        };
+        if is_obstructed {
+            return Ok(false);
+        }
         let mode = self.new_mode(to, version.mode);
         match self.disk.create(to.as_str(), &NewFile { bytes, symlink: version.symlink, mode }) {
-            // Placed before a crash; or the name was taken since, and the file stays where it was.
+            // Placed before a crash; or the name was taken since.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 Ok(Some(self.disk.read(to.as_str())?.content.hash) == version.hash)
             }

@@ -2,14 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use relayfile_state::RelPath;
+use relayfile_state::{RelPath, row::Remote};
 
+use super::is_unfetched;
 use crate::{
     bootstrap::{Reach, SpanId, Walker},
     engine::{
         Engine, Tick,
         calls::{Job, Lane, failure_of},
     },
+    local::Node,
     remote::{Failure, Reply},
 };
 
@@ -53,6 +55,57 @@ impl Engine {
             self.call(Lane::Demand, Job::Peek { dir: dir.clone(), reach, span }, call);
         }
         false
+    }
+
+    /// Like [`Self::peek`], for all that it takes to show the entries of `dir`.
+    pub(super) fn peek_entries(&mut self, dir: &RelPath) -> bool {
+        if !self.peek(dir, Reach::Children) {
+            return false;
+        }
+        let entries: BTreeSet<_> = self.named_in(dir).chain(self.moved_into(dir)).collect();
+        // Every listing is asked for, so that they run side by side.
+        let mut known = true;
+        for entry in &entries {
+            known &= self.peek_entry(entry);
+        }
+        known
+    }
+
+    /// Like [`Self::peek`], for what the listing of its directory leaves open about `path`.
+    /// A rename or an unlink outlives a crash, but the listings that it rested on may not.
+    pub(super) fn peek_entry(&mut self, path: &RelPath) -> bool {
+        match self.gaps.moves.get(path) {
+            Some((source, _)) => self.peek_source(source.clone()),
+            None => !self.may_have_been_removed(path) || self.peek(path, Reach::Tree),
+        }
+    }
+
+    /// A renamed gap has no size or kind until its row at the old path has.
+    fn peek_source(&mut self, source: RelPath) -> bool {
+        let known = self.table.row(&source).remote != Remote::Unknown
+            || self.agenda.problem(&source).is_some();
+        if !known && self.peek(&source.parent(), Reach::Children) {
+            self.demand([source]);
+        }
+        known
+    }
+
+    /// The service names a directory until it has heard that every file in it was moved or removed.
+    fn may_have_been_removed(&mut self, dir: &RelPath) -> bool {
+        self.is_only_named(dir)
+            && matches!(self.disk.stat(dir.as_str()), Ok(Node::Absent))
+            && self.table.below(dir).any(|(_, row)| !is_unfetched(row))
+    }
+
+    /// Whether a listing has named the directory, and what it holds is not known.
+    pub(super) fn is_only_named(&self, dir: &RelPath) -> bool {
+        self.gaps.peeked.get(&dir.parent()).is_some_and(|(_, dirs)| dirs.contains(dir))
+            && !self.knows(dir, Reach::Tree)
+    }
+
+    /// The subdirectories that the listing of `dir` named.
+    pub(super) fn named_in(&self, dir: &RelPath) -> impl Iterator<Item = RelPath> {
+        self.gaps.peeked.get(dir).into_iter().flat_map(|(_, dirs)| dirs).cloned()
     }
 
     pub(in crate::engine) fn on_peek(

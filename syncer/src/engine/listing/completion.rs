@@ -115,6 +115,7 @@ impl Engine {
         });
         for path in &lacking {
             self.presume(path, Remote::Absent);
+            self.gap_changed(path);
         }
         lacking
     }

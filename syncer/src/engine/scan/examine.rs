@@ -83,6 +83,10 @@ impl Engine {
             sight.witnessed |= self.scans.first_done && changed;
             row.base.is_none() && row.remote.version().is_none()
         });
+        // The watcher may have missed it. To the first scan, every file can be new.
+        if changed && self.scans.first_done {
+            self.changed(path);
+        }
         // A new file may be the other half of a move.
         if let Some(content) = local.content()
             && (changed || first_look)

@@ -50,6 +50,6 @@ async fn what_has_no_place_on_disk_is_a_warning_and_is_not_counted_as_matching()
     assert_eq!(names(&outcome.warnings), ["a/below-a-file"]);
     assert_eq!(
         (outcome.verdict, outcome.message.as_str()),
-        (Verdict::Done, "all 1 files match the service")
+        (Verdict::Done, "the mirror matches the service: 1 file")
     );
 }

@@ -219,3 +219,16 @@ fn the_teardown_push_does_not_pass_over_a_conflict_that_it_meets() {
     assert_ne!(scene.spawn(&["--push-local-once"]).wait().says("d/a").code, Some(0));
     assert_eq!(scene.conflict_copies(), [b"mine\n"]);
 }
+
+#[test]
+fn a_conflict_in_a_directory_called_resolved_is_open_like_any_other() {
+    let mut scene = Scene::with(&[]);
+    scene.mirror.root = "/".into();
+    scene.put("resolved/a", "base");
+    scene.sync();
+    scene.put("resolved/a", "theirs");
+    scene.write("resolved/a", "mine");
+    scene.run(&["flush"]).exits(1).says("resolved/a");
+    scene.run(&["resolve", "--keep", "local", "resolved/a"]).exits(0);
+    assert_eq!(scene.remote("resolved/a").unwrap(), "mine");
+}

@@ -53,6 +53,17 @@ fn a_file_can_become_a_symlink_with_the_same_bytes_and_back() {
 }
 
 #[test]
+fn a_directory_can_take_the_place_of_a_symlink() {
+    let scene = with_features();
+    scene.service.put_symlink(&scene.remote_path("a"), "b");
+    scene.sync();
+    scene.delete_remote("a");
+    scene.put("a/x", "text");
+    scene.sync();
+    assert_eq!(scene.read("a/x").unwrap(), "text");
+}
+
+#[test]
 fn a_remote_symlink_is_no_way_out_of_the_mirror() {
     let scene = with_features();
     let outside = scene.outside("outside");

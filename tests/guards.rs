@@ -262,6 +262,46 @@ fn a_flush_does_not_vouch_for_files_that_a_reset_service_has_lost() {
 }
 
 #[test]
+fn a_reset_is_noticed_in_a_workspace_that_was_empty_when_first_mounted() {
+    let scene = Scene::with(&[]);
+    scene.sync();
+    scene.write("a", "mine");
+    scene.run(&["flush"]).exits(0);
+    scene.service.forget_everything();
+    scene.run(&["flush"]).exits(1);
+    scene.once(&[]).exits(1);
+    assert_eq!(scene.read("a").unwrap(), "mine");
+}
+
+#[test]
+fn a_reset_costs_no_file_though_the_feed_never_showed_an_event() {
+    let scene = Scene::with(&[]);
+    scene.sync();
+    scene.service.fail(Route::Events, Fault::raw(200, r#"{"events":[],"nextCursor":null}"#));
+    scene.write("a", "mine");
+    scene.run(&["flush"]).exits(0);
+    scene.service.forget_everything();
+    scene.once(&[]).exits(1);
+    assert_eq!(scene.read("a").unwrap(), "mine");
+}
+
+#[test]
+fn a_path_is_not_ready_before_a_rollback_of_it_is_noticed() {
+    // Deep enough, and behind enough other files, that the service answers before the scan gets there.
+    let deep = "z/z/z/z/file";
+    let others = (0..8000).map(|n| (format!("{}{n}", "z/".repeat(n / 2000)), Vec::new()));
+    let scene = Scene::seeded(Profile::Go, others.chain([(deep.into(), b"old".to_vec())]));
+    scene.sync();
+    let identity = scene.read(".relay/identity.json").unwrap();
+    scene.put(deep, "new");
+    scene.sync();
+    scene.write(deep, "old");
+    scene.write(".relay/identity.json", identity);
+    scene.run(&["ready", "--wait", deep]).exits(0);
+    assert_eq!(scene.read(deep).unwrap(), "new");
+}
+
+#[test]
 fn a_file_missing_from_a_listing_is_kept_unless_a_404_confirms_it() {
     let scene = Scene::with(&[("hidden/a", "1"), ("shown", "1")]);
     scene.sync();

@@ -56,3 +56,34 @@ fn a_draft_that_the_service_only_remembers_is_not_lost() {
     scene.once(&[]);
     assert!(scene.keeps("draft"));
 }
+
+#[test]
+fn a_flush_waits_for_the_undoing_of_a_write_in_doubt() {
+    let scene = Scene::with(&[("a", "good")]);
+    scene.sync();
+    scene.write("a", "bad");
+    let service = scene.service.handle();
+    scene.service.intercept(move |request| match service.text("/repo/a").as_deref() {
+        Some("bad") => Some(Fault::DropBefore),
+        _ => writes(request).then_some(Fault::DropAfter),
+    });
+    scene.run(&["flush", "--timeout", "1s"]).exits(75);
+    assert_eq!(scene.remote("a").unwrap(), "bad");
+    scene.write("a", "good");
+    scene.run(&["flush", "--timeout", "1s"]).exits(75);
+}
+
+#[test]
+fn a_flush_restores_a_file_whose_delete_is_in_doubt() {
+    let mut scene = Scene::with(&[("a", "good")]);
+    scene.scope_token_to_root();
+    scene.sync();
+    scene.shell("rm a");
+    scene.service.fail_when(writes, Fault::Late(Default::default()));
+    scene.run(&["flush", "--timeout", "1s"]).exits(75);
+    scene.service.clear_faults();
+    assert_eq!(scene.remote("a"), None);
+    scene.write("a", "good");
+    scene.run(&["flush"]).exits(0);
+    assert_eq!(scene.remote("a").unwrap(), "good");
+}

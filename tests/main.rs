@@ -13,6 +13,7 @@ mod guards;
 mod lost_replies;
 mod ready;
 mod recovery;
+mod renames;
 mod scene;
 mod teardown;
 mod up;

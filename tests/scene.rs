@@ -166,6 +166,12 @@ pub fn require_fuse() -> bool {
 
 #[must_use]
 #[track_caller]
+pub fn require_program(name: &str) -> bool {
+    require(name, Command::new(name).arg("--version").output().is_ok())
+}
+
+#[must_use]
+#[track_caller]
 pub fn require_root() -> bool {
     require("root", is_root())
 }

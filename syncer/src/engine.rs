@@ -10,7 +10,7 @@
 //! | Learning the local side | `scan` |
 //! | Deciding | `table` holds the rows, `case` and `consider` plan, `agenda` and `retries` say what waits |
 //! | Changing the disk | `place`, `displaced`, `conflicts`, `base` |
-//! | Changing the service | `send`, `doubt`, `write`; `deletes` guards both directions |
+//! | Changing the service | `send`, `doubt`, `renames`, `write`; `deletes` guards both directions |
 //! | Lasting | `checkpoint`, `recover` |
 //! | Answering | `rounds`, `readiness`, `verdicts`, `report`, `explain`, `trouble`; `gaps` for FUSE |
 
@@ -34,6 +34,7 @@ mod observe;
 mod place;
 mod readiness;
 mod recover;
+mod renames;
 mod report;
 mod retries;
 mod rounds;
@@ -146,6 +147,7 @@ pub struct Engine {
     hydration: hydrate::Hydration,
     scans: scan::Scans,
     deletes: deletes::Deletes,
+    renames: renames::Renames,
     /// Since when a replacement has been waiting for each file's writer.
     writers: BTreeMap<RelPath, Instant>,
     displaced: displaced::DisplacedFiles,

@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::MetadataExt, process::Command};
 
-use relayfile_fixtures::{Fault, Gate, Route};
+use relayfile_fixtures::{Config, Fault, Gate, Profile, Route};
 
 use super::text;
 use crate::scene::{Process, Scene, fetches, require_fuse, require_root, wait_until};
@@ -42,6 +42,15 @@ fn a_mirror_that_stops_being_lazy_is_not_ready_until_it_is_whole() {
     gate.open();
     scene.wait_ready();
     scene.assert_mirrored();
+}
+
+#[test]
+fn a_lazy_repository_is_named_even_if_listings_have_no_hashes() {
+    let mut scene = Scene::on(Config { hashes: false, ..Profile::Hosted.into() });
+    scene.mirror.root = "/github".into();
+    scene.put("repos/o/r/a", "text");
+    scene.once(&["--lazy-repos"]).exits(0);
+    assert_eq!(scene.skipped(), ["/github/repos/o/r"]);
 }
 
 #[test]

@@ -5,16 +5,11 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::process::Command;
 
 use relayfile_fixtures::{Profile, workspace};
 
 use super::{mount_ready, needs_fuse};
-use crate::scene::{Scene, require};
-
-pub fn require_program(name: &str) -> bool {
-    require(name, Command::new(name).arg("--version").output().is_ok())
-}
+use crate::scene::{Scene, require_program};
 
 #[test]
 fn everyday_commands_work_and_their_outcome_reaches_the_service() {

@@ -11,8 +11,8 @@ use relayfile_syncer::request::{Goal, Patience, Verdict};
 use relayfile_syncer::{Cache, Mirror};
 use tokio::{runtime::Runtime, sync::oneshot};
 
-use super::{mount_ready, needs_fuse, posix::require_program};
-use crate::scene::{Process, ROOT, Scene};
+use super::{mount_ready, needs_fuse};
+use crate::scene::{Process, ROOT, Scene, require_program};
 
 #[test]
 fn a_flush_or_a_sync_sends_what_is_only_in_a_shared_map() {

@@ -178,6 +178,11 @@ impl Agenda {
         Some(&self.parked.get(path)?.problem)
     }
 
+    pub fn is_unsent(&self, path: &RelPath) -> bool {
+        self.outbound.contains_key(path)
+            || self.parked.get(path).is_some_and(|parked| parked.unsent)
+    }
+
     /// Whether the path is open or parked.
     pub fn contains(&self, path: &RelPath) -> bool {
         self.inbound.contains_key(path)

@@ -100,6 +100,7 @@ impl Engine {
     /// after [`Engine::on_commit`].
     pub fn wind_down(&mut self) -> bool {
         self.abandon_rounds();
+        self.distrust_open_files();
         self.inspect_all_displaced(Grace::Waived);
         let generation = self.request_commit();
         self.checkpoint_if_due();

@@ -9,6 +9,8 @@ use crate::{local::Node, request::Conflict};
 
 const CONFLICTS_DIR: &str = ".relay/conflicts";
 const RESOLVED_DIR: &str = ".relay/conflicts/resolved";
+/// For the copies from a remote `/resolved`, which would pass for settled. No synced path has this name.
+const ESCAPE_DIR: &str = ".relay/conflicts/.relay";
 const SUFFIX: &str = ".local";
 const MAX_REVISION_LETTERS: usize = 64;
 
@@ -21,7 +23,9 @@ impl Engine {
         file: &str,
         revision: &str,
     ) -> io::Result<()> {
-        let stem = format!("{CONFLICTS_DIR}{}", self.config.root.join(path.as_str()));
+        let remote_path = self.config.root.join(path.as_str());
+        let dir = if remote_path.starts_with("/resolved/") { ESCAPE_DIR } else { CONFLICTS_DIR };
+        let stem = format!("{dir}{remote_path}");
         let revision = spell_in_name(revision);
         let copy = self.move_to_free_name(file, |count| {
             let tail = format!("{revision}{count}{SUFFIX}");
@@ -81,7 +85,8 @@ impl Engine {
     }
 
     fn path_of_copy(&self, copy: &str) -> Option<RelPath> {
-        let named = copy.strip_prefix(CONFLICTS_DIR)?.strip_suffix(SUFFIX)?;
+        let escaped = copy.strip_prefix(ESCAPE_DIR).filter(|rest| rest.starts_with('/'));
+        let named = escaped.or_else(|| copy.strip_prefix(CONFLICTS_DIR))?.strip_suffix(SUFFIX)?;
         let (remote_path, _revision) = named.rsplit_once(['.', '/'])?;
         RelPath::new(self.config.root.strip(remote_path)?).ok().filter(|path| !path.is_root())
     }
@@ -92,7 +97,9 @@ impl Engine {
         conflict: &Conflict,
         keep_local: bool,
     ) -> io::Result<()> {
-        self.recount_conflicts();
+        if !self.conflicts.contains(conflict) || self.disk.stat(&conflict.copy)? == Node::Absent {
+            self.recount_conflicts();
+        }
         if !self.conflicts.contains(conflict) {
             let reason = "there is no such conflict; `resolve` lists the open ones";
             return Err(io::Error::new(io::ErrorKind::NotFound, reason));

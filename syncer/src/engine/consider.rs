@@ -123,12 +123,12 @@ impl Engine {
     }
 
     /// What must happen before the remote side is known well enough to plan.
-    fn await_knowledge(&self, path: &RelPath, case: &Case) -> Option<Standing> {
+    fn await_knowledge(&mut self, path: &RelPath, case: &Case) -> Option<Standing> {
         let row = &case.row;
         match &row.remote {
             _ if row.unconfirmed => Some(Standing::Wanted),
             Remote::File(version) if version.hash.is_none() => {
-                let later = self.is_left_for_demand(path, row);
+                let later = self.leave_for_demand(path, row);
                 Some(if later { Standing::Settled } else { Standing::Wanted })
             }
             Remote::Unknown if !row.is_spent() => {
@@ -156,6 +156,7 @@ impl Engine {
             _ => {}
         }
         self.agenda.record(path, standing, differences, self.clock);
+        self.reconsider_old_names(path);
         let is_rules_file = path.as_str() == self.rules.file_names(path)[0];
         if is_rules_file && !self.agenda.inbound.contains_key(path) {
             self.open_gate(Gate::Rules);
@@ -171,7 +172,8 @@ impl Engine {
             _ if !self.config.sync_mode.pushes() => false,
             Some(ProblemKind::StaysLocal | ProblemKind::Obstructed) => false,
             Some(ProblemKind::Unsendable) => true,
-            _ => local != base || row.unvouched || row.moving_to().is_some(),
+            // A write in doubt may have landed, even if the disk has since gone back to the base.
+            _ => local != base || row.unvouched || row.intent.is_some(),
         };
         let unapplied = match standing {
             Standing::Wanted => true,

@@ -111,6 +111,7 @@ impl Engine {
             }
         };
         if case.row.held {
+            self.deletes.guard(side).note_held(path, content.hash);
             let reason = format!(
                 "it vanished from {} in a mass delete, which `relayfile-mount resolve` can confirm or undo",
                 side.place()

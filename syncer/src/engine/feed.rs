@@ -151,6 +151,16 @@ impl Engine {
         }
     }
 
+    /// Whether the feed has never shown an event, so that nothing would show its history starting over.
+    pub(super) fn is_unanchored(&self) -> bool {
+        self.meta.following && self.meta.cursor.is_none() && self.config.sync_mode.pulls()
+    }
+
+    /// Whether a poll is under way that may bring the event of our first write, as an anchor.
+    pub(super) fn awaits_first_cursor(&self) -> bool {
+        self.is_unanchored() && !self.feed.is_idle() && !self.feed.is_failing()
+    }
+
     fn poll(&mut self, check: Check) {
         let after = self.meta.cursor.clone();
         let call = Call::Events { after: after.as_ref().map(|cursor| cursor.id.clone()) };

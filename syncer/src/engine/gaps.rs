@@ -13,7 +13,7 @@ use std::{
 };
 
 use relayfile_state::{
-    RelPath, RemoteRoot,
+    RelPath,
     row::{Local, Row},
 };
 use tokio::sync::oneshot;
@@ -61,14 +61,6 @@ impl Gaps {
         self.moves.insert(to, (from, due));
     }
 
-    pub fn note_lazy(&mut self, path: &RelPath, root: &RemoteRoot) {
-        if let Some(repo) =
-            repo_of(&root.join(path.as_str())).filter(|repo| !self.lazy_repos.contains(*repo))
-        {
-            self.lazy_repos.insert(repo.to_owned());
-        }
-    }
-
     pub fn next_due(&self, now: Instant) -> Option<Instant> {
         self.peeks.values().filter_map(|(walker, _)| walker.next_due(now)).min()
     }
@@ -96,6 +88,16 @@ impl Engine {
 
     pub(super) fn is_left_for_demand(&self, path: &RelPath, row: &Row) -> bool {
         is_lazy(&self.config, path) && is_unfetched(row) && !self.hydration.is_eager(path)
+    }
+
+    /// The same, and if so has its repository named in `skippedPaths`.
+    pub(super) fn leave_for_demand(&mut self, path: &RelPath, row: &Row) -> bool {
+        let left = self.is_left_for_demand(path, row);
+        if left {
+            let remote_path = self.config.root.join(path.as_str());
+            self.gaps.lazy_repos.extend(repo_of(&remote_path).map(str::to_owned));
+        }
+        left
     }
 
     /// The row whose content belongs at `path`, if that is a gap.

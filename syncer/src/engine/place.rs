@@ -51,8 +51,7 @@ impl Engine {
         case: &Case,
         news: &News,
     ) -> io::Result<Standing> {
-        if self.is_left_for_demand(path, &case.row) {
-            self.gaps.note_lazy(path, &self.config.root);
+        if self.leave_for_demand(path, &case.row) {
             return Ok(Standing::Settled);
         }
         if let Some(standing) = self.obstacle(path, case).or_else(|| self.await_writer(path, case))
@@ -175,7 +174,7 @@ impl Engine {
             self.changed(&dir);
         }
         self.after_change(path);
-        self.consider_all(self.agenda.obstructed_by(path));
+        self.reconsider_obstructed(path);
         Ok(Standing::Settled)
     }
 

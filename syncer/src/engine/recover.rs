@@ -70,6 +70,7 @@ impl Engine {
             hydration: Default::default(),
             scans: Default::default(),
             deletes: Default::default(),
+            renames: Default::default(),
             writers: BTreeMap::new(),
             displaced: Default::default(),
             conflicts: Default::default(),

@@ -134,8 +134,7 @@ impl Engine {
             .take(LIST_CAP);
         let state = |path| {
             let revision = self.table.row(path).remote.revision().map(ToString::to_string);
-            let dirty = self.agenda.outbound.contains_key(path)
-                || self.agenda.parked.get(path).is_some_and(|parked| parked.unsent);
+            let dirty = self.agenda.is_unsent(path);
             Some((
                 self.names.remote(path),
                 FileState { revision, dirty, status: self.file_status(path)? },

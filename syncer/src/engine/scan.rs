@@ -38,6 +38,8 @@ pub struct Scans {
     first_requested: Option<Tick>,
     /// Files that are being written: since when, and until when they rest.
     resting: BTreeMap<RelPath, (Instant, Instant)>,
+    /// Files that had a writer when they were read. A store to a shared map need not change a stamp.
+    open_files: BTreeSet<RelPath>,
     /// By directory, what is in it that can have no row.
     pub strays: BTreeMap<RelPath, Vec<Stray>>,
 }

@@ -60,6 +60,11 @@ impl Engine {
         if is_delete && let Some(until) = self.delete_brake() {
             return Some(Standing::Until(until));
         }
+        if is_delete
+            && let Some(standing) = case.base.and_then(|base| self.await_new_name(path, base.hash))
+        {
+            return Some(standing);
+        }
         if case.base.is_none() && !self.table.sight(path).witnessed && self.awaits_rules() {
             return Some(Standing::Behind(Gate::Rules));
         }

@@ -36,6 +36,8 @@ pub struct Sight {
     pub hinted: bool,
     /// Whether the local file was written while we watched, and so is no leftover.
     pub witnessed: bool,
+    /// Whether the last that was heard of its writer is that it closed the file.
+    pub closed: bool,
 }
 
 impl Sight {
@@ -124,14 +126,17 @@ impl Table {
         outcome
     }
 
-    pub fn below(&self, dir: &RelPath) -> impl Iterator<Item = (&RelPath, &Row)> + use<'_> {
+    pub fn below(
+        &self,
+        dir: &RelPath,
+    ) -> impl DoubleEndedIterator<Item = (&RelPath, &Row)> + use<'_> {
         self.range(dir.below())
     }
 
     pub fn range(
         &self,
         range: (Bound<RelPath>, Bound<RelPath>),
-    ) -> impl Iterator<Item = (&RelPath, &Row)> + use<'_> {
+    ) -> impl DoubleEndedIterator<Item = (&RelPath, &Row)> + use<'_> {
         self.entries.range(range).map(|(path, entry)| (path, &*entry.row))
     }
 

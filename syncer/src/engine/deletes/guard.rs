@@ -26,6 +26,9 @@ pub struct Guard {
     /// Those that may go ahead.
     pub cleared: BTreeSet<RelPath>,
     arrivals: BTreeMap<RelPath, (Hash, Instant)>,
+    /// Held deletes of an earlier burst or run, by content; and those of them whose content has reappeared.
+    inherited: BTreeSet<(Hash, RelPath)>,
+    moved: Vec<RelPath>,
     pub due: Option<Instant>,
 }
 
@@ -50,9 +53,22 @@ pub struct Ruling {
 
 impl Guard {
     pub fn note_arrival(&mut self, path: &RelPath, hash: Hash, now: Instant) {
-        self.arrivals.insert(path.clone(), (hash, now));
+        let is_new = self.arrivals.insert(path.clone(), (hash, now)).is_none();
+        let same_content = self.inherited.range((hash, RelPath::root())..).next();
+        if let Some(found) = same_content.filter(|(held, _)| is_new && *held == hash).cloned() {
+            self.inherited.remove(&found);
+            self.moved.push(found.1);
+            self.due = Some(now);
+        }
         if self.burst.as_ref().is_some_and(|burst| burst.held) {
             self.due.get_or_insert(now + LULL);
+        }
+    }
+
+    /// A held delete whose burst is no longer known goes ahead by itself if its content reappears.
+    pub fn note_held(&mut self, path: &RelPath, hash: Hash) {
+        if !self.burst.as_ref().is_some_and(|burst| burst.vanished.contains_key(path)) {
+            self.inherited.insert((hash, path.clone()));
         }
     }
 
@@ -63,6 +79,7 @@ impl Guard {
     /// Returns the deletes that were waiting, which are to start a burst of their own.
     pub fn end_burst(&mut self) -> Vec<RelPath> {
         self.burst = None;
+        self.inherited.clear();
         std::mem::take(&mut self.waiting).into_keys().collect()
     }
 
@@ -129,13 +146,16 @@ impl Guard {
         Ruling { held, free }
     }
 
-    /// The files of a held burst, once enough of them have turned out to be moved.
+    /// The held deletes that have turned out to be moves: a whole burst, once enough of it has.
     pub fn acquit(&mut self, share: f64) -> Vec<RelPath> {
+        let mut moved = std::mem::take(&mut self.moved);
         let acquitted =
             self.burst.as_ref().is_some_and(|burst| burst.held && !self.is_too_much(burst, share));
-        let Some(burst) = self.burst.as_mut().filter(|_| acquitted) else { return Vec::new() };
-        burst.held = false;
-        burst.vanished.keys().cloned().collect()
+        if let Some(burst) = self.burst.as_mut().filter(|_| acquitted) {
+            burst.held = false;
+            moved.extend(burst.vanished.keys().cloned());
+        }
+        moved
     }
 
     /// Each arrival accounts for one vanished file with its content.

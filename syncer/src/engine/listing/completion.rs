@@ -75,8 +75,16 @@ impl Engine {
         self.meta_mut().listed = true;
         self.forget_stale_skips(pass);
         let lacking = self.presume_lacking_gone(pass);
-        if is_first_since_cursor && pass.summary.files == 0 {
-            self.doubt_empty_service(&lacking);
+        let is_empty = is_first_since_cursor && pass.summary.files == 0;
+        if is_empty {
+            tracing::warn!(
+                "the remote root {} is empty; check --remote-path, --workspace and the token",
+                self.config.root
+            );
+        }
+        // With no history, or no files, a service has more likely forgotten these than deleted them.
+        if is_empty || self.is_unanchored() {
+            self.unvouch(&lacking);
         }
         self.consider_all(lacking);
         self.open_gate(Gate::Listing);
@@ -120,12 +128,7 @@ impl Engine {
         lacking
     }
 
-    /// With no history and no files, a service has more likely forgotten everything than deleted it.
-    fn doubt_empty_service(&mut self, lacking: &[RelPath]) {
-        tracing::warn!(
-            "the remote root {} is empty; check --remote-path, --workspace and the token",
-            self.config.root
-        );
+    fn unvouch(&mut self, lacking: &[RelPath]) {
         for path in lacking {
             self.table.update(path, |row, _| {
                 row.unvouched |= row.base.is_some() && same_bytes(row.local.content(), row.base);

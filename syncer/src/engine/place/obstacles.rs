@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use relayfile_state::RelPath;
+use relayfile_state::{RelPath, row::Local};
 
 use crate::{
     engine::{
         Engine,
-        agenda::{Gate, Problem, ProblemKind, Standing},
+        agenda::{Gate, Problem, ProblemKind, Standing, Way},
         case::Case,
     },
     local::Node,
@@ -20,7 +20,9 @@ const WRITER_POLL: Duration = Duration::from_millis(20);
 impl Engine {
     pub(super) fn obstacle(&mut self, path: &RelPath, case: &Case) -> Option<Standing> {
         let reason = match case.node {
-            Node::Dir if self.remove_empty_tree(path) => return None,
+            Node::Dir if !self.tracks_files_below(path) && self.remove_empty_tree(path) => {
+                return None;
+            }
             Node::Dir => "a directory has its path; rename one of the two",
             Node::UnderFile => {
                 "a file has the path of one of its directories; rename one of the two"
@@ -29,6 +31,19 @@ impl Engine {
             _ => return None,
         };
         Some(Standing::Parked(Problem::new(ProblemKind::Obstructed, reason)))
+    }
+
+    /// Has the paths tried again that `path` may have been standing in the way of.
+    pub(in crate::engine) fn reconsider_obstructed(&mut self, path: &RelPath) {
+        for obstructed in self.agenda.obstructed_by(path) {
+            self.agenda.forgive(&obstructed, Way::In);
+            self.consider(&obstructed);
+        }
+    }
+
+    /// Spares a listing of `dir` for each file that is removed from it. They go in order, so the last is asked first.
+    fn tracks_files_below(&self, dir: &RelPath) -> bool {
+        self.table.below(dir).rev().any(|(_, row)| row.base.is_some() && row.local != Local::Absent)
     }
 
     /// Whether `top` held nothing but directories, and is gone.

@@ -47,7 +47,9 @@ impl Engine {
                     known &= self.peek(&path.parent(), Reach::Children);
                     known &= self.peek(path, Reach::Tree);
                 }
-                known && (!self.meta.listed || self.catch_up(began))
+                let current = known && (!self.meta.listed || self.catch_up(began));
+                // Until then, a row may describe a file that is no longer there.
+                current && self.scans.first_done
             }
         }
     }
@@ -109,7 +111,7 @@ impl Engine {
             }
             Goal::Flush { .. } | Goal::Drain => true,
         };
-        if !fetched || !self.agenda.is_clear(Way::Out, mark) {
+        if !fetched || !self.agenda.is_clear(Way::Out, mark) || self.awaits_first_cursor() {
             return false;
         }
         // A displaced file may hold a save, which then has to be sent too.

@@ -41,6 +41,7 @@ impl Engine {
         let began = self.tick();
         self.rounds.periodic.get_or_insert((began, Stage::Observing));
         self.deletes.forget_old_arrivals(self.now.instant);
+        self.forget_finished_renames();
         self.forget_reports_by_age(began);
         self.feed.losses = 0;
         self.recount_conflicts();

@@ -50,6 +50,7 @@ impl Engine {
         self.set_strays(dir, findings.strays, &findings.subdirs);
         for path in findings.changed {
             if self.scans.resting_until(&path).is_none() {
+                self.table.update(&path, |_, sight| sight.closed = false);
                 self.recheck(&path);
             }
         }

@@ -1,6 +1,6 @@
 //! Bringing one row's local side up to date. A file is read only when its stamp has changed.
 
-use std::io;
+use std::{collections::BTreeSet, io};
 
 use relayfile_state::{RelPath, meta::Suspicion, row::Local};
 
@@ -10,7 +10,7 @@ use crate::{
         agenda::{Problem, ProblemKind, Way},
         deletes::Side,
     },
-    local::Node,
+    local::{Node, Reading},
     plan::same_bytes,
 };
 
@@ -22,7 +22,7 @@ impl Engine {
         self.table.update(path, |_, sight| sight.hinted = true);
         self.consider(path);
         if self.table.row(path).local == Local::Absent {
-            self.consider_all(self.agenda.obstructed_by(path));
+            self.reconsider_obstructed(path);
         }
     }
 
@@ -55,14 +55,29 @@ impl Engine {
                 Local::Opaque
             }
             Node::Special => Local::Opaque,
-            Node::File(_) | Node::Symlink(_) => match self.disk.read(path.as_str()) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => Local::Absent,
-                reading => reading.map(|reading| Local::File {
-                    content: reading.content,
-                    stamp: reading.stamp,
-                })?,
-            },
+            Node::File(_) | Node::Symlink(_) => self.read_local(path)?,
         })
+    }
+
+    fn read_local(&mut self, path: &RelPath) -> io::Result<Local> {
+        // Asking can fail another process's non-blocking open, so an ordinary save is spared it.
+        if !self.table.sight(path).closed && self.disk.has_writer(path.as_str()) == Some(true) {
+            self.scans.open_files.insert(path.clone());
+        }
+        match self.disk.read(path.as_str()) {
+            Ok(Reading { content, stamp, .. }) => Ok(Local::File { content, stamp }),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Local::Absent),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Has each file that had a writer read again when it is next examined, in this run or a later one.
+    pub(in crate::engine) fn distrust_open_files(&mut self) -> BTreeSet<RelPath> {
+        let open = std::mem::take(&mut self.scans.open_files);
+        for path in &open {
+            self.distrust_stamp(path);
+        }
+        open
     }
 
     fn record_local(&mut self, path: &RelPath, local: Local) {
@@ -94,6 +109,7 @@ impl Engine {
             && self.table.totals().bases > 0
         {
             self.deletes.note_arrival(Side::Local, path, content.hash, self.now.instant);
+            self.renames.note_new_file(path, content.hash);
         }
         // A refusal was of other bytes, but a denial is of the path.
         let refused = self.agenda.retry(path, Way::Out).and_then(|retry| retry.problem.as_ref());

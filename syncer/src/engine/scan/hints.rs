@@ -32,7 +32,7 @@ impl Engine {
 
     fn on_tree(&mut self, dir: RelPath) {
         self.changed(&dir);
-        self.consider_all(self.agenda.obstructed_by(&dir));
+        self.reconsider_obstructed(&dir);
         if self.agenda.parked.contains_key(&dir) {
             self.consider(&dir);
         }
@@ -51,7 +51,15 @@ impl Engine {
         if row.is_spent() && self.rules.ignores(&path, false) {
             return;
         }
-        self.table.update(&path, |_, sight| sight.witness());
+        self.table.update(&path, |_, sight| {
+            sight.witness();
+            if touch != Touch::Other {
+                sight.closed = touch != Touch::Writing;
+            }
+        });
+        if touch == Touch::Closed {
+            self.scans.open_files.remove(&path);
+        }
         if matches!(touch, Touch::Writing | Touch::Closed) {
             self.distrust_stamp(&path);
         }
@@ -82,9 +90,11 @@ impl Engine {
         }
     }
 
-    /// Stops waiting for files that are still being written.
+    /// Takes the files that are still being written as they are now.
     pub(in crate::engine) fn end_rests(&mut self) {
-        for path in std::mem::take(&mut self.scans.resting).keys() {
+        let mut written = self.distrust_open_files();
+        written.extend(std::mem::take(&mut self.scans.resting).into_keys());
+        for path in &written {
             self.recheck(path);
         }
     }

@@ -69,6 +69,9 @@ impl Engine {
         self.ledger.save_base(path, sent.bytes.clone());
         self.agenda.forgive(path, Way::Out);
         self.release_waiting_goals(path, sent_at);
+        if self.is_unanchored() {
+            self.feed.want();
+        }
         self.note_progress();
         if let Some(Content { hash, .. }) = sent.sending.content {
             self.counters.files_uploaded += 1;

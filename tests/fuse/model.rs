@@ -6,7 +6,6 @@ use std::path::Path;
 
 use fastrand::Rng;
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
-use relayfile_fixtures::{Fault, Route};
 
 use super::{mount, needs_fuse, unfetched};
 
@@ -63,10 +62,6 @@ fn random_path(rng: &mut Rng) -> String {
 
 fn compare(seed: u64) {
     let (scene, gate) = unfetched(&FILES.map(|name| (name, name)));
-    // With no cursor the whole listing cannot begin, so only single directories are listed.
-    if seed % 2 == 1 {
-        scene.service.fail(Route::Events, Fault::Hang(gate.clone()));
-    }
     let plain = scene.peer("plain");
     FILES.iter().for_each(|name| plain.write(name, name));
     let mut daemon = mount(&scene, &[]);

@@ -1,10 +1,12 @@
 //! Judging whether a directory and an index belong together.
 
-use std::path::Path;
+use std::{io, path::Path};
 
 use relayfile_state::{
-    RemoteRoot,
+    RELAY_DIR, RemoteRoot,
     identity::{self, Epoch, Identity, Lineage},
+    index::Snapshot,
+    journal,
     meta::Suspicion,
     ownership::RelayDir,
     report,
@@ -12,7 +14,10 @@ use relayfile_state::{
 use serde::Deserialize;
 
 use super::StartError;
-use crate::config::Config;
+use crate::{
+    config::Config,
+    local::{Root, stamp},
+};
 
 /// What a directory says that it mirrors.
 #[derive(Deserialize)]
@@ -53,11 +58,23 @@ pub fn refuse_foreign(
 
 /// What a directory's identity is judged by.
 pub struct Known {
-    pub index: Option<Epoch>,
+    index: Option<Epoch>,
     /// The newest generation that steps were journalled after.
-    pub journal: Option<u64>,
+    journal: Option<u64>,
     /// When the identity was last written.
-    pub synced_until: i64,
+    synced_until: i64,
+}
+
+impl Known {
+    pub fn gather(folder: &Path, root: &Root, stored: Option<&Snapshot>) -> io::Result<Self> {
+        let identity = root.stat(&Path::new(RELAY_DIR).join(identity::FILE_NAME));
+        Ok(Self {
+            index: stored.map(|stored| stored.meta.epoch),
+            journal: journal::latest(folder)?,
+            // With no identity, nothing was ever synced.
+            synced_until: identity.map_or(i64::MIN, |stat| stamp(&stat).mtime),
+        })
+    }
 }
 
 /// Nothing, for a directory that is as the index left it, and for a first run.

@@ -9,8 +9,8 @@ use std::{
 };
 
 use relayfile_state::{
-    RELAY_DIR, RemoteRoot,
-    identity::{self, Epoch},
+    RemoteRoot,
+    identity::Epoch,
     index::{Batch, Index, IndexError, Snapshot},
     journal,
     meta::{Meta, Suspicion},
@@ -28,7 +28,7 @@ use super::{
 use crate::{
     config::Config,
     engine::{Engine, Ledger, Past},
-    local::{self, Directory, Root, Rules, Watcher},
+    local::{Directory, Root, Rules, Watcher},
     upstream::{self, Legacy},
 };
 
@@ -76,23 +76,28 @@ pub fn open(
     if let Some(previous) = identity.as_ref().map(|identity| &identity.state_folder) {
         relocate::carry_over(previous, &folder).map_err(&in_state)?;
     }
-    let (mut index, stored) = Index::open(&folder)?;
+    let (index, stored) = Index::open(&folder)?;
     let mut disk = Directory::new(root.clone(), config.permissions, watcher(config, inbox))
         .map_err(&in_mirror)?;
     let rooting = Arc::new(Rooting::new(config, relay.clone()));
-    let adopted = upstream::load(config, root).map_err(&in_mirror)?;
-    let known = Known {
-        index: stored.as_ref().map(|stored| stored.meta.epoch),
-        journal: journal::latest(&folder).map_err(&in_state)?,
-        // With no identity, nothing was ever synced.
-        synced_until: root
-            .stat(&Path::new(RELAY_DIR).join(identity::FILE_NAME))
-            .map_or(i64::MIN, |stat| local::stamp(&stat).mtime),
+    let mut committer = Committer {
+        folder: folder.clone(),
+        index,
+        root: root.clone(),
+        rooting: rooting.clone(),
+        inbox: inbox.clone(),
     };
+    let adopted = upstream::load(config, root).map_err(&in_mirror)?;
+    let known = Known::gather(&folder, root, stored.as_ref()).map_err(&in_state)?;
     let suspicion = suspicion(&folder, &known, identity.as_ref());
 
     let mut bases = Vec::new();
     let past = match (stored, &adopted) {
+        (stored, Some(legacy)) => {
+            let stored = stored.unwrap_or_default();
+            let taken = take_over(config, root, &mut disk, legacy, stored, &mut bases);
+            begin_lineage(config, &mut committer, taken.map_err(&in_mirror)?)?
+        }
         (Some(snapshot), None) if suspicion.is_none() => {
             if let Some(found) = identity {
                 rooting.write(found.epoch, found.stepped).map_err(&in_mirror)?;
@@ -101,29 +106,10 @@ pub fn open(
                 journal::read(&folder, snapshot.meta.epoch.generation).map_err(&in_state)?;
             Past { snapshot, notes }
         }
-        (stored, legacy) => {
-            let stored = stored.unwrap_or_default();
-            let (snapshot, batch) = match legacy {
-                Some(legacy) => take_over(config, root, &mut disk, legacy, stored, &mut bases)
-                    .map_err(&in_mirror)?,
-                None => start_over(config, stored, suspicion),
-            };
-            journal::remove(&folder, |_| true).map_err(&in_state)?;
-            // Whichever is written second, a crash in between must lead to this same judgement.
-            if snapshot.meta.suspicion.is_none() {
-                rooting.write(snapshot.meta.epoch, false).map_err(&in_mirror)?;
-            }
-            index.commit(&batch)?;
-            rooting.write(snapshot.meta.epoch, false).map_err(&in_mirror)?;
-            Past { snapshot, notes: Vec::new() }
+        (stored, None) => {
+            let afresh = start_over(config, stored.unwrap_or_default(), suspicion);
+            begin_lineage(config, &mut committer, afresh)?
         }
-    };
-    let committer = Committer {
-        folder: folder.clone(),
-        index,
-        root: root.clone(),
-        rooting: rooting.clone(),
-        inbox: inbox.clone(),
     };
     let mut keeper = Keeper::start(committer, past.snapshot.meta.epoch).map_err(&in_state)?;
     for (path, bytes) in bases {
@@ -132,6 +118,25 @@ pub fn open(
     let (disk, ledger) = (Box::new(disk), Box::new(keeper));
     let engine = Engine::new(config.clone(), rules, disk, ledger, past, now(), fastrand::u64(..));
     Ok(Opened { engine, rooting, adopted })
+}
+
+/// Commits the batch that makes the index into the snapshot, and gives the directory its new identity.
+fn begin_lineage(
+    config: &Config,
+    committer: &mut Committer,
+    (snapshot, batch): (Snapshot, Batch),
+) -> Result<Past, StartError> {
+    let Committer { folder, index, rooting, .. } = committer;
+    let mark =
+        || rooting.write(snapshot.meta.epoch, false).map_err(StartError::at(&config.local_dir));
+    journal::remove(folder, |_| true).map_err(StartError::at(folder))?;
+    // Whichever is written second, a crash in between must lead to this same judgement.
+    if snapshot.meta.suspicion.is_none() {
+        mark()?;
+    }
+    index.commit(&batch)?;
+    mark()?;
+    Ok(Past { snapshot, notes: Vec::new() })
 }
 
 fn watcher(config: &Config, inbox: &Inbox) -> Option<Watcher> {

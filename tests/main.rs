@@ -14,6 +14,8 @@ mod lost_replies;
 mod ready;
 mod recovery;
 mod renames;
+mod resets;
+mod rollbacks;
 mod scene;
 mod teardown;
 mod up;

@@ -11,7 +11,10 @@ use std::{
 
 use relayfile_state::RelPath;
 
-use super::{Engine, calls::Lane};
+use super::{
+    Engine,
+    calls::{Job, Lane},
+};
 use crate::{
     config::Face,
     remote::{BULK_READ_PATHS, Failure, FailureKind, Fetched},
@@ -21,6 +24,9 @@ use crate::{
 const LISTING_HEAD_START: Duration = Duration::from_millis(1500);
 /// A big export can keep a service busy for a second, so the first opens through FUSE go before it.
 const DEMAND_HEAD_START: Duration = Duration::from_millis(250);
+/// Beyond this many exports in flight, reads get the free places first.
+const EXPORTS_BEFORE_READS: usize = 2;
+/// Fetching rests this long after a write has failed.
 const FULL_DISK_PAUSE: Duration = Duration::from_secs(1);
 /// After so many failures in a row, the route is given up.
 const MAX_EXPORT_FAILURES: u32 = 8;
@@ -137,13 +143,23 @@ impl Engine {
             return;
         }
         self.choose_exports();
-        while self.has_room(Lane::Bulk) {
-            match self.hydration.queued_exports.pop_front() {
-                Some(dir) => self.start_export(dir),
-                None if self.start_read(Lane::Bulk) => {}
-                None => break,
-            }
+        while self.has_room(Lane::Bulk) && self.start_bulk_fetch() {}
+    }
+
+    /// A few exports keep the disk busy, while reads mostly wait for round trips; so the two share the lane.
+    fn start_bulk_fetch(&mut self) -> bool {
+        let exports = self.calls.jobs().filter(|job| matches!(job, Job::Export(_))).count();
+        if exports < EXPORTS_BEFORE_READS {
+            self.start_queued_export() || self.start_read(Lane::Bulk)
+        } else {
+            self.start_read(Lane::Bulk) || self.start_queued_export()
         }
+    }
+
+    fn start_queued_export(&mut self) -> bool {
+        let Some(dir) = self.hydration.queued_exports.pop_front() else { return false };
+        self.start_export(dir);
+        true
     }
 
     /// Content that came without a hash must have the one that was listed for its revision.

@@ -8,7 +8,7 @@ use std::{
         mpsc,
     },
     thread,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use jiff::Timestamp;
@@ -35,8 +35,9 @@ use crate::{
     upstream,
 };
 
-/// Messages taken before the engine acts on them: enough to batch, too few to delay a timer.
-const MESSAGES_PER_TURN: usize = 32;
+/// How long messages are taken before the engine acts on them. Quick ones then share a turn, while a
+/// reply that took work has its next call sent at once, and not after all the replies behind it.
+const TURN: Duration = Duration::from_millis(1);
 
 type Answers = Vec<(oneshot::Sender<Outcome>, Outcome)>;
 
@@ -190,7 +191,11 @@ impl Driver {
             Some(at) => messages.recv_timeout(at.saturating_duration_since(Instant::now())).ok(),
             None => messages.recv().ok(),
         };
-        for message in first.into_iter().chain(messages.try_iter()).take(MESSAGES_PER_TURN) {
+        let turn_ends = Instant::now() + TURN;
+        let more = std::iter::from_fn(|| {
+            (Instant::now() < turn_ends).then(|| messages.try_recv().ok())?
+        });
+        for message in first.into_iter().chain(more) {
             self.engine.set_time(now());
             match message {
                 Message::Tell(news) => news(&mut self.engine),

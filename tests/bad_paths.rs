@@ -6,7 +6,7 @@ use std::process::Command;
 
 use relayfile_fixtures::{Config, Fault, Profile};
 
-use crate::scene::{Finished, Process, Scene, files_below, is_root, wait_until};
+use crate::scene::{Finished, Process, Scene, fetches, files_below, is_root, wait_until};
 
 #[test]
 fn unsafe_remote_names_are_skipped_and_named() {
@@ -270,4 +270,13 @@ fn a_write_that_the_service_always_fails_holds_up_no_other() {
     scene.shell("echo 1 > before; echo 1 > poison; echo 1 > since");
     let _daemon = scene.spawn(&[]);
     wait_until("the others are stored", || scene.remote_files() == ["before", "since"]);
+}
+
+#[test]
+fn ready_does_not_pass_for_a_path_whose_new_version_is_denied() {
+    let scene = Scene::with(&[("a", "old")]);
+    scene.sync();
+    scene.put("a", "new");
+    scene.service.fail_when(fetches, Fault::refuse(403, "not now"));
+    scene.run(&["ready", "--wait", "a"]).exits(1);
 }

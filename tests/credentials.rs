@@ -100,3 +100,13 @@ fn a_403_causes_no_refresh() {
     scene.once(&["--creds-file", &path]).exits(77).says("missing required scope");
     assert_eq!(scene.service.count(Route::Refresh), 0);
 }
+
+#[test]
+fn files_become_writable_once_the_token_may_write() {
+    let mut scene = Scene::with(&[("a", "1")]);
+    scene.mirror.token = scene.service.scoped_token(&["fs:read"]);
+    scene.sync();
+    scene.mirror.token = scene.service.token();
+    scene.sync();
+    assert_ne!(fs::metadata(scene.path("a")).unwrap().mode() & 0o200, 0);
+}

@@ -236,3 +236,22 @@ fn a_setgid_root_hands_its_group_and_write_bit_down() {
         assert_eq!((metadata.gid(), metadata.mode() & 0o020), (1001, 0o020), "{name}");
     }
 }
+
+#[test]
+fn listings_that_outlast_the_interval_still_count_as_reconciles() {
+    let mut scene = Scene::with(&[("a", "1")]);
+    scene.scope_token_to_root();
+    let _daemon = scene.daemon(&["--websocket=false", "--interval", "5s"]);
+    scene.service.fail(Route::Tree, Fault::Drip(Duration::from_secs(7)));
+    scene.run(&["ready", "--wait", "--timeout", "25s", "a"]).exits(0);
+}
+
+#[test]
+fn files_that_an_acl_no_longer_hides_are_fetched() {
+    let scene = Scene::with(&[("hidden/a", "1"), ("shown", "1")]);
+    scene.service.restrict(&scene.remote_path("hidden"), &["allow:agent:somebody-else"]);
+    scene.sync();
+    scene.delete_remote("hidden/.relayfile.acl");
+    scene.sync();
+    scene.assert_mirrored();
+}

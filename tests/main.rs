@@ -17,5 +17,6 @@ mod renames;
 mod resets;
 mod rollbacks;
 mod scene;
+mod shared_maps;
 mod teardown;
 mod up;

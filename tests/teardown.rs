@@ -1,11 +1,9 @@
 //! Before a sandbox is destroyed: `flush`, SIGTERM, `verify` and `status`. Exit 0 means it happened.
 
-use std::process::Command;
-
 use nix::sys::signal::Signal;
 use relayfile_fixtures::{Fault, Gate, Profile, Route, workspace};
 
-use crate::scene::{Process, Scene, require_program, wait_until, writes};
+use crate::scene::{Scene, wait_until, writes};
 
 #[test]
 fn a_flush_sends_everything_with_or_without_a_daemon() {
@@ -157,34 +155,4 @@ fn an_ignore_file_that_is_a_symlink_is_named_as_not_obeyed() {
     scene.shell("echo '*.log' > rules; ln -s rules .relayignore");
     scene.run(&["flush"]).exits(0).says("not followed");
     assert_eq!(scene.remote_files(), ["rules"], "the link's target is not a pattern");
-}
-
-/// On tmpfs, only the first store to a mapped page changes the file's times.
-#[test]
-fn a_flush_finds_a_store_to_a_shared_map_that_left_no_trace() {
-    const STORE_TWICE: &str = "import mmap, os, signal, sys
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-shared = mmap.mmap(os.open(sys.argv[1], os.O_RDWR), 0)
-for text in 'one', 'two':
-    shared[:] = text.encode()
-    print('stored', text, file=sys.stderr)
-    signal.sigwait([signal.SIGUSR1])";
-    if !require_program("python3") {
-        return;
-    }
-    for with_daemon in [false, true] {
-        let in_memory = tempfile::tempdir_in("/dev/shm").unwrap();
-        let mut scene = Scene::with(&[("db", "old")]);
-        scene.mirror.dir = in_memory.path().into();
-        scene.sync();
-        let _daemon = with_daemon.then(|| scene.daemon(&[]));
-        let mut writer =
-            Process::spawn(Command::new("python3").args(["-c", STORE_TWICE]).arg(scene.path("db")));
-        for text in ["one", "two"] {
-            writer.wait_for_log(&format!("stored {text}"));
-            scene.run(&["flush"]).exits(0);
-            assert_eq!(scene.remote("db").unwrap(), text, "with a daemon: {with_daemon}");
-            writer.signal(Signal::SIGUSR1);
-        }
-    }
 }

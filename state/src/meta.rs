@@ -13,6 +13,8 @@ use crate::identity::Epoch;
 pub struct Meta {
     pub epoch: Epoch,
     pub sync_mode: String,
+    /// Of the token last used, by which files were made read-only.
+    pub scopes: Vec<String>,
     /// Whether repositories may have been left unfetched.
     pub lazy: bool,
     /// Whether `cursor` is in use, and was taken before the rows were listed. It is empty if the feed was.

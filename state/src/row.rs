@@ -18,7 +18,7 @@ pub struct Row {
     /// Reports about `remote` crossed each other, or it is inferred; a read must settle it.
     pub unconfirmed: bool,
     pub base: Option<Content>,
-    /// Only names conflict copies.
+    /// Names conflict copies. It outlives a base that is dropped in doubt, and then shows that the path is tracked.
     pub base_revision: Revision,
     pub local: Local,
     /// The local bytes may be old, or lost to the service. They are neither sent nor

@@ -11,7 +11,7 @@
 //! | Deciding | `table` holds the rows, `case` and `consider` plan, `agenda` and `retries` say what waits |
 //! | Changing the disk | `place`, `displaced`, `conflicts`, `base` |
 //! | Changing the service | `send`, `doubt`, `renames`, `write`; `deletes` guards both directions |
-//! | Lasting | `checkpoint`, `recover` |
+//! | Lasting | `checkpoint`, `recover`, `rights` |
 //! | Answering | `rounds`, `readiness`, `verdicts`, `report`, `explain`, `trouble`; `gaps` for FUSE |
 
 mod agenda;
@@ -37,6 +37,7 @@ mod recover;
 mod renames;
 mod report;
 mod retries;
+mod rights;
 mod rounds;
 mod scan;
 mod send;
@@ -214,14 +215,6 @@ impl Engine {
         .into_iter()
         .flatten()
         .min()
-    }
-
-    /// The token changed, and with it perhaps what may be written.
-    pub fn set_grants(&mut self, grants: Arc<Grants>) {
-        if grants != self.grants {
-            self.grants = grants;
-            self.expedite();
-        }
     }
 
     /// Work has advanced, if only by part of a long transfer.

@@ -115,11 +115,11 @@ impl Engine {
             && !self.agenda.parked.contains_key(path)
     }
 
-    /// A rule stops only what the service does not have.
+    /// A rule stops only new paths.
     fn is_ignored(&self, path: &RelPath, row: &Row) -> bool {
-        let untracked =
-            row.base.is_none() && row.remote.version().is_none() && row.intent.is_none();
-        untracked && !row.unconfirmed && self.rules.ignores(path, false)
+        let was_synced = row.base.is_some() || !row.base_revision.is_empty();
+        let tracked = was_synced || row.remote.version().is_some() || row.intent.is_some();
+        !tracked && !row.unconfirmed && self.rules.ignores(path, false)
     }
 
     /// What must happen before the remote side is known well enough to plan.
@@ -156,7 +156,7 @@ impl Engine {
             _ => {}
         }
         self.agenda.record(path, standing, differences, self.clock);
-        self.reconsider_old_names(path);
+        self.follow_renames(path);
         let is_rules_file = path.as_str() == self.rules.file_names(path)[0];
         if is_rules_file && !self.agenda.inbound.contains_key(path) {
             self.open_gate(Gate::Rules);

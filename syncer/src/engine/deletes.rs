@@ -66,6 +66,11 @@ impl Deletes {
         self.guard(side).note_arrival(path, hash, now);
     }
 
+    /// Has a local delete that was cleared wait its moment again.
+    pub fn reopen(&mut self, path: &RelPath) {
+        self.local.cleared.remove(path);
+    }
+
     pub fn forget_old_arrivals(&mut self, now: Instant) {
         self.local.forget_old_arrivals(now);
         self.remote.forget_old_arrivals(now);
@@ -244,13 +249,15 @@ impl Engine {
         count
     }
 
-    /// With no base, a file is new on the side that still has it.
+    /// With no base, a file is new on the side that still has it, though not to the ignore rules.
     fn restore(&mut self, paths: Vec<RelPath>, side: Side) {
         if side == Side::Local && !paths.is_empty() {
             self.begin_bootstrap();
         }
         for path in &paths {
+            let revision = self.table.row(path).base_revision.clone();
             self.set_base(path, None);
+            self.table.update(path, |row, _| row.base_revision = revision);
         }
         self.consider_all(paths);
     }

@@ -43,6 +43,7 @@ pub struct Feed {
     pub last_revision: Option<String>,
     drained_at: Option<Instant>,
     wanted: bool,
+    anchor_wanted: bool,
     busy: bool,
     paging: bool,
     backoff: Backoff,
@@ -70,6 +71,8 @@ pub enum Check {
     Due,
     /// An event arrived between an empty page and its anchor, so the page was asked for again.
     Repeated,
+    /// The same, because there was no anchor at all.
+    AnchorMissing,
     Passed,
 }
 
@@ -91,6 +94,12 @@ pub struct FeedPage {
 impl Feed {
     pub fn want(&mut self) {
         self.wanted = true;
+    }
+
+    /// Even beside an open socket, which a host that has died does not close.
+    pub fn want_anchored(&mut self) {
+        self.wanted = true;
+        self.anchor_wanted = true;
     }
 
     pub fn expedite(&mut self) {
@@ -145,7 +154,9 @@ impl Engine {
         }
         self.feed.wanted = false;
         if self.meta.following {
-            self.poll(if self.socket.is_trusted() { Check::Passed } else { Check::Due });
+            let unbroken = self.socket.is_trusted() && !self.feed.anchor_wanted;
+            self.feed.anchor_wanted = false;
+            self.poll(if unbroken { Check::Passed } else { Check::Due });
         } else {
             self.ask_feed(FeedJob::Head, Call::EventBefore { before: None });
         }
@@ -255,9 +266,14 @@ impl Engine {
             Some(anchor) if anchor.id == after.id || is_at_or_before(&anchor.id, after) => {
                 self.lose_cursor(Loss::Reset)
             }
+            // Whatever is newer is on its way over the socket.
+            Some(_) if self.socket.is_trusted() => self.take_page(page),
             Some(_) if empty && check == Check::Due => self.poll(Check::Repeated),
-            None if empty => self.lose_cursor(Loss::Reset),
-            _ => self.lose_cursor(Loss::Expired),
+            Some(_) => self.lose_cursor(Loss::Expired),
+            // If the cursor has just expired, the service says so when it is asked again.
+            None if check != Check::AnchorMissing => self.poll(Check::AnchorMissing),
+            // Workspaces share one counter, so a new history may begin above the cursor.
+            None => self.lose_cursor(Loss::Reset),
         }
     }
 
@@ -312,6 +328,10 @@ impl Engine {
             tracing::info!(
                 "the event feed is not open to this mount; listings and the WebSocket stand in for it"
             );
+            // Whatever closed it may also have lost the files, which only a listing can show now.
+            if self.meta.following {
+                self.meta_mut().listed = false;
+            }
             self.stop_following();
         }
         self.feed.backoff = Backoff::default();
@@ -332,7 +352,7 @@ impl Engine {
             }
             _ => {
                 self.feed.backoff.fail(self.now.instant, &mut self.rng);
-                self.feed.want();
+                self.feed.want_anchored();
                 self.report_failure(failure);
             }
         }

@@ -149,15 +149,12 @@ impl Engine {
     /// A few exports keep the disk busy, while reads mostly wait for round trips; so the two share the lane.
     fn start_bulk_fetch(&mut self) -> bool {
         let exports = self.calls.jobs().filter(|job| matches!(job, Job::Export(_))).count();
-        if exports < EXPORTS_BEFORE_READS {
-            self.start_queued_export() || self.start_read(Lane::Bulk)
-        } else {
-            self.start_read(Lane::Bulk) || self.start_queued_export()
+        if exports >= EXPORTS_BEFORE_READS && self.start_read(Lane::Bulk) {
+            return true;
         }
-    }
-
-    fn start_queued_export(&mut self) -> bool {
-        let Some(dir) = self.hydration.queued_exports.pop_front() else { return false };
+        let Some(dir) = self.hydration.queued_exports.pop_front() else {
+            return self.start_read(Lane::Bulk);
+        };
         self.start_export(dir);
         true
     }

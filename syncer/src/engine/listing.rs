@@ -88,6 +88,11 @@ impl Listing {
         self.pass.is_some() || self.wanted.is_some()
     }
 
+    /// Whether one is pending, and none has been made since `mark`. Later ones cannot starve a goal.
+    pub fn is_awaited(&self, mark: Tick) -> bool {
+        self.is_pending() && self.completed_from <= mark
+    }
+
     pub fn is_failing(&self) -> bool {
         self.shortfalls.failures() > 0 || self.walker().is_some_and(Walker::is_failing)
     }

@@ -3,7 +3,6 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use relayfile_state::{
-    RelPath,
     index::Snapshot,
     journal::Note,
     row::{Intent, Remote},
@@ -18,8 +17,8 @@ use super::{
     table::{Sight, Table},
 };
 use crate::{
-    config::{Config, SyncMode},
-    local::{Disk, Reading, Rules},
+    config::Config,
+    local::{Disk, Rules},
     plan::same_bytes,
     remote::Grants,
 };
@@ -93,7 +92,8 @@ impl Engine {
 
     /// Finds the work that the rows imply. Call it once, after [`Engine::set_grants`].
     pub fn begin(&mut self) {
-        self.change_sync_mode();
+        self.follow_sync_mode();
+        self.follow_scopes();
         if self.meta.lazy != self.config.lazy_repos {
             self.meta_mut().lazy = self.config.lazy_repos;
             if !self.meta.lazy {
@@ -146,35 +146,6 @@ impl Engine {
             row.base = base;
             row.intent = intent;
         });
-    }
-
-    fn change_sync_mode(&mut self) {
-        let mode = self.config.sync_mode;
-        if self.meta.sync_mode == mode.name() {
-            return;
-        }
-        let previous = std::mem::replace(&mut self.meta_mut().sync_mode, mode.name().into());
-        // A write-only mirror has followed nothing.
-        if previous == SyncMode::WriteOnly.name() {
-            (self.meta.following, self.meta.listed) = (false, false);
-            self.begin_bootstrap();
-        }
-        if previous == SyncMode::PullOnly.name() {
-            for path in self.table.select(|row, _| row.base.is_some()) {
-                self.make_writable(&path);
-            }
-        }
-    }
-
-    /// Undoes the read-only mode that pull-only gave a file. One that is gone or foreign is left alone.
-    fn make_writable(&mut self, path: &RelPath) {
-        let Ok(Reading { mode, .. }) = self.disk.read(path.as_str()) else { return };
-        if mode & 0o222 == 0
-            && let Err(error) =
-                self.disk.set_mode(path.as_str(), self.new_mode(path, Some(mode | 0o200)))
-        {
-            tracing::warn!("cannot make {path} writable again: {error}");
-        }
     }
 
     /// After a reset of the service, nothing that it said holds, and the files that it had may exist only here.

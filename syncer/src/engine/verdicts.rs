@@ -11,7 +11,10 @@ use super::{
     agenda::{Problem, ProblemKind, within},
     scan::Stray,
 };
-use crate::request::{Conflict, Goal, Outcome, Verdict, counted};
+use crate::{
+    plan::same_bytes,
+    request::{Conflict, Goal, Outcome, Verdict, counted},
+};
 
 /// A path that is parked, or that can have no row.
 pub struct Troubled<'a> {
@@ -136,8 +139,10 @@ impl Engine {
         if is_unknown && !top.is_root() {
             return vec![note(top.as_str(), "the workspace has no such file or directory")];
         }
-        let is_missing =
-            |row: &Row| row.remote.version().is_some() && row.local.content().is_none();
+        let is_missing = |row: &Row| {
+            let [remote, base, local] = row.trees();
+            row.remote.version().is_some() && (local.is_none() || !same_bytes(remote, base))
+        };
         within(&self.agenda.parked, top)
             .filter(|(path, _)| is_missing(self.table.row(path)))
             .map(|(path, parked)| note(path.as_str(), &parked.problem.reason))

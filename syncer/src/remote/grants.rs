@@ -38,6 +38,10 @@ impl Grants {
         Self { scopes, expires_at }
     }
 
+    pub fn of_scopes(scopes: Vec<String>) -> Self {
+        Self { scopes, expires_at: None }
+    }
+
     pub fn may_write(&self, remote_path: &str) -> bool {
         self.allows("write", remote_path)
     }

@@ -42,6 +42,7 @@ fn seeds_that_once_found_a_fault_hold() {
         (1160, "with no feed, a late event met a row that had been forgotten"),
         (1638, "the inline content of an old event was placed as a newer revision"),
         (1850, "a read from before a lost cursor outlived the listing after it"),
+        (2883, "a cursor that expired between a page and its anchor was taken for a reset"),
         (2992, "with no feed, late events outlived the listing after them"),
         (2997, "a file created after a wipe was taken for an edit of the one before"),
         (3974, "an old event was trusted over a guess that a newer reply had led to"),

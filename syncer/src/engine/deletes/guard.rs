@@ -89,18 +89,18 @@ impl Guard {
         if self.waiting.contains_key(path) {
             return;
         }
-        let ongoing = self
-            .burst
-            .take()
-            .filter(|burst| now < burst.last + BURST_GAP || !self.waiting.is_empty());
-        let burst = self.burst.insert(ongoing.unwrap_or(Burst {
+        let is_over = |burst: &mut Burst| now >= burst.last + BURST_GAP && self.waiting.is_empty();
+        if let Some(over) = self.burst.take_if(is_over).filter(|over| over.held) {
+            self.inherited.extend(over.vanished.into_iter().map(|(path, hash)| (hash, path)));
+        }
+        let burst = self.burst.get_or_insert(Burst {
             began: now,
             last: now,
             tree,
             vanished: BTreeMap::new(),
             few,
             held: false,
-        }));
+        });
         // A file that came during the burst was never part of the tree, but none is spared a reset.
         let was_in_tree = self.arrivals.remove(path).is_none_or(|(_, at)| at < burst.began);
         if was_in_tree || few == 0 {
@@ -219,6 +219,17 @@ mod tests {
             guard.add(&path(n), Hash::of(n.to_string()), 3, 0, later);
         }
         assert_eq!(guard.review(later + LULL, 0.5, false).held, [1, 2, 3].map(path));
+    }
+
+    #[test]
+    fn a_hold_ends_when_the_content_reappears_after_a_later_burst() {
+        let (mut guard, start) = (Guard::default(), Instant::now());
+        guard.add(&path(0), Hash::of("0"), 1, 0, start);
+        assert_eq!(guard.review(start + LULL, 0.5, false).held, [path(0)]);
+        let later = start + BURST_GAP;
+        guard.add(&path(1), Hash::of("1"), 9, FEW, later);
+        guard.note_arrival(&path(2), Hash::of("0"), later);
+        assert_eq!(guard.acquit(0.5), [path(0)]);
     }
 
     #[test]

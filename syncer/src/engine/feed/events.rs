@@ -10,6 +10,8 @@ use crate::{
     remote::{Change, Event},
 };
 
+const ACL_NAME: &str = ".relayfile.acl";
+
 impl Engine {
     /// All events are observed before any is acted on, so that a file which came and went is not fetched.
     pub(in crate::engine) fn apply_events(&mut self, events: Vec<Event>) {
@@ -57,6 +59,9 @@ impl Engine {
             }
             Change::Other => return None,
         };
+        if self.governs_access(&remote_path) {
+            self.want_listing();
+        }
         let deleted = remote == Remote::Absent;
         let path = self.locate(&remote_path, !deleted)?;
         self.counters.events += 1;
@@ -65,5 +70,14 @@ impl Engine {
         self.feed.last_revision = Some(revision.to_string());
         self.observe_event(&path, remote, revision);
         Some((path, news))
+    }
+
+    /// Whether the file holds access rules for part of the mirror. What those hide or show gets no event.
+    fn governs_access(&self, remote_path: &str) -> bool {
+        let Some(dir) = remote_path.strip_suffix(ACL_NAME).filter(|dir| dir.ends_with('/')) else {
+            return false;
+        };
+        let root = &self.config.root;
+        root.strip(remote_path).is_some() || root.as_str().starts_with(dir)
     }
 }

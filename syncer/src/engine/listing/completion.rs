@@ -82,8 +82,9 @@ impl Engine {
                 self.config.root
             );
         }
-        // With no history, or no files, a service has more likely forgotten these than deleted them.
-        if is_empty || self.is_unanchored() {
+        // A service with no files, or one that has announced nothing, has more likely forgotten these
+        // than deleted them.
+        if is_empty || (self.is_unanchored() && !is_first_since_cursor) {
             self.unvouch(&lacking);
         }
         self.consider_all(lacking);

@@ -23,6 +23,7 @@ impl Engine {
             Goal::Drain => {}
             // With no feed, only a listing could check the service, and a flush does not need one.
             Goal::Flush { .. } if self.feed.closed => {}
+            Goal::Flush { .. } => self.feed.want_anchored(),
             // The bootstrap drains the feed by itself.
             Goal::Reconcile { .. } | Goal::Paths(_)
                 if !self.meta.bootstrapped && !self.feed.is_failing() => {}
@@ -78,7 +79,10 @@ impl Engine {
             // Only the listing after a lost cursor shows whether the service still has the files.
             return !self.meta.bootstrapped || self.feed.is_failing() || self.listing.is_failing();
         }
-        !self.meta.following || self.feed.drained.max(self.feed.failed) > began
+        // With no event to anchor on, the poll has a listing do the checking.
+        let checking = self.is_unanchored() && self.listing.is_awaited(began);
+        let polled = self.feed.closed || self.feed.drained.max(self.feed.failed) > began;
+        polled && (!checking || self.listing.is_failing())
     }
 
     pub(super) fn begin_settling(&mut self, goal: &Goal) {

@@ -49,7 +49,8 @@ impl Engine {
         if !self.meta.bootstrapped {
             return;
         }
-        if !(self.feed.closed && self.socket.is_trusted()) {
+        // With no feed this asks for a listing, and one upon another would keep goals waiting for ever.
+        if !(self.feed.closed && (self.socket.is_trusted() || self.listing.is_pending())) {
             self.feed.want();
         }
         let age = self.meta.listed_at.map(|at| self.now.wall.duration_since(at).unsigned_abs());

@@ -61,7 +61,8 @@ impl Engine {
 
     fn read_local(&mut self, path: &RelPath) -> io::Result<Local> {
         // Asking can fail another process's non-blocking open, so an ordinary save is spared it.
-        if !self.table.sight(path).closed && self.disk.has_writer(path.as_str()) == Some(true) {
+        let may_be_open = self.scans.open_files.remove(path) || !self.table.sight(path).closed;
+        if may_be_open && self.disk.has_writer(path.as_str()) == Some(true) {
             self.scans.open_files.insert(path.clone());
         }
         match self.disk.read(path.as_str()) {
@@ -73,7 +74,7 @@ impl Engine {
 
     /// Has each file that had a writer read again when it is next examined, in this run or a later one.
     pub(in crate::engine) fn distrust_open_files(&mut self) -> BTreeSet<RelPath> {
-        let open = std::mem::take(&mut self.scans.open_files);
+        let open = self.scans.open_files.clone();
         for path in &open {
             self.distrust_stamp(path);
         }
@@ -98,6 +99,9 @@ impl Engine {
             sight.witnessed |= self.scans.first_done && changed;
             row.base.is_none() && row.remote.version().is_none()
         });
+        if local.content().is_none() {
+            self.scans.open_files.remove(path);
+        }
         // The watcher may have missed it. To the first scan, every file can be new.
         if changed && self.scans.first_done {
             self.changed(path);
@@ -109,7 +113,6 @@ impl Engine {
             && self.table.totals().bases > 0
         {
             self.deletes.note_arrival(Side::Local, path, content.hash, self.now.instant);
-            self.renames.note_new_file(path, content.hash);
         }
         // A refusal was of other bytes, but a denial is of the path.
         let refused = self.agenda.retry(path, Way::Out).and_then(|retry| retry.problem.as_ref());

@@ -57,9 +57,6 @@ impl Engine {
                 sight.closed = touch != Touch::Writing;
             }
         });
-        if touch == Touch::Closed {
-            self.scans.open_files.remove(&path);
-        }
         if matches!(touch, Touch::Writing | Touch::Closed) {
             self.distrust_stamp(&path);
         }

@@ -62,7 +62,9 @@ impl Engine {
         }
         self.set_base(path, sent.sending.content);
         self.table.update(path, |row, _| {
-            row.base_revision = revision;
+            if row.base.is_some() {
+                row.base_revision = revision;
+            }
             // Bytes that the service only remembers are kept, should it turn out not to have them.
             row.unvouched = remembered && !sent.repeat;
         });

@@ -61,7 +61,7 @@ use tokio::sync::oneshot;
 pub use self::{calls::CallId, recover::Past, socket::SocketNews};
 pub(crate) use self::{
     gaps::is_lazy,
-    names::{Names, link_stays_inside},
+    names::{LEADS_OUTSIDE, Names, link_stays_inside},
 };
 use crate::{
     config::{Config, Face},

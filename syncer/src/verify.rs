@@ -12,7 +12,7 @@ use relayfile_state::{
 
 use crate::{
     config::Config,
-    engine::{is_lazy, link_stays_inside},
+    engine::{LEADS_OUTSIDE, is_lazy, link_stays_inside},
     local::{Directory, Disk, Node, Root, Rules},
     remote::{Call, Client, Failure, Reply, off_runtime},
     request::{Outcome, Verdict, counted},
@@ -145,7 +145,7 @@ impl Comparison {
             Ok(RemoteFile { link_target: Some(target), .. })
                 if !link_stays_inside(path, target) =>
             {
-                return Finding::NoPlace("the symlink leads outside the mirror");
+                return Finding::NoPlace(LEADS_OUTSIDE);
             }
             Ok(file) => file.hash,
             Err(failure) => return Finding::Differs(format!("it cannot be compared: {failure}")),

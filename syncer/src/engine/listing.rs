@@ -297,7 +297,7 @@ impl Engine {
     }
 
     /// A file that is on disk is reported when it changes there.
-    fn gap_changed(&mut self, path: &RelPath) {
+    pub(super) fn gap_changed(&mut self, path: &RelPath) {
         if self.table.row(path).base.is_none() {
             self.changed(path);
         }

@@ -128,6 +128,9 @@ impl Names {
     }
 }
 
+/// Why a symlink that fails [`link_stays_inside`] is left out.
+pub const LEADS_OUTSIDE: &str = "the symlink leads outside the mirror";
+
 /// Whether a symlink at `path` stays in the mirror. `..` may only lead its target: after a name, which
 /// may be another link, nobody can tell where it goes.
 pub fn link_stays_inside(path: &RelPath, target: &[u8]) -> bool {

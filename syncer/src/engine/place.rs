@@ -19,7 +19,7 @@ use super::{
     Engine,
     agenda::{Problem, ProblemKind, Standing, Way},
     case::{Case, News},
-    names::link_stays_inside,
+    names::{LEADS_OUTSIDE, link_stays_inside},
 };
 use crate::{
     local::{NewFile, NewMode},
@@ -151,8 +151,7 @@ impl Engine {
     }
 
     pub(super) fn refuse_link(&mut self, path: &RelPath) -> Standing {
-        let reason = "the symlink leads outside the mirror";
-        self.refuse(path, Way::In, Problem::new(ProblemKind::Unplaceable, reason));
+        self.refuse(path, Way::In, Problem::new(ProblemKind::Unplaceable, LEADS_OUTSIDE));
         Standing::Wanted
     }
 

@@ -46,8 +46,9 @@ impl Engine {
         if let Some(hash) = unsent.filter(|hash| *hash != Hash::of([])) {
             self.renames.unsent.entry(hash).or_default().insert(path.clone());
         }
+        let Some(old_names) = self.renames.waiting.remove(path) else { return };
         let stored = self.table.row(path).base.map(|base| base.hash);
-        for old in self.renames.waiting.remove(path).unwrap_or_default() {
+        for old in old_names {
             match self.table.row(&old).base.map(|base| base.hash) {
                 // One stored copy is enough, however many more are on their way.
                 Some(moved) if stored == Some(moved) => {

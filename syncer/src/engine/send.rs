@@ -9,7 +9,7 @@ use super::{
     agenda::{Gate, Problem, ProblemKind, Standing, Way},
     case::{Case, News},
     gaps::is_lazy,
-    names::link_stays_inside,
+    names::{LEADS_OUTSIDE, link_stays_inside},
 };
 use crate::{local::Node, receipts, remote::Body};
 
@@ -94,9 +94,7 @@ impl Engine {
             _ if is_link && !self.modes_travel() => {
                 (StaysLocal, "the service cannot hold a symlink".into())
             }
-            _ if is_link && !self.link_is_portable(path)? => {
-                (StaysLocal, "the symlink leads outside the mirror".into())
-            }
+            _ if is_link && !self.link_is_portable(path)? => (StaysLocal, LEADS_OUTSIDE.into()),
             _ if !self.grants.may_write(&remote_path) => {
                 (WriteDenied, "the token has no write scope for this path".into())
             }

@@ -27,9 +27,7 @@ impl Engine {
             self.calls.wake_lanes();
         }
         for (path, news) in touched {
-            if self.table.row(&path).base.is_none() {
-                self.changed(&path);
-            }
+            self.gap_changed(&path);
             self.consider_with(&path, news);
         }
     }

@@ -1,6 +1,6 @@
 //! The files that upstream leaves behind, and the ones that its launchers look for.
 
-use std::fs;
+use std::{fs, path::PathBuf};
 
 use relayfile_fixtures::Profile;
 use relayfile_state::Hash;
@@ -9,16 +9,16 @@ use serde_json::{Map, Value, json};
 use super::text;
 use crate::scene::{Scene, files_below};
 
-#[test]
-fn upstreams_mirror_is_adopted_with_nothing_fetched_or_sent_twice() {
-    let scene = Scene::with(&[("same", "base"), ("mine", "base"), ("theirs", "base")]);
+/// Leaves the mirror as upstream would after a sync. Returns its private state.
+fn synced_by_upstream(scene: &Scene) -> PathBuf {
     let mut files = Map::new();
     for name in scene.remote_files() {
-        scene.write(&name, "base");
+        let bytes = scene.remote(&name).unwrap();
+        scene.write(&name, &bytes);
         let path = scene.remote_path(&name);
         files.insert(
             path.clone(),
-            json!({ "revision": scene.service.revision(&path), "hash": Hash::of("base") }),
+            json!({ "revision": scene.service.revision(&path), "hash": Hash::of(bytes) }),
         );
     }
     let mut state =
@@ -27,6 +27,34 @@ fn upstreams_mirror_is_adopted_with_nothing_fetched_or_sent_twice() {
     (state["files"], state["bootstrapComplete"]) = (files.into(), true.into());
     let private = scene.outside("private.json");
     fs::write(&private, state.to_string()).unwrap();
+    private
+}
+
+#[test]
+fn a_takeover_that_finds_most_files_missing_sends_nothing_until_it_is_resolved() {
+    for (answer, left) in [
+        ("--confirm-deletes", &["kept", "new/a", "new/b"][..]),
+        ("--restore-deletes", &["kept", "new/a", "new/b", "old/a", "old/b"]),
+    ] {
+        let scene = Scene::with(&[("old/a", "1"), ("old/b", "2"), ("kept", "3")]);
+        let private = synced_by_upstream(&scene);
+        scene.shell("mv old new; printf edited > kept");
+        for _ in 0..2 {
+            scene.once(&["--state-file", text(&private)]).exits(1).says("resolve");
+            assert_eq!((scene.service.writes(), scene.is_ready()), (vec![], false));
+        }
+        scene.run(&["resolve", answer]).exits(0);
+        scene.sync();
+        scene.assert_mirrored();
+        assert_eq!(scene.files(), left);
+        assert_eq!(scene.remote("kept").unwrap(), "edited");
+    }
+}
+
+#[test]
+fn upstreams_mirror_is_adopted_with_nothing_fetched_or_sent_twice() {
+    let scene = Scene::with(&[("same", "base"), ("mine", "base"), ("theirs", "base")]);
+    let private = synced_by_upstream(&scene);
     scene.write("mine", "my edit");
     scene.put("theirs", "their edit");
 

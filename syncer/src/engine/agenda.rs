@@ -74,6 +74,8 @@ pub enum ProblemKind {
     Unsendable,
     HeldLocal,
     HeldRemote,
+    /// A file that a takeover found beside too many missing ones.
+    HeldUpload,
 }
 
 impl Problem {

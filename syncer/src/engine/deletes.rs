@@ -106,6 +106,14 @@ impl Engine {
             (Action::Remove, Some(base)) if absent => (Side::Remote, base),
             // A look that is under way says nothing yet.
             _ if case.row.unconfirmed && case.local.is_none() => return None,
+            _ if case.row.held && case.row.remote == Remote::Unknown && !self.meta.listed => {
+                return Some(Standing::Behind(Gate::Listing));
+            }
+            (Action::Upload, _) if case.row.held => {
+                let reason = "most of upstream's files were missing at the takeover, so it is held \
+                              until `relayfile-mount resolve` confirms or undoes their deletes";
+                return Some(Standing::Parked(Problem::new(ProblemKind::HeldUpload, reason)));
+            }
             _ => {
                 self.deletes.local.forget(path, case.local.is_some());
                 self.deletes.remote.forget(path, case.remote.is_some());
@@ -234,6 +242,9 @@ impl Engine {
 
     /// Returns how many deletes were held.
     pub(super) fn settle_held(&mut self, confirm: bool) -> usize {
+        let parked = self.agenda.parked.iter();
+        let uploads = parked.filter(|(_, parked)| parked.problem.kind == ProblemKind::HeldUpload);
+        self.release(uploads.map(|(path, _)| path.clone()).collect(), Side::Local);
         let mut count = 0;
         for side in Side::BOTH {
             let paths = self.held(side);

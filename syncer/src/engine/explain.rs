@@ -18,7 +18,9 @@ impl Engine {
             Some(ProblemKind::Unsendable | ProblemKind::StaysLocal) => {
                 Some(FileStatus::WritebackSkipped)
             }
-            Some(ProblemKind::HeldLocal) => Some(FileStatus::WritebackPending),
+            Some(ProblemKind::HeldLocal | ProblemKind::HeldUpload) => {
+                Some(FileStatus::WritebackPending)
+            }
             _ if self.conflict_at(path).is_some() => Some(FileStatus::Conflict),
             _ => self.agenda.outbound.contains_key(path).then_some(FileStatus::WritebackPending),
         }

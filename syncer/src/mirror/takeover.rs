@@ -9,14 +9,14 @@ use relayfile_state::{
     Hash, RelPath,
     bases::MAX_BASE_BYTES,
     index::{Batch, Snapshot},
-    row::{Content, Intent, Kind, Row, Sending},
+    row::{Content, Intent, Kind, Local, Row, Sending},
 };
 
 use super::open::new_meta;
 use crate::{
     config::Config,
     engine::Names,
-    local::{Disk, NewFile, NewMode, Node, Root},
+    local::{Disk, NewFile, NewMode, Node, Root, Rules},
     upstream::{self, Legacy, LegacyFile, LegacyWrite},
 };
 
@@ -56,6 +56,7 @@ pub fn take_over(
         }
     }
     restore_unsent(disk, &mut names, &legacy.pending)?;
+    hold_if_mostly_missing(config, disk, &mut rows)?;
     let dropped = stored.rows.into_iter().map(|(path, _)| (path, None));
     let batch = Batch {
         meta: new_meta(),
@@ -71,6 +72,40 @@ pub fn take_over(
         aliases: names.into_aliases(),
     };
     Ok((snapshot, batch))
+}
+
+/// Suppose that upstream spelled its files on disk in a way that we do not know. Each would look
+/// deleted, and its bytes new under another name. So where most are missing, every change that the
+/// takeover finds waits for `resolve`, even one that looks like a move.
+fn hold_if_mostly_missing(
+    config: &Config,
+    disk: &mut impl Disk,
+    rows: &mut BTreeMap<RelPath, Box<Row>>,
+) -> io::Result<()> {
+    let is_absent = |node| matches!(node, Node::Absent | Node::UnderFile | Node::Dir);
+    let missing = rows.keys().filter(|path| disk.stat(path.as_str()).is_ok_and(is_absent)).count();
+    if !config.sync_mode.pushes() || missing * 2 <= rows.len() {
+        return Ok(());
+    }
+    tracing::warn!(
+        "{missing} of the {} files that upstream tracked are missing, so local changes are held; \
+         run `relayfile-mount resolve`",
+        rows.len()
+    );
+    let rules = Rules::new(&config.ignore, false).map_err(io::Error::other)?;
+    let mut dirs = vec![RelPath::root()];
+    while let Some(dir) = dirs.pop() {
+        for (name, node) in disk.list(dir.as_str())? {
+            match name.to_str().and_then(|name| dir.join(name).ok()) {
+                Some(path) if rules.ignores_name(&path, node == Node::Dir) => {}
+                Some(path) if node == Node::Dir => dirs.push(path),
+                Some(path) => rows.entry(path).or_default().local = Local::Opaque,
+                None => {}
+            }
+        }
+    }
+    rows.values_mut().for_each(|row| row.held = true);
+    Ok(())
 }
 
 /// The recorded hash of a dirty file is the edit's, so its base is known only from its `shadow`.

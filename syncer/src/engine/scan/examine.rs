@@ -87,6 +87,7 @@ impl Engine {
         let first_look = !self.table.sight(path).examined;
         let is_untracked = self.table.update(path, |row, sight| {
             row.unvouched &= same_bytes(row.local.content(), local.content());
+            row.held &= !changed || row.local == Local::Opaque;
             // What differs from its base in a suspect directory is neither an edit nor a deletion.
             if first_look && suspicion.is_some() && !same_bytes(local.content(), row.base) {
                 row.base = None;
@@ -97,7 +98,7 @@ impl Engine {
             sight.examined = true;
             sight.hinted = false;
             sight.witnessed |= self.scans.first_done && changed;
-            row.base.is_none() && row.remote.version().is_none()
+            row.base.is_none() && row.remote.version().is_none() && !row.held
         });
         if local.content().is_none() {
             self.scans.open_files.remove(path);

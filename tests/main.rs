@@ -11,6 +11,7 @@ mod features;
 mod fuse;
 mod guards;
 mod lost_replies;
+mod providers;
 mod ready;
 mod recovery;
 mod renames;

@@ -9,7 +9,7 @@
 //! | Learning the remote side | `feed`, `socket`, `listing`, `hydrate`; `observe` picks the newest report |
 //! | Learning the local side | `scan` |
 //! | Deciding | `table` holds the rows, `case` and `consider` plan, `agenda` and `retries` say what waits |
-//! | Changing the disk | `place`, `displaced`, `conflicts`, `base` |
+//! | Changing the disk | `place`, `displaced`, `conflicts`, `refusals`, `base` |
 //! | Changing the service | `send`, `doubt`, `renames`, `write`; `deletes` guards both directions |
 //! | Lasting | `checkpoint`, `recover`, `rights` |
 //! | Answering | `rounds`, `readiness`, `verdicts`, `report`, `explain`, `trouble`; `gaps` for FUSE |
@@ -34,6 +34,7 @@ mod observe;
 mod place;
 mod readiness;
 mod recover;
+mod refusals;
 mod renames;
 mod report;
 mod retries;
@@ -108,6 +109,7 @@ pub enum Effect {
     Answer(oneshot::Sender<Outcome>, Outcome),
     /// For the FUSE face, whose caches must forget this path.
     Changed(RelPath),
+    /// The service has stored a write, or with an empty `key` a delete.
     Delivered {
         remote_path: String,
         hash: Hash,
@@ -153,6 +155,8 @@ pub struct Engine {
     writers: BTreeMap<RelPath, Instant>,
     displaced: displaced::DisplacedFiles,
     conflicts: BTreeSet<Conflict>,
+    /// Bytes that a schema refused, until they are set aside.
+    invalid: BTreeMap<RelPath, Hash>,
     gaps: gaps::Gaps,
     checkpoint: checkpoint::Checkpoint,
     readiness: readiness::Readiness,

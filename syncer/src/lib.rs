@@ -11,6 +11,7 @@ pub mod local;
 mod merge;
 mod mirror;
 mod plan;
+mod providers;
 pub mod receipts;
 pub mod remote;
 pub mod request;

@@ -81,7 +81,7 @@ impl Receipts {
         key: &str,
         stored: &Stored,
     ) -> io::Result<()> {
-        if !is_draft(remote_path) {
+        if key.is_empty() || !is_draft(remote_path) {
             return Ok(());
         }
         let Shared { root, workspace, ledger, recorded } = &*self.shared;

@@ -1,11 +1,17 @@
 //! Conflict copies. The files under `.relay/conflicts/` are themselves the record of open conflicts.
+//!
+//! Bytes that a provider's schema refused are kept and settled in the same way, under another suffix.
 
 use std::{collections::BTreeSet, io};
 
 use relayfile_state::{MAX_NAME_BYTES, RelPath};
 
 use super::Engine;
-use crate::{local::Node, request::Conflict};
+use crate::{
+    local::Node,
+    providers::{invalid_suffix, strip_invalid_suffix},
+    request::Conflict,
+};
 
 const CONFLICTS_DIR: &str = ".relay/conflicts";
 const RESOLVED_DIR: &str = ".relay/conflicts/resolved";
@@ -13,6 +19,19 @@ const RESOLVED_DIR: &str = ".relay/conflicts/resolved";
 const ESCAPE_DIR: &str = ".relay/conflicts/.relay";
 const SUFFIX: &str = ".local";
 const MAX_REVISION_LETTERS: usize = 64;
+
+impl Conflict {
+    /// Whether the copy's bytes were refused by a schema, and did not lose to a peer's.
+    pub(crate) fn is_invalid(&self) -> bool {
+        strip_invalid_suffix(&self.copy).is_some()
+    }
+
+    pub(super) fn account(&self) -> String {
+        let fate =
+            if self.is_invalid() { "broke its provider's schema" } else { "lost a conflict" };
+        format!("the local version {fate}, and is only in {}", self.copy)
+    }
+}
 
 impl Engine {
     /// Moves `file` to `<remote path>.<base revision>.local`. It stays the same inode, so a writer that
@@ -26,24 +45,57 @@ impl Engine {
         let remote_path = self.config.root.join(path.as_str());
         let dir = if remote_path.starts_with("/resolved/") { ESCAPE_DIR } else { CONFLICTS_DIR };
         let stem = format!("{dir}{remote_path}");
-        let revision = spell_in_name(revision);
+        let is_invalid = self.invalid.get(path).is_some_and(|refused| {
+            self.disk.read(file).is_ok_and(|reading| reading.content.hash == *refused)
+        });
+        let (label, suffix) = if is_invalid {
+            (invalid_suffix(self.now.wall), "")
+        } else {
+            (spell_in_name(revision), SUFFIX)
+        };
         let copy = self.move_to_free_name(file, |count| {
-            let tail = format!("{revision}{count}{SUFFIX}");
+            let tail = format!("{label}{count}{suffix}");
             // A name with no room for the suffix becomes a directory.
             let joint = if path.name().len() + tail.len() < MAX_NAME_BYTES { '.' } else { '/' };
             format!("{stem}{joint}{tail}")
         })?;
-        tracing::warn!(
-            "conflict on {path}: the local version is kept as {copy}; settle it with `relayfile-mount resolve`"
-        );
+        if self.invalid.remove(path).is_some() && is_invalid {
+            tracing::warn!("{path} is set aside as {copy}; mend it, and save it again");
+        } else {
+            tracing::warn!(
+                "conflict on {path}: the local version is kept as {copy}; settle it with `relayfile-mount resolve`"
+            );
+        }
         self.conflicts.insert(Conflict { path: path.clone(), copy });
         Ok(())
     }
 
     /// One of the path's open conflicts.
     pub(super) fn conflict_at(&self, path: &RelPath) -> Option<&Conflict> {
+        self.copies_of(path).next()
+    }
+
+    fn copies_of(&self, path: &RelPath) -> impl Iterator<Item = &Conflict> + use<'_> {
         let first = Conflict { path: path.clone(), copy: String::new() };
-        self.conflicts.range(first..).next().filter(|conflict| conflict.path == *path)
+        self.conflicts.range(&first..).take_while(move |conflict| conflict.path == first.path)
+    }
+
+    /// The open conflicts that a peer's write caused.
+    pub(super) fn lost_to_peers(&self) -> impl Iterator<Item = &Conflict> {
+        self.conflicts.iter().filter(|conflict| !conflict.is_invalid())
+    }
+
+    /// A version of the path has been stored, which settles those that its schema refused.
+    pub(super) fn retire_invalid_copies(&mut self, path: &RelPath) {
+        self.invalid.remove(path);
+        let invalid: Vec<_> = self.copies_of(path).filter(|it| it.is_invalid()).cloned().collect();
+        for conflict in invalid {
+            if let Err(error) = self.settle_conflict(&conflict, false)
+                && error.kind() != io::ErrorKind::NotFound
+            {
+                self.report_disk_error(&format!("cannot put away {}", conflict.copy), &error);
+            }
+        }
     }
 
     /// `name` is given nothing, then `-2`, `-3` and so on.
@@ -86,8 +138,9 @@ impl Engine {
 
     fn path_of_copy(&self, copy: &str) -> Option<RelPath> {
         let escaped = copy.strip_prefix(ESCAPE_DIR).filter(|rest| rest.starts_with('/'));
-        let named = escaped.or_else(|| copy.strip_prefix(CONFLICTS_DIR))?.strip_suffix(SUFFIX)?;
-        let (remote_path, _revision) = named.rsplit_once(['.', '/'])?;
+        let named = escaped.or_else(|| copy.strip_prefix(CONFLICTS_DIR))?;
+        let without_revision = || Some(named.strip_suffix(SUFFIX)?.rsplit_once(['.', '/'])?.0);
+        let remote_path = strip_invalid_suffix(named).or_else(without_revision)?;
         RelPath::new(self.config.root.strip(remote_path)?).ok().filter(|path| !path.is_root())
     }
 

@@ -85,6 +85,9 @@ impl Engine {
         if case.row.local == Local::Opaque {
             return Ok(Standing::Parked(self.opaque_problem(node)));
         }
+        if self.is_withdrawn(path, &case) {
+            return self.withdraw(path, &case);
+        }
         let action = case.action();
         // A delete is counted at once, even if something else makes it wait.
         let guarded = self.guard_deletes(path, &case, action);

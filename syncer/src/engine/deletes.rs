@@ -71,6 +71,11 @@ impl Deletes {
         self.local.cleared.remove(path);
     }
 
+    /// Files that have left the disk, and whose deletes are not held.
+    pub fn local_departures(&self) -> impl Iterator<Item = &RelPath> {
+        self.local.waiting.keys().chain(&self.local.cleared)
+    }
+
     pub fn forget_old_arrivals(&mut self, now: Instant) {
         self.local.forget_old_arrivals(now);
         self.remote.forget_old_arrivals(now);
@@ -104,6 +109,8 @@ impl Engine {
             }
             // Without a base the file is a leftover that is set aside, not a deletion.
             (Action::Remove, Some(base)) if absent => (Side::Remote, base),
+            // The service names a file that may still be unreadable, so a hold lasts until it is placed.
+            (Action::Download, _) if case.row.held && case.local.is_some() => return None,
             // A look that is under way says nothing yet.
             _ if case.row.unconfirmed && case.local.is_none() => return None,
             _ if case.row.held && case.row.remote == Remote::Unknown && !self.meta.listed => {

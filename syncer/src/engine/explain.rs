@@ -7,7 +7,7 @@ use super::{Effect, Engine, agenda::ProblemKind, deletes::Side};
 use crate::{
     bootstrap::Reach,
     local::Node,
-    request::{Explanation, Outcome, Resolution, Unresolved, Verdict},
+    request::{Conflict, Explanation, Outcome, Resolution, Unresolved, Verdict},
 };
 
 impl Engine {
@@ -20,6 +20,9 @@ impl Engine {
             }
             Some(ProblemKind::HeldLocal | ProblemKind::HeldUpload) => {
                 Some(FileStatus::WritebackPending)
+            }
+            _ if self.conflict_at(path).is_some_and(Conflict::is_invalid) => {
+                Some(FileStatus::WritebackSkipped)
             }
             _ if self.conflict_at(path).is_some() => Some(FileStatus::Conflict),
             _ => self.agenda.outbound.contains_key(path).then_some(FileStatus::WritebackPending),
@@ -55,10 +58,7 @@ impl Engine {
         let reason = if let Some(parked) = self.agenda.parked.get(path) {
             parked.problem.reason.clone()
         } else if let Some(conflict) = self.conflict_at(path) {
-            format!(
-                "the local version lost a conflict and is kept as {}; `relayfile-mount resolve` settles it",
-                conflict.copy
-            )
+            format!("{}; `relayfile-mount resolve` settles it", conflict.account())
         } else if self.agenda.outbound.contains_key(path) {
             format!("a local change is waiting to be sent{error}")
         } else if self.agenda.inbound.contains_key(path) {

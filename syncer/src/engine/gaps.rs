@@ -27,6 +27,7 @@ use crate::{
     bootstrap::{Reach, Walker},
     config::{Config, Face},
     local::Node,
+    providers::github::split_repo,
     request::Gap,
 };
 
@@ -66,14 +67,8 @@ impl Gaps {
     }
 }
 
-/// `/github/repos/<owner>/<repo>`, for a path below one.
-fn repo_of(remote_path: &str) -> Option<&str> {
-    let (end, _) = remote_path.match_indices('/').nth(4)?;
-    remote_path.starts_with("/github/repos/").then(|| &remote_path[..end])
-}
-
 pub fn is_lazy(config: &Config, path: &RelPath) -> bool {
-    config.lazy_repos && repo_of(&config.root.join(path.as_str())).is_some()
+    config.lazy_repos && split_repo(&config.root.join(path.as_str())).is_some()
 }
 
 fn is_unfetched(row: &Row) -> bool {
@@ -87,7 +82,19 @@ impl Engine {
     }
 
     pub(super) fn is_left_for_demand(&self, path: &RelPath, row: &Row) -> bool {
-        is_lazy(&self.config, path) && is_unfetched(row) && !self.hydration.is_eager(path)
+        let is_tracked = !row.base_revision.is_empty();
+        is_lazy(&self.config, path)
+            && is_unfetched(row)
+            && !is_tracked
+            && !self.hydration.is_eager(path)
+    }
+
+    /// Plain files cannot be asked for by opening them, so a lazy one that an event announces is fetched.
+    /// The mark is in its row, which is committed with the cursor.
+    pub(super) fn track_announced(&mut self, path: &RelPath) {
+        if self.config.face == Face::Plain && self.is_left_for_demand(path, self.table.row(path)) {
+            self.table.update(path, |row, _| row.base_revision = "0".into());
+        }
     }
 
     /// The same, and if so has its repository named in `skippedPaths`.
@@ -95,7 +102,7 @@ impl Engine {
         let left = self.is_left_for_demand(path, row);
         if left {
             let remote_path = self.config.root.join(path.as_str());
-            self.gaps.lazy_repos.extend(repo_of(&remote_path).map(str::to_owned));
+            self.gaps.lazy_repos.extend(split_repo(&remote_path).map(|(repo, _)| repo.into()));
         }
         left
     }

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use relayfile_state::{
+    RelPath,
     index::Snapshot,
     journal::Note,
     row::{Intent, Remote},
@@ -73,6 +74,7 @@ impl Engine {
             writers: BTreeMap::new(),
             displaced: Default::default(),
             conflicts: Default::default(),
+            invalid: BTreeMap::new(),
             gaps: Default::default(),
             checkpoint: Default::default(),
             readiness: Readiness::new(meta.bootstrapped, now),
@@ -118,6 +120,10 @@ impl Engine {
         }
         self.recount_conflicts();
         self.load_top_rules();
+        let (top_files, _) = self.table.children(&RelPath::root());
+        for (path, _) in top_files.into_iter().filter(|(_, row)| row.base.is_some()) {
+            self.warn_of_secrets(path);
+        }
         // A single run's goal asks for a scan, and one is enough.
         if self.config.live {
             self.request_whole_scan();

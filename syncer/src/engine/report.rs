@@ -18,6 +18,7 @@ impl Engine {
             remote: self.count_problems(|it| it.problem.kind == ProblemKind::HeldRemote),
         };
         let refused = self.count_problems(|it| it.unsent || it.problem.is_held());
+        let conflicts = self.lost_to_peers().count() as u64;
         let pending = self.agenda.outbound.len() as u64;
         let bootstrap = self.bootstrap_report(held_deletes);
         let reconciled_at = self.reconciled_at();
@@ -32,7 +33,7 @@ impl Engine {
                 .as_ref()
                 .is_some_and(|error| error.kind == ErrorKind::Offline),
             syncing: behind || !self.agenda.inbound.is_empty(),
-            has_conflicts: !self.conflicts.is_empty(),
+            has_conflicts: conflicts > 0,
             has_pending_writeback: pending > 0,
             outbox_needs_attention: refused > 0,
         };
@@ -62,7 +63,7 @@ impl Engine {
             tracked_files: self.table.totals().remote_files,
             pending_downloads: self.agenda.inbound.len() as u64,
             pending_writeback: pending,
-            pending_conflicts: self.conflicts.len() as u64,
+            pending_conflicts: conflicts,
             denied_paths: self.count_problems(|it| it.problem.is_denial()),
             held_deletes,
             outbox: Outbox { pending, needs_attention: refused, ..Outbox::default() },

@@ -11,7 +11,12 @@ use super::{
     gaps::is_lazy,
     names::{LEADS_OUTSIDE, link_stays_inside},
 };
-use crate::{local::Node, receipts, remote::Body};
+use crate::{
+    local::Node,
+    providers::{self, github},
+    receipts,
+    remote::Body,
+};
 
 /// How long a plain file waits to learn whether its mode can travel with it.
 const FEATURES_PATIENCE: Duration = Duration::from_secs(1);
@@ -26,6 +31,9 @@ impl Engine {
         if !self.config.sync_mode.pushes() && case.local.is_none() {
             self.set_base(path, None);
             return Ok(Standing::Again);
+        }
+        if case.local.is_none() && self.is_undeletable(path) {
+            return Ok(self.undelete(path, case));
         }
         if let Some(standing) = self.await_features(path, case) {
             return Ok(standing);
@@ -85,11 +93,14 @@ impl Engine {
         let is_link = matches!(case.node, Node::Symlink(_));
         let lazy = self.config.lazy_skip_untracked_push
             && case.base.is_none()
+            && case.row.base_revision.is_empty()
             && is_lazy(&self.config, path);
         let (kind, reason) = match case.node {
             _ if !self.config.sync_mode.pushes() => (StaysLocal, "the mount is pull-only".into()),
-            _ if lazy && !receipts::is_draft(&remote_path) => {
-                (StaysLocal, "new files in a lazy repository stay local".into())
+            _ if lazy && !receipts::is_draft(&remote_path) && !github::is_command(&remote_path) => {
+                let reason = "new files in a lazy repository stay local, \
+                              unless --lazy-skip-untracked-push=false";
+                (StaysLocal, reason.into())
             }
             _ if is_link && !self.modes_travel() => {
                 (StaysLocal, "the service cannot hold a symlink".into())
@@ -104,6 +115,15 @@ impl Engine {
             _ => return Ok(None),
         };
         Ok(Some(Problem::new(kind, reason)))
+    }
+
+    pub(super) fn warn_of_secrets(&self, path: &RelPath) {
+        if self.config.sync_mode.pushes() && providers::holds_secrets(path) {
+            tracing::warn!(
+                "{path} may hold secrets, and is synced with the workspace; to keep it private, \
+                 move it away, name it in .relayignore, and move it back"
+            );
+        }
     }
 
     pub(super) fn too_large(&self, size: u64) -> String {

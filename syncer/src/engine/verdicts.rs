@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     plan::same_bytes,
-    request::{Conflict, Goal, Outcome, Verdict, counted},
+    request::{Goal, Outcome, Verdict, counted},
 };
 
 /// A path that is parked, or that can have no row.
@@ -102,24 +102,31 @@ impl Engine {
 
     /// Conflict copies fail a strict flush, and are warnings to every other goal.
     fn judge_conflicts(&self, goal: &Goal, began: Tick) -> Outcome {
-        let copies = capped(self.conflicts.iter().map(|Conflict { path, copy }| {
-            note(path.as_str(), format!("the local version lost a conflict, and is only in {copy}"))
-        }));
-        if matches!(goal, Goal::Flush { strict: true }) && !copies.is_empty() {
+        let copies = capped(self.conflicts.iter().map(|it| note(it.path.as_str(), it.account())));
+        if let (Goal::Flush { strict: true }, Some(first)) = (goal, self.conflicts.first()) {
             let message = format!(
-                "the service lacks {}; run `relayfile-mount resolve`",
-                counted(self.conflicts.len(), "conflict copy")
+                "the service lacks {}, such as {}; run `relayfile-mount resolve`",
+                counted(self.conflicts.len(), "conflict copy"),
+                first.copy
             );
             return Outcome { paths: copies, ..self.outcome(Verdict::Failed, message) };
         }
-        let message = match goal {
-            Goal::Reconcile { .. } => "the mirror is in sync",
-            _ if self.feed.failed > began && self.feed.is_failing() => {
-                "every local file had been stored; the service cannot be reached now"
+        let staying = self.problems().filter(|it| it.problem.kind == ProblemKind::StaysLocal);
+        let only_here: Vec<_> =
+            staying.map(|it| it.path).chain(self.conflicts.iter().map(|it| &*it.copy)).collect();
+        let is_offline = self.feed.failed > began && self.feed.is_failing();
+        let message = match (goal, only_here.first()) {
+            (Goal::Reconcile { .. }, None) => "the mirror is in sync".into(),
+            (_, Some(first)) => format!(
+                "all that may be sent is stored, with {} left out, such as {first}",
+                counted(only_here.len(), "path")
+            ),
+            _ if is_offline => {
+                "every local file had been stored; the service cannot be reached now".into()
             }
-            _ => "the service has every local file",
+            _ => "the service has every local file".into(),
         };
-        let mut outcome = self.outcome(Verdict::Done, message.into());
+        let mut outcome = self.outcome(Verdict::Done, message);
         outcome.warnings.extend(copies);
         outcome
     }

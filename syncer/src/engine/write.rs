@@ -111,6 +111,9 @@ impl Engine {
         let mode = (self.modes_travel() && !symlink).then_some(reading.mode);
         let remote_path = self.names.remote(&path);
         let mut sent = self.begin_write(path, Some(content));
+        if !sent.repeat {
+            self.warn_of_secrets(&sent.path);
+        }
         let Sending { revision, key, .. } = sent.sending.clone();
         let is_new = revision.is_none();
         let identity =

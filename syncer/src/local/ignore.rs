@@ -10,7 +10,7 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use relayfile_state::{Hash, RelPath, row::Kind};
 
 use super::{Disk, Reading};
-use crate::remote::Body;
+use crate::{providers::is_generated, remote::Body};
 
 /// Hundreds of times a long ignore file. Every rule is held in memory and tried on each new path.
 const MAX_FILE_BYTES: usize = 1 << 20;
@@ -135,7 +135,7 @@ impl Rules {
         strongest_first
             .map(|(rules, tail)| rules.matched(tail, is_dir))
             .find(|verdict| !verdict.is_none())
-            .is_some_and(|verdict| verdict.is_ignore())
+            .map_or_else(|| !is_dir && is_generated(path), |verdict| verdict.is_ignore())
     }
 
     /// The rules of the directories above `path`, nearest first, each with `path` as seen from there.

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use crate::request::Verdict;
 
+pub(super) const BREAKS_SCHEMA: &str = "schema_validation_failed";
+
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 #[error("{message}")]
 pub struct Failure {
@@ -68,6 +70,11 @@ impl Failure {
     /// The service's own guard against a burst of deletes, which each refused try prolongs.
     pub fn brakes_deletes(&self) -> bool {
         self.code.as_deref() == Some("delete_storm_rejected")
+    }
+
+    /// Whether a provider's schema refused the bytes, so that only others can succeed.
+    pub(crate) fn breaks_schema(&self) -> bool {
+        self.kind == FailureKind::Rejected && self.code.as_deref() == Some(BREAKS_SCHEMA)
     }
 
     /// Whether the same call may succeed later with nothing else changed.

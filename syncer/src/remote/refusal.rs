@@ -12,7 +12,7 @@ use reqwest::header::{HeaderMap, HeaderName, LOCATION, RETRY_AFTER};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Failure, FailureKind};
+use super::{Failure, FailureKind, failure::BREAKS_SCHEMA};
 
 /// Room for any real sentence, and little enough for one log line.
 const MAX_QUOTE_CHARS: usize = 300;
@@ -63,7 +63,11 @@ impl Refusal {
         }
     }
 
-    pub fn into_failure(self, route: &str, secret: &str) -> Failure {
+    pub fn into_failure(mut self, route: &str, secret: &str) -> Failure {
+        // Said of a whole request, this code is about its form and not about a file's bytes.
+        if route == ITEM && self.code.as_deref() == Some("validation_error") {
+            self.code = Some(BREAKS_SCHEMA.into());
+        }
         let status = self.status.unwrap_or_else(|| status_of_item(self.code.as_deref()));
         let kind = self.kind(status, route);
         let code = self.code.map(|code| quote(&code, secret));

@@ -67,6 +67,8 @@ impl Engine {
         self.feed.last_event_at = Some(self.now.wall);
         self.feed.last_revision = Some(revision.to_string());
         self.observe_event(&path, remote, revision);
+        self.track_announced(&path);
+        let news = if self.is_unreadable(&path) { News::default() } else { news };
         Some((path, news))
     }
 

@@ -11,6 +11,7 @@ use crate::{
         calls::{Job, Lane, failure_of},
         case::News,
     },
+    providers,
     remote::{BULK_READ_PATH_BYTES, BULK_READ_PATHS, Call, Failure, FailureKind, Fetched, Reply},
 };
 
@@ -186,8 +187,10 @@ impl Engine {
 
     /// Returns whether the failure is an answer: there is no such file.
     fn on_read_failure(&mut self, path: &RelPath, sent: Tick, failure: &Failure) -> bool {
+        let may_be_gone = self.table.row(path).remote.version().is_none()
+            || providers::is_alias(&self.names.remote(path));
         match failure.kind {
-            FailureKind::NotFound if self.table.row(path).remote.version().is_none() => {
+            FailureKind::NotFound if may_be_gone => {
                 self.note_progress();
                 return self.observe_reply(path, Remote::Absent, None, sent);
             }

@@ -18,6 +18,7 @@ use crate::{
         agenda::{Problem, ProblemKind},
     },
     local::{Entries, Node},
+    providers,
 };
 
 /// What a comparison leaves to do.
@@ -99,7 +100,11 @@ impl Engine {
         for (name, node) in untracked {
             let is_dir = node == Node::Dir;
             match name.to_str().ok_or(InvalidPath::NotUtf8).and_then(|name| dir.join(name)) {
-                Ok(path) if self.rules.ignores_name(&path, is_dir) => {}
+                Ok(path) if self.rules.ignores_name(&path, is_dir) => {
+                    findings
+                        .strays
+                        .extend(providers::is_generated(&path).then(|| generated(&path)));
+                }
                 Ok(path) if is_dir => findings.subdirs.push(path),
                 Ok(path) => findings.changed.push(path),
                 Err(InvalidPath::Reserved) => {}
@@ -137,6 +142,14 @@ impl Engine {
             self.scans.strays.insert(dir.clone(), strays);
         }
     }
+}
+
+/// It is named, unlike other ignored files, in case it is somebody's work after all.
+fn generated(path: &RelPath) -> Stray {
+    let reason = format!(
+        "the relayfile command writes this file, so it stays local; `!/{path}` in .relayignore sends it"
+    );
+    Stray { path: path.as_str().into(), problem: Problem::new(ProblemKind::StaysLocal, reason) }
 }
 
 fn unreadable(dir: &RelPath, error: &io::Error) -> Stray {

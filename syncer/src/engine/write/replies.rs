@@ -1,7 +1,7 @@
 //! Taking in how writes ended.
 
 use relayfile_state::{
-    RelPath,
+    Hash, RelPath,
     row::{Content, Kind, Remote, Revision, Version},
 };
 
@@ -75,12 +75,16 @@ impl Engine {
             self.feed.want();
         }
         self.note_progress();
-        if let Some(Content { hash, .. }) = sent.sending.content {
+        let remote_path = self.names.remote(path);
+        let (hash, key) = if let Some(Content { hash, .. }) = sent.sending.content {
             self.counters.files_uploaded += 1;
             self.counters.bytes_uploaded += sent.size;
-            let (remote_path, key) = (self.names.remote(path), sent.sending.key.clone());
-            self.effects.push(Effect::Delivered { remote_path, hash, key, stored });
-        }
+            self.retire_invalid_copies(path);
+            (hash, sent.sending.key.clone())
+        } else {
+            (Hash::of([]), String::new())
+        };
+        self.effects.push(Effect::Delivered { remote_path, hash, key, stored });
     }
 
     /// Whatever differs now was written after the bytes were read, and is no concern of older goals.
@@ -106,6 +110,10 @@ impl Engine {
         } else {
             self.table.update(path, |row, _| row.intent = None);
             self.note_row(path);
+        }
+        let invalid = sent.sending.content.filter(|_| failure.breaks_schema());
+        if invalid.is_some_and(|content| self.disown(path, content, failure)) {
+            return;
         }
         match failure.kind {
             FailureKind::Conflict | FailureKind::NotFound => {

@@ -6,6 +6,7 @@ use std::{
     iter,
 };
 
+use bytes::Bytes;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use relayfile_state::{Hash, RelPath, row::Kind};
 
@@ -49,6 +50,8 @@ pub struct Rules {
     gitignore: bool,
     /// By the directory that they govern, then by their place in [`Self::file_names`].
     files: BTreeMap<RelPath, BTreeMap<usize, RuleFile>>,
+    /// Why a file's rules are not known, by the same two keys.
+    unreadable: BTreeMap<RelPath, BTreeMap<usize, String>>,
 }
 
 #[derive(Clone)]
@@ -64,7 +67,7 @@ impl Rules {
             .whole()
             .map_err(|error| format!("--ignore: {error}"))?;
         let defaults = compile(DEFAULTS.into_iter()).whole()?;
-        Ok(Self { flags, defaults, gitignore, files: BTreeMap::new() })
+        Ok(Self { flags, defaults, gitignore, files: BTreeMap::new(), unreadable: BTreeMap::new() })
     }
 
     /// The files that hold `dir`'s rules, relative to it, strongest first.
@@ -85,24 +88,39 @@ impl Rules {
         rank: usize,
         present: bool,
     ) -> (bool, Option<String>) {
-        if !present {
-            return (self.forget(dir, rank), None);
-        }
         let file = dir.as_path().join(self.file_names(dir)[rank]);
-        match disk.read(&file.to_string_lossy()) {
-            // Its body is the link's target, which must not be taken for a rule.
-            Ok(reading) if reading.content.kind == Kind::Symlink => {
-                (false, Some("it is a symlink, which is not followed; put a copy there".into()))
-            }
-            Ok(Reading { body: Body::Bytes(bytes), .. }) if bytes.len() <= MAX_FILE_BYTES => {
-                self.load(dir, rank, &bytes)
-            }
-            Ok(_) => (false, Some(format!("it is over {MAX_FILE_BYTES} bytes"))),
-            Err(error) if matches!(error.kind(), NotFound | NotADirectory) => {
-                (self.forget(dir, rank), None)
-            }
-            Err(error) => (false, Some(error.to_string())),
+        let file = file.to_string_lossy();
+        let read = if present { read_rules(disk, &file) } else { Ok(None) };
+        let reason = read.as_ref().err().map(|fault| format!("{file} cannot be read: {fault}"));
+        let toggled = self.set_unreadable(dir, rank, reason);
+        let (changed, fault) = match read {
+            Ok(Some(bytes)) => self.load(dir, rank, &bytes),
+            Ok(None) => (self.forget(dir, rank), None),
+            Err(fault) => (false, Some(fault)),
+        };
+        (changed || toggled, fault)
+    }
+
+    /// Why nobody can tell whether `path` is meant to stay local: a file of rules above it cannot be read.
+    pub fn is_unreadable(&self, path: &RelPath) -> Option<&str> {
+        if self.unreadable.is_empty() {
+            return None;
         }
+        let mut dirs = path.ancestors().chain([RelPath::root()]);
+        dirs.find_map(|dir| self.unreadable.get(&dir)?.values().next()).map(String::as_str)
+    }
+
+    /// Says whether the file has just become unreadable, or readable.
+    fn set_unreadable(&mut self, dir: &RelPath, rank: usize, reason: Option<String>) -> bool {
+        if let Some(reason) = reason {
+            return self.unreadable.entry(dir.clone()).or_default().insert(rank, reason).is_none();
+        }
+        let Some(files) = self.unreadable.get_mut(dir) else { return false };
+        let was_unreadable = files.remove(&rank).is_some();
+        if files.is_empty() {
+            self.unreadable.remove(dir);
+        }
+        was_unreadable
     }
 
     /// Says whether the file had been loaded.
@@ -116,7 +134,7 @@ impl Rules {
         if let Some(known) = files.get(&rank).filter(|known| known.hash == hash) {
             return (false, known.compiled.fault.clone());
         }
-        let compiled = compile_file(bytes);
+        let compiled = compile(lines(&String::from_utf8_lossy(bytes)));
         let fault = compiled.fault.clone();
         files.insert(rank, RuleFile { hash, compiled });
         (true, fault)
@@ -161,13 +179,31 @@ impl Compiled {
     }
 }
 
-fn compile_file(bytes: &[u8]) -> Compiled {
-    let text = String::from_utf8_lossy(bytes);
-    let mut compiled = compile(text.trim_start_matches('\u{feff}').split(['\r', '\n']));
-    if text.contains(['\0', char::REPLACEMENT_CHARACTER]) {
-        compiled.fault = Some("it is not UTF-8 text; save it as UTF-8".into());
+/// The bytes of a file of rules; nothing, if it is not there.
+fn read_rules(disk: &mut dyn Disk, file: &str) -> Result<Option<Bytes>, String> {
+    match disk.read(file) {
+        // Its body is the link's target, which must not be taken for a rule.
+        Ok(reading) if reading.content.kind == Kind::Symlink => {
+            Err("it is a symlink, which is not followed; put a copy there".into())
+        }
+        Ok(Reading { body: Body::Bytes(bytes), .. }) if bytes.len() <= MAX_FILE_BYTES => {
+            let is_garbled = |line: &str| {
+                line.contains('\0')
+                    || (!line.starts_with('#') && line.contains(char::REPLACEMENT_CHARACTER))
+            };
+            if lines(&String::from_utf8_lossy(&bytes)).any(is_garbled) {
+                return Err("it is not UTF-8 text; save it as UTF-8".into());
+            }
+            Ok(Some(bytes))
+        }
+        Ok(_) => Err(format!("it is over {MAX_FILE_BYTES} bytes; shorten it")),
+        Err(error) if matches!(error.kind(), NotFound | NotADirectory) => Ok(None),
+        Err(error) => Err(format!("{error}; check its permissions")),
     }
-    compiled
+}
+
+fn lines(text: &str) -> impl Iterator<Item = &str> {
+    text.trim_start_matches('\u{feff}').split(['\r', '\n'])
 }
 
 fn compile<'a>(lines: impl Iterator<Item = &'a str>) -> Compiled {
@@ -186,7 +222,10 @@ fn compile<'a>(lines: impl Iterator<Item = &'a str>) -> Compiled {
 
 #[cfg(test)]
 mod tests {
+    use std::{fs, os::fd::AsFd};
+
     use super::*;
+    use crate::local::{Directory, Root};
 
     fn ignored(rules: &Rules, path: &str) -> bool {
         rules.ignores(&RelPath::new(path).unwrap(), false)
@@ -218,10 +257,26 @@ mod tests {
     }
 
     #[test]
-    fn a_file_that_is_not_utf8_is_named_as_such() {
-        let (_, fault) =
-            Rules::new(&[], false).unwrap().load(&RelPath::root(), 0, b"\xff\xfea\0\n\0");
-        assert!(fault.unwrap().contains("UTF-8"));
+    fn a_file_that_is_not_utf8_leaves_what_is_below_it_in_doubt_until_it_is_mended() {
+        let home = tempfile::tempdir().unwrap();
+        let root = Root::new(fs::File::open(&home).unwrap().as_fd()).unwrap();
+        let mut disk = Directory::new(root, Default::default(), None).unwrap();
+        let [dir, below, beside] = ["d", "d/e/new", "new"].map(|path| RelPath::new(path).unwrap());
+        let mut rules = Rules::new(&[], false).unwrap();
+        fs::create_dir(home.path().join("d")).unwrap();
+        for (bytes, is_readable) in [
+            (&b"\xff\xfea\0\n\0"[..], false),
+            (b"# caf\xe9\n*.log\n", true),
+            (b"caf\xe9\n", false),
+            (b"# caf\xe9\n*.log\n", true),
+        ] {
+            fs::write(home.path().join("d/.relayignore"), bytes).unwrap();
+            let (changed, fault) = rules.reload(&mut disk, &dir, 0, true);
+            assert_eq!((changed, fault.is_none()), (true, is_readable));
+            let reason = "d/.relayignore cannot be read: it is not UTF-8 text; save it as UTF-8";
+            assert_eq!(rules.is_unreadable(&below), (!is_readable).then_some(reason));
+            assert_eq!(rules.is_unreadable(&beside), None);
+        }
     }
 
     #[test]

@@ -1,8 +1,10 @@
 //! Workspaces that providers fill: their commands, their refusals, and the files of the `relayfile` command.
 
+mod deliveries;
 mod lazy;
 mod local_files;
 mod refusals;
+mod unsent;
 
 use relayfile_fixtures::Config;
 

@@ -216,7 +216,7 @@ pub(crate) mod tests {
             parse_line("-timeout 3s flush --state-dir /s", &[("RELAYFILE_MOUNT_TIMEOUT", "9s")])
                 .unwrap();
         let Some(Command::Flush(flush)) = invocation.command else { panic!("not a flush") };
-        assert_eq!(flush.timeout, Some(Duration::from_secs(3)));
+        assert_eq!(flush.work.timeout, Some(Duration::from_secs(3)));
         assert_eq!(invocation.flags.service.timeout, Duration::from_secs(9));
         assert_eq!(invocation.typed, ["state-dir"]);
     }

@@ -49,6 +49,8 @@ pub enum Request {
     Unresolved,
     Resolve(Resolution),
     Verify,
+    /// Answered by an `Outcome`, once the providers have answered for what is stored.
+    Delivered(Patience),
     /// Answered by the service's seal, or the `Outcome` that prevented it.
     Seal(SealTerms),
 }

@@ -8,6 +8,7 @@ mod keeper;
 mod lineage;
 mod network;
 mod open;
+mod providers;
 mod publisher;
 mod relocate;
 mod rooting;
@@ -35,6 +36,7 @@ use crate::{
     config::Config,
     engine::Engine,
     local::Root,
+    receipts::Deliveries,
     remote::Client,
     request::{Explanation, Gap, Goal, Outcome, Patience, Resolution, Unresolved, Verdict},
 };
@@ -77,6 +79,8 @@ struct Shared {
     root: Root,
     has_gaps: AtomicBool,
     cache: OnceLock<Box<dyn Cache>>,
+    /// Set before [`Mirror::start`] returns.
+    deliveries: OnceLock<Arc<Deliveries>>,
 }
 
 impl Mirror {
@@ -98,9 +102,7 @@ impl Mirror {
         {
             return outcome;
         }
-        self.ask(move |engine, answer| engine.reach(goal, patience, answer))
-            .await
-            .unwrap_or_else(unfinished)
+        self.reach_with_outbox(goal, patience).await
     }
 
     /// Must come before any claim that the service has what the mirror's users wrote.
@@ -118,7 +120,8 @@ impl Mirror {
     }
 
     pub async fn explain(&self, path: RelPath) -> Result<Explanation, Stopped> {
-        self.read(|engine| engine.explain(path)).await
+        let found = self.read(|engine| engine.explain(path)).await?;
+        Ok(self.deliveries()?.complete_explanation(found).await)
     }
 
     pub async fn unresolved(&self) -> Result<Unresolved, Stopped> {

@@ -13,7 +13,7 @@ pub enum Command {
     /// Show progress, pending work and conflicts, or why one path is or is not in sync
     Status(StatusArgs),
     /// Upload every local change; exit 0 only when the service has them all
-    Flush(WorkArgs),
+    Flush(FlushArgs),
     /// Compare the hash of every file on disk with the service's
     Verify(WorkArgs),
     /// List, compare and settle conflicts and held deletes
@@ -33,7 +33,8 @@ impl Command {
     pub fn timeout(&self) -> Option<Duration> {
         match self {
             Self::Ready(args) => args.timeout,
-            Self::Flush(args) | Self::Verify(args) => args.timeout,
+            Self::Flush(args) => args.work.timeout,
+            Self::Verify(args) => args.timeout,
             Self::Resolve(args) => args.work.timeout,
             _ => None,
         }
@@ -77,6 +78,15 @@ pub struct WorkArgs {
     pub timeout: Option<Duration>,
     #[command(flatten)]
     pub format: Format,
+}
+
+#[derive(Debug, Args)]
+pub struct FlushArgs {
+    /// Also wait until the providers have taken the changes, and exit 1 if one did not
+    #[arg(long)]
+    pub delivered: bool,
+    #[command(flatten)]
+    pub work: WorkArgs,
 }
 
 #[derive(Debug, Args)]

@@ -132,11 +132,7 @@ fn open_work(report: &Report) -> impl Iterator<Item = Row> {
         ("held deletes", report.held_deletes.local, " gone from this disk; see `resolve`"),
         ("held deletes", report.held_deletes.remote, " gone from the service; see `resolve`"),
         ("denied", report.denied_paths, "; see `doctor` for the token's scopes"),
-        (
-            "not taken",
-            report.outbox.failed,
-            " stored, but refused by the provider; see .relay/outbox/failed",
-        ),
+        ("not taken", report.outbox.failed, " refused by a provider; see .relay/outbox/failed"),
         ("skipped", report.skipped_paths_total, ""),
     ];
     counts

@@ -1,16 +1,20 @@
 //! `flush` and `verify`.
 
-use std::{fs::File, os::fd::AsFd, time::Duration};
+use std::{
+    fs::File,
+    os::fd::AsFd,
+    time::{Duration, Instant},
+};
 
 use relayfile_syncer::{
     local::Root,
-    request::{Goal, Outcome},
+    request::{Goal, Outcome, Patience, Verdict},
 };
 use tokio::time::timeout;
 
 use super::{Context, conclude};
 use crate::{
-    args::WorkArgs,
+    args::{FlushArgs, WorkArgs},
     control::{Handover, Request},
     disk,
     exit::{Exit, Fault, Result},
@@ -18,10 +22,20 @@ use crate::{
     settings,
 };
 
-pub async fn flush(context: &Context, args: WorkArgs) -> Result<Exit> {
-    let patience = context.patience(args.timeout);
-    let flush = async |link: &mut Link, _| link.reach(Goal::Flush { strict: true }, patience).await;
-    conclude(context.on_each(context.select(&[]).await?, flush).await, args.format)
+pub async fn flush(context: &Context, FlushArgs { delivered, work }: FlushArgs) -> Result<Exit> {
+    let (patience, began) = (context.patience(work.timeout), Instant::now());
+    let flush = async |link: &mut Link, _| {
+        let mut stored = link.reach(Goal::Flush { strict: true }, patience).await?;
+        if !delivered || stored.verdict != Verdict::Done {
+            return Ok(stored);
+        }
+        let total = patience.total.map(|total| total.saturating_sub(began.elapsed()));
+        let taken: Outcome = link.ask(Request::Delivered(Patience { total, ..patience })).await?;
+        stored.warnings.retain(|note| !taken.paths.contains(note));
+        let message = format!("{}; {}", stored.message, taken.message);
+        Ok(Outcome { message, warnings: stored.warnings, ..taken })
+    };
+    conclude(context.on_each(context.select(&[]).await?, flush).await, work.format)
 }
 
 pub async fn verify(context: &Context, args: WorkArgs) -> Result<Exit> {

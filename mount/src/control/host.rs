@@ -50,6 +50,7 @@ impl Host {
             Request::Verify => json!(
                 relayfile_syncer::verify(mirror.config(), mirror.root(), mirror.client()).await
             ),
+            Request::Delivered(patience) => json!(mirror.delivered(patience).await),
             Request::Seal(terms) => json!(self.seal(terms).await),
         })
     }

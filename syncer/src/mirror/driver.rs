@@ -78,6 +78,7 @@ pub fn spawn(
         root,
         has_gaps: AtomicBool::new(true),
         cache: OnceLock::new(),
+        deliveries: OnceLock::new(),
     });
     let (sender, messages) = mpsc::channel();
     let inbox = Inbox(sender);
@@ -135,6 +136,8 @@ impl Driver {
         engine.begin();
         let receipts =
             Receipts::start(root.clone(), client.clone(), &runtime, config.workspace.clone());
+        shared.deliveries.get_or_init(|| receipts.deliveries().clone());
+        let (background, waker) = (runtime.clone(), inbox.clone());
         let mut driver = Self {
             engine,
             shared: shared.clone(),
@@ -152,6 +155,7 @@ impl Driver {
         {
             tracing::warn!("cannot clear upstream's leftovers from .relay/: {error}");
         }
+        driver.receipts.attend(config, &background, move || waker.tell(|_| ()));
         Ok(driver)
     }
 
@@ -281,9 +285,7 @@ impl Driver {
 
     fn publish(&mut self) -> io::Result<()> {
         let mut report = self.engine.report();
-        let receipts = self.receipts.counts();
-        report.outbox.acked = receipts.acked;
-        report.outbox.failed = receipts.failed;
+        self.receipts.deliveries().complete_report(&mut report);
         self.publisher.publish(report, self.engine.progress())?;
         self.published_bootstrapped = self.engine.is_bootstrapped();
         Ok(())

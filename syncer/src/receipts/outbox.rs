@@ -85,6 +85,8 @@ pub struct Record {
     pub needs_attention: bool,
     // The rest describes a write that upstream has yet to send. A receipt needs none of it.
     #[serde(skip_serializing)]
+    pub action: String,
+    #[serde(skip_serializing)]
     pub content: String,
     #[serde(skip_serializing)]
     pub encoding: String,
@@ -125,6 +127,20 @@ pub fn pending(root: &Root) -> io::Result<Vec<Record>> {
 pub fn write(root: &Root, folder: Folder, record: &mut Record) -> io::Result<()> {
     record.status = folder.name().to_owned();
     root.replace_file(&folder.path(&record.command_id)?, &serde_json::to_vec(record)?)
+}
+
+/// Writes a record that has ended, in place of the pending one.
+pub fn move_to(root: &Root, folder: Folder, record: &mut Record) -> io::Result<()> {
+    write(root, folder, record)?;
+    remove(root, Folder::Pending, &record.command_id)
+}
+
+/// Moves a pending record to `failed/` with its content and its mode. Returns where it is.
+pub fn set_aside(root: &Root, key: &str) -> io::Result<PathBuf> {
+    let (from, to) = (Folder::Pending.path(key)?, Folder::Failed.path(key)?);
+    let ((pending, name), failed) = (root.parent(&from)?, root.make_dirs(&Folder::Failed.dir())?);
+    nix::fcntl::renameat(pending, name, failed, name)?;
+    Ok(to)
 }
 
 pub fn remove(root: &Root, folder: Folder, key: &str) -> io::Result<()> {

@@ -1,5 +1,7 @@
 //! The client that all mirrors of a process share, and its settings.
 
+mod providers;
+
 use std::{
     path::PathBuf,
     sync::{Arc, atomic::AtomicU64},
@@ -8,14 +10,12 @@ use std::{
 
 use relayfile_state::RemoteRoot;
 use reqwest::Method;
-use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
     Call, CredentialSource, Failure, Fetched, Grants, Reply, Socket, events, export, listing,
     payload::Payload,
-    read,
-    refusal::{self, quote},
+    read, refusal,
     transport::{Caller, Request, Transport},
     write,
 };
@@ -87,13 +87,6 @@ impl Sink for () {
     fn advanced(&self) {}
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct Operation {
-    pub status: String,
-    pub last_error: Option<String>,
-}
-
 /// Clones share connections, the request limit, any pause that the service asked for, and credentials.
 #[derive(Clone)]
 pub struct Client {
@@ -154,17 +147,6 @@ impl Client {
     /// What the current token allows.
     pub fn grants(&self) -> Arc<Grants> {
         self.transport.credentials.grants()
-    }
-
-    /// Where the delivery of a stored write to its provider stands. Text in it is fit for a log.
-    pub(crate) async fn operation(&self, id: &str) -> Result<Operation, Failure> {
-        let caller = self.caller(false);
-        let answer =
-            caller.send(&Request { id: Some(id), ..Request::new(Method::GET, "ops") }).await?;
-        let token = answer.token.clone();
-        let Operation { status, last_error } = answer.json().await?;
-        let quoted = |text: String| quote(&text, token.secret());
-        Ok(Operation { status: quoted(status), last_error: last_error.map(quoted) })
     }
 
     pub(crate) async fn seal(&self, claim: &Value) -> Result<Value, Failure> {

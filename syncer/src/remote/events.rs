@@ -13,6 +13,7 @@ use serde_json::value::RawValue;
 use super::{
     Change, Event, Failure, Sink, file_object,
     listing::announced,
+    operations::Listeners,
     refusal,
     transport::{Caller, Request},
 };
@@ -55,8 +56,17 @@ struct TypeMetadata {
     mode: Option<u32>,
 }
 
+/// Parses an event. One that changes no file may still say what became of a write.
+pub fn receive(json: &[u8], provider: Option<&str>, listeners: &Listeners) -> Event {
+    let event = parse(json, provider);
+    if matches!(event.change, Change::Other) {
+        listeners.overhear(json);
+    }
+    event
+}
+
 /// An event that may have changed anything is `Reconcile`. Its id is empty if it has none.
-pub fn parse(json: &[u8], provider: Option<&str>) -> Event {
+fn parse(json: &[u8], provider: Option<&str>) -> Event {
     let head: Head = serde_json::from_slice(json).unwrap_or_default();
     let change = serde_json::from_slice(json)
         .map_or(Change::Reconcile, |details: Details| details.change(provider));
@@ -147,6 +157,7 @@ async fn first_page(
     request: impl Fn() -> Request<'static>,
 ) -> Result<(Vec<Event>, bool), Failure> {
     let provider = caller.transport.config.provider.as_deref();
+    let listeners = &caller.transport.listeners;
     for _ in 0..MAX_EMPTY_PAGES {
         let feed: Feed = caller.json(&request().query("cursor", cursor.as_deref())).await?;
         let next = feed.next_cursor.filter(|next| !next.is_empty());
@@ -154,8 +165,11 @@ async fn first_page(
             cursor = next;
             continue;
         }
-        let events: Vec<_> =
-            feed.events.iter().map(|json| parse(json.get().as_bytes(), provider)).collect();
+        let events: Vec<_> = feed
+            .events
+            .iter()
+            .map(|json| receive(json.get().as_bytes(), provider, listeners))
+            .collect();
         // The feed could not be followed past such an event.
         if events.iter().any(|event| event.id.is_empty()) {
             return Err(refusal::malformed(ROUTE, "has an event without an id"));

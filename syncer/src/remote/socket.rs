@@ -23,7 +23,9 @@ use tokio_tungstenite::{
 };
 
 use super::{
-    Change, Event, Failure, FailureKind, events, refusal,
+    Change, Event, Failure, FailureKind, events,
+    operations::Listeners,
+    refusal,
     transport::{Caller, Request},
 };
 
@@ -38,6 +40,7 @@ const MAX_UNANSWERED_PINGS: u32 = 2;
 pub struct Socket {
     stream: WebSocketStream<Upgraded>,
     provider: Option<String>,
+    listeners: Listeners,
     next_ping: Instant,
     unanswered_pings: u32,
 }
@@ -79,6 +82,7 @@ impl Socket {
             provider: caller.transport.config.provider.clone(),
             next_ping: Instant::now() + PING_INTERVAL,
             unanswered_pings: 0,
+            listeners: caller.transport.listeners.clone(),
         })
     }
 
@@ -99,7 +103,7 @@ impl Socket {
                 }
                 Message::Close(None) => return Err(closed("the service ended it")),
             };
-            let event = events::parse(&json, self.provider.as_deref());
+            let event = events::receive(&json, self.provider.as_deref(), &self.listeners);
             // Greetings and pongs have no place in the feed.
             if !(event.id.is_empty() && matches!(event.change, Change::Other)) {
                 return Ok(event);

@@ -24,6 +24,7 @@ use super::{
     ClientConfig, Failure, FailureKind, SetupError, Sink,
     credentials::{Credentials, Token},
     limiter::{Limiter, Permit},
+    operations::Listeners,
     payload::{Payload, Progress},
     refusal,
 };
@@ -36,6 +37,7 @@ const SLOW_UPLINK: u64 = 128 << 10;
 pub struct Transport {
     pub config: ClientConfig,
     pub credentials: Arc<Credentials>,
+    pub listeners: Listeners,
     base: Url,
     /// The service's name in messages: no path, query or password.
     origin: String,
@@ -58,6 +60,7 @@ impl Transport {
         let correlation_id = config.correlation_id.clone().unwrap_or_else(invented);
         Ok(Self {
             credentials: Arc::new(Credentials::load(&config.credentials, &config.user_agent)?),
+            listeners: Listeners::default(),
             origin: base.origin().ascii_serialization(),
             http: http_client(&base, &config.user_agent).map_err(SetupError::Http)?,
             correlation_id: correlation_id
@@ -77,7 +80,7 @@ impl Transport {
         if request.is_about_the_workspace() {
             segments.extend(["v1", "workspaces", &self.config.workspace]);
         }
-        segments.extend(request.route.split('/')).extend(request.id);
+        segments.extend(request.route.split('/')).extend(request.ids);
         drop(segments);
         let in_query = request.token_in_query.then_some(("token", token.secret()));
         url.query_pairs_mut().clear().extend_pairs(request.query.iter().copied().chain(in_query));

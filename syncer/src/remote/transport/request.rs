@@ -15,8 +15,8 @@ pub struct Request<'a> {
     pub method: Method,
     /// Below the workspace.
     pub route: &'static str,
-    /// A last path segment.
-    pub id: Option<&'a str>,
+    /// Further path segments, which are escaped.
+    pub ids: &'a [&'a str],
     pub query: Vec<(&'static str, &'a str)>,
     pub token_in_query: bool,
     pub headers: HeaderMap,
@@ -30,7 +30,7 @@ impl<'a> Request<'a> {
         Self {
             method,
             route,
-            id: None,
+            ids: &[],
             query: Vec::new(),
             token_in_query: false,
             headers: HeaderMap::new(),

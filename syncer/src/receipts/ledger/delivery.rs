@@ -1,0 +1,113 @@
+//! One stored write on its way to a provider, and the file that holds all of them.
+
+use std::{
+    io,
+    time::{Duration, Instant},
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{local::Root, receipts::outbox::Record, remote::Operation};
+
+/// A line of JSON for each delivery. New ones are appended, and the rest is rewritten now and then.
+const FILE: &str = ".relay/deliveries/v1.jsonl";
+const MAX_FILE_BYTES: u64 = 256 << 20;
+/// An operation is asked about at doubling intervals. On a service with no worker it never ends.
+pub const FIRST_WAIT: Duration = Duration::from_millis(250);
+pub const LONGEST_WAIT: Duration = Duration::from_secs(600);
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Delivery {
+    pub record: Record,
+    pub stage: Stage,
+    pub is_delete: bool,
+    /// Whether `pending/` has its record while it waits, and `acked/` afterwards.
+    pub has_receipt: bool,
+    /// How long it was last left alone, and until when. After a restart it is due at once.
+    #[serde(skip)]
+    pub wait: Duration,
+    #[serde(skip, default = "Instant::now")]
+    pub due: Instant,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Stage {
+    Waiting,
+    /// It has failed, and `attention/` is too full for its marker.
+    Failed,
+    /// It has failed, and has its marker.
+    Marked,
+    /// It has failed, and needs no attention: somebody removed its marker, or it was set aside.
+    Seen,
+}
+
+impl Delivery {
+    pub fn new(record: Record, stage: Stage) -> Self {
+        let record = Record { content: String::new(), ..record };
+        let (wait, due) = (Duration::ZERO, Instant::now());
+        Self { record, stage, is_delete: false, has_receipt: false, wait, due }
+    }
+
+    pub fn needs_attention(&self) -> bool {
+        matches!(self.stage, Stage::Failed | Stage::Marked)
+    }
+
+    pub fn rest(&mut self, now: Instant, wait: Duration) {
+        self.wait = wait.clamp(FIRST_WAIT, LONGEST_WAIT);
+        self.due = now + self.wait;
+    }
+
+    /// Whether an operation on its path is its own. A service that was reset uses its ids again.
+    pub fn is_about(&self, operation: &Operation) -> bool {
+        let agrees = |ours: &str, theirs: Option<&str>| {
+            theirs.filter(|theirs| !ours.is_empty() && !theirs.is_empty()).map(|it| it == ours)
+        };
+        let by_id = agrees(&self.record.op_id, operation.op_id.as_deref());
+        let by_revision = agrees(&self.record.revision, operation.revision.as_deref());
+        by_id != Some(false) && by_revision != Some(false)
+    }
+
+    pub fn append(&self, root: &Root) -> io::Result<()> {
+        root.append_file(FILE.as_ref(), &self.line()?, u64::MAX)
+    }
+
+    /// It starts with a line break, so that a line which a crash has cut spoils no other.
+    fn line(&self) -> io::Result<Vec<u8>> {
+        Ok([b"\n", &serde_json::to_vec(self)?[..]].concat())
+    }
+}
+
+/// Oldest first for each path.
+pub fn load(root: &Root) -> io::Result<Vec<Delivery>> {
+    let bytes = match root.read_file(FILE.as_ref(), MAX_FILE_BYTES) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        read => read?,
+    };
+    let lines = bytes.split(|byte| *byte == b'\n');
+    Ok(lines.filter_map(|line| serde_json::from_slice(line).ok()).collect())
+}
+
+pub fn save<'a>(root: &Root, all: impl Iterator<Item = &'a Delivery>) -> io::Result<()> {
+    let lines: Vec<_> = all.map(Delivery::line).collect::<io::Result<_>>()?;
+    if lines.is_empty() {
+        root.remove_all(FILE.as_ref())
+    } else {
+        root.replace_file(FILE.as_ref(), &lines.concat())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_of_version_1_is_read() {
+        let line = r#"{"record":{"commandId":"k","remotePath":"/a.json","opId":"op_1","lastError":"no"},
+            "stage":"marked","isDelete":true,"hasReceipt":false}"#;
+        let delivery: Delivery = serde_json::from_str(line).unwrap();
+        assert!(delivery.needs_attention() && delivery.is_delete);
+        assert_eq!((&*delivery.record.op_id, &*delivery.record.remote_path), ("op_1", "/a.json"));
+    }
+}

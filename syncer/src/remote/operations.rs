@@ -1,0 +1,110 @@
+//! Operations: the service's record of handing a stored write to its provider, asked for or announced.
+//!
+//! Their text has passed [`quote`], and so is fit for a log.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use relayfile_state::row::Revision;
+use reqwest::Method;
+use serde::Deserialize;
+
+use super::{
+    Failure,
+    refusal::quote,
+    transport::{Caller, Request},
+};
+
+const ROUTE: &str = "ops";
+const FAILED_STATUSES: [&str; 4] = ["failed", "dead_lettered", "canceled", "quarantined"];
+
+/// Any field but the status may be left out.
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Operation {
+    pub op_id: Option<String>,
+    pub path: Option<String>,
+    pub revision: Option<Revision>,
+    /// An event has it in its type: `writeback.failed`.
+    #[serde(default)]
+    pub status: String,
+    pub last_error: Option<String>,
+}
+
+impl Operation {
+    pub fn has_succeeded(&self) -> bool {
+        self.status == "succeeded"
+    }
+
+    pub fn has_failed(&self) -> bool {
+        FAILED_STATUSES.contains(&self.status.as_str())
+    }
+
+    fn quoted(self, secret: &str) -> Self {
+        let last_error = self.last_error.map(|text| quote(&text, secret));
+        Self { status: quote(&self.status, secret), last_error, ..self }
+    }
+
+    fn announced_by(event: &[u8]) -> Option<Self> {
+        #[derive(Deserialize)]
+        struct Announcement {
+            #[serde(rename = "type")]
+            kind: String,
+            #[serde(flatten)]
+            operation: Operation,
+        }
+        let Announcement { kind, operation } = serde_json::from_slice(event).ok()?;
+        let status = kind.strip_prefix("writeback.")?.to_owned();
+        // No token is at hand to take out of the reason, which asking for the operation brings anyway.
+        Some(Self { status, last_error: None, ..operation }.quoted(""))
+    }
+}
+
+pub async fn one(caller: &Caller<'_, ()>, id: &str) -> Result<Operation, Failure> {
+    let answer = caller.send(&Request { ids: &[id], ..Request::new(Method::GET, ROUTE) }).await?;
+    let token = answer.token.clone();
+    Ok(answer.json::<Operation>().await?.quoted(token.secret()))
+}
+
+/// The workspace's operations, newest first.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Operations {
+    pub items: Vec<Operation>,
+    pub next_cursor: Option<String>,
+}
+
+pub async fn page(
+    caller: &Caller<'_, ()>,
+    limit: usize,
+    cursor: Option<&str>,
+) -> Result<Operations, Failure> {
+    let limit = limit.to_string();
+    let request = Request::new(Method::GET, ROUTE).query("limit", &*limit).query("cursor", cursor);
+    let answer = caller.send(&request).await?;
+    let token = answer.token.clone();
+    let Operations { items, next_cursor } = answer.json().await?;
+    Ok(Operations {
+        items: items.into_iter().map(|operation| operation.quoted(token.secret())).collect(),
+        next_cursor: next_cursor.filter(|next| !next.is_empty()),
+    })
+}
+
+/// Returns whether it wants to hear more. It must not block.
+type Listener = Box<dyn Fn(Arc<Operation>) -> bool + Send>;
+
+/// Whoever wants to hear of the `writeback.*` events that pass by, in the feed or on a socket.
+#[derive(Clone, Default)]
+pub struct Listeners(Arc<Mutex<Vec<Listener>>>);
+
+impl Listeners {
+    pub fn add(&self, listener: Listener) {
+        self.0.lock().push(listener);
+    }
+
+    pub fn overhear(&self, event: &[u8]) {
+        if let Some(operation) = Operation::announced_by(event).map(Arc::new) {
+            self.0.lock().retain(|listener| listener(operation.clone()));
+        }
+    }
+}

@@ -5,6 +5,7 @@ mod gaps;
 mod life;
 mod model;
 mod posix;
+mod providers;
 mod users;
 mod write_back;
 

@@ -11,7 +11,7 @@ use relayfile_fixtures::Config;
 use crate::scene::Scene;
 
 /// A mirror of the whole workspace, which has these files.
-fn workspace(config: impl Into<Config>, files: &[(&str, &str)]) -> Scene {
+pub fn workspace(config: impl Into<Config>, files: &[(&str, &str)]) -> Scene {
     let mut scene = Scene::on(config);
     scene.mirror.root = "/".into();
     files.iter().for_each(|(name, text)| scene.put(name, text));

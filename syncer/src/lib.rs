@@ -11,7 +11,8 @@ pub mod local;
 mod merge;
 mod mirror;
 mod plan;
-mod providers;
+#[doc(hidden)]
+pub mod providers;
 pub mod receipts;
 pub mod remote;
 pub mod request;

@@ -3,6 +3,7 @@
 //! These are conventions of the service and of its command line. All are pure functions of names.
 
 pub mod github;
+pub mod guides;
 
 use jiff::Timestamp;
 use relayfile_state::RelPath;
@@ -10,11 +11,33 @@ use relayfile_state::RelPath;
 /// The `action` of an [`Effect::Denied`](crate::engine::Effect) for bytes that break a provider's schema.
 pub const WRITE_INVALID: &str = "WRITE_INVALID";
 
+/// The top directories that the service's adapters fill, less those that a source tree may well have.
+const PROVIDERS: &str = "airtable asana calendly clickup confluence discord dropbox fathom freshdesk \
+    github gitlab gmail google-calendar google-drive granola hubspot intercom jira linear mailgun \
+    mixpanel notion onedrive pipedrive reddit salesforce sendgrid sharepoint shopify slack stripe \
+    teams trello twilio zendesk";
 const ALIAS_FOLDERS: [&str; 5] = ["by-id", "by-title", "by-name", "by-state", "by-edited"];
 const DIGESTS: [&str; 4] = ["today", "yesterday", "this-week", "last-week"];
 const SECRETS: [&str; 5] = [".env", ".npmrc", ".pypirc", ".netrc", ".git-credentials"];
 const INVALID_MARK: &str = "invalid.";
 const INVALID_TIME: &str = "%Y%m%dT%H%M%SZ";
+
+/// Whether a path of the workspace is a provider's top directory, or below one.
+pub fn is_provider_dir(remote_path: &str) -> bool {
+    let top = remote_path.split('/').find(|name| !name.is_empty());
+    PROVIDERS.split(' ').any(|provider| Some(provider) == top)
+}
+
+/// `42.json`, for `fix-bug__42.json`.
+pub fn name_by_id(name: &str) -> Option<&str> {
+    let (title, short) = name.rsplit_once("__")?;
+    (!title.is_empty() && !short.is_empty() && !short.starts_with('.')).then_some(short)
+}
+
+/// Whether an absent name may stand for a record. Elsewhere two underscores mean nothing.
+pub fn may_be_id(dir: &RelPath, name: &str) -> bool {
+    is_provider_dir(dir.as_str()) || name.ends_with(".json")
+}
 
 /// Whether the path is a second name of a record, which the service may drop without an event.
 pub fn is_alias(remote_path: &str) -> bool {
@@ -67,6 +90,15 @@ mod tests {
         }
         for name in [".skills/mine.md", "digests/sha.rs", "a/digests/today.md", "today.md"] {
             assert!(!is_generated(&path(name)), "{name}");
+        }
+    }
+
+    #[test]
+    fn an_id_is_what_follows_the_last_two_underscores() {
+        assert_eq!(name_by_id("fix__v1.2__42.json"), Some("42.json"));
+        assert_eq!(name_by_id("thread__01H"), Some("01H"));
+        for name in ["42.json", "__init__.py", "__42.json", "a__", "a__.json"] {
+            assert_eq!(name_by_id(name), None, "{name}");
         }
     }
 

@@ -216,7 +216,10 @@ impl Filesystem for Adapter {
     ) {
         let (from, to) = (Name::new(parent, name), Name::new(new_parent, new_name));
         let flags = nix::fcntl::RenameFlags::from_bits_retain(flags.bits());
-        let rename = move |tree: &Tree, call: &Call| tree.rename(call, &from, &to, flags);
+        let rename = move |tree: &Tree, call: &Call| {
+            tree.prepare_rename(&from, &to, flags)?;
+            tree.rename(call, &from, &to, flags)
+        };
         self.dispatch(request, reply).locking(&[parent, new_parent]).serve(rename, done);
     }
 

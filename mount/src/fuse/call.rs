@@ -81,6 +81,10 @@ impl Call {
         Self { id: request.request_id(), thread: request.pid(), is_retry: false, wait: None }
     }
 
+    pub fn thread(&self) -> u32 {
+        self.thread
+    }
+
     /// Marks a slow step, which no dispatcher may take.
     pub fn leave_dispatcher(&self) -> Result<()> {
         self.wait.as_ref().map(drop).ok_or(Fault::WouldWait)

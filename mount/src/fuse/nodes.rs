@@ -4,6 +4,7 @@
 //! links share one. A directory's node stands for its path. A gap's node becomes its file's when
 //! that arrives. Only open files hold a descriptor, and a node lives until the kernel forgets it.
 
+mod ids;
 mod node;
 #[cfg(test)]
 mod tests;
@@ -19,7 +20,7 @@ use std::{
 use fuser::{FileAttr, FileType, INodeNo};
 use relayfile_state::RELAY_DIR;
 
-pub use self::node::{Directory, Node, Reading};
+pub use self::node::{Directory, Node, Reading, StandIn};
 use super::backing::{Identity, Stat};
 
 /// A node takes its backing file's number, which is the same after a remount. Gaps, and files whose
@@ -132,10 +133,8 @@ impl Nodes {
 
     /// Whether `stat`, found at one of its places, is the node's file. A gap takes what arrives.
     pub fn claim(&mut self, ino: INodeNo, stat: &Stat) -> bool {
-        let Some(node) = self.nodes.get_mut(&ino).filter(|node| node.attr.kind == stat.attr.kind)
-        else {
-            return false;
-        };
+        let may_be = |node: &&mut Node| node.attr.kind == stat.attr.kind && node.stand_in.is_none();
+        let Some(node) = self.nodes.get_mut(&ino).filter(may_be) else { return false };
         if node.is_gap() {
             node.identity = stat.identity;
             self.by_identity.extend(stat.identity.map(|identity| (identity, ino)));
@@ -178,6 +177,23 @@ impl Nodes {
         &self.nodes[&ino]
     }
 
+    /// Counts one lookup of a stand-in. Its node lasts for as long as it stands for the same.
+    pub fn enter_stand_in(&mut self, at: &Name, attr: FileAttr, stand_in: StandIn) -> &Node {
+        let is_same = |ino: &INodeNo| {
+            self.nodes.get(ino).is_some_and(|node| node.stand_in.as_deref() == Some(&stand_in))
+        };
+        let stat = Stat { identity: None, attr: FileAttr { ino: INodeNo(0), ..attr } };
+        let ino = self.enter_as(self.child(at).filter(is_same), at, &stat).attr.ino;
+        self.nodes.entry(ino).and_modify(|node| node.stand_in = Some(stand_in.into()));
+        &self.nodes[&ino]
+    }
+
+    /// Has each directory's ids read again when they are next needed.
+    pub fn drop_ids(&mut self) {
+        let directories = self.nodes.values_mut().filter_map(|node| node.directory.as_mut());
+        directories.for_each(|directory| directory.ids = Default::default());
+    }
+
     /// The node that the same file has under another name. A closed file with one link is not
     /// trusted to be the same: not every file system records births.
     fn linked(&self, stat: &Stat) -> Option<INodeNo> {
@@ -202,6 +218,7 @@ impl Nodes {
         let uncached = parent.uncached || is_relay_dir;
         let Some(directory) = &mut parent.directory else { return };
         directory.misses.remove(&at.name);
+        directory.ids.note(&at.name);
         if directory.children.insert(Arc::clone(&at.name), ino) == Some(ino) {
             return;
         }

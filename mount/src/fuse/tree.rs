@@ -4,10 +4,12 @@
 //! engine is asked only about what the disk lacks, and never under a lock.
 
 mod files;
+mod lazy_repos;
 mod listing;
 mod names;
 mod rename;
 mod review;
+mod stand_ins;
 
 use std::{
     fs::File,
@@ -58,6 +60,8 @@ pub struct Tree {
     notifier: OnceLock<Notifier>,
     /// The listing has no times, so gaps show this one.
     mounted_at: SystemTime,
+    lazy_repos: lazy_repos::LazyRepos,
+    vacancies: stand_ins::Vacancies,
 }
 
 impl Tree {
@@ -71,6 +75,8 @@ impl Tree {
             paths: RwLock::new(()),
             notifier: OnceLock::new(),
             mounted_at: SystemTime::now(),
+            lazy_repos: Default::default(),
+            vacancies: Default::default(),
         })
     }
 
@@ -86,11 +92,16 @@ impl Tree {
         // Recorded before the last look, so that whatever comes after that look corrects it.
         let ttl = self.nodes.lock().miss(at, self.ttl);
         let gap = match self.gap_path(&self.path_at(at)?) {
-            Some(path) => call.ask(&path, self.mirror.gap(path.clone()))?,
+            Some(path) => {
+                self.fill_repo(call, at.parent)?;
+                call.ask(&path, self.mirror.gap(path.clone()))?
+            }
             None => None,
         };
-        let absent = Entry { attr: self.blank_attr(), ttl };
-        Ok(self.enter(at, gap.as_ref())?.unwrap_or(absent))
+        if let Some(entry) = self.enter(at, gap.as_ref())? {
+            return Ok(entry);
+        }
+        Ok(self.enter_stand_in(call, at)?.unwrap_or(Entry { attr: self.blank_attr(), ttl }))
     }
 
     pub fn forget(&self, ino: INodeNo, lookups: u64) {
@@ -100,6 +111,7 @@ impl Tree {
     /// Never waits. A file that is gone keeps its last attributes, since `fstat` must not fail.
     pub fn attributes(&self, ino: INodeNo) -> Result<Entry> {
         let now = match self.held(ino)? {
+            _ if self.stand_in(ino).is_some() => None,
             Some(file) => Some(Stat::of(&file)?),
             None => self.locate(ino)?.map(|found| found.stat),
         };
@@ -242,6 +254,7 @@ impl Tree {
 
     fn entry(&self, node: &Node) -> Entry {
         let ttl = match (node.uncached, &node.directory) {
+            _ if node.stand_in.is_some() => Duration::ZERO,
             (false, _) => self.ttl,
             (true, Some(_)) => self.ttl.min(RELAY_DIR_TTL),
             (true, None) => Duration::ZERO,

@@ -22,6 +22,8 @@ use crate::{
 const LEAST_TIME: Duration = Duration::from_millis(500);
 /// The most that the hosted service lists at once.
 const SAMPLE_DEPTH: u32 = 10;
+/// Each may cost a listing.
+const SAMPLE_SIZE: usize = 4;
 
 impl Mirror {
     pub(super) fn deliveries(&self) -> Result<&Arc<Deliveries>, Stopped> {
@@ -74,9 +76,13 @@ impl Mirror {
     /// Has the service fill the lazy repository at `github/repos/<owner>/<name>`, and waits until the
     /// mirror knows its files. For a mirror of `/`.
     pub async fn materialize(&self, repo: &RelPath) -> io::Result<()> {
+        use FailureKind::{Forbidden, NotFound, Unsupported};
         match self.client().materialize(repo.parent().name(), repo.name()).await {
-            // A service without the route has nothing to add to its listing.
-            Err(failure) if failure.kind == FailureKind::Unsupported => return Ok(()),
+            // Asking again would not help, and what the service lists can still be read.
+            Err(failure) if matches!(failure.kind, Unsupported | NotFound | Forbidden) => {
+                tracing::info!("{repo:?} shows only what the service has already: {failure}");
+                return Ok(());
+            }
             asked => asked.map_err(io::Error::other)?,
         }
         let mut outcome = self.reach_in_engine(Goal::Paths(Vec::new()), Patience::default()).await;
@@ -101,7 +107,17 @@ impl Mirror {
         let files = page.entries.iter().filter(|entry| entry.version.is_some());
         let paths: Vec<_> =
             files.filter_map(|it| RelPath::new(root.strip(&it.path)?).ok()).collect();
-        let is_known = |engine: &mut Engine, path| engine.explain(path).revision.is_some();
-        Ok(self.read(move |engine| paths.into_iter().all(|path| is_known(engine, path))).await?)
+        let is_new =
+            |engine: &mut Engine, path: &RelPath| engine.explain(path.clone()).revision.is_none();
+        let new =
+            self.read(move |engine| paths.into_iter().filter(|it| is_new(engine, it)).collect());
+        let new: Vec<_> = new.await?;
+        // A bootstrap that has yet to come this far lists a directory when it is asked about it.
+        for path in new.iter().step_by(new.len() / SAMPLE_SIZE + 1) {
+            if self.gap(path.clone()).await?.is_none() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }

@@ -1,5 +1,7 @@
 //! The layout below `/github/repos/<owner>/<name>`.
 
+use relayfile_state::RelPath;
+
 /// Names that describe a folder, and so are never a command in it.
 const AUXILIARY: [&str; 4] = ["_index.json", "LAYOUT.md", "digests", ".skills"];
 const AUXILIARY_STEMS: [&str; 4] = [".schema", ".create.example", ".adapter", "partial"];
@@ -9,6 +11,11 @@ pub fn split_repo(remote_path: &str) -> Option<(&str, &str)> {
     let (end, _) = remote_path.match_indices('/').nth(4)?;
     let (repo, below) = (&remote_path[..end], &remote_path[end + 1..]);
     repo.starts_with("/github/repos/").then_some((repo, below))
+}
+
+/// The repository that a directory is, or is in. Both are relative to the workspace's root.
+pub fn repo_around(dir: &RelPath) -> Option<RelPath> {
+    RelPath::new(&split_repo(&format!("/{dir}/"))?.0[1..]).ok()
 }
 
 /// Whether creating this file asks GitHub for an issue, a comment, a review, a reply or a merge.

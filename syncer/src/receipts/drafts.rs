@@ -8,8 +8,11 @@ const DAY_SECONDS: u32 = 24 * 3600;
 
 /// Whether writing this path asks a provider to create something.
 pub fn is_draft(remote_path: &str) -> bool {
-    let stem = json_stem(remote_path);
-    stem.is_some_and(|stem| stem.starts_with("draft") || stem == "create" || is_create_draft(stem))
+    json_stem(remote_path).is_some_and(|stem| {
+        let is_stamped =
+            stem.strip_prefix("wb-").is_some_and(|time| time.starts_with(char::is_numeric));
+        stem.starts_with("draft") || stem == "create" || is_stamped || is_create_draft(stem)
+    })
 }
 
 /// The identity of a write. Creating a named draft goes by its content, so that the provider acts
@@ -58,6 +61,7 @@ mod tests {
             "/a/draft.json",
             "/a/draft-2.json",
             "/a/create.json",
+            "/a/wb-1700000000.json",
             "/a/factory-create-x.json",
             NAMED,
         ] {

@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 use crate::local::Root;
 
 const DIR: &str = ".relay/outbox";
+/// Only the `relayfile` command fills it.
+const DEAD_LETTERS: &str = ".relay/dead-letter";
 /// Launchers trust the receipts only from this version on.
 const CAPABILITIES: &[u8] = br#"{"schemaVersion":2,"dispatchReceipts":true}"#;
 /// Upstream's records hold a file of up to 64 MiB, as base64.
@@ -100,6 +102,7 @@ pub fn prepare(root: &Root) -> io::Result<()> {
     for folder in [Folder::Pending, Folder::Acked, Folder::Failed, Folder::Attention] {
         root.make_dirs(&folder.dir())?;
     }
+    root.make_dirs(DEAD_LETTERS.as_ref())?;
     let path = Path::new(DIR).join("capabilities.json");
     match root.read_file(&path, CAPABILITIES.len() as u64) {
         Ok(present) if present == CAPABILITIES => Ok(()),

@@ -10,7 +10,7 @@ use std::{
 
 use fuser::{FileAttr, FileType, INodeNo};
 
-use super::Name;
+use super::{Name, ids::Ids};
 use crate::fuse::{
     backing::{Identity, Stat},
     tree::Listed,
@@ -23,6 +23,16 @@ fn stamp(attr: &FileAttr) -> Stamp {
     (attr.size, attr.mtime, attr.ctime)
 }
 
+/// What a name that no file has shows instead.
+#[derive(PartialEq)]
+pub enum StandIn {
+    Guide(Box<str>),
+    /// One version of the file that has this name in the same directory.
+    Record(Box<str>, Option<Identity>),
+    /// A symlink to the directory of this name.
+    Link(Box<str>),
+}
+
 pub struct Node {
     /// As the kernel was last told.
     pub attr: FileAttr,
@@ -31,6 +41,7 @@ pub struct Node {
     /// One for each open handle.
     pub files: Vec<Arc<File>>,
     pub directory: Option<Box<Directory>>,
+    pub stand_in: Option<Arc<StandIn>>,
     pub(super) identity: Option<Identity>,
     /// The last one stays when it is lost, so that a call in flight can find the successor.
     pub(super) names: Vec<Name>,
@@ -47,6 +58,7 @@ pub struct Directory {
     /// Until when the kernel may take each name for absent.
     pub(super) misses: HashMap<Arc<OsStr>, Instant>,
     pub reading: Option<Reading>,
+    pub ids: Ids,
 }
 
 /// A listing that the kernel has begun and not finished.
@@ -64,6 +76,7 @@ impl Node {
             uncached: false,
             files: Vec::new(),
             directory: (stat.attr.kind == FileType::Directory).then(Box::default),
+            stand_in: None,
             identity: stat.identity,
             names: Vec::new(),
             lookups: 0,
@@ -73,7 +86,7 @@ impl Node {
     }
 
     pub fn is_gap(&self) -> bool {
-        self.identity.is_none()
+        self.identity.is_none() && self.stand_in.is_none()
     }
 
     /// Records attributes that the kernel is about to be told.

@@ -19,7 +19,7 @@ use super::{Entry, Tree};
 use crate::fuse::{
     backing::{self, Attributes, Found, Stat},
     call::{Call, Fault, Result},
-    nodes::Node,
+    nodes::{Node, StandIn},
 };
 
 pub struct Opened {
@@ -60,7 +60,11 @@ impl Tree {
         privileged: bool,
     ) -> Result<Opened> {
         let (access, truncates) = (flags & OFlag::O_ACCMODE, flags.contains(OFlag::O_TRUNC));
-        if access != OFlag::O_RDONLY || truncates {
+        let writes = access != OFlag::O_RDONLY || truncates;
+        if let Some(stand_in) = self.stand_in(ino) {
+            return self.open_stand_in(call, ino, &stand_in, writes);
+        }
+        if writes {
             self.check_node_writable(ino)?;
         }
         self.materialize(call, ino, truncates)?;
@@ -166,6 +170,7 @@ impl Tree {
         handle: Option<FileHandle>,
         attributes: Attributes,
     ) -> Result<Entry> {
+        self.check_real(ino)?;
         let file = match (handle, attributes.size) {
             (Some(handle), Some(_)) => self.file(ino, handle)?,
             (None, Some(size)) => {
@@ -184,6 +189,9 @@ impl Tree {
     }
 
     pub fn read_link(&self, call: &Call, ino: INodeNo) -> Result<OsString> {
+        if let Some(StandIn::Link(name)) = self.stand_in(ino).as_deref() {
+            return Ok(OsString::from(&**name));
+        }
         self.hydrate(call, ino)?;
         Ok(readlinkat(self.reach(call, ino)?, "")?)
     }

@@ -48,7 +48,8 @@ impl Tree {
             .into_iter()
             .map(|gap| (gap.name.clone().into(), Some(gap)))
             .collect();
-        for name in self.names_on_disk(dir)? {
+        let guides = self.guides_in(dir).iter().map(OsString::from);
+        for name in self.names_on_disk(dir)?.into_iter().chain(guides) {
             names.entry(name).or_default();
         }
         let mut entries: Vec<_> = names
@@ -99,12 +100,18 @@ impl Tree {
 
     pub(super) fn gaps(&self, call: &Call, dir: INodeNo) -> Result<Vec<Gap>> {
         match self.gap_path(&self.path(dir)?) {
-            Some(path) => call.ask(&path, self.mirror.gaps(path.clone())),
+            Some(path) => {
+                self.fill_repo(call, dir)?;
+                call.ask(&path, self.mirror.gaps(path.clone()))
+            }
             None => Ok(Vec::new()),
         }
     }
 
     pub(super) fn names_on_disk(&self, dir: INodeNo) -> Result<Vec<OsString>> {
+        if self.is_absent_skills_dir(dir)? {
+            return Ok(Vec::new());
+        }
         let _paths = self.paths.read();
         Ok(backing::names(self.mirror.root(), &self.path(dir)?)?)
     }
@@ -120,10 +127,13 @@ impl Tree {
     }
 
     fn enter_listed(&self, dir: INodeNo, listed: &Listed) -> Result<Option<Entry>> {
-        let entry = self.enter(&Name::new(dir, &listed.name), listed.gap.as_ref())?;
+        let at = Name::new(dir, &listed.name);
+        let Some(entry) = self.enter(&at, listed.gap.as_ref())? else {
+            return self.enter_guide(&at);
+        };
         // The gap may have gone since the engine was asked.
         let doubtful = listed.gap.is_some() && self.reading(dir, |reading| reading.overtaken)?;
-        Ok(entry.map(|entry| if doubtful { Entry { ttl: Duration::ZERO, ..entry } } else { entry }))
+        Ok(Some(if doubtful { Entry { ttl: Duration::ZERO, ..entry } } else { entry }))
     }
 
     /// The kernel caches a listing as it arrives, so an invalidation in the meantime was too early.

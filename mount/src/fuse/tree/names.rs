@@ -38,7 +38,9 @@ impl Tree {
 
     pub fn link(&self, call: &Call, ino: INodeNo, at: &Name) -> Result<Entry> {
         self.check_writable(&self.path_at(at)?)?;
+        self.check_real(ino)?;
         self.hydrate(call, ino)?;
+        self.make_parent(at)?;
         let file = self.reach(call, ino)?;
         let _paths = self.paths.read();
         let dir = self.mirror.root().dir(&self.path(at.parent)?)?;
@@ -49,6 +51,7 @@ impl Tree {
 
     pub fn unlink(&self, call: &Call, at: &Name) -> Result<()> {
         self.check_writable(&self.path_at(at)?)?;
+        self.check_real_at(at)?;
         if self.discard(call, at)? {
             self.nodes.lock().remove(at);
             return Ok(());
@@ -57,6 +60,7 @@ impl Tree {
     }
 
     pub fn remove_dir(&self, call: &Call, at: &Name) -> Result<()> {
+        self.check_real_at(at)?;
         self.check_no_gaps(call, at)?;
         self.remove(at, UnlinkatFlags::RemoveDir)
     }
@@ -70,6 +74,7 @@ impl Tree {
     }
 
     fn build(&self, at: &Name, blueprint: &Blueprint) -> Result<(Entry, Found)> {
+        self.make_parent(at)?;
         let _paths = self.paths.read();
         let path = self.path_at(at)?;
         // The service has no directories, and a token may be allowed paths below this one.

@@ -7,6 +7,7 @@ use std::{collections::HashSet, io};
 
 use fuser::{INodeNo, Notifier};
 use relayfile_state::RelPath;
+use relayfile_syncer::providers::name_by_id;
 
 use super::Tree;
 use crate::fuse::{backing, nodes::Name};
@@ -29,7 +30,9 @@ impl Tree {
         }
         // The root stands for changes that the watcher lost, which could be anywhere.
         if changed.contains(&RelPath::root()) {
-            suspects.extend(self.nodes.lock().all_cached_names());
+            let mut nodes = self.nodes.lock();
+            nodes.drop_ids();
+            suspects.extend(nodes.all_cached_names());
         }
         let mut suspects = Vec::from_iter(suspects);
         while let Some(at) = suspects.pop() {
@@ -49,6 +52,12 @@ impl Tree {
                 .child(&at)
                 .filter(|&child| names.peek().is_some() && nodes.directory(child).is_some());
             suspects.insert(at);
+            if let Some(directory) = nodes.directory(dir) {
+                directory.ids.note(name);
+            }
+            // The kernel may take a new record's id for absent.
+            let by_id = name.to_str().and_then(name_by_id);
+            suspects.extend(by_id.map(|short| Name::new(dir, short.as_ref())));
             let Some(child) = child else { break };
             dir = child;
         }

@@ -58,7 +58,11 @@ fn a_failed_delete_needs_attention_until_its_marker_is_removed() {
     assert!(failing(1)(&scene.state()));
     scene.shell("rm .relay/outbox/attention/*");
     scene.sync();
-    assert_eq!(scene.state()["status"], "ready");
+    let state = scene.state();
+    assert_eq!((&state["status"], &state["outbox"]["failed"]), (&"ready".into(), &1.into()));
+    scene.shell("rm .relay/outbox/failed/*");
+    scene.sync();
+    assert!(failing(0)(&scene.state()));
 }
 
 #[test]
@@ -121,12 +125,23 @@ fn a_large_upload_is_followed_in_pages_and_in_one_file() {
 fn without_a_list_the_questions_are_bounded_and_drafts_come_first() {
     let scene = workspace(Profile::Go, &[]);
     scene.service.fail(Route::Ops, Fault::refuse(404, "route not found"));
-    scene.service.set_op_status("dead_lettered");
+    scene.service.set_op_status("succeeded");
     numbered(600).for_each(|(name, bytes)| scene.write(&name, bytes));
     scene.write("a/draft.json", "{}");
-    let daemon = scene.daemon(&[]);
-    daemon.wait_for_log("\"/a/draft.json\" is stored, but");
+    let _daemon = scene.daemon(&[]);
+    scene.wait_state("the draft is delivered", |state| state["outbox"]["acked"] == 1);
     wait_until("the budget is spent", || scene.service.count(Route::Op) >= 64);
-    assert!(scene.service.count(Route::Op) < 100);
-    scene.run(&["flush", "--delivered"]).exits(1).says("601 changes");
+    assert!(scene.service.count(Route::Op) < 200);
+    scene.service.set_op_status("dead_lettered");
+    scene.run(&["flush", "--delivered"]).exits(1).says(REASON);
+}
+
+#[test]
+fn without_a_list_a_run_of_failures_is_followed_to_its_end() {
+    let scene = workspace(Profile::Go, &[]);
+    scene.service.fail(Route::Ops, Fault::refuse(404, "route not found"));
+    scene.service.set_op_status("dead_lettered");
+    numbered(200).for_each(|(name, bytes)| scene.write(&name, bytes));
+    let _daemon = scene.daemon(&[]);
+    scene.wait_state("all are counted", failing(200));
 }

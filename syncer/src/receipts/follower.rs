@@ -29,7 +29,7 @@ const LARGEST_PAGE: usize = 1000;
 const SPARE_PAGES: usize = 5;
 /// The budget holds this many single questions, and gains one at this interval.
 const BURST: u32 = 64;
-const REFILL: Duration = Duration::from_secs(2);
+const REFILL: Duration = Duration::from_millis(500);
 const SIDE_BY_SIDE: usize = 4;
 const ROUND_GAP: Duration = Duration::from_secs(1);
 
@@ -70,6 +70,11 @@ impl Thrift {
         self.full_at = self.full_at.max(now) + REFILL * granted as u32;
         granted
     }
+
+    /// Failures come in runs, so a question that finds one is free.
+    fn refund(&mut self) {
+        self.full_at = self.full_at.checked_sub(REFILL).unwrap_or(self.full_at);
+    }
 }
 
 struct Question {
@@ -79,6 +84,7 @@ struct Question {
     op_id: String,
     revision: Revision,
     wait: Duration,
+    is_waiting: bool,
     is_wanted: bool,
 }
 
@@ -98,6 +104,7 @@ fn questions(ledger: &Ledger, scope: Scope, now: Instant) -> Vec<Question> {
         op_id: it.record.op_id.clone(),
         revision: it.record.revision.clone(),
         wait: it.wait,
+        is_waiting: it.stage == Stage::Waiting,
         is_wanted: match scope {
             Scope::Due => it.due <= now,
             Scope::Waiting => it.stage == Stage::Waiting,
@@ -225,7 +232,12 @@ impl Deliveries {
             let replies: Vec<_> = stream::iter(part).buffer_unordered(SIDE_BY_SIDE).collect().await;
             for (reply, question) in replies {
                 match reply {
-                    Ok(operation) => answers.push((question, Some(Arc::new(operation)))),
+                    Ok(operation) => {
+                        if question.is_waiting && operation.has_failed() {
+                            self.thrift.lock().refund();
+                        }
+                        answers.push((question, Some(Arc::new(operation))));
+                    }
                     Err(failure) if failure.kind == FailureKind::NotFound => {
                         answers.push((question, None));
                     }

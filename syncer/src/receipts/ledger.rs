@@ -85,7 +85,7 @@ impl Ledger {
     }
 
     pub fn counts(&mut self) -> Outbox {
-        super::warn_on(self.notice_removed_markers());
+        super::warn_on(self.notice_removed_markers().and_then(|()| self.notice_removed_records()));
         let count = |wanted: fn(&&Delivery) -> bool| self.all().filter(wanted).count() as u64;
         let (acked, failed) = self.counted.unwrap_or_default();
         Outbox {

@@ -82,6 +82,21 @@ impl Ledger {
         Ok(())
     }
 
+    /// A failure that needs no attention is counted until its record is removed.
+    pub(super) fn notice_removed_records(&mut self) -> io::Result<()> {
+        if !self.all().any(|it| it.stage == Stage::Seen) {
+            return Ok(());
+        }
+        let present: HashSet<_> = Folder::Failed.keys(&self.root)?.into_iter().collect();
+        self.paths.retain(|_, all| {
+            let before = all.len();
+            all.retain(|it| it.stage != Stage::Seen || present.contains(&it.record.command_id));
+            self.unsaved |= all.len() < before;
+            !all.is_empty()
+        });
+        Ok(())
+    }
+
     pub fn tidy(&mut self) -> io::Result<()> {
         if self.paths.len() > MAX_PATHS {
             self.give_up_oldest();

@@ -1,17 +1,22 @@
-//! The directory: confined access, the watcher and the ignore rules.
+//! The directory: confined access, what its platform can do, the watcher and the ignore rules.
 
+mod access;
 mod directory;
 mod disk;
 mod files;
 mod ignore;
+mod linux;
 mod listing;
+mod moves;
+mod probe;
 mod root;
 mod staging;
-mod watcher;
 
+pub use access::make_mirror;
 pub use directory::Directory;
 pub(crate) use directory::stamp;
 pub use disk::{Disk, Entries, NewFile, NewMode, Node, Reading, TEMPORARY_DIR};
 pub use ignore::Rules;
+pub use linux::{Hint, Touch, Watcher};
+pub use probe::{Abilities, Platform};
 pub use root::Root;
-pub use watcher::{Hint, Touch, Watcher};

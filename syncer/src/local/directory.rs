@@ -3,7 +3,7 @@
 use std::{
     fs::File,
     io::{self, Read},
-    os::{fd::AsRawFd, unix::ffi::OsStringExt},
+    os::unix::ffi::OsStringExt,
     path::Path,
     sync::Arc,
 };
@@ -12,7 +12,6 @@ use nix::{
     errno::Errno,
     fcntl::{OFlag, readlinkat},
     sys::stat::{FileStat, Mode, fchmod, fstat},
-    time::{ClockId, clock_gettime},
     unistd::{UnlinkatFlags, unlinkat},
 };
 use relayfile_state::{
@@ -22,6 +21,7 @@ use relayfile_state::{
 
 use super::{
     Disk, Entries, NewFile, NewMode, Node, Reading, Root, Watcher,
+    linux::{self, Writers},
     listing::{entries, side_by_side},
     staging::Staging,
 };
@@ -30,18 +30,19 @@ use crate::{config::Permissions, remote::Body};
 /// Larger files are hashed in passing, and sent from the disk.
 const MAX_HELD_BYTES: u64 = 4 << 20;
 const SECOND: i64 = 1_000_000_000;
-/// From `asm-generic/fcntl.h`; the libc crate does not have it for every target.
-const F_SETSIG: libc::c_int = 10;
 
 pub struct Directory {
     root: Root,
     staging: Staging,
     watcher: Option<Watcher>,
+    writers: Writers,
 }
 
 impl Directory {
+    /// Fails where no file could ever arrive. A mirror may have several at once.
     pub fn new(root: Root, permissions: Permissions, watcher: Option<Watcher>) -> io::Result<Self> {
-        Ok(Self { staging: Staging::new(root.clone(), permissions)?, root, watcher })
+        let staging = Staging::new(root.clone(), permissions)?;
+        Ok(Self { staging, root, watcher, writers: Writers::default() })
     }
 
     fn read_link(&self, path: &str) -> io::Result<Reading> {
@@ -108,24 +109,16 @@ impl Disk for Directory {
         })
     }
 
-    /// The kernel refuses a read lease exactly while a file is open for writing.
     fn has_writer(&mut self, path: &str) -> Option<bool> {
-        let file = match self.root.open_to_read(path.as_ref()) {
-            Err(Errno::ELOOP | Errno::ENOENT) => return Some(false),
-            opened => opened.ok()?,
-        };
-        // SAFETY: both calls take a descriptor that we own and an integer; neither touches memory.
-        let leased = unsafe {
-            // Should a writer come before `file` closes, the kernel signals us: SIGIO would kill,
-            // and SIGURG is ignored.
-            Errno::result(libc::fcntl(file.as_raw_fd(), F_SETSIG, libc::SIGURG)).ok()?;
-            Errno::result(libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK))
-        };
-        match leased {
-            Ok(_) => Some(false),
-            Err(Errno::EAGAIN) => Some(true),
-            Err(_) => None,
+        if self.staging.abilities().is_ok_and(|can| can.leases) {
+            match self.root.open_to_read(path.as_ref()).and_then(|file| linux::ask_lease(&file)) {
+                Ok(has_writer) => return Some(has_writer),
+                Err(Errno::ELOOP | Errno::ENOENT) => return Some(false),
+                // It is another user's file.
+                Err(_) => {}
+            }
         }
+        self.writers.hold(&self.root, path.as_ref())
     }
 
     fn create(&mut self, path: &str, file: &NewFile<'_>) -> io::Result<Option<Stamp>> {
@@ -142,7 +135,8 @@ impl Disk for Directory {
     }
 
     fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {
-        self.staging.rename(from, to)
+        let is_free = || self.writers.hold(&self.root, from.as_ref()) == Some(false);
+        self.staging.rename(from, to, is_free)
     }
 
     fn remove_file(&mut self, path: &str) -> io::Result<()> {
@@ -150,7 +144,7 @@ impl Disk for Directory {
     }
 
     fn make_dir(&mut self, path: &str) -> io::Result<()> {
-        Ok(self.staging.make_dirs(path).map(drop)?)
+        self.staging.make_dirs(path).map(drop)
     }
 
     fn remove_dir_if_empty(&mut self, path: &str) -> bool {
@@ -184,14 +178,17 @@ fn hash_and_body(file: &Arc<File>, size: u64) -> io::Result<(Hash, Body)> {
 /// Whether a write after `now` could get the same times: they advance by the kernel's tick, or by
 /// whole seconds on some file systems.
 fn is_racy(stamp: &Stamp, now: i64) -> bool {
-    let grain = if stamp.ctime % SECOND == 0 { 2 * SECOND } else { 0 };
+    let grain = if has_coarse_times(stamp) { 2 * SECOND } else { 0 };
     stamp.ctime.saturating_add(grain) >= now
+}
+
+pub(super) fn has_coarse_times(stamp: &Stamp) -> bool {
+    stamp.ctime % SECOND == 0
 }
 
 /// The clock that the kernel stamps files with, in nanoseconds.
 pub(super) fn coarse_now() -> nix::Result<i64> {
-    clock_gettime(ClockId::CLOCK_REALTIME_COARSE)
-        .map(|time| nanoseconds(time.tv_sec(), time.tv_nsec()))
+    linux::file_clock().map(|time| nanoseconds(time.tv_sec(), time.tv_nsec()))
 }
 
 fn nanoseconds(seconds: i64, rest: i64) -> i64 {

@@ -37,8 +37,9 @@ pub trait Disk {
     /// The stamp is missing if somebody has written to it already.
     fn create(&mut self, path: &str, file: &NewFile<'_>) -> io::Result<Option<Stamp>>;
 
-    /// Like `create`, but in one step with moving what is at `path` to `displaced`. The new file
-    /// takes the old one's owner.
+    /// Like `create`, but moves what is at `path` to `displaced`, and the new file takes its owner
+    /// and access. Where that takes two steps, a save can take the name in between: the call then
+    /// fails with `AlreadyExists`, and the old file stays displaced.
     fn exchange(
         &mut self,
         path: &str,

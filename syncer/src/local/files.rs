@@ -15,7 +15,7 @@ use nix::{
     unistd::{UnlinkatFlags, unlinkat},
 };
 
-use super::{Root, listing::entries};
+use super::Root;
 
 /// Launchers read these files, perhaps as another user.
 const PUBLIC: Mode = Mode::from_bits_truncate(0o644);
@@ -70,8 +70,7 @@ impl Root {
 
     /// The paths of a directory's entries; none, if it is not there.
     pub(crate) fn children(&self, dir: &Path) -> io::Result<Vec<PathBuf>> {
-        let Some(opened) = self.open_dir(dir)? else { return Ok(Vec::new()) };
-        Ok(entries(&opened)?.into_iter().map(|(name, _)| dir.join(name)).collect())
+        Ok(self.names(dir)?.into_iter().map(|name| dir.join(name)).collect())
     }
 
     /// Removes a file, a link or a tree, if it is there.

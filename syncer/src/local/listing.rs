@@ -1,10 +1,9 @@
 //! Reading directories. A scan is nearly all system calls, so it makes few, and on several cores.
 
 use std::{
-    ffi::{OsStr, OsString},
+    ffi::OsString,
     io,
-    mem::MaybeUninit,
-    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    os::fd::OwnedFd,
     panic::resume_unwind,
     path::Path,
     sync::atomic::{AtomicUsize, Ordering},
@@ -16,12 +15,9 @@ use nix::{
     fcntl::{AtFlags, OFlag},
     sys::stat::{Mode, fstatat},
 };
-use rustix::fs::{FileType, RawDir};
 
-use super::{Entries, Node, Root, directory::node};
+use super::{Entries, Node, Root, directory::node, linux::each_name};
 
-/// As large as libc's.
-const BUFFER_BYTES: usize = 32 << 10;
 /// Starting a thread costs as much as reading a few directories.
 const ITEMS_PER_THREAD: usize = 32;
 /// Whatever the cores: with cold caches, a thread mostly waits for the disk.
@@ -35,33 +31,35 @@ impl Root {
             opened => Ok(Some(opened?)),
         }
     }
+
+    /// The names in a directory; none, if it is not there.
+    pub(super) fn names(&self, dir: &Path) -> io::Result<Vec<OsString>> {
+        let mut names = Vec::new();
+        if let Some(dir) = self.open_dir(dir)? {
+            each_name(&dir, |name, _| {
+                names.push(name.into());
+                Ok(())
+            })?;
+        }
+        Ok(names)
+    }
 }
 
-/// What is in an open directory. `readdir` would add four system calls to each.
+/// What is in an open directory.
 pub(super) fn entries(dir: &OwnedFd) -> io::Result<Entries> {
-    let mut buffer = [MaybeUninit::uninit(); BUFFER_BYTES];
-    let mut reader = RawDir::new(dir, &mut buffer);
     let mut entries = Vec::new();
-    while let Some(entry) = reader.next() {
-        let entry = match entry {
-            // The directory was removed since it was opened.
-            Err(rustix::io::Errno::NOENT) => break,
-            entry => entry?,
-        };
-        let name = entry.file_name();
-        if name == c"." || name == c".." {
-            continue;
-        }
-        let node = if entry.file_type() == FileType::Directory {
+    each_name(dir, |name, is_dir| {
+        let node = if is_dir {
             Node::Dir
         } else {
             match fstatat(dir, name, AtFlags::AT_SYMLINK_NOFOLLOW) {
-                Err(Errno::ENOENT) => continue,
+                Err(Errno::ENOENT) => return Ok(()),
                 stat => node(&stat?),
             }
         };
-        entries.push((OsString::from(OsStr::from_bytes(name.to_bytes())), node));
-    }
+        entries.push((name.into(), node));
+        Ok(())
+    })?;
     Ok(entries)
 }
 

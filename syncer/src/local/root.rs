@@ -13,9 +13,11 @@ use std::{
 
 use nix::{
     errno::Errno,
-    fcntl::{AtFlags, OFlag, OpenHow, ResolveFlag, openat, openat2},
+    fcntl::{AtFlags, OFlag, openat},
     sys::stat::{FileStat, Mode, fstat, fstatat, mkdirat},
 };
+
+use super::linux::open_beneath;
 
 #[derive(Debug, Clone)]
 pub struct Root {
@@ -35,7 +37,8 @@ impl Root {
             Mode::empty(),
         )?;
         let has_openat2 =
-            openat2(&dir, ".", OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC)).is_ok();
+            open_beneath(&dir, ".".as_ref(), OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())
+                .is_ok();
         Ok(Self { device: fstat(&dir)?.st_dev, dir: Arc::new(dir), has_openat2 })
     }
 
@@ -44,14 +47,11 @@ impl Root {
     pub fn open(&self, path: &Path, flags: OFlag, mode: Mode) -> nix::Result<OwnedFd> {
         let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
         let flags = flags | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
-        if !self.has_openat2 {
-            return self.walk(path, flags, mode);
+        if self.has_openat2 {
+            open_beneath(self, path, flags, mode)
+        } else {
+            self.walk(path, flags, mode)
         }
-        let confined = ResolveFlag::RESOLVE_BENEATH
-            | ResolveFlag::RESOLVE_NO_XDEV
-            | ResolveFlag::RESOLVE_NO_SYMLINKS;
-        let mode = if flags.contains(OFlag::O_CREAT) { mode } else { Mode::empty() };
-        openat2(self, path, OpenHow::new().flags(flags).mode(mode).resolve(confined))
     }
 
     /// Without `O_NONBLOCK`, a FIFO swapped in for the file would hang the open.
@@ -72,21 +72,21 @@ impl Root {
     }
 
     /// Like [`Root::dir`], but makes what is missing. `made` hears of each new directory.
-    pub(crate) fn make_dirs_with(
+    pub(crate) fn make_dirs_with<E: From<Errno>>(
         &self,
         path: &Path,
         mode: Mode,
-        made: &impl Fn(&Path) -> nix::Result<()>,
-    ) -> nix::Result<OwnedFd> {
+        made: &impl Fn(&Path) -> Result<(), E>,
+    ) -> Result<OwnedFd, E> {
         let (parent, name) = match (self.dir(path), path.parent().zip(path.file_name())) {
             (Err(Errno::ENOENT), Some(place)) => place,
-            (opened, _) => return opened,
+            (opened, _) => return Ok(opened?),
         };
         match mkdirat(self.make_dirs_with(parent, mode, made)?, name, mode) {
             Err(Errno::EEXIST) => {}
-            outcome => outcome.and_then(|()| made(path))?,
+            outcome => outcome.map_err(E::from).and_then(|()| made(path))?,
         }
-        self.dir(path)
+        Ok(self.dir(path)?)
     }
 
     /// Describes a symlink itself, not its target.

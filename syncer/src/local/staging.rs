@@ -1,75 +1,74 @@
 //! How files enter the mirror: written whole under `.relay/tmp`, given their mode and owner, and
-//! then renamed into place without overwriting anything.
+//! then moved into place without overwriting anything.
 
 use std::{
     ffi::OsStr,
-    fs::File,
-    io::{self, Write},
+    io,
     os::{fd::OwnedFd, unix::ffi::OsStrExt},
-    time::{Duration, UNIX_EPOCH},
+    sync::{
+        LazyLock,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 use nix::{
     errno::Errno,
-    fcntl::{AtFlags, OFlag, RenameFlags, openat, renameat, renameat2},
-    sys::stat::{FileStat, Mode, fchmod, fstat, fstatat, umask},
-    unistd::{Gid, Uid, UnlinkatFlags, fchownat, linkat, symlinkat, unlinkat},
+    fcntl::OFlag,
+    sys::stat::{Mode, fchmod},
 };
-use relayfile_state::row::Stamp;
+use relayfile_state::{RELAY_DIR, row::Stamp};
 
 use super::{
-    NewFile, NewMode, Node, Root, TEMPORARY_DIR,
-    directory::{coarse_now, node, stamp},
+    Abilities, NewFile, NewMode, Root, TEMPORARY_DIR,
+    access::{Access, Policy},
+    directory::{has_coarse_times, stamp},
+    moves::{Moves, Place, look, open, remove, split},
 };
 use crate::config::Permissions;
 
-/// One file is staged at a time, so a crash leaves at most this one behind.
+/// Starts the name of each staged file, and of what belongs to it.
 const STAGED: &str = "incoming";
+/// Starts those of this process. Any others are what a crash left behind.
+static OURS: LazyLock<String> = LazyLock::new(|| format!("{STAGED}-{:x}-", fastrand::u64(..)));
 
 pub struct Staging {
     root: Root,
-    /// What new files and directories are to get.
-    mask: u32,
-    owner: Owner,
-    setgid: bool,
-    /// Whether the kernel gives exactly that unasked, which saves two calls a file.
-    by_default: bool,
-    temporary: Option<OwnedFd>,
+    policy: Policy,
+    /// It stages one file at a time, under a name that no other `Staging` has.
+    staged: String,
+    /// Not known yet, if the disk was full at the start.
+    abilities: Option<Abilities>,
 }
 
-type Owner = (Uid, Gid);
-
 impl Staging {
+    /// Fails if no file could ever arrive.
     pub fn new(root: Root, permissions: Permissions) -> io::Result<Self> {
-        let top = fstat(&root)?;
-        let setgid = top.st_mode & libc::S_ISGID != 0;
-        let own_mask = process_umask();
-        let shared = if setgid { top.st_mode & libc::S_IRWXG } else { 0 };
-        let mask = permissions.umask.unwrap_or(own_mask & !shared);
-        let gid = permissions.gid.or(setgid.then_some(top.st_gid));
-        let owner = (
-            permissions.uid.map_or_else(Uid::effective, Uid::from),
-            gid.map_or_else(Gid::effective, Gid::from),
-        );
-        let by_default = mask == own_mask && permissions.uid.is_none() && gid.is_none();
-        Ok(Self { root, mask, owner, setgid, by_default, temporary: None })
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        let staged = format!("{}{}", *OURS, COUNT.fetch_add(1, Ordering::Relaxed));
+        let policy = Policy::new(&root, permissions)?;
+        let mut staging = Self { root, policy, staged, abilities: None };
+        use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
+        match staging.abilities() {
+            Err(error) if matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => {
+                Err(error)
+            }
+            // The first placement meets any other error again, and reports it.
+            _ => Ok(staging),
+        }
+    }
+
+    pub fn abilities(&mut self) -> io::Result<Abilities> {
+        self.abilities.map_or_else(|| Ok(self.moves()?.abilities), Ok)
     }
 
     pub fn attributes(&self, mode: NewMode) -> (u32, u32, u32) {
-        // The service's bits say who else may read and run a file; the mask says who may write.
-        let bits = mode.bits.map_or(0o666, |bits| u32::from(bits) & 0o777);
-        let writers = if mode.read_only { 0 } else { (bits & 0o222) | ((bits & 0o044) >> 1) };
-        (
-            ((bits & 0o555) | writers | 0o400) & !self.mask,
-            self.owner.0.as_raw(),
-            self.owner.1.as_raw(),
-        )
+        self.policy.attributes(mode)
     }
 
     pub fn create(&mut self, path: &str, file: &NewFile<'_>) -> io::Result<Option<Stamp>> {
-        let (parent, name) = split(path);
-        let dir = self.make_dirs(parent)?;
-        self.with_staged(file, None, |temporary| rename_new(temporary, STAGED, &dir, name))
+        let to = Place { dir: self.make_dirs(split(path).0)?, path };
+        let access = self.policy.for_new_file(&to.dir, file.mode)?;
+        self.with_staged(file, &access, &to, |moves, staged| moves.create(staged, &to))
     }
 
     pub fn exchange(
@@ -78,158 +77,98 @@ impl Staging {
         file: &NewFile<'_>,
         displaced: &str,
     ) -> io::Result<Option<Stamp>> {
-        let (parent, name) = split(path);
-        let (_, displaced) = split(displaced);
-        let dir = self.root.dir(parent.as_ref())?;
-        let old = fstatat(&dir, name, AtFlags::AT_SYMLINK_NOFOLLOW)?;
-        let old_file = matches!(node(&old), Node::File(_)).then_some(old);
-        self.with_staged(file, old_file, |temporary| exchange(temporary, displaced, &dir, name))
+        let to = self.place(path)?;
+        let mut access = match open(to.at(), OFlag::O_RDONLY) {
+            // A symlink has nothing to pass on.
+            Err(Errno::ELOOP) => self.policy.for_new_file(&to.dir, file.mode)?,
+            old => Access::of(old?)?,
+        };
+        if file.mode.bits.is_some() {
+            access.mode = self.attributes(file.mode).0;
+        }
+        let displaced = split(displaced).1;
+        self.with_staged(file, &access, &to, |moves, staged| moves.exchange(staged, &to, displaced))
     }
 
-    pub fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {
-        let (from_parent, from_name) = split(from);
-        let (to_parent, to_name) = split(to);
-        let source = self.root.dir(from_parent.as_ref())?;
-        Ok(rename_new(&source, from_name, &self.make_dirs(to_parent)?, to_name)?)
+    /// `is_free` says whether `from` is known to have no writer.
+    pub fn rename(
+        &mut self,
+        from: &str,
+        to: &str,
+        is_free: impl FnOnce() -> bool,
+    ) -> io::Result<()> {
+        let (moves, from) = (self.moves()?, self.place(from)?);
+        moves.rename(&from, &Place { dir: self.make_dirs(split(to).0)?, path: to }, is_free)
     }
 
-    pub fn make_dirs(&self, path: &str) -> nix::Result<OwnedFd> {
-        let mode = Mode::from_bits_truncate(0o777 & !self.mask);
-        self.root.make_dirs_with(path.as_ref(), mode, &|made| {
-            if self.by_default {
-                return Ok(());
-            }
-            let dir = self.root.open(made, OFlag::O_RDONLY | OFlag::O_DIRECTORY, Mode::empty())?;
-            give(&dir, self.owner)?;
-            fchmod(&dir, if self.setgid { mode | Mode::S_ISGID } else { mode })
-        })
+    pub fn make_dirs(&self, path: &str) -> io::Result<OwnedFd> {
+        self.policy.make_dirs(&self.root, path.as_ref())
     }
 
-    /// Stages `file` in the likeness of `old`, and has `install` move it out of the temporary directory.
+    fn place<'a>(&self, path: &'a str) -> nix::Result<Place<'a>> {
+        Ok(Place { dir: self.root.dir(split(path).0.as_ref())?, path })
+    }
+
+    /// Stages `file`, and has `install` move it to its place.
     fn with_staged(
         &mut self,
         file: &NewFile<'_>,
-        old: Option<FileStat>,
-        install: impl FnOnce(&OwnedFd) -> nix::Result<()>,
+        access: &Access,
+        to: &Place<'_>,
+        install: impl FnOnce(&Moves, &str) -> io::Result<()>,
     ) -> io::Result<Option<Stamp>> {
-        // Kept only after a success, so that a directory removed under us is opened afresh.
-        let temporary = match self.temporary.take() {
-            Some(dir) if fstat(&dir)?.st_nlink > 0 => dir,
-            _ => self.open_temporary()?,
+        let moves = self.moves()?;
+        let staged = (&moves.temporary, self.staged.as_str());
+        let stage = || match file.symlink {
+            true => access.link(staged, OsStr::from_bytes(file.bytes).as_ref()),
+            false => access.fill(access.create(staged)?, file.bytes),
         };
-        let installed = self.stage(&temporary, file, old).and_then(|staged| {
-            let before = stamp(&fstat(&staged)?);
-            install(&temporary)?;
-            let after = stamp(&fstat(&staged)?);
-            // The rename changed only the ctime, unless somebody has written already.
-            Ok((Stamp { ctime: before.ctime, ..after } == before).then_some(after))
-        });
-        match installed {
-            Ok(_) => self.temporary = Some(temporary),
-            Err(_) => clear(&temporary)?,
+        let installed = stage().and_then(|before| install(&moves, staged.1).map(|()| before));
+        let before =
+            installed.or_else(|error| remove(staged).map_err(Into::into).and(Err(error)))?;
+        // The move changed only the ctime, unless somebody has written already.
+        let after = look(to.at()).ok().flatten().map(|found| stamp(&found));
+        Ok(after.filter(|after| {
+            Stamp { ctime: before.ctime, ..*after } == before && !has_coarse_times(after)
+        }))
+    }
+
+    /// The temporary directory is opened each time, since anybody may remove or move it.
+    fn moves(&mut self) -> io::Result<Moves> {
+        let temporary = match self.root.dir(TEMPORARY_DIR.as_ref()) {
+            Err(Errno::ENOENT) => self.make_temporary()?,
+            opened => opened?,
+        };
+        if let Some(abilities) = self.abilities {
+            return Ok(Moves { temporary, abilities });
         }
-        installed
+        let access = self.policy.for_new_file(&temporary, NewMode::default())?;
+        let abilities = Abilities::probe(&temporary, &self.staged, &access)?;
+        let moves = Moves { temporary, abilities };
+        self.clear_leftovers(&moves)?;
+        self.abilities = Some(abilities);
+        Ok(moves)
     }
 
-    fn open_temporary(&self) -> nix::Result<OwnedFd> {
-        let dir = self.make_dirs(TEMPORARY_DIR)?;
-        clear(&dir)?;
-        Ok(dir)
+    fn make_temporary(&self) -> io::Result<OwnedFd> {
+        // `.relay/` stays ours, and whatever the umask every user of the mirror may read in it.
+        let public = Mode::from_bits_truncate(0o755);
+        self.root.make_dirs_with(RELAY_DIR.as_ref(), public, &|made| {
+            fchmod(self.root.open_to_read(made)?, public)
+        })?;
+        self.make_dirs(TEMPORARY_DIR)
     }
 
-    fn stage(
-        &self,
-        temporary: &OwnedFd,
-        new: &NewFile<'_>,
-        old: Option<FileStat>,
-    ) -> io::Result<OwnedFd> {
-        let owner = old.map_or(self.owner, |old| (old.st_uid.into(), old.st_gid.into()));
-        let adjust = old.is_some() || !self.by_default;
-        if new.symlink {
-            symlinkat(OsStr::from_bytes(new.bytes), temporary, STAGED)?;
-            let link = openat(
-                temporary,
-                STAGED,
-                OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC,
-                Mode::empty(),
-            )?;
-            // Whoever can write here could have swapped in a link to a file that is not theirs.
-            if matches!(node(&fstat(&link)?), Node::Symlink(_)) {
-                give(&link, owner)?;
+    fn clear_leftovers(&self, moves: &Moves) -> io::Result<()> {
+        let mut names = self.root.names(TEMPORARY_DIR.as_ref())?;
+        // A staged file comes before its plan.
+        names.sort();
+        for name in names.iter().filter_map(|name| name.to_str()) {
+            if name.starts_with(STAGED) && !name.starts_with(&*OURS) {
+                moves.finish(&self.root, name)?;
+                self.root.remove_all(format!("{TEMPORARY_DIR}/{name}").as_ref())?;
             }
-            return Ok(link);
         }
-        // Set-id bits are not kept: they would pass to bytes that the service chose.
-        let kept = old.filter(|_| new.mode.bits.is_none()).map(|old| old.st_mode & 0o777);
-        let mode = Mode::from_bits_truncate(kept.unwrap_or(self.attributes(new.mode).0));
-        let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
-        let mut file = File::from(openat(temporary, STAGED, flags, mode)?);
-        file.write_all(new.bytes)?;
-        // Just before the kernel's clock, so that even a write within the same tick changes the stamp.
-        file.set_modified(UNIX_EPOCH + Duration::from_nanos((coarse_now()? - 1).cast_unsigned()))?;
-        let file = OwnedFd::from(file);
-        if adjust {
-            fchmod(&file, mode)?;
-            give(&file, owner)?;
-        }
-        Ok(file)
+        Ok(())
     }
-}
-
-fn split(path: &str) -> (&str, &str) {
-    path.rsplit_once('/').unwrap_or(("", path))
-}
-
-fn clear(temporary: &OwnedFd) -> nix::Result<()> {
-    match unlinkat(temporary, STAGED, UnlinkatFlags::NoRemoveDir) {
-        Err(Errno::ENOENT) => Ok(()),
-        removed => removed,
-    }
-}
-
-/// Only root can give a file away; anyone else keeps it, in the group if they may.
-fn give(file: &OwnedFd, (uid, gid): Owner) -> nix::Result<()> {
-    let uid = Uid::effective().is_root().then_some(uid);
-    match fchownat(file, "", uid, Some(gid), AtFlags::AT_EMPTY_PATH) {
-        Err(Errno::EPERM) if uid.is_none() => Ok(()),
-        changed => changed,
-    }
-}
-
-/// Puts the staged file at `name` in `dir`, and what was there at `displaced` in `temporary`.
-fn exchange(temporary: &OwnedFd, displaced: &str, dir: &OwnedFd, name: &str) -> nix::Result<()> {
-    // Under its final name first, so that a crash leaves the old file where recovery looks.
-    rename_new(temporary, STAGED, temporary, displaced)?;
-    let Err(error) = renameat2(temporary, displaced, dir, name, RenameFlags::RENAME_EXCHANGE)
-    else {
-        return Ok(());
-    };
-    renameat(temporary, displaced, temporary, STAGED)?;
-    if !matches!(error, Errno::EINVAL | Errno::ENOSYS) {
-        return Err(error);
-    }
-    // Without the flag, the path is empty for a moment; still nothing is overwritten.
-    renameat(dir, name, temporary, displaced)?;
-    rename_new(temporary, STAGED, dir, name)
-}
-
-/// Network file systems lack the flag, but a link never overwrites either.
-fn rename_new(from_dir: &OwnedFd, from: &str, to_dir: &OwnedFd, to: &str) -> nix::Result<()> {
-    match renameat2(from_dir, from, to_dir, to, RenameFlags::RENAME_NOREPLACE) {
-        Err(Errno::EINVAL | Errno::ENOSYS) => {
-            linkat(from_dir, from, to_dir, to, AtFlags::empty())?;
-            unlinkat(from_dir, from, UnlinkatFlags::NoRemoveDir)
-        }
-        renamed => renamed,
-    }
-}
-
-/// The only way to read the mask is to set it, so it is read once.
-fn process_umask() -> u32 {
-    static MASK: std::sync::LazyLock<u32> = std::sync::LazyLock::new(|| {
-        let mask = umask(Mode::from_bits_truncate(0o022));
-        umask(mask);
-        mask.bits()
-    });
-    *MASK
 }

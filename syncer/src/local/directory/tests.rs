@@ -96,3 +96,30 @@ fn placing_goes_on_after_the_relay_folder_is_removed() {
     fs::remove_dir_all(home.path().join(".relay")).unwrap();
     assert!(disk.create("b", &text("")).is_ok());
 }
+
+#[test]
+fn two_directories_on_one_mirror_place_side_by_side() {
+    let (home, mut first) = directory();
+    let mut second = reopen(&home);
+    std::thread::scope(|scope| {
+        for (disk, dir) in [(&mut first, "a"), (&mut second, "b")] {
+            scope.spawn(move || {
+                for n in 0..200 {
+                    disk.create(&format!("{dir}/{n}"), &text(dir)).unwrap();
+                }
+            });
+        }
+    });
+    for dir in ["a", "b"] {
+        assert!((0..200).all(|n| content(&home, &format!("{dir}/{n}")) == dir));
+    }
+}
+
+fn reopen(home: &TempDir) -> Directory {
+    let root = Root::new(File::open(home).unwrap().as_fd()).unwrap();
+    Directory::new(root, Permissions::default(), None).unwrap()
+}
+
+fn content(home: &TempDir, path: &str) -> String {
+    fs::read_to_string(home.path().join(path)).unwrap()
+}

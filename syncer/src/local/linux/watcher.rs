@@ -83,20 +83,22 @@ impl Watcher {
     }
 
     /// Watching a directory again after it has moved corrects its path.
-    pub(super) fn watch(&self, dir: &OwnedFd, path: &RelPath) {
-        let by_descriptor = format!("/proc/self/fd/{}", dir.as_raw_fd());
-        // Held across the call, so that the watch's first event finds its path.
-        let mut dirs = self.shared.dirs.lock();
-        match self.shared.inotify.add_watch(by_descriptor.as_str(), CHANGES) {
-            Ok(watch) => {
-                dirs.insert(watch, path.clone());
-            }
-            Err(error) => self.warning.call_once(|| {
+    pub(in crate::local) fn watch(&self, dir: &OwnedFd, path: &RelPath) {
+        if let Err(error) = self.add(dir, path) {
+            self.warning.call_once(|| {
                 tracing::warn!(
                     "cannot watch {path} ({error}), so changes there are found by slower scans; raise fs.inotify.max_user_watches"
                 );
-            }),
+            });
         }
+    }
+
+    pub(in crate::local) fn add(&self, dir: &OwnedFd, path: &RelPath) -> nix::Result<()> {
+        let by_descriptor = format!("/proc/self/fd/{}", dir.as_raw_fd());
+        // Held across the call, so that the watch's first event finds its path.
+        let mut dirs = self.shared.dirs.lock();
+        dirs.insert(self.shared.inotify.add_watch(by_descriptor.as_str(), CHANGES)?, path.clone());
+        Ok(())
     }
 }
 

@@ -78,6 +78,9 @@ pub enum Tenure {
 pub struct Expectation {
     pub workspace: String,
     pub root: RemoteRoot,
+    /// The service's address, unless it was left at its default.
+    #[serde(default)]
+    pub server: Option<String>,
     /// Given where success means that changes travelled in each of this mode's directions.
     pub sync_mode: Option<SyncMode>,
 }

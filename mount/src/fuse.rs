@@ -15,12 +15,12 @@ mod nodes;
 mod reply;
 mod status;
 mod tree;
+mod trial;
 
 use std::{io, path::PathBuf, sync::Arc, thread, time::Duration};
 
 use fuser::{MountOption, Session, SessionACL, SessionUnmounter};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use relayfile_state::RELAY_DIR;
 use relayfile_syncer::Mirror;
 use tokio::runtime::Handle;
 
@@ -28,6 +28,7 @@ use self::{adapter::Adapter, call::Calls, coherence::Coherence, tree::Tree};
 pub use self::{
     host::{Covering, covering, detach, probe},
     inward::stat_inward,
+    trial::rehearse,
 };
 
 /// Calls that wait leave these threads, so a few suffice to ride out a slow disk.
@@ -70,6 +71,7 @@ fn start(mirror: Mirror, options: Options, runtime: Handle) -> io::Result<Mounte
     let calls = Arc::new(Calls::new(runtime, options.timeout));
     let adapter = Adapter::new(Arc::clone(&tree), Arc::clone(&calls));
     let mut session = Session::new(adapter, &mirror.config().local_dir, &session_config(options))?;
+    trial::invalidate(&session.notifier())?;
     tree.connect(session.notifier());
     let coherence = Coherence::start(&mirror, tree, Arc::clone(&calls))?;
     let unmounter = session.unmount_callable();
@@ -80,12 +82,14 @@ fn start(mirror: Mirror, options: Options, runtime: Handle) -> io::Result<Mounte
             );
         }
     })?;
-    // A first lookup needs the root's lock, which a call that waits for the service can hold. With
-    // this one done, `.relay/` never needs it.
-    if let Err(error) = stat_inward(&mirror.config().local_dir.join(RELAY_DIR)) {
-        tracing::warn!("cannot find {RELAY_DIR} in the new mount: {error}");
+    let mounted = Mounted { unmounter, calls, coherence };
+    // A first lookup needs the root's lock, which a call that waits for the service can hold. After
+    // this one, `.relay/` never needs it.
+    if let Err(error) = trial::read(&mirror.config().local_dir) {
+        mounted.wind_down();
+        return mounted.unmount().and(Err(error));
     }
-    Ok(Mounted { unmounter, calls, coherence })
+    Ok(mounted)
 }
 
 fn session_config(options: Options) -> fuser::Config {

@@ -13,8 +13,10 @@ use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 
 use crate::{
+    args::DEFAULT_BASE_URL,
     control::{Expectation, Guest, Handover, Request},
     exit::{Fault, Result},
+    lease,
     owner::{self, Owner, Role},
     progress::Slot,
     settings::Settings,
@@ -85,9 +87,10 @@ impl Link {
     pub async fn ask<T: DeserializeOwned>(&mut self, request: Request) -> Result<T> {
         let began = Instant::now();
         let mut last_heard = began;
+        let permissions = self.settings().map(|it| it.config.permissions).unwrap_or_default();
         loop {
             if self.owner.is_none()
-                && let Some(ownership) = owner::claim(self.dir()).await?
+                && let Some(ownership) = owner::claim(self.dir(), permissions).await?
             {
                 let (settings, slot) = (self.settings()?.clone(), self.guest.slot.clone());
                 self.starting = Some(Box::pin(Owner::start(settings, ownership, self.role, slot)));
@@ -147,9 +150,11 @@ fn shortened(request: Request, spent: Duration) -> Request {
 
 impl Expectation {
     pub fn of(settings: &Settings) -> Self {
+        let base_url = &settings.service.base_url;
         Self {
             workspace: settings.config.workspace.clone(),
             root: settings.config.root.clone(),
+            server: (base_url != DEFAULT_BASE_URL).then(|| lease::server(base_url)),
             sync_mode: None,
         }
     }

@@ -13,7 +13,7 @@ use relayfile_state::{
     RELAY_DIR,
     ownership::{AcquireError, Ownership, RelayDir},
 };
-use relayfile_syncer::Mirror;
+use relayfile_syncer::{Mirror, config::Permissions, local::make_mirror};
 use tokio::{runtime::Handle, task::JoinHandle, time::timeout};
 
 use crate::{
@@ -49,7 +49,8 @@ pub struct Owner {
 }
 
 /// Locks `dir`, a path without symlinks. Nothing, if another process of ours has it.
-pub async fn claim(dir: &Path) -> Result<Option<Ownership>> {
+/// If it is missing, it is made with `permissions`.
+pub async fn claim(dir: &Path, permissions: Permissions) -> Result<Option<Ownership>> {
     let dir = dir.to_owned();
     disk::blocking(move || {
         let failed = |error| Fault::failed(format!("cannot take {}: {error}", dir.display()));
@@ -57,6 +58,8 @@ pub async fn claim(dir: &Path) -> Result<Option<Ownership>> {
             return Ok(None);
         }
         refuse_redirection(&dir, &disk::real(&dir))?;
+        make_mirror(&dir, permissions)
+            .map_err(|error| Fault::failed(AcquireError::Io(dir.clone(), error)))?;
         let ownership = match Ownership::acquire(&dir) {
             Err(AcquireError::Held(_)) => return Ok(None),
             acquired => acquired.map_err(Fault::failed)?,
@@ -82,11 +85,12 @@ pub async fn stake_out(roots: &[Settings]) {
     if roots.len() == 1 {
         return;
     }
-    let dirs: Vec<_> = roots.iter().map(|root| root.dir.clone()).collect();
+    let dirs: Vec<_> =
+        roots.iter().map(|root| (root.dir.clone(), root.config.permissions)).collect();
     disk::blocking(move || {
-        for dir in dirs {
+        for (dir, permissions) in dirs {
             // Whatever goes wrong here goes wrong again, and is reported, in `claim`.
-            if let Err(error) = mark(&dir) {
+            if let Err(error) = mark(&dir, permissions) {
                 tracing::debug!("cannot mark {} as a mirror: {error}", dir.display());
             }
         }
@@ -95,11 +99,11 @@ pub async fn stake_out(roots: &[Settings]) {
 }
 
 /// Gives `dir` a `.relay/`, unless a symlink lies on the way to it.
-fn mark(dir: &Path) -> io::Result<()> {
+fn mark(dir: &Path, permissions: Permissions) -> io::Result<()> {
     if disk::real(dir) != dir || dir.join(RELAY_DIR).exists() {
         return Ok(());
     }
-    fs::create_dir_all(dir)?;
+    make_mirror(dir, permissions)?;
     RelayDir::of(dir)?.write(".gitignore", b"*\n")
 }
 
@@ -149,7 +153,7 @@ impl Owner {
             }
             let tenure = if role == Role::Daemon { Tenure::Lasting } else { Tenure::Passing };
             let follower = tokio::spawn(slot.clone().follow(mirror.clone()));
-            let host = Arc::new(Host::new(mirror, settings.dir, tenure, slot));
+            let host = Arc::new(Host::new(mirror, &settings, tenure, slot));
             Ok(Self {
                 server: Server::listen(host.clone()),
                 host,

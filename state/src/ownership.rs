@@ -4,6 +4,8 @@
 //! and outlives a removal of `.relay/`. A FUSE mount hides the directory, and its lock with it:
 //! callers must rule out a live mount before they acquire.
 
+mod shelter;
+
 use std::{
     fs::{File, TryLockError},
     io::{self, Read, Write},
@@ -133,15 +135,7 @@ impl RelayDir {
     }
 
     pub fn read(&self, name: &str) -> io::Result<Option<Vec<u8>>> {
-        // Without O_NONBLOCK, a FIFO planted here would hang the open.
-        let flags = OFlag::O_RDONLY | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
-        let file = match self.open().and_then(|dir| openat(dir, name, flags, Mode::empty())) {
-            Err(Errno::ENOENT) => return Ok(None),
-            opened => File::from(opened?),
-        };
-        let mut bytes = Vec::new();
-        file.take(MAX_RELAY_FILE_BYTES).read_to_end(&mut bytes)?;
-        Ok(Some(bytes))
+        read_in(self.open(), name)
     }
 
     /// Writes any file but `state.json`, which is [`Ownership::publish`]'s alone.
@@ -156,11 +150,7 @@ impl RelayDir {
         let dir = self.open_or_create()?;
         let temporary = format!(".{name}.new");
         remove_if_present(&dir, &temporary)?;
-        let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
-        let mode = Mode::from_bits_truncate(0o644);
-        let mut file = File::from(openat(&dir, temporary.as_str(), flags, mode)?);
-        fchmod(&file, mode)?;
-        if let Err(error) = file.write_all(bytes) {
+        if let Err(error) = create(&dir, &temporary, bytes) {
             remove_if_present(&dir, &temporary)?;
             return Err(error);
         }
@@ -172,8 +162,7 @@ impl RelayDir {
     }
 
     fn open(&self) -> nix::Result<OwnedFd> {
-        let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
-        openat(self.mirror(), RELAY_DIR, flags, Mode::empty())
+        open_dir(self.mirror(), RELAY_DIR)
     }
 
     fn open_or_create(&self) -> nix::Result<OwnedFd> {
@@ -195,6 +184,32 @@ impl RelayDir {
         fchmod(&dir, mode)?;
         Ok(dir)
     }
+}
+
+fn open_dir(parent: impl AsFd, name: &str) -> nix::Result<OwnedFd> {
+    let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+    openat(parent, name, flags, Mode::empty())
+}
+
+fn read_in(dir: nix::Result<OwnedFd>, name: &str) -> io::Result<Option<Vec<u8>>> {
+    // Without O_NONBLOCK, a FIFO planted here would hang the open.
+    let flags = OFlag::O_RDONLY | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
+    let file = match dir.and_then(|dir| openat(dir, name, flags, Mode::empty())) {
+        Err(Errno::ENOENT) => return Ok(None),
+        opened => File::from(opened?),
+    };
+    let mut bytes = Vec::new();
+    file.take(MAX_RELAY_FILE_BYTES).read_to_end(&mut bytes)?;
+    Ok(Some(bytes))
+}
+
+/// Makes a file that every user can read, whatever the umask.
+fn create(dir: &OwnedFd, name: &str, bytes: &[u8]) -> io::Result<()> {
+    let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+    let mode = Mode::from_bits_truncate(0o644);
+    let mut file = File::from(openat(dir, name, flags, mode)?);
+    fchmod(&file, mode)?;
+    file.write_all(bytes)
 }
 
 fn remove_if_present(dir: &OwnedFd, name: &str) -> nix::Result<()> {

@@ -54,11 +54,13 @@ pub struct Flags {
     pub inert: InertFlags,
 }
 
+pub const DEFAULT_BASE_URL: &str = "http://127.0.0.1:8080";
+
 #[derive(Debug, Args)]
 pub struct ServiceFlags {
     /// The service's address
     #[arg(long, env = "RELAYFILE_BASE_URL", value_name = "URL")]
-    #[arg(default_value = "http://127.0.0.1:8080")]
+    #[arg(default_value = DEFAULT_BASE_URL)]
     pub base_url: String,
     /// The workspace's id
     #[arg(long, env = "RELAYFILE_WORKSPACE", value_name = "ID")]

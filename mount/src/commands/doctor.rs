@@ -1,6 +1,7 @@
-//! `doctor`: looks at everything that a mount depends on, and changes none of it.
+//! `doctor`: looks at everything that a mount depends on, and leaves all of it as it was.
 
 mod machine;
+mod platform;
 mod service;
 
 use std::fmt::Display;

@@ -18,19 +18,24 @@ use tokio::net::unix::UCred;
 use super::{Call, Expectation, Request, SealTerms, Tenure};
 use crate::{
     exit::{Fault, Result},
+    lease,
     progress::Slot,
+    settings::Settings,
 };
 
 pub struct Host {
     pub mirror: Mirror,
     pub(super) dir: PathBuf,
     pub(super) slot: Slot,
+    /// As [`lease::server`] spells it.
+    server: String,
     tenure: Mutex<Tenure>,
 }
 
 impl Host {
-    pub fn new(mirror: Mirror, dir: PathBuf, tenure: Tenure, slot: Slot) -> Self {
-        Self { mirror, dir, slot, tenure: Mutex::new(tenure) }
+    pub fn new(mirror: Mirror, settings: &Settings, tenure: Tenure, slot: Slot) -> Self {
+        let (dir, server) = (settings.dir.clone(), lease::server(&settings.service.base_url));
+        Self { mirror, dir, slot, server, tenure: Mutex::new(tenure) }
     }
 
     /// Lets the next daemon wait for this one, where it would have exited.
@@ -102,6 +107,9 @@ impl Host {
         if (&expects.workspace, &expects.root) != (&config.workspace, &config.root) {
             let (root, workspace) = (config.root.as_str(), &config.workspace);
             return Some(format!("it mirrors {root} of workspace {workspace}; {remedy}"));
+        }
+        if expects.server.as_ref().is_some_and(|server| *server != self.server) {
+            return Some(format!("it syncs with {}, not this --base-url; {remedy}", self.server));
         }
         let (wanted, ours) = (expects.sync_mode?, config.sync_mode);
         let falls_short = (wanted.pulls() && !ours.pulls()) || (wanted.pushes() && !ours.pushes());

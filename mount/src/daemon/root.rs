@@ -92,7 +92,7 @@ impl<'a> Root<'a> {
         let guest = Guest { dir: dir.clone(), expects: None, slot: self.slot.clone() };
         let (mut last_heard, mut announced) = (Instant::now(), false);
         loop {
-            if let Some(ownership) = owner::claim(dir).await? {
+            if let Some(ownership) = owner::claim(dir, self.settings.config.permissions).await? {
                 return Ok(ownership);
             }
             match guest.ask(Request::Tenure).await {

@@ -4,16 +4,37 @@
 //! the descriptor of `/dev/fuse`, SIGKILL then takes the threads that would answer but leaves the
 //! connection open: the process, its lock and the mount would all hang for ever.
 
-use std::{fs, io, panic, path::Path, thread};
+use std::{
+    fs,
+    io::{self, Read},
+    os::unix::fs::OpenOptionsExt,
+    panic,
+    path::Path,
+    thread,
+};
 
-/// `stat`, on a thread that holds none of the process's descriptors. Blocking.
+/// Blocking.
 pub fn stat_inward(path: &Path) -> io::Result<fs::Metadata> {
+    apart(|| fs::metadata(path))
+}
+
+/// Reads the start of a file, and drops it. Blocking.
+pub(super) fn read_inward(path: &Path) -> io::Result<()> {
+    // Without O_NONBLOCK, a FIFO planted here would hang the open.
+    let flags = libc::O_NONBLOCK | libc::O_NOFOLLOW;
+    apart(|| {
+        fs::File::options().read(true).custom_flags(flags).open(path)?.read(&mut [0]).map(drop)
+    })
+}
+
+/// Runs `call` on a thread that holds none of the process's descriptors, so it must use none.
+fn apart<T: Send>(call: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     let look = || {
         // A kernel before 5.9 refuses this, and the look is then worth its brief risk.
         // SAFETY: `CLOSE_RANGE_UNSHARE` first gives this thread a table of its own, so no other thread
         // loses a descriptor. This one owns none, and ends after a call that needs none.
         unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_UNSHARE) };
-        fs::metadata(path)
+        call()
     };
     thread::scope(|scope| {
         let looker = thread::Builder::new().spawn_scoped(scope, look)?;

@@ -19,7 +19,9 @@ use crate::{
 /// Has upstream's daemon sync once. Nothing, if no such daemon has the directory.
 pub async fn notify(root: &Settings) -> Result<Option<Outcome>> {
     // While we hold our own lock, whoever holds the lease is upstream's.
-    let (Some(_ownership), Some(lease)) = (owner::claim(&root.dir).await?, Lease::of(root)) else {
+    let (Some(_ownership), Some(lease)) =
+        (owner::claim(&root.dir, root.config.permissions).await?, Lease::of(root))
+    else {
         return Ok(None);
     };
     let (Some(pid), before) = look(&lease).await else { return Ok(None) };

@@ -10,7 +10,7 @@ use nix::{
     sys::stat::Mode,
     unistd::geteuid,
 };
-use relayfile_state::{identity, identity::Identity, ownership::RelayDir};
+use relayfile_state::{identity::Identity, ownership::RelayDir};
 use relayfile_syncer::config::{Config, Face};
 use serde::{Deserialize, Serialize};
 
@@ -59,7 +59,7 @@ pub fn load(dir: &Path, flags: &Flags) -> Result<Settings> {
 
 /// What `.relay/` claims about `dir`.
 pub fn identity(dir: &Path) -> io::Result<Identity> {
-    let text = RelayDir::of(dir)?.read(identity::FILE_NAME)?;
+    let text = RelayDir::of(dir)?.read_identity()?;
     let text = text
         .ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, "it has no .relay/identity.json"))?;
     serde_json::from_slice(&text)
@@ -106,6 +106,8 @@ fn private(file: File) -> io::Result<File> {
 #[cfg(test)]
 mod tests {
     use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf};
+
+    use relayfile_state::identity;
 
     use super::*;
     use crate::settings::tests::settings;

@@ -56,16 +56,19 @@ struct Owner {
     is_demanded: bool,
 }
 
-/// Makes a mirror's own directory, and any above it, as the mirror's subdirectories are made.
+/// Makes a mirror's own directory, if it is missing, as the mirror's subdirectories are made.
+/// Those above it stay this user's, since the state may be kept there.
 #[doc(hidden)]
 pub fn make_mirror(dir: &Path, permissions: Permissions) -> io::Result<()> {
-    let existing = dir.ancestors().find(|dir| dir.exists()).unwrap_or(dir);
-    let missing = dir.strip_prefix(existing).map_err(io::Error::other)?;
-    if missing.as_os_str().is_empty() || permissions == Permissions::default() {
+    let place = dir.parent().zip(dir.file_name());
+    let Some((parent, name)) =
+        place.filter(|_| permissions != Permissions::default() && !dir.exists())
+    else {
         return std::fs::create_dir_all(dir);
-    }
-    let root = Root::new(File::open(existing)?.as_fd())?;
-    Policy::new(&root, permissions)?.make_dirs(&root, missing).map(drop)
+    };
+    std::fs::create_dir_all(parent)?;
+    let root = Root::new(File::open(parent)?.as_fd())?;
+    Policy::new(&root, permissions)?.make_dirs(&root, name.as_ref()).map(drop)
 }
 
 impl Policy {

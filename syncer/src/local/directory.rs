@@ -21,7 +21,7 @@ use relayfile_state::{
 
 use super::{
     Disk, Entries, NewFile, NewMode, Node, Reading, Root, Watcher,
-    linux::{self, Writers},
+    linux::{self, WorkingDirs, Writers},
     listing::{entries, side_by_side},
     staging::Staging,
 };
@@ -36,13 +36,15 @@ pub struct Directory {
     staging: Staging,
     watcher: Option<Watcher>,
     writers: Writers,
+    working_dirs: WorkingDirs,
 }
 
 impl Directory {
     /// Fails where no file could ever arrive. A mirror may have several at once.
     pub fn new(root: Root, permissions: Permissions, watcher: Option<Watcher>) -> io::Result<Self> {
         let staging = Staging::new(root.clone(), permissions)?;
-        Ok(Self { staging, root, watcher, writers: Writers::default() })
+        let (writers, working_dirs) = Default::default();
+        Ok(Self { staging, root, watcher, writers, working_dirs })
     }
 
     fn read_link(&self, path: &str) -> io::Result<Reading> {
@@ -67,10 +69,7 @@ impl Disk for Directory {
     fn stat(&mut self, path: &str) -> io::Result<Node> {
         match self.root.stat(path.as_ref()) {
             Err(Errno::ENOENT) => Ok(Node::Absent),
-            Err(Errno::ENOTDIR) => Ok(Node::UnderFile),
-            Err(Errno::ELOOP) => {
-                Err(io::Error::new(io::ErrorKind::NotADirectory, "a symlink stands in its way"))
-            }
+            Err(Errno::ENOTDIR | Errno::ELOOP) => Ok(Node::UnderFile),
             stat => Ok(node(&stat?)),
         }
     }
@@ -160,6 +159,14 @@ impl Disk for Directory {
 
     fn attributes(&self, mode: NewMode) -> (u32, u32, u32) {
         self.staging.attributes(mode)
+    }
+
+    fn is_watched(&self) -> bool {
+        self.watcher.as_ref().is_some_and(Watcher::is_complete)
+    }
+
+    fn is_in_use(&mut self, dir: &str) -> bool {
+        self.working_dirs.has(&self.root, dir.as_ref())
     }
 }
 

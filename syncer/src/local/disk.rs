@@ -61,12 +61,22 @@ pub trait Disk {
 
     /// The mode, user and group that a created file would get.
     fn attributes(&self, mode: NewMode) -> (u32, u32, u32);
+
+    /// Whether every directory that was listed gives hints.
+    fn is_watched(&self) -> bool {
+        false
+    }
+
+    /// Whether some process has this directory as its working directory.
+    fn is_in_use(&mut self, _dir: &str) -> bool {
+        false
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Node {
     Absent,
-    /// Absent, because a file stands where one of its directories would.
+    /// Absent, because a file or a symlink stands where one of its directories would.
     UnderFile,
     Dir,
     File(Stamp),

@@ -1,6 +1,7 @@
 //! The calls that only Linux has. A sandbox may refuse any of them: [`super::Abilities`] says which.
 
 mod watcher;
+mod working_dirs;
 mod writers;
 
 use std::{
@@ -29,6 +30,7 @@ use rustix::fs::{FileType, RawDir, XattrFlags, fgetxattr, flistxattr, fremovexat
 
 pub use self::{
     watcher::{Hint, Touch, Watcher},
+    working_dirs::WorkingDirs,
     writers::Writers,
 };
 

@@ -73,10 +73,11 @@ pub fn open(
     let identity = Rooting::read(relay).map_err(&in_mirror)?;
     refuse_foreign(config, relay, identity.as_ref())?;
     DirBuilder::new().recursive(true).mode(0o700).create(&folder).map_err(&in_state)?;
-    if let Some(previous) = identity.as_ref().map(|identity| &identity.state_folder) {
-        relocate::carry_over(previous, &folder).map_err(&in_state)?;
+    let has_moved = relocate::carry_over(config, identity.as_ref()).map_err(&in_state)?;
+    let (mut index, mut stored) = Index::open(&folder)?;
+    if let Some(snapshot) = stored.as_mut().filter(|_| has_moved) {
+        index.commit(&relocate::forget_missing(root, snapshot))?;
     }
-    let (index, stored) = Index::open(&folder)?;
     let mut disk = Directory::new(root.clone(), config.permissions, watcher(config, inbox))
         .map_err(&in_mirror)?;
     let rooting = Arc::new(Rooting::new(config, relay.clone()));

@@ -1,32 +1,96 @@
-//! Bringing the index along when a directory is run with another `--state-dir`, or another `HOME`.
+//! Bringing the index along when a mirror is run with another `--state-dir` or `HOME`, or has been
+//! moved or copied to another path, as in an image.
+//!
+//! The directory's identity names its last state folder, and the agent can write it. So a folder is
+//! taken only if it is this user's, and was made for this workspace and root.
 
 use std::{
+    ffi::OsString,
     fs, io,
-    os::unix::fs::MetadataExt,
+    os::unix::{
+        ffi::{OsStrExt, OsStringExt},
+        fs::MetadataExt,
+    },
     path::{Path, PathBuf},
 };
 
-use nix::unistd::Uid;
+use nix::{errno::Errno, unistd::Uid};
+use relayfile_state::{
+    identity::Identity,
+    index::{Batch, Snapshot},
+    ownership::RelayDir,
+    row::{Local, Row},
+};
+
+use super::rooting::Rooting;
+use crate::{config::Config, local::Root};
 
 /// What the state crate keeps in a state folder begins with one of these.
 const PREFIXES: [&str; 3] = ["index.db", "journal-", "bases-"];
+/// Holds the path of the folder's mirror, which the folder's name only hashes.
+const MIRROR_FILE: &str = "mirror-v1";
 
-/// Replaces what `folder` has stored with copies from `previous`, which the directory's identity names.
-/// That name is not trusted: it must be this user's private folder for this same mirror.
-pub fn carry_over(previous: &Path, folder: &Path) -> io::Result<()> {
-    let Ok(found) = previous.symlink_metadata() else { return Ok(()) };
-    let ours = folder.metadata()?;
-    let is_private =
-        found.is_dir() && found.uid() == Uid::effective().as_raw() && found.mode() & 0o077 == 0;
-    let is_another = (found.dev(), found.ino()) != (ours.dev(), ours.ino());
-    if !is_private || !is_another || previous.file_name() != folder.file_name() {
-        return Ok(());
+/// Replaces what the mirror's state folder has stored with copies from the one that `identity` names.
+/// Returns whether that was made for a directory at another path.
+pub fn carry_over(config: &Config, identity: Option<&Identity>) -> io::Result<bool> {
+    let (folder, dir) = (config.state_folder(), config.local_dir.as_os_str().as_bytes());
+    if fs::read(folder.join(MIRROR_FILE)).ok().as_deref() != Some(dir) {
+        // A full disk must not stop a start, and only a later copy of the mirror would miss it.
+        fs::write(folder.join(MIRROR_FILE), dir).ok();
     }
-    stored_files(folder)?.iter().try_for_each(|name| fs::remove_file(folder.join(name)))?;
+    let Some(named) = identity.map(|identity| &identity.state_folder) else { return Ok(false) };
+    let is_elsewhere = named.file_name() != folder.file_name();
+    let previous = match is_elsewhere {
+        true => left_by_move(config, named),
+        false => Some(named.clone()).filter(|named| is_private(named) && !is_same(named, &folder)),
+    };
+    let Some(previous) = previous else { return Ok(false) };
+    stored_files(&folder)?.iter().try_for_each(|name| fs::remove_file(folder.join(name)))?;
     // The identity names the new folder only after this, so a crash midway starts it again.
-    stored_files(previous)?
-        .iter()
-        .try_for_each(|name| fs::copy(previous.join(name), folder.join(name)).map(drop))
+    for name in stored_files(&previous)? {
+        fs::copy(previous.join(&name), folder.join(name))?;
+    }
+    Ok(is_elsewhere)
+}
+
+/// A copy of the `named` folder in this state directory, or that folder itself once its mirror has
+/// left. While the mirror is still there, the index is that one's.
+fn left_by_move(config: &Config, named: &Path) -> Option<PathBuf> {
+    let here = config.state_dir.join(named.file_name()?);
+    let folder = Some(here).filter(|here| here.is_dir());
+    let folder = folder.or_else(|| is_private(named).then(|| named.to_owned()))?;
+    let dir = PathBuf::from(OsString::from_vec(fs::read(folder.join(MIRROR_FILE)).ok()?));
+    let there = RelayDir::of(&dir).and_then(|relay| Rooting::read(&relay)).ok().flatten();
+    let is_in_use = there.is_some_and(|there| is_same(&there.state_folder, &folder));
+    let expected = Config { local_dir: dir, ..config.clone() }.state_folder();
+    (expected.file_name() == folder.file_name() && !is_in_use).then_some(folder)
+}
+
+/// A copy may leave files out, so those that it lacks are fetched again and not deleted. Returns the
+/// same change for the index.
+pub fn forget_missing(root: &Root, snapshot: &mut Snapshot) -> Batch {
+    let mut batch = Batch { meta: snapshot.meta.clone(), ..Batch::default() };
+    for (path, row) in &mut snapshot.rows {
+        if row.base.is_some() && root.stat(path.as_path()).err() == Some(Errno::ENOENT) {
+            **row =
+                Row { base: None, local: Local::Absent, held: false, intent: None, ..*row.clone() };
+            batch.rows.push((path.clone(), Some(row.clone())));
+            batch.meta.bootstrapped = false;
+        }
+    }
+    snapshot.meta = batch.meta.clone();
+    batch
+}
+
+fn is_private(folder: &Path) -> bool {
+    folder.symlink_metadata().is_ok_and(|found| {
+        found.is_dir() && found.uid() == Uid::effective().as_raw() && found.mode() & 0o077 == 0
+    })
+}
+
+fn is_same(one: &Path, other: &Path) -> bool {
+    let id = |path: &Path| path.metadata().map(|found| (found.dev(), found.ino())).ok();
+    id(one) == id(other)
 }
 
 fn stored_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
@@ -46,23 +110,39 @@ mod tests {
 
     use super::*;
 
+    fn mirror(home: &Path, workspace: &str, dir: &str, state: &str, mode: u32) -> Config {
+        let root = relayfile_state::RemoteRoot::new("/").unwrap();
+        let config = Config::new(workspace.into(), root, home.join(dir), home.join(state));
+        fs::DirBuilder::new().recursive(true).mode(mode).create(config.state_folder()).unwrap();
+        carry_over(&config, None).unwrap();
+        config
+    }
+
     #[test]
-    fn only_a_private_folder_of_the_same_mirror_is_carried_over() {
-        for (name, mode, expected) in
-            [("old/id", 0o700, "theirs"), ("old/id", 0o755, "ours"), ("old/other", 0o700, "ours")]
-        {
+    fn only_a_private_folder_of_the_same_workspace_is_carried_over() {
+        for (workspace, dir, mode, expected) in [
+            ("ws", "mirror", 0o700, "theirs"),
+            ("ws", "mirror", 0o755, "ours"),
+            ("ws", "moved", 0o700, "theirs"),
+            ("ws", "moved", 0o755, "ours"),
+            ("other", "moved", 0o700, "ours"),
+        ] {
             let home = tempfile::tempdir().unwrap();
-            let (previous, folder) = (home.path().join(name), home.path().join("new/id"));
-            for (dir, text) in [(&previous, "theirs"), (&folder, "ours")] {
-                fs::DirBuilder::new().recursive(true).mode(mode).create(dir).unwrap();
-                fs::write(dir.join("index.db"), text).unwrap();
-            }
-            carry_over(&previous, &folder).unwrap();
-            assert_eq!(
-                fs::read_to_string(folder.join("index.db")).unwrap(),
-                expected,
-                "{name} {mode:o}"
-            );
+            let old = mirror(home.path(), workspace, dir, "old", mode);
+            let new = mirror(home.path(), "ws", "mirror", "new", 0o700);
+            fs::write(old.state_folder().join("index.db"), "theirs").unwrap();
+            fs::write(new.state_folder().join("index.db"), "ours").unwrap();
+            let identity = Identity {
+                version: 1,
+                workspace_id: "ws".into(),
+                remote_root: new.root.clone(),
+                epoch: Default::default(),
+                stepped: false,
+                state_folder: old.state_folder(),
+            };
+            carry_over(&new, Some(&identity)).unwrap();
+            let index = fs::read_to_string(new.state_folder().join("index.db")).unwrap();
+            assert_eq!(index, expected, "{workspace} {dir} {mode:o}");
         }
     }
 }

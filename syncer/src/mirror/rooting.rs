@@ -29,7 +29,6 @@ pub struct Rooting {
     watched: bool,
     /// Held across each write.
     written: Mutex<Written>,
-    lost_at: Mutex<Option<Instant>>,
     uprooted: AtomicBool,
     lost_files: AtomicBool,
     replaced: AtomicBool,
@@ -39,6 +38,10 @@ struct Written {
     identity: Identity,
     /// Whether it is still expected on disk.
     present: bool,
+    /// The same, of its spare copy.
+    has_spare: bool,
+    /// When it went, until it is known whether the mirror was wiped or only cleaned by git.
+    lost_at: Option<Instant>,
 }
 
 impl Rooting {
@@ -57,8 +60,12 @@ impl Rooting {
             relay,
             path,
             watched: config.live,
-            written: Mutex::new(Written { identity, present: false }),
-            lost_at: Mutex::new(None),
+            written: Mutex::new(Written {
+                identity,
+                present: false,
+                has_spare: false,
+                lost_at: None,
+            }),
             uprooted,
             lost_files,
             replaced,
@@ -67,7 +74,7 @@ impl Rooting {
 
     /// An identity that cannot be parsed is as good as none.
     pub fn read(relay: &RelayDir) -> io::Result<Option<Identity>> {
-        Ok(relay.read(identity::FILE_NAME)?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+        relay.read_identity().map(parse)
     }
 
     /// Never goes back. Refuses to mark a directory that has been replaced, which the next start must be able to tell.
@@ -76,10 +83,8 @@ impl Rooting {
         if self.is_replaced() {
             return Err(super::Stopped::Replaced.into());
         }
-        let Written { identity, present } = &mut *self.written.lock();
-        if self.relay.read(GITIGNORE.0)?.is_none() {
-            self.relay.write(GITIGNORE.0, GITIGNORE.1)?;
-        }
+        let written = &mut *self.written.lock();
+        let identity = &written.identity;
         let is_older = epoch.index_id == identity.epoch.index_id
             && (epoch.generation, stepped) < (identity.epoch.generation, identity.stepped);
         let next = if is_older {
@@ -87,12 +92,24 @@ impl Rooting {
         } else {
             Identity { epoch, stepped, ..identity.clone() }
         };
+        self.store(written, next)
+    }
+
+    fn store(&self, written: &mut Written, identity: Identity) -> io::Result<()> {
+        let bytes = serde_json::to_vec(&identity)?;
         // A start that has nothing to change must work on a full disk.
-        if Self::read(&self.relay)?.as_ref() != Some(&next) {
-            self.relay.write(identity::FILE_NAME, &serde_json::to_vec(&next)?)?;
+        let differs = parse(self.relay.read(identity::FILE_NAME)?).as_ref() != Some(&identity);
+        if differs {
+            self.relay.write(identity::FILE_NAME, &bytes)?;
         }
-        *identity = next;
-        *present = true;
+        (written.identity, written.present) = (identity, true);
+        if differs || !written.has_spare {
+            // Without it, a `git clean` passes for a wipe, which loses nothing.
+            written.has_spare = self.relay.keep_spare_identity(&bytes).is_ok();
+        }
+        if self.relay.read(GITIGNORE.0)?.is_none() {
+            self.relay.write(GITIGNORE.0, GITIGNORE.1)?;
+        }
         Ok(())
     }
 
@@ -100,28 +117,37 @@ impl Rooting {
     /// whole mirror can finish.
     pub fn wait_out_wipe(&self) {
         self.check();
-        let lost_at = *self.lost_at.lock();
-        if let Some(left) = lost_at.and_then(|at| WIPE_PAUSE.checked_sub(at.elapsed())) {
-            thread::sleep(left);
-            self.check();
+        let Some(lost_at) = self.written.lock().lost_at else { return };
+        thread::sleep(WIPE_PAUSE.saturating_sub(lost_at.elapsed()));
+        self.check();
+        let written = &mut *self.written.lock();
+        if written.lost_at.take().is_none() || self.is_replaced() {
+            return;
+        }
+        let is_cleaned = written.has_spare
+            && Self::read(&self.relay).is_ok_and(|spare| spare.as_ref() == Some(&written.identity));
+        if !is_cleaned || self.store(written, written.identity.clone()).is_err() {
+            self.uprooted.store(true, SeqCst);
         }
     }
 
     /// Looks whether the identity on disk is still the one last written.
     pub fn check(&self) {
-        let Written { identity, present } = &mut *self.written.lock();
-        match Self::read(&self.relay) {
+        let Written { identity, present, has_spare, lost_at } = &mut *self.written.lock();
+        // An `rm -rf` that is slower than the pause takes the spare only after the identity is back.
+        let lost_spare = *has_spare && self.relay.spare_identity().is_none();
+        *has_spare &= !lost_spare;
+        match self.relay.read(identity::FILE_NAME).map(parse) {
             _ if self.has_moved() => self.replaced.store(true, SeqCst),
             Ok(Some(found)) if *present && found != *identity => self.replaced.store(true, SeqCst),
-            Ok(Some(_)) => {}
-            Ok(None) if *present && !self.watched => self.replaced.store(true, SeqCst),
+            Ok(Some(_)) if !lost_spare => {}
+            Ok(_) if *present && !self.watched => self.replaced.store(true, SeqCst),
             // The next write finds out, and says, what is wrong.
-            Ok(None) | Err(_) if std::mem::take(present) => {
-                *self.lost_at.lock() = Some(Instant::now());
-                self.uprooted.store(true, SeqCst);
+            _ if std::mem::take(present) => {
+                *lost_at = Some(Instant::now());
                 self.lost_files.store(true, SeqCst);
             }
-            Ok(None) | Err(_) => {}
+            _ => {}
         }
     }
 
@@ -134,13 +160,13 @@ impl Rooting {
         held.st_nlink == 0 || self.path.as_ref().is_some_and(is_elsewhere)
     }
 
-    /// Whether `.relay/` has gone since this was last asked.
+    /// Whether `.relay/` has been wiped since this was last asked.
     pub fn was_uprooted(&self) -> bool {
-        self.check();
+        self.wait_out_wipe();
         self.uprooted.swap(false, SeqCst)
     }
 
-    /// The same, for whoever has other files to put back.
+    /// Whether it has been wiped or cleaned since this was last asked, so that its files must be put back.
     pub fn lost_files(&self) -> bool {
         self.lost_files.swap(false, SeqCst)
     }
@@ -148,4 +174,8 @@ impl Rooting {
     pub fn is_replaced(&self) -> bool {
         self.replaced.load(SeqCst)
     }
+}
+
+fn parse(bytes: Option<Vec<u8>>) -> Option<Identity> {
+    serde_json::from_slice(&bytes?).ok()
 }

@@ -1,7 +1,7 @@
 //! The checks of this machine. Everything here blocks.
 
 use std::{
-    fs,
+    fs, io,
     path::{Path, PathBuf},
 };
 
@@ -13,7 +13,7 @@ use nix::{
     unistd::{AccessFlags, access},
 };
 
-use super::Finding;
+use super::{Finding, platform};
 use crate::{
     args::Mode,
     exit::Exit,
@@ -30,8 +30,9 @@ pub fn examine(mirrors: &[Settings], mode: Mode) -> Vec<Finding> {
     findings.extend(
         mirrors.first().map(|mirror| writable("state", &mirror.config.state_dir, "--state-dir")),
     );
-    findings.push(match fuse::probe() {
-        Ok(()) => Finding::ok("fuse", "this user can mount"),
+    findings.extend(mirrors.first().map(platform::examine).unwrap_or_default());
+    findings.push(match try_fuse() {
+        Ok(()) => Finding::ok("fuse", "this user can mount, and the kernel takes invalidations"),
         Err(why) if mode == Mode::Fuse => Finding::fail("fuse", Exit::Failed, why),
         Err(why) => {
             Finding::warn("fuse", format!("{why}; plain files (--mode poll) work without it"))
@@ -39,6 +40,11 @@ pub fn examine(mirrors: &[Settings], mode: Mode) -> Vec<Finding> {
     });
     findings.push(watches(mirrors.iter().map(|mirror| mirror.dir.clone()).collect()));
     findings
+}
+
+fn try_fuse() -> io::Result<()> {
+    fuse::probe().map_err(io::Error::other)?;
+    fuse::rehearse(tempfile::tempdir()?.path())
 }
 
 fn directory(dir: &Path) -> Finding {

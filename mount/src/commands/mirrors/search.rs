@@ -59,7 +59,9 @@ fn may_exist(path: &Path) -> bool {
 }
 
 fn is_mirror(dir: &Path) -> bool {
-    has_in_relay(dir, report::FILE_NAME) || has_in_relay(dir, identity::FILE_NAME)
+    has_in_relay(dir, report::FILE_NAME)
+        || has_in_relay(dir, identity::FILE_NAME)
+        || RelayDir::of(dir).is_ok_and(|relay| relay.spare_identity().is_some())
 }
 
 /// Whether `dir` says that it mirrors a root which does not belong there. A mirror that was merely

@@ -20,7 +20,7 @@ use nix::{
     },
 };
 use parking_lot::Mutex;
-use relayfile_state::{RELAY_DIR, RelPath};
+use relayfile_state::{RELAY_DIR, RelPath, identity};
 
 const CHANGES: Mask = Mask::IN_CREATE
     .union(Mask::IN_MODIFY)
@@ -37,7 +37,7 @@ pub enum Hint {
     Entries(RelPath),
     /// A directory came, went or changed, with all that is below it.
     Tree(RelPath),
-    /// `.relay/` or the mirror itself was removed or moved.
+    /// The identity, `.relay/` or the mirror itself was removed or moved.
     Uprooted,
 }
 
@@ -53,6 +53,7 @@ pub enum Touch {
 
 pub struct Watcher {
     shared: Arc<Shared>,
+    thread: thread::JoinHandle<()>,
     warning: Once,
 }
 
@@ -72,14 +73,14 @@ impl Watcher {
             stop: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?,
         });
         let reader = shared.clone();
-        thread::Builder::new().name("watcher".into()).spawn(move || {
+        let thread = thread::Builder::new().name("watcher".into()).spawn(move || {
             if let Err(error) = reader.run(deliver) {
                 tracing::warn!(
                     "the file watcher stopped ({error}); local changes are now found by scans alone"
                 );
             }
         })?;
-        Ok(Self { shared, warning: Once::new() })
+        Ok(Self { shared, thread, warning: Once::new() })
     }
 
     /// Watching a directory again after it has moved corrects its path.
@@ -93,11 +94,21 @@ impl Watcher {
         }
     }
 
+    /// Whether it is still running, and no watch has failed.
+    pub(in crate::local) fn is_complete(&self) -> bool {
+        !self.warning.is_completed() && !self.thread.is_finished()
+    }
+
     pub(in crate::local) fn add(&self, dir: &OwnedFd, path: &RelPath) -> nix::Result<()> {
         let by_descriptor = format!("/proc/self/fd/{}", dir.as_raw_fd());
         // Held across the call, so that the watch's first event finds its path.
         let mut dirs = self.shared.dirs.lock();
         dirs.insert(self.shared.inotify.add_watch(by_descriptor.as_str(), CHANGES)?, path.clone());
+        if path.is_root() {
+            // `git clean` empties `.relay/` and leaves the folder. If that is missing, its return is a hint.
+            let removals = Mask::IN_DELETE | Mask::IN_DONT_FOLLOW | Mask::IN_ONLYDIR;
+            self.shared.inotify.add_watch(&*format!("{by_descriptor}/{RELAY_DIR}"), removals).ok();
+        }
         Ok(())
     }
 }
@@ -132,6 +143,9 @@ impl Shared {
             return Some(Hint::Tree(RelPath::root()));
         }
         let mut dirs = self.dirs.lock();
+        if !dirs.contains_key(&wd) {
+            return (name? == identity::FILE_NAME).then_some(Hint::Uprooted);
+        }
         let dir = if mask.contains(Mask::IN_IGNORED) {
             dirs.remove(&wd)
         } else {
@@ -141,6 +155,9 @@ impl Shared {
             return (dir.is_root() && mask.intersects(Mask::IN_MOVE_SELF | Mask::IN_IGNORED))
                 .then_some(Hint::Uprooted);
         };
+        if name == RELAY_DIR && dir.is_root() && mask.contains(Mask::IN_CREATE) {
+            return Some(Hint::Entries(dir));
+        }
         if name == RELAY_DIR {
             return (dir.is_root() && mask.intersects(Mask::IN_DELETE | Mask::IN_MOVE))
                 .then_some(Hint::Uprooted);

@@ -10,10 +10,7 @@ use std::{
     time::Duration,
 };
 
-use nix::{
-    errno::Errno,
-    unistd::{fsync, syncfs},
-};
+use nix::{errno::Errno, unistd::fsync};
 use relayfile_state::{
     RELAY_DIR, identity,
     index::{Batch, Index},
@@ -67,8 +64,8 @@ impl Committer {
     }
 
     fn flush(&self, batch: &Batch) -> nix::Result<()> {
-        if batch.rows.len() > MAX_SINGLE_FLUSHES {
-            return syncfs(&self.root);
+        if batch.rows.len() > MAX_SINGLE_FLUSHES && self.root.flush_all()? {
+            return Ok(());
         }
         let identity = Path::new(RELAY_DIR).join(identity::FILE_NAME);
         let files = batch.rows.iter().map(|(path, _)| path.as_path()).chain([identity.as_path()]);

@@ -79,7 +79,8 @@ impl Filesystem for Adapter {
     }
 
     fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.dispatch(request, reply).answer(self.tree.attributes(ino), attr);
+        self.dispatch(request, reply)
+            .serve(move |tree, call| tree.exact_attributes(call, ino), attr);
     }
 
     fn setattr(

@@ -90,6 +90,12 @@ impl Call {
         self.wait.as_ref().map(drop).ok_or(Fault::WouldWait)
     }
 
+    /// A little less than [`Self::ask`] would wait, so that a limit of this length ends first.
+    pub fn time_left(&self) -> Result<Duration> {
+        let deadline = self.wait.as_ref().ok_or(Fault::WouldWait)?.deadline;
+        Ok(deadline.saturating_duration_since(Instant::now()).mul_f32(0.9))
+    }
+
     /// Waits for the engine's answer about `path`, until the deadline or an interrupt.
     pub fn ask<T>(&self, path: &RelPath, answer: impl Future<Output = io::Result<T>>) -> Result<T> {
         let wait = self.wait.as_ref().ok_or(Fault::WouldWait)?;

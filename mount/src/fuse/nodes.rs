@@ -8,6 +8,7 @@ mod ids;
 mod node;
 #[cfg(test)]
 mod tests;
+mod times;
 
 use std::{
     collections::HashMap,
@@ -237,6 +238,7 @@ impl Nodes {
     /// Takes a name from its node.
     pub fn remove(&mut self, at: &Name) -> Option<INodeNo> {
         self.overtake(at.parent);
+        self.touch(at.parent);
         self.directory(at.parent)?.children.remove(&at.name)
     }
 
@@ -273,6 +275,13 @@ impl Nodes {
     pub fn take_miss(&mut self, at: &Name) -> bool {
         self.directory(at.parent)
             .is_some_and(|directory| directory.misses.remove(&at.name).is_some())
+    }
+
+    /// Lets a directory show the times that it has on the disk.
+    pub fn touch(&mut self, dir: INodeNo) {
+        if let Some(directory) = self.directory(dir) {
+            directory.times.release();
+        }
     }
 
     /// Notes a change to a directory's entries for whoever is reading it.

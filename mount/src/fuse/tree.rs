@@ -9,6 +9,7 @@ mod listing;
 mod names;
 mod rename;
 mod review;
+mod sizes;
 mod stand_ins;
 
 use std::{
@@ -62,6 +63,7 @@ pub struct Tree {
     mounted_at: SystemTime,
     lazy_repos: lazy_repos::LazyRepos,
     vacancies: stand_ins::Vacancies,
+    size_waits: sizes::SizeWaits,
 }
 
 impl Tree {
@@ -77,6 +79,7 @@ impl Tree {
             mounted_at: SystemTime::now(),
             lazy_repos: Default::default(),
             vacancies: Default::default(),
+            size_waits: Default::default(),
         })
     }
 
@@ -254,12 +257,16 @@ impl Tree {
 
     fn entry(&self, node: &Node) -> Entry {
         let ttl = match (node.uncached, &node.directory) {
-            _ if node.stand_in.is_some() => Duration::ZERO,
+            _ if node.stand_in.is_some() || sizes::has_doubtful_size(node) => Duration::ZERO,
             (false, _) => self.ttl,
             (true, Some(_)) => self.ttl.min(RELAY_DIR_TTL),
             (true, None) => Duration::ZERO,
         };
-        Entry { attr: node.attr, ttl }
+        let attr = match node.directory.as_ref().filter(|_| !node.uncached) {
+            Some(directory) => directory.times.show(node.attr, self.mirror.has_gaps()),
+            None => node.attr,
+        };
+        Entry { attr, ttl }
     }
 
     fn gap_stat(&self, gap: &Gap) -> Stat {

@@ -10,7 +10,7 @@ use std::{
 
 use fuser::{FileAttr, FileType, INodeNo};
 
-use super::{Name, ids::Ids};
+use super::{Name, ids::Ids, times::Times};
 use crate::fuse::{
     backing::{Identity, Stat},
     tree::Listed,
@@ -59,6 +59,7 @@ pub struct Directory {
     pub(super) misses: HashMap<Arc<OsStr>, Instant>,
     pub reading: Option<Reading>,
     pub ids: Ids,
+    pub times: Times,
 }
 
 /// A listing that the kernel has begun and not finished.
@@ -112,6 +113,7 @@ impl Node {
 
     pub fn end_change(&mut self, after: &FileAttr) {
         self.changing -= 1;
+        self.directory.iter_mut().for_each(|directory| directory.times.release());
         self.cached = self.cached.and(Some(stamp(after)));
         self.tell(after);
     }

@@ -29,7 +29,7 @@ pub struct Listed {
 
 /// A name's position in a listing, which no other name's coming or going moves. Positive as an
 /// `off_t`, and after those of `.` and `..`.
-fn cookie(name: &OsStr) -> u64 {
+pub(super) fn cookie(name: &OsStr) -> u64 {
     let mut hasher = DefaultHasher::new();
     name.hash(&mut hasher);
     (hasher.finish() >> 1).max(3)
@@ -42,6 +42,7 @@ impl Tree {
         if let Some(entries) = shared.filter(|_| offset > 0) {
             return Ok(entries);
         }
+        let had_gaps = self.mirror.has_gaps();
         // Gaps first: one that is fetched in between is then in both lists, and never in neither.
         let mut names: BTreeMap<_, _> = self
             .gaps(call, dir)?
@@ -57,6 +58,10 @@ impl Tree {
             .map(|(name, gap)| Listed { cookie: cookie(&name), name, gap })
             .collect();
         entries.sort_unstable_by_key(|entry| entry.cookie);
+        if let Some(directory) = self.nodes.lock().directory(dir) {
+            let cookies = || entries.iter().map(|entry| entry.cookie).collect();
+            directory.times.note_listing(had_gaps.then(cookies));
+        }
         let entries = Arc::from(entries);
         self.reading(dir, |reading| reading.entries = Some(Arc::clone(&entries)))?;
         Ok(entries)

@@ -46,6 +46,7 @@ impl Tree {
         let dir = self.mirror.root().dir(&self.path(at.parent)?)?;
         linkat(AT_FDCWD, &magic_link(&file), dir, &*at.name, AtFlags::AT_SYMLINK_FOLLOW)?;
         let stat = Stat::of(&file)?;
+        self.nodes.lock().touch(at.parent);
         Ok(self.entry(self.nodes.lock().enter_as(Some(ino), at, &stat)))
     }
 
@@ -82,6 +83,7 @@ impl Tree {
             self.check_writable(&path)?;
         }
         let made = blueprint.build(self.mirror.root(), &path)?;
+        self.nodes.lock().touch(at.parent);
         Ok((self.entry(self.nodes.lock().enter_as(None, at, &made.stat)), made))
     }
 

@@ -9,7 +9,7 @@ use fuser::{INodeNo, Notifier};
 use relayfile_state::RelPath;
 use relayfile_syncer::providers::name_by_id;
 
-use super::Tree;
+use super::{Tree, listing::cookie};
 use crate::fuse::{backing, nodes::Name};
 
 /// What the kernel must drop.
@@ -54,6 +54,9 @@ impl Tree {
             suspects.insert(at);
             if let Some(directory) = nodes.directory(dir) {
                 directory.ids.note(name);
+                if child.is_none() {
+                    directory.times.note_change(cookie(name), self.mirror.has_gaps());
+                }
             }
             // The kernel may take a new record's id for absent.
             let by_id = name.to_str().and_then(name_by_id);
@@ -73,6 +76,7 @@ impl Tree {
             (nodes.take_miss(at), nodes.child(at).zip(nodes.path_at(at)))
         };
         if missed {
+            self.nodes.lock().touch(at.parent);
             outdated.names.insert(at.clone());
             outdated.inodes.insert(at.parent);
         }
@@ -81,6 +85,9 @@ impl Tree {
         let found = backing::find(self.mirror.root(), &path).ok().flatten();
         let mut nodes = self.nodes.lock();
         let Some(stat) = found.map(|found| found.stat).filter(|stat| nodes.claim(ino, stat)) else {
+            if nodes.get(ino).is_some_and(|node| !node.is_gap()) {
+                nodes.touch(at.parent);
+            }
             outdated.names.insert(at.clone());
             outdated.inodes.insert(at.parent);
             // An open file keeps its pages with its version; a directory's are its listing.

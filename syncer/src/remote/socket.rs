@@ -1,7 +1,7 @@
 //! The event WebSocket. Its handshake is an ordinary request, so it shares proxies, certificates,
 //! credentials and pauses with all the others.
 
-use std::{fmt::Display, time::Duration};
+use std::{fmt::Display, sync::Arc, time::Duration};
 
 use futures_util::{SinkExt, StreamExt};
 use relayfile_state::RemoteRoot;
@@ -12,11 +12,11 @@ use reqwest::{
         UPGRADE,
     },
 };
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{sleep, timeout};
 use tokio_tungstenite::{
     WebSocketStream,
     tungstenite::{
-        Message,
+        Error, Message,
         handshake::{client::generate_key, derive_accept_key},
         protocol::{Role, WebSocketConfig},
     },
@@ -26,23 +26,23 @@ use super::{
     Change, Event, Failure, FailureKind, events,
     operations::Listeners,
     refusal,
-    transport::{Caller, Request},
+    transport::{Caller, Line, Request},
 };
 
 const ROUTE: &str = "fs/ws";
 /// The service inlines up to 1 MiB, which escaping can grow sixfold.
 const MAX_MESSAGE_BYTES: usize = 8 << 20;
-/// The service never pings, and proxies drop a connection that is idle.
-const PING_INTERVAL: Duration = Duration::from_secs(10);
-/// The peer is dead when this many intervals with a ping bring nothing at all.
-const MAX_UNANSWERED_PINGS: u32 = 2;
+/// The service never pings. This often, a connection that has fallen silent is replaced within 5 s.
+const PING_INTERVAL: Duration = Duration::from_secs(2);
+/// How long a ping may go unanswered while the service answers no new connection either.
+const PONG_LIMIT: Duration = Duration::from_secs(20);
 
 pub struct Socket {
     stream: WebSocketStream<Upgraded>,
     provider: Option<String>,
     listeners: Listeners,
-    next_ping: Instant,
-    unanswered_pings: u32,
+    line: Line,
+    _witness: Arc<()>,
 }
 
 impl Socket {
@@ -66,7 +66,7 @@ impl Socket {
         request.headers.extend(
             headers.map(|(name, text)| (name, HeaderValue::from_str(text).expect("it is ASCII"))),
         );
-        let response = caller.send(&request).await?.response;
+        let (response, line) = caller.send(&request).await.map(|it| (it.response, it.line))?;
         let accepted = response.headers().get(SEC_WEBSOCKET_ACCEPT);
         if response.status() != StatusCode::SWITCHING_PROTOCOLS
             || accepted.is_none_or(|accepted| *accepted != derive_accept_key(key.as_bytes()))
@@ -80,8 +80,8 @@ impl Socket {
         Ok(Self {
             stream: WebSocketStream::from_raw_socket(connection, Role::Client, Some(config)).await,
             provider: caller.transport.config.provider.clone(),
-            next_ping: Instant::now() + PING_INTERVAL,
-            unanswered_pings: 0,
+            _witness: line.stand_witness(),
+            line,
             listeners: caller.transport.listeners.clone(),
         })
     }
@@ -89,11 +89,10 @@ impl Socket {
     /// The next event; an error means that the socket is closed. Dropping the future loses no event.
     pub async fn next(&mut self) -> Result<Event, Failure> {
         loop {
-            let Ok(received) = timeout_at(self.next_ping, self.stream.next()).await else {
-                self.ping().await?;
-                continue;
+            let received = match timeout(PING_INTERVAL, self.stream.next()).await {
+                Ok(received) => received,
+                Err(_) => self.ping().await?,
             };
-            self.unanswered_pings = 0;
             let message = received.ok_or_else(|| closed("the service hung up"))?.map_err(closed)?;
             let json = match message {
                 Message::Text(_) | Message::Binary(_) => message.into_data(),
@@ -111,19 +110,22 @@ impl Socket {
         }
     }
 
-    async fn ping(&mut self) -> Result<(), Failure> {
-        let dead = || Failure {
+    /// Returns whatever comes next, since anything shows that the peer is there.
+    async fn ping(&mut self) -> Result<Option<Result<Message, Error>>, Failure> {
+        let exchange = async {
+            self.stream.send(Message::Ping(Default::default())).await.map_err(closed)?;
+            Ok(self.stream.next().await)
+        };
+        tokio::select! {
+            biased;
+            received = exchange => return received,
+            () = self.line.outrun() => {}
+            () = sleep(PONG_LIMIT) => self.line.retire(),
+        }
+        Err(Failure {
             kind: FailureKind::Deadline,
             ..closed("the service stopped answering pings")
-        };
-        if self.unanswered_pings == MAX_UNANSWERED_PINGS {
-            return Err(dead());
-        }
-        self.unanswered_pings += 1;
-        self.next_ping = Instant::now() + PING_INTERVAL;
-        let sent =
-            timeout(PING_INTERVAL, self.stream.send(Message::Ping(Default::default()))).await;
-        sent.map_err(|_| dead())?.map_err(closed)
+        })
     }
 }
 

@@ -4,7 +4,9 @@
 
 mod answer;
 mod http;
+mod pool;
 mod request;
+mod trust;
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -18,8 +20,10 @@ use tokio::{sync::Mutex, time::timeout};
 pub use self::{
     answer::{Answer, parse_object},
     http::{http_client, http_url},
+    pool::Line,
     request::Request,
 };
+use self::{http::Dialer, pool::Pools};
 use super::{
     ClientConfig, Failure, FailureKind, SetupError, Sink,
     credentials::{Credentials, Token},
@@ -41,7 +45,7 @@ pub struct Transport {
     base: Url,
     /// The service's name in messages: no path, query or password.
     origin: String,
-    http: reqwest::Client,
+    pools: Arc<Pools>,
     correlation_id: HeaderValue,
     limiter: Limiter,
     /// Locked by the one answer that may hold much memory.
@@ -58,11 +62,18 @@ impl Transport {
         let invented =
             || format!("mount_{}", (0..16).map(|_| fastrand::lowercase()).collect::<String>());
         let correlation_id = config.correlation_id.clone().unwrap_or_else(invented);
+        let mut health = base.clone();
+        health.set_query(None);
+        let mut segments = health.path_segments_mut().expect("an HTTP URL has a path");
+        segments.pop_if_empty().push(Request::health().route);
+        drop(segments);
+        let pools =
+            Dialer::new(&base, &config.user_agent).and_then(|dialer| Pools::new(dialer, health));
         Ok(Self {
             credentials: Arc::new(Credentials::load(&config.credentials, &config.user_agent)?),
             listeners: Listeners::default(),
             origin: base.origin().ascii_serialization(),
-            http: http_client(&base, &config.user_agent).map_err(SetupError::Http)?,
+            pools: pools.map_err(SetupError::Http)?,
             correlation_id: correlation_id
                 .parse()
                 .map_err(|_| SetupError::Header("correlation id"))?,
@@ -150,11 +161,18 @@ impl<'a, S: Sink> Caller<'a, S> {
         headers.insert(AUTHORIZATION, token.header());
         headers.insert("x-correlation-id", transport.correlation_id.clone());
         let url = transport.url(request, &token);
-        let builder = transport.http.request(request.method.clone(), url).headers(headers);
+        let unusable =
+            |cause| Failure::new(FailureKind::Unreachable, SetupError::Http(cause).to_string());
+        let line = transport.pools.line().map_err(unusable)?;
+        line.keep_witness();
+        // The first call for `/health` opens the witness.
+        let client =
+            if request.is_about_the_workspace() { &line.pool.ordinary } else { &line.pool.witness };
+        let builder = client.request(request.method.clone(), url).headers(headers);
         let silence = request.silence.unwrap_or(transport.config.timeout);
-        let response = self.transmit(builder, request, silence).await?;
+        let response = self.transmit(builder, request, silence, &line).await?;
         let (route, sink) = (request.route, self.sink);
-        Ok(Answer { response, route, token, silence, transport, sink, permit, large: None })
+        Ok(Answer { response, route, token, silence, transport, line, sink, permit, large: None })
     }
 
     /// Sends the body, if there is one, and waits for the head of the answer.
@@ -163,6 +181,7 @@ impl<'a, S: Sink> Caller<'a, S> {
         mut builder: RequestBuilder,
         request: &Request<'_>,
         silence: Duration,
+        line: &Line,
     ) -> Result<Response, Failure> {
         let origin = &self.transport.origin;
         let progress = Arc::new(Progress::default());
@@ -181,8 +200,12 @@ impl<'a, S: Sink> Caller<'a, S> {
                     // A body that fits the socket's buffer is taken even when nobody listens.
                     Ok(()) if progress.is_past_first_chunk() => self.sink.advanced(),
                     Ok(()) => {}
-                    Err(_) => return Err(refusal::deadline(origin, request.route, wait)),
+                    Err(_) => {
+                        line.retire();
+                        return Err(refusal::deadline(origin, request.route, wait));
+                    }
                 },
+                () = line.fallen_silent() => return Err(fallen_silent(origin)),
             }
         };
         sent.map_err(|error| match progress.failure.get() {
@@ -190,6 +213,13 @@ impl<'a, S: Sink> Caller<'a, S> {
             None => refusal::unreachable(origin, error),
         })
     }
+}
+
+fn fallen_silent(origin: &str) -> Failure {
+    let message = format!(
+        "the connection to {origin} fell silent, as it does after a resume; trying a new one"
+    );
+    Failure::new(FailureKind::Unreachable, message)
 }
 
 /// Runs work that blocks, or takes long, on a thread of its own.

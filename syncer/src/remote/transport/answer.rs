@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use tokio::{sync::MutexGuard, time::timeout};
 
-use super::Transport;
+use super::{Line, Transport, fallen_silent};
 use crate::remote::{
     Failure, FailureKind, Sink,
     credentials::Token,
@@ -27,6 +27,7 @@ pub struct Answer<'a, S> {
     pub route: &'static str,
     /// The token that was sent, to be kept out of whatever is quoted.
     pub token: Arc<Token>,
+    pub line: Line,
     pub(super) silence: Duration,
     pub(super) transport: &'a Transport,
     pub(super) sink: &'a S,
@@ -37,9 +38,15 @@ pub struct Answer<'a, S> {
 impl<S: Sink> Answer<'_, S> {
     /// The next piece of the body. Dropping the future loses nothing.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, Failure> {
-        let chunk = timeout(self.silence, self.response.chunk())
-            .await
-            .map_err(|_| refusal::deadline(&self.transport.origin, self.route, self.silence))?
+        let origin = &self.transport.origin;
+        let waited = tokio::select! {
+            biased;
+            waited = timeout(self.silence, self.response.chunk()) => waited,
+            () = self.line.fallen_silent() => return Err(fallen_silent(origin)),
+        };
+        let chunk = waited
+            .inspect_err(|_| self.line.retire())
+            .map_err(|_| refusal::deadline(origin, self.route, self.silence))?
             .map_err(|error| {
                 refusal::malformed(
                     self.route,

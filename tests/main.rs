@@ -15,6 +15,7 @@ mod providers;
 mod ready;
 mod recovery;
 mod renames;
+mod repositories;
 mod resets;
 mod rollbacks;
 mod scene;

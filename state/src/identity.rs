@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 use crate::RemoteRoot;
 
 pub const FORMAT_VERSION: u32 = 1;
+/// Marks a cloned repository that is shown under its real names. The fields are those of format 1,
+/// whose builds would take every file for renamed, and so must refuse the directory.
+pub const REAL_NAMES_VERSION: u32 = 2;
 /// The file's name inside `.relay/`.
 pub const FILE_NAME: &str = "identity.json";
 

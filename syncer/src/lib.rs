@@ -15,6 +15,7 @@ mod plan;
 pub mod providers;
 pub mod receipts;
 pub mod remote;
+mod repository;
 pub mod request;
 pub mod seal;
 mod survey;

@@ -6,6 +6,7 @@
 mod driver;
 mod keeper;
 mod lineage;
+mod migrate;
 mod network;
 mod open;
 mod providers;
@@ -38,6 +39,7 @@ use crate::{
     local::Root,
     receipts::Deliveries,
     remote::Client,
+    repository::Repository,
     request::{Explanation, Gap, Goal, Outcome, Patience, Resolution, Unresolved, Verdict},
 };
 
@@ -77,6 +79,10 @@ struct Shared {
     config: Config,
     client: Client,
     root: Root,
+    /// For a root that is a cloned repository.
+    repository: Option<Repository>,
+    /// Whether a goal has been set that does more than send.
+    is_fetching: AtomicBool,
     has_gaps: AtomicBool,
     cache: OnceLock<Box<dyn Cache>>,
     /// Set before [`Mirror::start`] returns.
@@ -96,6 +102,9 @@ impl Mirror {
 
     /// `state.json` is current when this returns. Dropping the future withdraws the goal.
     pub async fn reach(&self, goal: Goal, patience: Patience) -> Outcome {
+        if !matches!(goal, Goal::Flush { .. } | Goal::Drain) {
+            self.shared.is_fetching.store(true, Ordering::Release);
+        }
         // A drain follows the unmount, which has written back.
         if matches!(goal, Goal::Flush { .. } | Goal::Reconcile { .. })
             && let Err(outcome) = self.write_back(patience).await
@@ -121,7 +130,11 @@ impl Mirror {
 
     pub async fn explain(&self, path: RelPath) -> Result<Explanation, Stopped> {
         let found = self.read(|engine| engine.explain(path)).await?;
-        Ok(self.deliveries()?.complete_explanation(found).await)
+        let mut found = self.deliveries()?.complete_explanation(found).await;
+        if let Some(repository) = &self.shared.repository {
+            found.remote_path = repository.look_up(&found.remote_path).await;
+        }
+        Ok(found)
     }
 
     pub async fn unresolved(&self) -> Result<Unresolved, Stopped> {

@@ -2,6 +2,7 @@
 //!
 //! A [`Client`] makes one try at a [`Call`] and says exactly what came of it. Retrying is the caller's job.
 
+mod archive;
 mod call;
 mod client;
 mod content_type;
@@ -23,6 +24,7 @@ mod transport;
 mod unescape;
 mod write;
 
+pub(crate) use archive::ArchiveQuery;
 pub use call::*;
 pub use client::{Client, ClientConfig, SetupError, Sink};
 pub use credentials::CredentialSource;

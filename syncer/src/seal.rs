@@ -13,7 +13,7 @@ use crate::{
     local::{Directory, Disk, Root},
     remote::{Client, Failure, FailureKind, off_runtime},
     request::Verdict,
-    survey::{self, Listing, Locator},
+    survey::{self, Locator, Survey},
 };
 
 /// What a launcher needs of a seal, beside what repeats the request.
@@ -53,9 +53,10 @@ pub async fn seal(
     generation: u64,
     ttl: Duration,
 ) -> Result<Value, SealError> {
-    let files = survey::list(config, client).await?;
+    let mut survey = Survey::take(config, client).await?;
+    hash_hidden_files(client, &mut survey).await?;
     let (settings, root) = (config.clone(), root.clone());
-    let digest = off_runtime(move || digest(&settings, root, &files)).await?;
+    let digest = off_runtime(move || digest(&settings, root, &survey)).await?;
     let mut claim = json!({
         "root": config.root, "sessionId": session, "generation": generation,
         "expectedDigest": digest, "ttlSeconds": ttl.as_secs(),
@@ -71,6 +72,17 @@ pub async fn seal(
     Err(Failure::new(FailureKind::Malformed, message).into())
 }
 
+/// The digest covers a clone's replaced copies too, which no disk has.
+async fn hash_hidden_files(client: &Client, survey: &mut Survey) -> Result<(), Failure> {
+    let unhashed = survey.files.iter().filter(|(_, version)| version.hash.is_none());
+    let hidden = unhashed.map(|(path, _)| path).filter(|path| survey.shown_as(path).is_none());
+    for path in hidden.cloned().collect::<Vec<_>>() {
+        let version = survey::read(client, &path).await??.version;
+        survey.files.insert(path, version);
+    }
+    Ok(())
+}
+
 /// Whether `seal` is complete, and is for what was claimed.
 fn answers(seal: &Value, claim: &Value, workspace: &str) -> bool {
     let has = |field: &&str| seal[field].as_str().is_some_and(|text| !text.is_empty());
@@ -81,17 +93,23 @@ fn answers(seal: &Value, claim: &Value, workspace: &str) -> bool {
 }
 
 /// The root, then each file's path, revision and hash; every field as `<length>:<text>` and a NUL.
-fn digest(config: &Config, root: Root, files: &Listing) -> Result<String, SealError> {
+fn digest(config: &Config, root: Root, survey: &Survey) -> Result<String, SealError> {
     let unreadable = |path: &str, error| SealError::Unreadable(path.to_owned(), error);
     let mut disk = Directory::new(root, config.permissions, None)
         .map_err(|error| unreadable(config.root.as_str(), error))?;
     let (mut locator, mut hasher) = (Locator::new(&config.root), Hasher::default());
     let mut add = |field: &str| hasher.update(format!("{}:{field}\0", field.len()).as_bytes());
     add(config.root.as_str());
-    for (path, version) in files {
-        let Some(place) = locator.locate(&mut disk, path) else { continue };
-        let reading = place.map_err(io::Error::other).and_then(|place| disk.read(place.as_str()));
-        let hash = reading.map_err(|error| unreadable(path, error))?.content.hash;
+    for (path, version) in &survey.files {
+        let hash = match (survey.shown_as(path), version.hash) {
+            (None, Some(listed)) => listed,
+            (real, _) => {
+                let Some(place) = locator.locate(&mut disk, real.unwrap_or(path)) else { continue };
+                let reading =
+                    place.map_err(io::Error::other).and_then(|place| disk.read(place.as_str()));
+                reading.map_err(|error| unreadable(path, error))?.content.hash
+            }
+        };
         if version.hash.is_some_and(|remote| remote != hash) {
             return Err(SealError::Differs(path.clone()));
         }

@@ -14,20 +14,46 @@ use crate::{
     config::Config,
     engine::Names,
     local::{Disk, Node},
-    remote::{Call, Client, Failure, FailureKind, Reply},
+    remote::{Call, Client, Failure, FailureKind, Fetched, Reply, Sink},
+    repository::Repository,
     upstream::short_path,
 };
 
 /// How long one call is retried.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// Files and directories. It stops a listing that never ends.
+const MAX_ENTRIES: usize = 10_000_000;
 
 /// Every file below the root, by its remote path.
 pub type Listing = BTreeMap<String, Version>;
 
+/// The service's files, and what a mirror shows of them.
+pub struct Survey {
+    pub files: Listing,
+    /// For a cloned repository, the real path of each stored name that is live.
+    pub live: Option<BTreeMap<String, String>>,
+    /// Stored names that have no place in a mirror, with the reason.
+    pub left_out: BTreeMap<String, String>,
+}
+
+impl Survey {
+    pub async fn take(config: &Config, client: &Client) -> Result<Self, Failure> {
+        if let Some(repository) = Repository::of(config, client) {
+            return repository.survey().await;
+        }
+        Ok(Self { files: list(config, client, &()).await?, live: None, left_out: BTreeMap::new() })
+    }
+
+    /// The remote path that a mirror shows one of `files` as, if it shows it.
+    pub fn shown_as<'a>(&'a self, path: &'a str) -> Option<&'a str> {
+        self.live.as_ref().map_or(Some(path), |live| live.get(path).map(String::as_str))
+    }
+}
+
 /// A listing that went wrong is begun again once, without the splitting that may be the cause.
-pub async fn list(config: &Config, client: &Client) -> Result<Listing, Failure> {
+pub async fn list(config: &Config, client: &Client, sink: &impl Sink) -> Result<Listing, Failure> {
     for reach in [Reach::Tree, Reach::UnsplitTree] {
-        match walk(config, client, reach).await {
+        match walk(config, client, reach, sink).await {
             Ok(Some(files)) => return Ok(files),
             Err(failure) if failure.kind != FailureKind::CursorExpired => return Err(failure),
             _ => {}
@@ -39,14 +65,29 @@ pub async fn list(config: &Config, client: &Client) -> Result<Listing, Failure> 
 }
 
 /// Nothing, if the service counts more files than it lists.
-async fn walk(config: &Config, client: &Client, reach: Reach) -> Result<Option<Listing>, Failure> {
+async fn walk(
+    config: &Config,
+    client: &Client,
+    reach: Reach,
+    sink: &impl Sink,
+) -> Result<Option<Listing>, Failure> {
     let (mut walker, mut files) = (Walker::new(config.root.as_str(), reach), Listing::new());
+    let mut entries = 0;
     while walker.spans_left() > 0 {
         let calls: Vec<_> = std::iter::from_fn(|| walker.next_call(Instant::now())).collect();
-        let ask = |(span, call)| async move { Ok((span, perform(client, call).await?)) };
+        let ask = |(span, call)| async move {
+            Ok((span, patiently(|| client.perform(Call::clone(&call), false, sink)).await?))
+        };
         let mut pages = stream::iter(calls).map(ask).buffer_unordered(config.concurrency.max(1));
         while let Some((span, reply)) = pages.try_next().await? {
             let Reply::Page(page) = reply else { return Err(Failure::mismatched()) };
+            entries += page.entries.len().max(1);
+            if entries > MAX_ENTRIES {
+                let message = format!(
+                    "the workspace lists more than {MAX_ENTRIES} paths; mount a part of it with --remote-path"
+                );
+                return Err(Failure::new(FailureKind::Rejected, message));
+            }
             walker.take_page(span, &page)?;
             files.extend(
                 page.entries.into_iter().filter_map(|entry| Some((entry.path, entry.version?))),
@@ -55,6 +96,14 @@ async fn walk(config: &Config, client: &Client, reach: Reach) -> Result<Option<L
     }
     let is_complete = walker.total_files().is_none_or(|total| total <= files.len() as u64);
     Ok(is_complete.then_some(files))
+}
+
+/// One file, or why the service would not show it.
+pub async fn read(client: &Client, path: &str) -> Result<Result<Fetched, Failure>, Failure> {
+    match perform(client, Call::Read { path: path.into() }).await? {
+        Reply::Files(mut items) => items.pop().ok_or_else(Failure::mismatched),
+        _ => Err(Failure::mismatched()),
+    }
 }
 
 pub async fn perform(client: &Client, call: Call) -> Result<Reply, Failure> {

@@ -13,6 +13,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use jiff::Timestamp;
 use nix::fcntl::OFlag;
 use relayfile_state::{Hash, RELAY_DIR, RelPath, RemoteRoot, report, row::Revision};
 use serde::{Deserialize, de::IgnoredAny};
@@ -120,14 +121,36 @@ pub fn load(config: &Config, root: &Root) -> io::Result<Option<Legacy>> {
     Ok(Some(Legacy { files: files.unwrap_or_default(), pending }))
 }
 
+/// What the last run, upstream's or ours, said of the directory.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct LastRun {
+    pub sync_mode: String,
+    bootstrap: Option<IgnoredAny>,
+    last_successful_reconcile_at: Option<Timestamp>,
+}
+
+impl LastRun {
+    /// A public state that is missing or damaged says nothing.
+    pub fn read(root: &Root) -> Self {
+        let path = Path::new(RELAY_DIR).join(report::FILE_NAME);
+        root.open_file(&path, OFlag::O_RDONLY).and_then(read_json).unwrap_or_default()
+    }
+
+    /// When it was last in step, if it passed the guard.
+    pub fn ready_at(&self) -> Option<Timestamp> {
+        self.last_successful_reconcile_at.filter(|_| self.bootstrap.is_none())
+    }
+}
+
 /// A public state that is missing or damaged is nobody's.
 fn upstream_ran_last(config: &Config, root: &Root) -> bool {
     let path = Path::new(RELAY_DIR).join(report::FILE_NAME);
-    let public = root.open_file(&path, OFlag::O_RDONLY).and_then(parse::<IgnoredAny>);
+    let public = root.open_file(&path, OFlag::O_RDONLY).and_then(read_json::<State<IgnoredAny>>);
     public.is_ok_and(|state| state.workspace_id.is_some() && state.is_upstreams_for(config))
 }
 
-fn parse<Files: serde::de::DeserializeOwned>(json: impl Read) -> io::Result<State<Files>> {
+fn read_json<T: serde::de::DeserializeOwned>(json: impl Read) -> io::Result<T> {
     Ok(serde_json::from_reader(BufReader::new(json.take(MAX_STATE_BYTES)))?)
 }
 
@@ -168,7 +191,7 @@ fn cleaned(path: &Path) -> PathBuf {
 
 /// The files of a private state; nothing, if it is ours or another mirror's.
 pub fn read_private(json: impl Read, config: &Config) -> io::Result<Option<Vec<LegacyFile>>> {
-    let state = parse::<BTreeMap<String, Tracked>>(json)?;
+    let state = read_json::<State<BTreeMap<String, Tracked>>>(json)?;
     let is_upstreams = state.is_upstreams_for(config);
     let files = state.files.filter(|_| is_upstreams);
     Ok(files.map(|files| {

@@ -14,9 +14,9 @@ use crate::{
     config::Config,
     engine::{LEADS_OUTSIDE, is_lazy, link_stays_inside},
     local::{Directory, Disk, Node, Root, Rules},
-    remote::{Call, Client, Failure, Reply, off_runtime},
+    remote::{Client, Failure, off_runtime},
     request::{Outcome, Verdict, counted},
-    survey::{self, Locator},
+    survey::{self, Locator, Survey},
 };
 
 /// A file on the service, or why the service would not show it.
@@ -29,8 +29,8 @@ struct RemoteFile {
 
 /// Done only if both sides have the same files. What cannot be mirrored at all is a warning.
 pub async fn verify(config: &Config, root: &Root, client: &Client) -> Outcome {
-    let remote = match remote_files(config, client).await {
-        Ok(remote) => remote,
+    let (remote, left_out) = match remote_files(config, client).await {
+        Ok(found) => found,
         Err(failure) => {
             return Outcome::new(
                 failure.verdict(),
@@ -39,34 +39,38 @@ pub async fn verify(config: &Config, root: &Root, client: &Client) -> Outcome {
         }
     };
     let (config, root) = (config.clone(), root.clone());
-    let compared = off_runtime(move || Comparison::new(config, root).map(|it| it.run(remote)));
+    let compared =
+        off_runtime(move || Comparison::new(config, root).map(|it| it.run(remote, left_out)));
     compared.await.unwrap_or_else(|error| {
         Outcome::new(Verdict::Failed, format!("cannot read the mirror: {error}"))
     })
 }
 
+/// By the paths that a mirror shows them as; and the stored names that it leaves out.
 async fn remote_files(
     config: &Config,
     client: &Client,
-) -> Result<BTreeMap<String, Shown>, Failure> {
-    let files = survey::list(config, client).await?;
-    let show = |(path, listed): (String, Version)| async move {
+) -> Result<(BTreeMap<String, Shown>, Vec<PathNote>), Failure> {
+    let survey = Survey::take(config, client).await?;
+    let files: Vec<_> = (survey.files.iter())
+        .filter_map(|(path, listed)| {
+            Some((survey.shown_as(path)?.into(), path.clone(), listed.clone()))
+        })
+        .collect();
+    let show = |(real, path, listed): (String, String, Version)| async move {
         let shown = match listed.hash {
             Some(hash) if !listed.symlink => Ok(RemoteFile { hash, link_target: None }),
             _ => read(client, &path).await?,
         };
-        Ok((path, shown))
+        Ok::<_, Failure>((real, shown))
     };
-    stream::iter(files).map(show).buffer_unordered(config.concurrency.max(1)).try_collect().await
+    let shown = stream::iter(files).map(show).buffer_unordered(config.concurrency.max(1));
+    let left_out = survey.left_out.into_iter().map(|(path, reason)| note(path, reason)).collect();
+    Ok((shown.try_collect().await?, left_out))
 }
 
 async fn read(client: &Client, path: &str) -> Result<Shown, Failure> {
-    let Reply::Files(mut items) = survey::perform(client, Call::Read { path: path.into() }).await?
-    else {
-        return Err(Failure::mismatched());
-    };
-    let item = items.pop().ok_or_else(Failure::mismatched)?;
-    Ok(item.map(|file| RemoteFile {
+    Ok(survey::read(client, path).await?.map(|file| RemoteFile {
         hash: Hash::of(&file.bytes),
         link_target: file.version.symlink.then_some(file.bytes),
     }))
@@ -105,7 +109,8 @@ impl Comparison {
         })
     }
 
-    fn run(mut self, remote: BTreeMap<String, Shown>) -> Outcome {
+    fn run(mut self, remote: BTreeMap<String, Shown>, left_out: Vec<PathNote>) -> Outcome {
+        self.warnings = left_out;
         self.locate(remote);
         for path in self.expected.keys().cloned().collect::<Vec<_>>() {
             match self.compare(&path) {

@@ -31,6 +31,7 @@ use crate::{
     local::Root,
     receipts::Receipts,
     remote::{Call, Client},
+    repository::Repository,
     request::{Outcome, Verdict},
     upstream,
 };
@@ -73,9 +74,11 @@ pub fn spawn(
     let dir = config.local_dir.clone();
     let root = Root::new(ownership.relay().mirror()).map_err(StartError::at(&dir))?;
     let shared = Arc::new(Shared {
+        repository: Repository::of(&config, &client),
         config,
         client,
         root,
+        is_fetching: AtomicBool::new(false),
         has_gaps: AtomicBool::new(true),
         cache: OnceLock::new(),
         deliveries: OnceLock::new(),
@@ -130,8 +133,8 @@ impl Driver {
             config.workspace,
             config.local_dir.display()
         );
-        let Opened { mut engine, rooting, adopted } =
-            open(config, root, ownership.relay(), &inbox)?;
+        let Opened { mut engine, rooting, adopted, was_ready } =
+            open(&shared, ownership.relay(), &inbox)?;
         engine.set_grants(client.grants());
         engine.begin();
         let receipts =
@@ -142,12 +145,12 @@ impl Driver {
             engine,
             shared: shared.clone(),
             rooting: rooting.clone(),
-            network: Network::new(client.clone(), config.root.clone(), inbox, runtime),
+            network: Network::new(shared.clone(), inbox, runtime),
             receipts,
             stopping: false,
             published_bootstrapped: false,
             publish_failed: false,
-            publisher: Publisher::new(shared.clone(), rooting, reports, ownership),
+            publisher: Publisher::new(shared.clone(), rooting, reports, ownership, was_ready),
         };
         driver.publish().map_err(StartError::at(&config.local_dir))?;
         if let Some(legacy) = adopted

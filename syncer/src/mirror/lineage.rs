@@ -35,7 +35,7 @@ pub fn refuse_foreign(
 ) -> Result<(), StartError> {
     let dir = config.local_dir.clone();
     let claim = match identity.cloned() {
-        Some(identity) if identity.version > identity::FORMAT_VERSION => {
+        Some(identity) if identity.version > identity::REAL_NAMES_VERSION => {
             return Err(StartError::Newer(dir));
         }
         Some(Identity { workspace_id, remote_root, .. }) => {

@@ -6,13 +6,13 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use relayfile_state::RemoteRoot;
 use tokio::{runtime::Handle, sync::Semaphore, task::JoinSet};
 
-use super::driver::Inbox;
+use super::{Shared, driver::Inbox};
 use crate::{
     engine::{CallId, SocketNews},
-    remote::{Call, Client, Failure, Fetched, Sink},
+    remote::{Call, Event, Failure, Fetched, Sink, Socket},
+    repository::Listener,
 };
 
 /// Exported content that may wait for the disk, in KiB. Beyond it, the stream waits instead.
@@ -25,8 +25,7 @@ const LONG_TRANSFER: Duration = Duration::from_millis(400);
 
 /// Dropping it cancels everything in flight.
 pub struct Network {
-    client: Client,
-    root: RemoteRoot,
+    shared: Arc<Shared>,
     inbox: Inbox,
     runtime: Handle,
     backlog: Arc<Semaphore>,
@@ -34,10 +33,9 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn new(client: Client, root: RemoteRoot, inbox: Inbox, runtime: Handle) -> Self {
+    pub(super) fn new(shared: Arc<Shared>, inbox: Inbox, runtime: Handle) -> Self {
         Self {
-            client,
-            root,
+            shared,
             inbox,
             runtime,
             backlog: Arc::new(Semaphore::new(BACKLOG_KIB as usize)),
@@ -46,7 +44,7 @@ impl Network {
     }
 
     pub fn call(&mut self, id: CallId, call: Call, urgent: bool) {
-        let client = self.client.clone();
+        let shared = self.shared.clone();
         let transfer = Transfer {
             id,
             inbox: self.inbox.clone(),
@@ -54,15 +52,18 @@ impl Network {
             counted_at: Mutex::new(None),
         };
         self.spawn(async move {
-            let reply = client.perform(call, urgent, &transfer).await;
+            let reply = match &shared.repository {
+                Some(repository) => repository.perform(call, urgent, &transfer).await,
+                None => shared.client.perform(call, urgent, &transfer).await,
+            };
             transfer.inbox.tell(move |engine| engine.on_reply(id, reply));
         });
     }
 
     pub fn listen(&mut self, cursor: Option<String>) {
-        let (client, root, inbox) = (self.client.clone(), self.root.clone(), self.inbox.clone());
+        let (shared, inbox) = (self.shared.clone(), self.inbox.clone());
         self.spawn(async move {
-            let Err(failure) = relay_events(&client, &root, cursor.as_deref(), &inbox).await;
+            let Err(failure) = relay_events(&shared, cursor.as_deref(), &inbox).await;
             inbox.tell(|engine| engine.on_socket(SocketNews::Closed(failure)));
         });
     }
@@ -79,21 +80,37 @@ impl Network {
 }
 
 async fn relay_events(
-    client: &Client,
-    root: &RemoteRoot,
+    shared: &Shared,
     cursor: Option<&str>,
     inbox: &Inbox,
 ) -> Result<std::convert::Infallible, Failure> {
-    let mut socket = client.listen(root, cursor).await?;
+    let mut source = match &shared.repository {
+        Some(repository) => Source::Repository(repository.listen(cursor).await?),
+        None => Source::Plain(shared.client.listen(&shared.config.root, cursor).await?),
+    };
     inbox.tell(|engine| engine.on_socket(SocketNews::Opened));
     let backlog = Arc::new(Semaphore::new(BACKLOG_EVENTS));
     loop {
         let place = backlog.clone().acquire_owned().await;
-        let event = socket.next().await?;
+        let event = source.next().await?;
         inbox.tell(move |engine| {
             engine.on_socket(SocketNews::Event(event));
             drop(place);
         });
+    }
+}
+
+enum Source<'a> {
+    Plain(Socket),
+    Repository(Listener<'a>),
+}
+
+impl Source<'_> {
+    async fn next(&mut self) -> Result<Event, Failure> {
+        match self {
+            Self::Plain(socket) => socket.next().await,
+            Self::Repository(listener) => listener.next().await,
+        }
     }
 }
 

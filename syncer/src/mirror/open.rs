@@ -8,8 +8,9 @@ use std::{
     sync::Arc,
 };
 
+use jiff::Timestamp;
 use relayfile_state::{
-    RemoteRoot,
+    RelPath, RemoteRoot,
     identity::Epoch,
     index::{Batch, Index, IndexError, Snapshot},
     journal,
@@ -18,9 +19,11 @@ use relayfile_state::{
 };
 
 use super::{
+    Shared,
     driver::{Inbox, now},
     keeper::{Committer, Keeper},
     lineage::{Known, refuse_foreign, suspicion},
+    migrate::{Found, migrate},
     relocate,
     rooting::Rooting,
     takeover::take_over,
@@ -28,8 +31,8 @@ use super::{
 use crate::{
     config::Config,
     engine::{Engine, Ledger, Past},
-    local::{Directory, Root, Rules, Watcher},
-    upstream::{self, Legacy},
+    local::{Directory, Rules, Watcher},
+    upstream::{self, LastRun, Legacy},
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -59,14 +62,12 @@ pub struct Opened {
     pub rooting: Arc<Rooting>,
     /// What was taken over from upstream's binary, and is now in the index.
     pub adopted: Option<Legacy>,
+    /// For a single run, when the directory was last said to be ready, if the index does not know that.
+    pub was_ready: Option<Timestamp>,
 }
 
-pub fn open(
-    config: &Config,
-    root: &Root,
-    relay: &RelayDir,
-    inbox: &Inbox,
-) -> Result<Opened, StartError> {
+pub(super) fn open(shared: &Shared, relay: &RelayDir, inbox: &Inbox) -> Result<Opened, StartError> {
+    let Shared { config, root, repository, .. } = shared;
     let folder = config.state_folder();
     let (in_mirror, in_state) = (StartError::at(&config.local_dir), StartError::at(&folder));
     let rules = Rules::new(&config.ignore, config.gitignore).map_err(StartError::Rules)?;
@@ -92,15 +93,25 @@ pub fn open(
     let known = Known::gather(&folder, root, stored.as_ref()).map_err(&in_state)?;
     let suspicion = suspicion(&folder, &known, identity.as_ref());
 
+    let ready_at = LastRun::read(root).ready_at();
+    let found = Found { identity: identity.as_ref(), stored: stored.as_ref(), suspicion };
+    let migrated = match adopted {
+        Some(_) => None,
+        None => migrate(config, &found, &rules, &mut disk, &mut committer)?,
+    };
+    let (migrated, renamed) = migrated.map(|it| (it.snapshot, it.renamed)).unzip();
+    let is_inherited = adopted.is_some() || migrated.is_some();
+
     let mut bases = Vec::new();
-    let past = match (stored, &adopted) {
+    let mut past = match (stored, &adopted) {
+        _ if let Some(snapshot) = migrated => Past { snapshot, notes: Vec::new() },
         (stored, Some(legacy)) => {
             let stored = stored.unwrap_or_default();
             let taken = take_over(config, root, &mut disk, legacy, stored, &mut bases);
             begin_lineage(config, &mut committer, taken.map_err(&in_mirror)?)?
         }
         (Some(snapshot), None) if suspicion.is_none() => {
-            if let Some(found) = identity {
+            if let Some(found) = &identity {
                 rooting.write(found.epoch, found.stepped).map_err(&in_mirror)?;
             }
             let notes =
@@ -116,9 +127,32 @@ pub fn open(
     for (path, bytes) in bases {
         keeper.save_base(&path, Some(bytes));
     }
+    move_bases(&mut keeper, &past.snapshot, &renamed.unwrap_or_default());
+    let meta = &mut past.snapshot.meta;
+    if let Some(repository) = repository {
+        // No event says which files a new head has, so a run that ended early may have missed them.
+        meta.listed_at = None;
+        if is_inherited && ready_at.is_some() {
+            repository.trust_count();
+        }
+    }
+    let is_trusted = meta.suspicion.is_none() && (is_inherited || identity.is_some());
+    let was_ready = ready_at.filter(|_| is_trusted && !meta.bootstrapped && !config.live);
     let (disk, ledger) = (Box::new(disk), Box::new(keeper));
     let engine = Engine::new(config.clone(), rules, disk, ledger, past, now(), fastrand::u64(..));
-    Ok(Opened { engine, rooting, adopted })
+    Ok(Opened { engine, rooting, adopted, was_ready })
+}
+
+/// Merge bases are kept by path.
+fn move_bases(keeper: &mut Keeper, snapshot: &Snapshot, renamed: &[(RelPath, RelPath)]) {
+    for (from, to) in renamed.iter().filter(|(from, to)| from != to) {
+        let at = snapshot.rows.binary_search_by(|(path, _)| path.cmp(to));
+        let base = at.ok().and_then(|at| snapshot.rows[at].1.base);
+        if let Some(bytes) = base.and_then(|base| keeper.load_base(from, base.hash)) {
+            keeper.save_base(to, Some(bytes.into()));
+            keeper.save_base(from, None);
+        }
+    }
 }
 
 /// Commits the batch that makes the index into the snapshot, and gives the directory its new identity.

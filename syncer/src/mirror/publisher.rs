@@ -4,12 +4,15 @@ use std::{
     fs::{self, File},
     io::{self, Write},
     path::Path,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
 };
 
 use jiff::Timestamp;
-use relayfile_state::{ownership::Ownership, report::Report};
+use relayfile_state::{
+    ownership::Ownership,
+    report::{Report, Status},
+};
 use tokio::sync::watch;
 
 use super::{Shared, Stopped, rooting::Rooting};
@@ -28,6 +31,8 @@ pub struct Publisher {
     next_at: Instant,
     /// The engine's progress when the `--state-file` was last written, and when that was.
     progress: Option<(u64, Instant)>,
+    /// When upstream's binary last found the directory in step, until this process does more than send.
+    was_ready: Option<Timestamp>,
     ownership: Ownership,
 }
 
@@ -37,9 +42,19 @@ impl Publisher {
         rooting: Arc<Rooting>,
         reports: watch::Sender<Arc<Report>>,
         ownership: Ownership,
+        was_ready: Option<Timestamp>,
     ) -> Self {
         let next_at = Instant::now();
-        Self { shared, rooting, reports, published: None, next_at, progress: None, ownership }
+        Self {
+            shared,
+            rooting,
+            reports,
+            published: None,
+            next_at,
+            progress: None,
+            was_ready,
+            ownership,
+        }
     }
 
     /// When a report that nobody is waiting for may next be written.
@@ -52,7 +67,13 @@ impl Publisher {
         self.published = None;
     }
 
-    pub fn publish(&mut self, report: Report, progress: u64) -> io::Result<()> {
+    pub fn publish(&mut self, mut report: Report, progress: u64) -> io::Result<()> {
+        if let Some(repository) = &self.shared.repository {
+            repository.amend(&mut report);
+        }
+        if self.was_ready.take_if(|_| self.shared.is_fetching.load(Ordering::Acquire)).is_some() {
+            self.forget();
+        }
         self.next_at = Instant::now() + PUBLISH_GAP;
         self.record_progress(&report, progress);
         if self.published.as_ref() == Some(&report) {
@@ -64,10 +85,24 @@ impl Publisher {
         if self.rooting.is_replaced() {
             return Err(Stopped::Replaced.into());
         }
-        self.ownership.publish(&timed)?;
+        self.ownership.publish(self.left_ready(&timed).as_ref().unwrap_or(&timed))?;
         self.published = Some(report);
         self.reports.send_replace(Arc::new(timed));
         Ok(())
+    }
+
+    /// A flush takes nothing from the disk, so it leaves a mirror that upstream made ready as it was.
+    /// The index does not say so, and the next run that fetches makes sure for itself.
+    fn left_ready(&self, report: &Report) -> Option<Report> {
+        let is_whole = report.held_deletes.local == 0;
+        let at = self.was_ready.filter(|_| is_whole && !report.is_ready())?;
+        Some(Report {
+            status: Status::Syncing,
+            bootstrap: None,
+            last_reconcile_at: Some(at),
+            last_successful_reconcile_at: Some(at),
+            ..report.clone()
+        })
     }
 
     fn with_ages(&self, report: Report) -> Report {

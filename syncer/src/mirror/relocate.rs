@@ -25,8 +25,8 @@ use relayfile_state::{
 use super::rooting::Rooting;
 use crate::{config::Config, local::Root};
 
-/// What the state crate keeps in a state folder begins with one of these.
-const PREFIXES: [&str; 3] = ["index.db", "journal-", "bases-"];
+/// What a mirror stores in its state folder begins with one of these.
+const PREFIXES: [&str; 4] = ["index.db", "journal-", "bases-", "repository-"];
 /// Holds the path of the folder's mirror, which the folder's name only hashes.
 const MIRROR_FILE: &str = "mirror-v1";
 

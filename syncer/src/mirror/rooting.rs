@@ -16,7 +16,10 @@ use relayfile_state::{
     ownership::RelayDir,
 };
 
-use crate::config::{Config, Face};
+use crate::{
+    config::{Config, Face},
+    repository::Contents,
+};
 
 const WIPE_PAUSE: Duration = Duration::from_millis(500);
 const GITIGNORE: (&str, &[u8]) = (".gitignore", b"*\n");
@@ -47,7 +50,10 @@ struct Written {
 impl Rooting {
     pub fn new(config: &Config, relay: RelayDir) -> Self {
         let identity = Identity {
-            version: identity::FORMAT_VERSION,
+            version: match Contents::at(&config.root) {
+                Some(_) => identity::REAL_NAMES_VERSION,
+                None => identity::FORMAT_VERSION,
+            },
             workspace_id: config.workspace.clone(),
             remote_root: config.root.clone(),
             epoch: Epoch::default(),

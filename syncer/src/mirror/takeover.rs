@@ -9,6 +9,7 @@ use relayfile_state::{
     Hash, RelPath,
     bases::MAX_BASE_BYTES,
     index::{Batch, Snapshot},
+    meta::Meta,
     row::{Content, Intent, Kind, Local, Row, Sending},
 };
 
@@ -17,7 +18,8 @@ use crate::{
     config::Config,
     engine::Names,
     local::{Disk, NewFile, NewMode, Node, Root, Rules},
-    upstream::{self, Legacy, LegacyFile, LegacyWrite},
+    repository::{Contents, adoption},
+    upstream::{self, LastRun, Legacy, LegacyFile, LegacyWrite},
 };
 
 /// Returns the new index and the batch that makes `stored` into it. `bases` receives the merge bases
@@ -37,11 +39,19 @@ pub fn take_over(
     );
     let mut names = Names::new(config.root.clone(), stored.aliases, BTreeMap::new());
     let mut rows = BTreeMap::<RelPath, Box<Row>>::new();
-    for file in &legacy.files {
-        if let Some(local_path) = &file.local_path {
-            names.adopt_spelling(&file.remote_path, local_path);
+    let clone = Contents::at(&config.root);
+    let files = match &clone {
+        Some(contents) => {
+            adoption::rename_conflicts(contents, disk, &legacy.files)?;
+            adoption::files_on_disk(contents, disk, &legacy.files)
         }
-        let Some(Ok(path)) = names.local(&file.remote_path) else { continue };
+        None => legacy.files.iter().map(|file| (file.remote_path.clone(), file)).collect(),
+    };
+    for (real, file) in files {
+        if let Some(local_path) = file.local_path.as_ref().filter(|_| clone.is_none()) {
+            names.adopt_spelling(&real, local_path);
+        }
+        let Some(Ok(path)) = names.local(&real) else { continue };
         let edited = file.dirty
             || disk.read(path.as_str()).is_ok_and(|reading| reading.content.hash != file.hash);
         let read_shadow =
@@ -50,16 +60,20 @@ pub fn take_over(
         rows.insert(path.clone(), Box::new(row_of(file, shadow.as_deref())));
         bases.extend(shadow.map(|bytes| (path, bytes.into())));
     }
-    for write in &legacy.pending {
-        if let Some(Ok(path)) = names.local(&write.remote_path) {
-            adopt_write(rows.entry(path).or_default(), write);
-        }
+    let place = |write: &LegacyWrite| match &clone {
+        Some(contents) => names.local(&contents.decode(&write.remote_path).ok()?.real)?.ok(),
+        None => names.local(&write.remote_path)?.ok(),
+    };
+    let places = legacy.pending.iter().map(place).zip(&legacy.pending);
+    let pending: Vec<_> = places.filter_map(|(path, write)| Some((path?, write))).collect();
+    for (path, write) in &pending {
+        adopt_write(rows.entry(path.clone()).or_default(), write);
     }
-    restore_unsent(disk, &mut names, &legacy.pending)?;
+    restore_unsent(disk, &pending)?;
     hold_if_mostly_missing(config, disk, &mut rows)?;
     let dropped = stored.rows.into_iter().map(|(path, _)| (path, None));
     let batch = Batch {
-        meta: new_meta(),
+        meta: Meta { sync_mode: LastRun::read(root).sync_mode, ..new_meta() },
         rows: dropped
             .chain(rows.iter().map(|(path, row)| (path.clone(), Some(row.clone()))))
             .collect(),
@@ -127,15 +141,9 @@ fn row_of(file: &LegacyFile, shadow: Option<&[u8]>) -> Row {
 }
 
 /// An unsent record whose file has gone holds the only copy of its bytes. The newest one counts.
-fn restore_unsent(
-    disk: &mut impl Disk,
-    names: &mut Names,
-    pending: &[LegacyWrite],
-) -> io::Result<()> {
-    for write in pending.iter().rev().filter(|write| write.stored.is_none() && !write.symlink) {
-        if let Some(Ok(path)) = names.local(&write.remote_path)
-            && disk.stat(path.as_str()).is_ok_and(|node| node == Node::Absent)
-        {
+fn restore_unsent(disk: &mut impl Disk, pending: &[(RelPath, &LegacyWrite)]) -> io::Result<()> {
+    for (path, write) in pending.iter().rev().filter(|(_, it)| it.stored.is_none() && !it.symlink) {
+        if disk.stat(path.as_str()).is_ok_and(|node| node == Node::Absent) {
             let file = NewFile { bytes: &write.bytes, symlink: false, mode: NewMode::default() };
             disk.create(path.as_str(), &file)?;
         }

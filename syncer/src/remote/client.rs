@@ -13,7 +13,9 @@ use reqwest::Method;
 use serde_json::Value;
 
 use super::{
-    Call, CredentialSource, Failure, Fetched, Grants, Reply, Socket, events, export, listing,
+    Call, CredentialSource, Failure, Fetched, Grants, Reply, Socket,
+    archive::{self, Admit, ArchiveQuery},
+    events, export, listing,
     payload::Payload,
     read, refusal,
     transport::{Caller, Request, Transport},
@@ -142,6 +144,17 @@ impl Client {
     /// Follows the events below `root`, from just after `cursor` or else from now.
     pub async fn listen(&self, root: &RemoteRoot, cursor: Option<&str>) -> Result<Socket, Failure> {
         Socket::open(&self.caller(true), root, cursor).await
+    }
+
+    /// Hands `sink` those members of a clone's decoded tar that `admit` makes files of.
+    pub(crate) async fn archive(
+        &self,
+        query: &ArchiveQuery<'_>,
+        admit: impl Admit,
+        sink: &impl Sink,
+    ) -> Result<(), Failure> {
+        archive::stream(&Caller { transport: &self.transport, urgent: false, sink }, query, admit)
+            .await
     }
 
     /// What the current token allows.

@@ -1,6 +1,12 @@
 //! A file's content type, by its extension. The table is fixed, so every host gives the same answer.
 
+use crate::repository::split_suffix;
+
 pub fn of(path: &str) -> &'static str {
+    // The `.json` of a cloned file's stored name says nothing about its bytes.
+    let is_cloned =
+        path.starts_with("/github/repos/") && path.split('/').nth(5) == Some("contents");
+    let path = split_suffix(path).filter(|_| is_cloned).map_or(path, |(real, _)| real);
     let extension = path.rsplit_once('.').map_or("", |(_, extension)| extension);
     match extension.to_ascii_lowercase().as_str() {
         "md" | "markdown" => "text/markdown",

@@ -18,10 +18,10 @@ use super::{
     transport::{Answer, Caller, Request},
 };
 
-const ROUTE: &str = "fs/export";
+pub const ROUTE: &str = "fs/export";
 /// A part is big enough to make its hand-over cheap, and small enough to stay in the cache.
-const PART_BYTES: usize = 512 << 10;
-const PART_FILES: usize = 128;
+pub const PART_BYTES: usize = 512 << 10;
+pub const PART_FILES: usize = 128;
 /// How long a verified file waits for others to join its part.
 const PART_WAIT: Duration = Duration::from_millis(10);
 

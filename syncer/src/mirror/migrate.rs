@@ -1,0 +1,93 @@
+//! Running the migration of a clone's mirror to real names, in the order that a crash may interrupt.
+
+use std::collections::BTreeMap;
+
+use relayfile_state::{
+    RelPath,
+    identity::{self, Identity},
+    index::Snapshot,
+    journal::{self, Note},
+    meta::Suspicion,
+};
+
+use super::{StartError, keeper::Committer};
+use crate::{
+    config::Config,
+    local::{Disk, Rules},
+    repository::{
+        Contents,
+        migration::{Plan, draw_up},
+    },
+};
+
+/// What the opening of a mirror has found.
+pub struct Found<'a> {
+    pub identity: Option<&'a Identity>,
+    pub stored: Option<&'a Snapshot>,
+    pub suspicion: Option<Suspicion>,
+}
+
+pub struct Migrated {
+    /// The index as it now is.
+    pub snapshot: Snapshot,
+    /// The old and the new path of each row.
+    pub renamed: Vec<(RelPath, RelPath)>,
+}
+
+/// Nothing, for a mirror that needs no migration.
+pub fn migrate(
+    config: &Config,
+    found: &Found<'_>,
+    rules: &Rules,
+    disk: &mut impl Disk,
+    committer: &mut Committer,
+) -> Result<Option<Migrated>, StartError> {
+    let Some(contents) = Contents::at(&config.root) else { return Ok(None) };
+    let Committer { folder, index, root, rooting, .. } = committer;
+    let (in_mirror, in_state) = (StartError::at(&config.local_dir), StartError::at(folder));
+    let version = found.identity.map(|identity| identity.version);
+    let has_begun = version == Some(identity::REAL_NAMES_VERSION);
+    let unfinished = if has_begun { Plan::load(root).map_err(&in_mirror)? } else { None };
+    if has_begun && unfinished.is_none() {
+        return Ok(None);
+    }
+    let stored = found.stored.cloned().unwrap_or_default();
+    let notes = journal::read(folder, stored.meta.epoch.generation).map_err(&in_state)?;
+    let old = with_notes(stored, notes);
+    let mut plan = match unfinished {
+        Some(plan) => plan,
+        None => {
+            let plan = draw_up(&contents, &old, version.is_some(), found.suspicion, rules, disk);
+            let Some(plan) = plan.map_err(&in_mirror)? else { return Ok(None) };
+            tracing::info!("giving the files of this clone their real names");
+            plan.save(root).map_err(&in_mirror)?;
+            plan
+        }
+    };
+    let epoch = plan.meta(&old.meta).epoch;
+    rooting.write(epoch, false).map_err(&in_mirror)?;
+    let snapshot = match found.stored.filter(|stored| stored.meta.epoch == epoch) {
+        Some(committed) => committed.clone(),
+        None => {
+            plan.move_files(&contents, root, disk).map_err(&in_mirror)?;
+            let (snapshot, batch) = plan.rewrite(old, disk);
+            index.commit(&batch)?;
+            snapshot
+        }
+    };
+    journal::remove(folder, |_| true).map_err(&in_state)?;
+    Plan::retire(root).map_err(&in_mirror)?;
+    let renamed = plan.renamed().map(|(from, to)| (from.clone(), to.clone())).collect();
+    Ok(Some(Migrated { snapshot, renamed }))
+}
+
+/// The journal names the old paths too, so its steps go into the rows.
+fn with_notes(mut snapshot: Snapshot, notes: Vec<Note>) -> Snapshot {
+    let mut rows = BTreeMap::from_iter(snapshot.rows);
+    for Note { path, base, intent, .. } in notes {
+        let row = rows.entry(path).or_default();
+        (row.base, row.intent) = (base, intent);
+    }
+    snapshot.rows = rows.into_iter().collect();
+    snapshot
+}

@@ -13,8 +13,9 @@ from benchmark import measure, soak
 from benchmark.measure import Figures
 from benchmark.table import Table, medians
 from support import binaries
-from support.mirror import sha256_of, temporary_mirror
-from support.service import Service, fixture
+from support.mirror import scratch, sha256_of, temporary_mirror
+from support.process import Failure, wait_until
+from support.service import Service, fixture, stored_name
 
 OURS = "relayfile-mount"
 UPSTREAM = f"upstream {binaries.UPSTREAM_VERSION}"
@@ -29,6 +30,12 @@ SAVES = 50
 IDLE_SECONDS = 60
 CROWD = 30
 SOAK_SECONDS = 20 * 60
+HEAD, NEXT_HEAD = "a" * 40, "b" * 40
+# Their sources are on any machine that has built this project.
+CLONE_CRATES = ("nix", "ring", "rustls", "tokio")
+CLONE_FILES = 1000
+CLONE_REQUESTS = 30
+CLONE_RATIO = 1.5
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,7 @@ class Bench:
     round_trip_ms: int
     runs: int
     scale: float
+    source: Path | None
 
     def scaled(self, size: int) -> int:
         return max(2, round(size * self.scale))
@@ -72,6 +80,36 @@ def ready(
         rows = {name: row | {"x floor": row["ready s"] / rows[FLOOR]["ready s"]} for name, row in rows.items()}
     shape = " in one directory" if flat else ""
     return Table(bench.title(f"{files:,} files of {mean_bytes / 1000:g} KB{shape}, profile {profile}"), rows)
+
+
+def clone(bench: Bench) -> Table:
+    """The same files under plain names and as a clone take turns. The plain listing is the judge of both."""
+    with ExitStack() as stack:
+        source = bench.source or binaries.copy_sources(CLONE_CRATES, Path(stack.enter_context(scratch())))
+        options = ("--rtt", bench.round_trip_ms, "--profile", "hosted", "--from", source)
+        plain = stack.enter_context(fixture(bench.built.fixture, *options))
+        cloned = stack.enter_context(fixture(bench.built.fixture, *options, "--clone", HEAD))
+        manifest = plain.manifest()
+        turns = [[measure.bootstrap(bench.built.mount, it, manifest) for it in (plain, cloned)] for _ in range(bench.runs)]
+        by_name, as_clone = (medians(runs) for runs in zip(*turns, strict=True))
+        _edit_across_a_push(bench, cloned)
+    ratio = as_clone["ready s"] / by_name["ready s"]
+    holds = len(manifest) > CLONE_FILES and as_clone["requests"] <= CLONE_REQUESTS and ratio <= CLONE_RATIO
+    goal = f"over {CLONE_FILES:,} files, {CLONE_REQUESTS} requests and {CLONE_RATIO}x"
+    subject = f"A source tree of {len(manifest):,} files (the goal, {goal}, is {'met' if holds else 'missed'})"
+    return Table(bench.title(subject), {"plain names": by_name, "as a clone": as_clone | {"x plain": ratio}})
+
+
+def _edit_across_a_push(bench: Bench, service: Service) -> None:
+    name = "pushed [1].md"
+    with measure.daemon(bench.built.mount, service) as sender, measure.daemon(bench.built.mount, service) as receiver:
+        sent, received = sender.mirror.directory / name, receiver.mirror.directory / name
+        service.push(NEXT_HEAD, {name: "pushed"})
+        wait_until("a pushed file arrives", sent.exists, 60)
+        sent.write_text("edited")
+        wait_until("its edit arrives", lambda: received.exists() and received.read_text() == "edited", 60)
+        if service.manifest()[stored_name(name, NEXT_HEAD)] != sha256_of(sent):
+            raise Failure("the edit is not stored under the new head")
 
 
 def saves(bench: Bench) -> Table:
@@ -170,6 +208,7 @@ CASES = {
     "saves": Case("a save from one mirror to another, beside upstream", saves),
     "hosted": _ready("5,685 files on the hosted profile", "hosted", REFERENCE_FILES),
     "bulk-only": _ready("5,685 files with no export route", "bulk-only", REFERENCE_FILES),
+    "clone": Case("a real source tree as a cloned repository, beside the same under plain names", clone),
     "large": _ready("56,850 files", "go", 10 * REFERENCE_FILES),
     "large-hosted": _ready("56,850 files, too many for one hosted export", "hosted", 10 * REFERENCE_FILES),
     "many": _ready("500,000 files of 1 KB", "go", 500_000, 1000),

@@ -33,6 +33,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument(
         "--chart", type=Path, help="where to draw (default: docs/ready.svg, for a full comparison only)"
     )
+    parser.add_argument("--source", type=Path, help="the tree for `clone` (default: the sources of four dependencies)")
     parser.add_argument("--json", type=Path, help="also save the tables in this file")
     binaries.add_option(parser)
     options = parser.parse_args()
@@ -64,7 +65,8 @@ def main() -> int:
     options = _parse()
     if missing := [tool for tool in ("time", "curl", "tar") if not shutil.which(tool)]:
         raise Failure(f"install these packages first: {' '.join(missing)}")
-    bench = Bench(binaries.ours(options.bin_dir), not options.no_upstream, options.rtt, options.runs, options.scale)
+    built = binaries.ours(options.bin_dir)
+    bench = Bench(built, not options.no_upstream, options.rtt, options.runs, options.scale, options.source)
     tables = {}
     for name in options.cases:
         if name == FUSE:

@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import shutil
 import subprocess
 import tarfile
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,6 +51,18 @@ def upstream() -> Path:
         draft.chmod(0o755)
         draft.rename(binary)
     return binary
+
+
+def copy_sources(crates: Collection[str], folder: Path) -> Path:
+    """Copies the sources of these dependencies into `folder`, and returns it."""
+    host = _output("rustc", "--print=host-tuple").strip()
+    options = ("--format-version=1", "--locked", f"--filter-platform={host}")
+    metadata = _output("cargo", "metadata", *options, "--manifest-path", REPOSITORY / "Cargo.toml")
+    for package in json.loads(metadata)["packages"]:
+        if package["name"] in crates:
+            source = Path(package["manifest_path"]).parent
+            shutil.copytree(source, folder / source.name)
+    return folder
 
 
 def _target_directory() -> Path:

@@ -29,6 +29,12 @@ class _PassEveryStatus(urllib.request.HTTPErrorProcessor):
     https_response = http_response
 
 
+def stored_name(name: str, sha: str) -> str:
+    """Where a clone has a file at a commit, below its root."""
+    escaped = quote(name, safe="/!*'()")
+    return f"{escaped}@{sha}.json"
+
+
 @dataclass(frozen=True)
 class Service:
     url: str
@@ -66,6 +72,13 @@ class Service:
 
     def write(self, name: str, text: str) -> None:
         self.call(self.target("fs/bulk"), {"files": [{"path": self._prefix + name, "content": text}]})
+
+    def push(self, sha: str, files: Mapping[str, str]) -> None:
+        """Moves a clone's head as the service does after a push: the changed files first, and then the manifest."""
+        for name, text in files.items():
+            self.write(stored_name(name, sha), text)
+        path = f"{self.root.removesuffix('/contents')}/.relayfile/clone.json"
+        self.call(self.target("fs/bulk"), {"files": [{"path": path, "content": json.dumps({"headSha": sha})}]})
 
     def requests_so_far(self) -> int:
         """Only the fixture keeps this count."""

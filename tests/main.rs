@@ -1,5 +1,6 @@
 //! The real binary against the fixture service. One module for each area of promises; `scene` sets the stage.
 
+mod agents;
 mod bad_paths;
 mod bad_replies;
 mod callers;

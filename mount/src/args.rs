@@ -6,6 +6,7 @@
 mod command;
 mod environment;
 mod flags;
+mod help;
 mod syntax;
 pub mod values;
 
@@ -50,6 +51,13 @@ pub fn parse(
     } else {
         environment::add(&definition, &mut words, variable)?
     };
+
+    // An agent's builds and virtual environments are what a project's ignore files name.
+    if words.names_command("run") && !words.has("gitignore") {
+        words.mount_flags.push(Flag::on("gitignore"));
+    }
+    let definition =
+        if words.has("h") { definition.override_help(help::SUMMARY) } else { definition };
 
     // Help names each flag's variable, but clap must not read them: its rules are not Go's.
     let mut parser =
@@ -230,6 +238,32 @@ pub(crate) mod tests {
         {
             assert!(help.to_string().contains(probe), "{probe}");
         }
+    }
+
+    #[test]
+    fn the_short_help_fits_one_screen_and_the_long_one_opens_with_examples() {
+        let help = |line| parse_line(line, &[]).unwrap_err().to_string();
+        let short = help("-h");
+        assert!(short.lines().count() <= 24 && short.lines().all(|line| line.len() <= 80));
+        for command in definition().get_subcommands().map(clap::Command::get_name) {
+            let is_rare = ["version", "completions", "man"].contains(&command);
+            assert!(is_rare || short.contains(command), "{command}");
+        }
+        assert_eq!(help("--help").lines().nth(2), Some("Examples:"));
+        assert!(help("flush -h").contains("--delivered"));
+    }
+
+    #[test]
+    fn run_leaves_the_commands_words_alone_and_obeys_gitignore_unless_told_not_to() {
+        for line in ["run --timeout 3s -- ls --timeout -h", "--timeout 3s run ls --timeout -h"] {
+            let Invocation { flags, command, .. } = parse_line(line, &[]).unwrap();
+            let Some(Command::Run(run)) = command else { panic!("not a run") };
+            assert_eq!(run.command, ["ls", "--timeout", "-h"]);
+            assert!(flags.sync.gitignore && flags.service.timeout == Duration::from_secs(3));
+        }
+        assert!(!flags("run --gitignore=false ls", &[]).sync.gitignore);
+        assert!(!flags("run ls", &[("RELAYFILE_MOUNT_GITIGNORE", "0")]).sync.gitignore);
+        assert!(refusal("run", &[]).contains("COMMAND"));
     }
 
     proptest! {

@@ -5,6 +5,7 @@ mod doctor;
 mod mirrors;
 mod ready;
 mod resolve;
+mod run;
 mod status;
 mod work;
 
@@ -51,6 +52,10 @@ pub async fn run(command: Command, flags: Flags, typed: Vec<String>, stop: Stop)
     let absent = if matches!(command, Command::Ready(_)) { Exit::Unfinished } else { Exit::Failed };
     let context =
         Context { flags: Arc::new(flags), typed, absent, stop, board: Board::shown(None) };
+    // A signal is for the command that `run` runs, which takes its own time over it.
+    if matches!(command, Command::Run(_)) {
+        return dispatch(command, &context).await;
+    }
     // `doctor` does use them where there is no mirror yet, so it warns once it has found one.
     if !matches!(command, Command::Doctor(_)) {
         context.warn_of_unused_flags();
@@ -68,6 +73,7 @@ pub async fn run(command: Command, flags: Flags, typed: Vec<String>, stop: Stop)
 
 async fn dispatch(command: Command, context: &Context) -> Result<Exit> {
     match command {
+        Command::Run(args) => run::run(context, args).await,
         Command::Ready(args) => ready::run(context, args).await,
         Command::Status(args) => status::run(context, args).await,
         Command::Flush(args) => work::flush(context, args).await,

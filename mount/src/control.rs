@@ -43,6 +43,8 @@ pub enum Request {
     Tenure,
     /// Answered by an `Outcome`, as are `Resolve` and `Verify`.
     Reach(Goal, Patience),
+    /// Answered by an `Outcome`, once the service's changes up to now are on disk and any mount is up.
+    Current(Patience),
     /// Answered by an `Explanation`.
     Explain(RelPath),
     /// Answered by an `Unresolved`.

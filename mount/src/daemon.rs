@@ -23,6 +23,11 @@ use crate::{
 const FUSE_TTL: Duration = Duration::from_secs(30);
 
 pub async fn run(flags: &Flags, stop: &Stop) -> Result<Exit> {
+    run_and_tell(flags, stop, |_| ()).await
+}
+
+/// `on_start` is called once every root is up, with `Fuse` if they are all mounted.
+pub async fn run_and_tell(flags: &Flags, stop: &Stop, on_start: impl FnOnce(Face)) -> Result<Exit> {
     let mut settings = Settings::from_flags(flags)?;
     let face = choose_face(flags.mode()).await?;
     for root in &mut settings {
@@ -36,8 +41,10 @@ pub async fn run(flags: &Flags, stop: &Stop) -> Result<Exit> {
 
     // All the roots, or none; and nobody is told of any before the last is mounted.
     let started = start(&mut roots, flags, &board, stop).await;
-    if started.is_err() {
-        stop.request();
+    match started {
+        Ok(()) if roots.iter().all(Root::is_mounted) => on_start(Face::Fuse),
+        Ok(()) => on_start(Face::Plain),
+        Err(_) => stop.request(),
     }
     let ends = join_all(roots.into_iter().map(Root::keep));
     let announce = async {

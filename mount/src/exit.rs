@@ -14,6 +14,8 @@ pub enum Exit {
     Failed,
     Denied,
     Usage,
+    /// The status of the command that `run` ran, whose work is stored.
+    Command(u8),
 }
 
 impl From<Verdict> for Exit {
@@ -36,6 +38,7 @@ impl From<Exit> for ExitCode {
             // EX_TEMPFAIL and EX_NOPERM of sysexits.h.
             Exit::Unfinished => 75,
             Exit::Denied => 77,
+            Exit::Command(status) => status,
         })
     }
 }
@@ -76,7 +79,7 @@ impl From<Fault> for Outcome {
         let verdict = match fault.exit {
             Exit::Unfinished => Verdict::Unfinished,
             Exit::Denied => Verdict::Denied,
-            Exit::Done | Exit::Failed | Exit::Usage => Verdict::Failed,
+            Exit::Done | Exit::Failed | Exit::Usage | Exit::Command(_) => Verdict::Failed,
         };
         Self::new(verdict, fault.message)
     }

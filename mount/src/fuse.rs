@@ -17,14 +17,20 @@ mod status;
 mod tree;
 mod trial;
 
-use std::{io, path::PathBuf, sync::Arc, thread, time::Duration};
+use std::{
+    io,
+    path::PathBuf,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use fuser::{MountOption, Session, SessionACL, SessionUnmounter};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use relayfile_syncer::Mirror;
 use tokio::runtime::Handle;
 
-use self::{adapter::Adapter, call::Calls, coherence::Coherence, tree::Tree};
+use self::{adapter::Adapter, call::Calls, coherence::Coherence, host::Use, tree::Tree};
 pub use self::{
     host::{Covering, covering, detach, probe},
     inward::stat_inward,
@@ -33,6 +39,8 @@ pub use self::{
 
 /// Calls that wait leave these threads, so a few suffice to ride out a slow disk.
 const DISPATCHERS: usize = 4;
+/// How often a stopping daemon tries whether its mount has been left.
+const BUSY_POLL: Duration = Duration::from_millis(50);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Options {
@@ -51,6 +59,7 @@ pub struct MountError {
 }
 
 pub struct Mounted {
+    dir: PathBuf,
     unmounter: SessionUnmounter,
     calls: Arc<Calls>,
     coherence: Coherence,
@@ -82,7 +91,7 @@ fn start(mirror: Mirror, options: Options, runtime: Handle) -> io::Result<Mounte
             );
         }
     })?;
-    let mounted = Mounted { unmounter, calls, coherence };
+    let mounted = Mounted { dir: mirror.config().local_dir.clone(), unmounter, calls, coherence };
     // A first lookup needs the root's lock, which a call that waits for the service can hold. After
     // this one, `.relay/` never needs it.
     if let Err(error) = trial::read(&mirror.config().local_dir) {
@@ -103,16 +112,26 @@ fn session_config(options: Options) -> fuser::Config {
 }
 
 impl Mounted {
+    /// Unmounts once nobody uses the mount, or else after `grace`. Returns what [`Self::wind_down`]
+    /// and [`Self::unmount`] do. Blocking.
+    pub fn leave(self, grace: Duration) -> (bool, io::Result<()>) {
+        let deadline = Instant::now() + grace;
+        while Instant::now() < deadline && host::unmount_if_idle(&self.dir) == Use::Busy {
+            thread::sleep(BUSY_POLL);
+        }
+        (self.wind_down(), self.unmount())
+    }
+
     /// Comes before [`Self::unmount`]. Fails the calls that wait, and returns whether the disk has
     /// all that processes stored in shared maps. Blocking.
-    pub fn wind_down(&self) -> bool {
+    fn wind_down(&self) -> bool {
         self.calls.close();
         self.coherence.stop()
     }
 
     /// Uncovers the plain files at once, even while the mount is busy. Descriptors that are open in
     /// it work for as long as this process lives. Blocking.
-    pub fn unmount(mut self) -> io::Result<()> {
+    fn unmount(mut self) -> io::Result<()> {
         self.unmounter.unmount()
     }
 }

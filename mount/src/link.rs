@@ -30,6 +30,8 @@ const CLOSED_FOLDER_LIMIT: Duration = Duration::from_secs(2);
 pub const RETRY_EVERY: Duration = Duration::from_millis(10);
 /// A guest may have no token with which to take over, so a finished run stays a little for it.
 const GUEST_GRACE: Duration = Duration::from_secs(2);
+/// A daemon that waits for the directory tries for it several times in this long.
+const SUCCESSOR_WAIT: Duration = Duration::from_millis(200);
 
 pub struct Link {
     guest: Guest,
@@ -108,6 +110,15 @@ impl Link {
             }
             sleep(RETRY_EVERY).await;
         }
+    }
+
+    /// Lets go of the directory, if this process has it. Says whether a daemon then took it.
+    pub async fn hand_over(&mut self) -> bool {
+        let Some(owner) = self.owner.take() else { return false };
+        owner.close(GUEST_GRACE).await;
+        sleep(SUCCESSOR_WAIT).await;
+        let permissions = self.settings().map(|it| it.config.permissions).unwrap_or_default();
+        matches!(owner::claim(self.dir(), permissions).await, Ok(None))
     }
 
     async fn finish_starting(&mut self) -> Result<()> {

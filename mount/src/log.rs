@@ -106,6 +106,10 @@ pub fn subscribe() -> broadcast::Receiver<Line> {
 pub fn relay(line: &Line) {
     static NEWEST: Mutex<BTreeMap<u32, u64>> = Mutex::new(BTreeMap::new());
     let (process, serial) = line.serial;
+    // `run` is a guest of its own daemon.
+    if process == process::id() {
+        return;
+    }
     let mut newest = NEWEST.lock();
     if let Some(printer) = PRINTER.get().filter(|_| newest.get(&process) < Some(&serial)) {
         newest.insert(process, serial);

@@ -1,11 +1,18 @@
 //! Standard output, which carries only results, and the escaping that keeps foreign text harmless.
 
-use std::io::{self, Write};
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+};
 
+use relayfile_state::report::{LIST_CAP, PathNote};
 use relayfile_syncer::request::{Outcome, Verdict};
 use serde::Serialize;
 
 use crate::exit::{Fault, Result};
+
+/// Of the paths that share a reason.
+const PATHS_NAMED: usize = 5;
 
 /// Names and the service's sentences must not forge a line or steer a terminal.
 pub fn escape(text: &str) -> String {
@@ -43,17 +50,45 @@ pub fn bytes(bytes: &[u8]) -> Result<()> {
 
 /// Logs the paths that an outcome names and then, since launchers quote the last lines, its failure.
 pub fn log_trouble(outcome: &Outcome) {
-    for note in outcome.warnings.iter().chain(&outcome.paths) {
-        tracing::warn!("{}: {}", note.path, note.reason);
+    for line in summarise(outcome.warnings.iter().chain(&outcome.paths)) {
+        tracing::warn!("{line}");
     }
     if outcome.verdict != Verdict::Done {
         tracing::error!("{}", outcome.message);
     }
 }
 
+/// A line for each note, but only one for many that share a reason.
+fn summarise<'a>(notes: impl Iterator<Item = &'a PathNote>) -> Vec<String> {
+    let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+    notes.for_each(|note| by_reason.entry(&note.reason).or_default().push(&*note.path));
+    let mut lines = Vec::new();
+    for (reason, paths) in by_reason {
+        if paths.len() <= PATHS_NAMED {
+            lines.extend(paths.iter().map(|path| format!("{path}: {reason}")));
+            continue;
+        }
+        let at_least = if paths.len() >= LIST_CAP { "at least " } else { "" };
+        let (named, more) = (paths[..PATHS_NAMED].join(", "), paths.len() - PATHS_NAMED);
+        lines.push(format!("{named} and {at_least}{more} more: {reason}"));
+    }
+    lines
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn many_paths_with_one_reason_take_one_line() {
+        let note = |path: String, reason: &str| PathNote { path, reason: reason.into() };
+        let alike = (0..8).map(|n| note(n.to_string(), "not sent"));
+        let notes: Vec<_> = alike.chain([note("big".into(), "too large")]).collect();
+        assert_eq!(
+            summarise(notes.iter()),
+            ["0, 1, 2, 3, 4 and 3 more: not sent", "big: too large"]
+        );
+    }
 
     #[test]
     fn control_characters_are_escaped_and_other_text_is_not() {

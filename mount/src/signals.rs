@@ -17,7 +17,7 @@ impl Stop {
             (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
         // A handler stays for the life of the process, with or without a listener.
         drop((listen(SignalKind::hangup())?, flush_requests()?));
-        let stop = Self(watch::Sender::new(false));
+        let stop = Self::manual();
         let signalled = stop.clone();
         tokio::spawn(async move {
             tokio::select! {
@@ -27,6 +27,11 @@ impl Stop {
             signalled.request();
         });
         Ok(stop)
+    }
+
+    /// One that no signal makes.
+    pub fn manual() -> Self {
+        Self(watch::Sender::new(false))
     }
 
     pub fn request(&self) {

@@ -123,7 +123,7 @@ fn status_says_whether_a_process_stands_behind_the_state() {
     let summary = scene.run(&["status", "--json"]).exits(0).json();
     assert!(summary["ready"] == true && summary["running"] == true, "{summary}");
     daemon.stop().exits(0);
-    scene.run(&["status"]).exits(0).says("the guard passes").says("none answers");
+    scene.run(&["status"]).exits(0).says("every file had arrived").says("none answers");
 }
 
 #[test]

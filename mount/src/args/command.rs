@@ -1,6 +1,6 @@
 //! The commands and their own flags. The doc comments are their help.
 
-use std::{path::PathBuf, time::Duration};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Args, Subcommand, ValueEnum};
 
@@ -8,6 +8,8 @@ use super::values;
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Mount, run a command in the mirror, flush, and exit as it did; takes a mount's flags
+    Run(RunArgs),
     /// Exit 0 if the mirror is complete, and 75 if not
     Ready(ReadyArgs),
     /// Show progress, pending work and conflicts, or why one path is or is not in sync
@@ -49,6 +51,16 @@ pub struct Format {
 }
 
 #[derive(Debug, Args)]
+pub struct RunArgs {
+    /// With FUSE, start the command at once, and fetch what it reads first
+    #[arg(long)]
+    pub no_wait: bool,
+    /// The program and its arguments
+    #[arg(value_name = "COMMAND", required = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Debug, Args)]
 pub struct ReadyArgs {
     /// Fetch these files and directories first, and answer for them alone
     #[arg(value_name = "PATH")]
@@ -56,6 +68,9 @@ pub struct ReadyArgs {
     /// Wait until it is, even for a mount that has yet to start
     #[arg(long)]
     pub wait: bool,
+    /// Also wait until it has the service's changes up to now, and any FUSE mount is up
+    #[arg(long, conflicts_with = "paths")]
+    pub current: bool,
     /// Wait, but no longer than this
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     pub timeout: Option<Duration>,

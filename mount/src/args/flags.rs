@@ -8,19 +8,15 @@ use clap::{ArgAction, Args, Parser, ValueEnum, value_parser};
 use relayfile_state::RemoteRoot;
 
 use super::{
-    Command,
+    Command, help,
     values::{self, AuditGap, Secret},
 };
-
-const AFTER_HELP: &str = "\
-Flags may also be written in Go's way: -flag, -flag=value, -switch=false. A flag beats its variable.
-
-Exit status: 0 done; 75 not finished, run again; 77 the service refused the token; 2 bad arguments; 1 anything else.";
 
 /// Mirrors a Relayfile workspace into a directory, as plain files or through FUSE.
 /// Without a command, it keeps the two in step until it is stopped.
 #[derive(Debug, Parser)]
-#[command(name = crate::NAME, after_help = AFTER_HELP, max_term_width = 120)]
+#[command(name = crate::NAME, max_term_width = 120)]
+#[command(long_about = help::EXAMPLES, after_help = help::CLOSING)]
 pub struct Cli {
     #[command(flatten)]
     pub flags: Flags,

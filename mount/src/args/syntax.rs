@@ -53,6 +53,10 @@ impl Words {
                     refuse_detached_boolean(&word, flags.last())?;
                 }
                 plain.push(word);
+                // What follows the name of the program to run is that program's.
+                if plain.len() > 1 && plain[0] == "run" {
+                    plain.extend(words.by_ref());
+                }
                 continue;
             };
             let command = plain.first().and_then(|name| definition.find_subcommand(name));
@@ -90,8 +94,8 @@ impl Words {
     }
 
     pub fn ask_for_help(&self) -> bool {
-        self.names_command("help")
-            || self.mount_flags.iter().chain(&self.command_flags).any(|flag| flag.name == "help")
+        let mut flags = self.mount_flags.iter().chain(&self.command_flags);
+        self.names_command("help") || flags.any(|flag| ["help", "h"].contains(&&*flag.name))
     }
 
     /// Whether the program is only to describe itself, which no variable may prevent.
@@ -101,7 +105,7 @@ impl Words {
             || ["version", "completions", "man"].iter().any(|name| self.names_command(name))
     }
 
-    fn names_command(&self, name: &str) -> bool {
+    pub fn names_command(&self, name: &str) -> bool {
         self.command.as_ref().is_some_and(|command| command == name)
     }
 
@@ -119,6 +123,10 @@ impl Words {
 }
 
 impl Flag {
+    pub fn on(name: &str) -> Self {
+        Self { name: name.into(), value: Value::On }
+    }
+
     pub fn new(arg: &Arg, value: Option<OsString>) -> Result<Self, clap::Error> {
         let name = arg.get_long().unwrap_or_default().to_owned();
         let value = match value {
@@ -142,7 +150,8 @@ impl Flag {
     }
 
     fn respell(self) -> Option<OsString> {
-        let mut word = OsString::from(format!("--{}", self.name));
+        let dashes = if self.name == "h" { "-" } else { "--" };
+        let mut word = OsString::from(format!("{dashes}{}", self.name));
         match self.value {
             Value::On => {}
             Value::Text(text) => word.extend([OsStr::new("="), &text]),
@@ -168,7 +177,6 @@ fn split(word: &OsStr) -> Option<(String, Option<OsString>)> {
     let mut parts = text.strip_prefix(b"-").unwrap_or(text).splitn(2, |byte| *byte == b'=');
     let name = match parts.next()? {
         b"" => return None,
-        b"h" => "help".into(),
         b"V" => "version".into(),
         name => String::from_utf8_lossy(name).into_owned(),
     };

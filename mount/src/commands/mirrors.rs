@@ -114,7 +114,7 @@ impl Mirrors {
 }
 
 impl Target {
-    fn described(settings: Settings) -> Self {
+    pub fn described(settings: Settings) -> Self {
         Self {
             dir: settings.dir.clone(),
             expects: Some(Expectation::of(&settings)),

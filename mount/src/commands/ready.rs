@@ -1,5 +1,7 @@
 //! `ready`: the launchers' guard, for a whole mirror or for some paths in it.
 
+mod vigil;
+
 use std::{
     path::{Path, PathBuf},
     time::Duration,
@@ -10,14 +12,16 @@ use relayfile_syncer::{
     config::SyncMode,
     request::{Goal, Outcome, Patience, Verdict},
 };
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
+use self::vigil::Vigil;
 use super::{
     Context, conclude,
     mirrors::{Target, read_state, rel_path},
 };
 use crate::{
     args::ReadyArgs,
+    control::Request,
     disk,
     exit::{Exit, Fault, Result},
     link::{Link, RETRY_EVERY},
@@ -31,13 +35,18 @@ type Outcomes = Vec<(PathBuf, Outcome)>;
 
 pub async fn run(context: &Context, args: ReadyArgs) -> Result<Exit> {
     let limit = settings::positive(args.timeout).or(args.wait.then_some(Duration::MAX));
-    let began = Instant::now();
-    let left = || limit.map(|limit| limit.saturating_sub(began.elapsed()));
+    let mut vigil = Vigil::begin();
+    let left = |vigil: &Vigil| limit.map(|limit| limit.saturating_sub(vigil.waited()));
     let outcomes = loop {
-        let outcomes = look(context, &args, left()).await?;
-        let gravest = outcomes.iter().map(|(_, outcome)| outcome.verdict).max();
-        let has_time = left().is_some_and(|left| !left.is_zero());
-        if gravest != Some(Verdict::Unfinished) || !has_time {
+        let mut outcomes = look(context, &args, left(&vigil)).await?;
+        let Some(left) = left(&vigil) else {
+            // The guard's own answer to a refusal, as to anything else, is "not yet".
+            if args.paths.is_empty() && !args.current {
+                outcomes.iter_mut().for_each(|(_, outcome)| forgive_refusal(outcome));
+            }
+            break outcomes;
+        };
+        if !vigil.goes_on(outcomes.iter().map(|(_, outcome)| outcome)) || left.is_zero() {
             break outcomes;
         }
         if context.stop.unless_requested(sleep(RETRY_EVERY)).await.is_none() {
@@ -51,10 +60,24 @@ pub async fn run(context: &Context, args: ReadyArgs) -> Result<Exit> {
     Ok(exit)
 }
 
+fn forgive_refusal(outcome: &mut Outcome) {
+    if outcome.verdict == Verdict::Denied {
+        outcome.verdict = Verdict::Unfinished;
+    }
+}
+
 /// One try. That there is no mirror yet is an outcome, since it is worth waiting on.
 async fn look(context: &Context, args: &ReadyArgs, left: Option<Duration>) -> Result<Outcomes> {
-    let looked =
-        if args.paths.is_empty() { whole(context).await } else { part(context, args, left).await };
+    let patience = match left {
+        None => context.patience(None),
+        Some(_) if settings::positive(args.timeout).is_none() => Patience::default(),
+        Some(left) => Patience::at_most(left),
+    };
+    let looked = match (args.paths.is_empty(), args.current) {
+        (true, false) => whole(context).await,
+        (true, true) => current(context, left.is_some(), patience).await,
+        (false, _) => part(context, &args.paths, patience).await,
+    };
     match looked {
         Err(fault) if fault.exit == Exit::Unfinished => {
             let dir = context.flags.place.local_dir.clone().unwrap_or_default();
@@ -78,6 +101,28 @@ async fn whole(context: &Context) -> Result<Outcomes> {
     Ok(disk::blocking(move || all.into_iter().map(judge).collect()).await)
 }
 
+/// A caller that `waits` leaves the bootstrap to the mount that it is waiting for.
+async fn current(context: &Context, waits: bool, patience: Patience) -> Result<Outcomes> {
+    let guarded = whole(context).await?;
+    if waits && guarded.iter().any(|(_, outcome)| outcome.verdict != Verdict::Done) {
+        return Ok(guarded);
+    }
+    // So that a service which is down shows in the log, an endless wait is made of short ones.
+    let patience = if patience == Patience::default() { context.patience(None) } else { patience };
+    let catch_up = async |link: &mut Link, _| {
+        let mut outcome: Outcome = link.ask(Request::Current(patience)).await?;
+        // A daemon that started meanwhile has been waiting for this process, and has yet to mount.
+        if outcome.verdict == Verdict::Done && link.hand_over().await {
+            outcome = link.ask(Request::Current(patience)).await?;
+        }
+        if outcome.verdict == Verdict::Done {
+            outcome.message = "ready".into();
+        }
+        Ok(outcome)
+    };
+    Ok(context.on_each(context.select(&[]).await?, catch_up).await)
+}
+
 /// The state of `dir`, if the guard passes on it and it is that of `workspace`, where one was named.
 fn ready_report(dir: &Path, workspace: Option<&str>) -> Result<Report> {
     let state = read_state(dir).map_err(Fault::unfinished)?;
@@ -93,25 +138,22 @@ fn ready_report(dir: &Path, workspace: Option<&str>) -> Result<Report> {
             dir.display()
         )));
     }
-    if passes { Ok(report) } else { Err(Fault::unfinished(shortfall(&report))) }
+    if passes { Ok(report) } else { Err(shortfall(&report)) }
 }
 
-fn shortfall(report: &Report) -> String {
+fn shortfall(report: &Report) -> Fault {
     let progress =
         report.bootstrap.as_ref().map_or_else(|| "no sync has finished".into(), progress::files);
     let cause = report.last_error.as_ref().map(|error| format!("; {}", error.message));
-    format!("not ready: {progress}{}", cause.unwrap_or_default())
+    let status = report.last_error.as_ref().and_then(|error| error.status_code);
+    let exit = if matches!(status, Some(401 | 403)) { Exit::Denied } else { Exit::Unfinished };
+    Fault { exit, message: format!("not ready: {progress}{}", cause.unwrap_or_default()) }
 }
 
-async fn part(context: &Context, args: &ReadyArgs, left: Option<Duration>) -> Result<Outcomes> {
-    let selection = context.select(&args.paths).await?;
+async fn part(context: &Context, paths: &[PathBuf], patience: Patience) -> Result<Outcomes> {
+    let selection = context.select(paths).await?;
     // A path that is never synced is a bad argument, not one more outcome.
     selection.iter().flat_map(|(_, paths)| paths).try_for_each(|path| rel_path(path).map(drop))?;
-    let patience = match left {
-        None => context.patience(None),
-        Some(_) if settings::positive(args.timeout).is_none() => Patience::default(),
-        Some(left) => Patience::at_most(left),
-    };
     Ok(context.on_each(selection, async |link, paths| fetch(link, paths, patience).await).await)
 }
 
@@ -129,7 +171,8 @@ async fn fetch(link: &mut Link, paths: Vec<PathBuf>, patience: Patience) -> Resu
             Ok(Outcome::new(Verdict::Done, "ready".into()))
         }
         Err(unready) if can_only_wait => {
-            Err(Fault { exit: unready.exit, message: format!("{unready}; {fault}") })
+            let exit = if unready.exit == Exit::Denied { Exit::Unfinished } else { unready.exit };
+            Err(Fault { exit, message: format!("{unready}; {fault}") })
         }
         _ => Err(fault),
     })

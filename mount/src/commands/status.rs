@@ -95,21 +95,24 @@ async fn summarise(context: &Context, target: Target, format: Format) -> Result<
 type Row = (&'static str, String);
 
 fn overview(report: &Report, running: bool) -> Vec<Row> {
-    let readiness = if report.is_ready() { "the guard passes" } else { "not ready" };
+    let readiness = match (report.is_ready(), running) {
+        (true, true) => "every file has arrived",
+        (true, false) => "every file had arrived",
+        (false, _) => "not ready",
+    };
+    let face = if report.mode == "fuse" { "a FUSE mount" } else { "plain files" };
+    let direction = if report.sync_mode == "mirror" { "both ways" } else { &report.sync_mode };
     let writer = &report.writer;
     let process = match running {
-        true => format!(
-            "{} (version {}, {}, {})",
-            writer.pid, writer.version, report.mode, report.sync_mode
-        ),
-        false => "none answers, so this is the state that the last one left".into(),
+        true => format!("{} (version {}), {face}, {direction}", writer.pid, writer.version),
+        false => "none answers, so nothing is syncing; the rest is what the last one left".into(),
     };
     // Upstream has no count, but lists every file.
     let tracked = report.tracked_files.max(report.files.iter().flatten().count() as u64);
     let files = report.bootstrap.as_ref().map_or_else(|| tracked.to_string(), progress::files);
     let mut rows = vec![
-        ("status", format!("{} ({readiness})", name(report.status))),
         ("process", process),
+        ("status", format!("{} ({readiness})", name(report.status))),
         ("files", files),
     ];
     rows.extend(
@@ -145,6 +148,12 @@ fn named_paths(report: &Report) -> impl Iterator<Item = Row> {
     // Upstream lists every file.
     let unsynced =
         report.files.iter().flatten().filter(|(_, file)| file.status != FileStatus::Ready);
+    // A skipped path comes with its reason, which says more.
+    let is_skipped = |path: &str| {
+        let below = |note: &str| format!("{}/{note}", report.remote_root.trim_end_matches('/'));
+        report.skipped_paths.iter().any(|note| note.path == path || below(&note.path) == path)
+    };
+    let unsynced = unsynced.filter(move |(path, _)| !is_skipped(path));
     let unsynced = unsynced.map(|(path, file)| format!("{path}: {}", name(file.status)));
     let skipped = report.skipped_paths.iter().map(|note| format!("{}: {}", note.path, note.reason));
     unsynced.take(PATHS_SHOWN).chain(skipped.take(PATHS_SHOWN)).map(|text| ("", text))

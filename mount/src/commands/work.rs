@@ -25,7 +25,7 @@ use crate::{
 pub async fn flush(context: &Context, FlushArgs { delivered, work }: FlushArgs) -> Result<Exit> {
     let (patience, began) = (context.patience(work.timeout), Instant::now());
     let flush = async |link: &mut Link, _| {
-        let mut stored = link.reach(Goal::Flush { strict: true }, patience).await?;
+        let mut stored = store(link, patience).await?;
         if !delivered || stored.verdict != Verdict::Done {
             return Ok(stored);
         }
@@ -36,6 +36,11 @@ pub async fn flush(context: &Context, FlushArgs { delivered, work }: FlushArgs) 
         Ok(Outcome { message, warnings: stored.warnings, ..taken })
     };
     conclude(context.on_each(context.select(&[]).await?, flush).await, work.format)
+}
+
+/// Done only if the service has every file.
+pub async fn store(link: &mut Link, patience: Patience) -> Result<Outcome> {
+    link.reach(Goal::Flush { strict: true }, patience).await
 }
 
 pub async fn verify(context: &Context, args: WorkArgs) -> Result<Exit> {

@@ -9,11 +9,12 @@ use nix::{
 use parking_lot::Mutex;
 use relayfile_syncer::{
     Mirror,
-    request::{Outcome, Patience},
+    config::Face,
+    request::{Goal, Outcome, Patience},
     seal::seal,
 };
 use serde_json::{Value, json};
-use tokio::net::unix::UCred;
+use tokio::{net::unix::UCred, sync::watch};
 
 use super::{Call, Expectation, Request, SealTerms, Tenure};
 use crate::{
@@ -30,12 +31,19 @@ pub struct Host {
     /// As [`lease::server`] spells it.
     server: String,
     tenure: Mutex<Tenure>,
+    /// Whether the directory shows what its users are meant to see.
+    is_up: watch::Sender<bool>,
 }
 
 impl Host {
     pub fn new(mirror: Mirror, settings: &Settings, tenure: Tenure, slot: Slot) -> Self {
         let (dir, server) = (settings.dir.clone(), lease::server(&settings.service.base_url));
-        Self { mirror, dir, slot, server, tenure: Mutex::new(tenure) }
+        let is_up = watch::Sender::new(mirror.config().face == Face::Plain);
+        Self { mirror, dir, slot, server, tenure: Mutex::new(tenure), is_up }
+    }
+
+    pub fn announce_mount(&self) {
+        self.is_up.send_replace(true);
     }
 
     /// Lets the next daemon wait for this one, where it would have exited.
@@ -49,6 +57,7 @@ impl Host {
         Ok(match request {
             Request::Tenure => json!(*self.tenure.lock()),
             Request::Reach(goal, patience) => json!(mirror.reach(goal, patience).await),
+            Request::Current(patience) => json!(self.current(patience).await),
             Request::Explain(path) => json!(mirror.explain(path).await.map_err(Fault::unfinished)?),
             Request::Unresolved => json!(mirror.unresolved().await.map_err(Fault::unfinished)?),
             Request::Resolve(resolution) => json!(mirror.resolve(resolution).await),
@@ -58,6 +67,12 @@ impl Host {
             Request::Delivered(patience) => json!(mirror.delivered(patience).await),
             Request::Seal(terms) => json!(self.seal(terms).await),
         })
+    }
+
+    async fn current(&self, patience: Patience) -> Outcome {
+        // The only error is that no sender is left, and this holds one.
+        self.is_up.subscribe().wait_for(|is_up| *is_up).await.ok();
+        self.mirror.reach(Goal::Reconcile { full: false }, patience).await
     }
 
     async fn seal(&self, terms: SealTerms) -> Result<Value, Outcome> {

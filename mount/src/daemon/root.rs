@@ -6,7 +6,7 @@ use relayfile_state::ownership::{AcquireError, Ownership};
 use relayfile_syncer::{
     Mirror, Stopped,
     config::Face,
-    request::{Goal, Outcome, Patience, Verdict},
+    request::{Goal, Outcome, Patience, Verdict, counted},
 };
 use tokio::{
     runtime::Handle,
@@ -33,6 +33,8 @@ use crate::{
 /// Launchers follow SIGTERM with SIGKILL after 10 s. The drain gets most of that, and the exit the rest.
 const DRAIN_LIMIT: Duration = Duration::from_secs(8);
 const EXIT_LIMIT: Duration = Duration::from_millis(9500);
+/// An agent that got the same signal has this much of that time for its last writes through the mount.
+const BUSY_LIMIT: Duration = Duration::from_secs(5);
 /// How long a holder of the lock may go without saying what it is.
 const SILENT_OWNER_LIMIT: Duration = Duration::from_secs(5);
 const WAIT_FOR_OWNER_EVERY: Duration = Duration::from_millis(50);
@@ -119,7 +121,12 @@ impl<'a> Root<'a> {
         let mounted =
             disk::blocking(move || fuse::mount(mirror, options, Handle::current())).await?;
         self.mounted = Some((mounted, owner.server.listen_over_mount().await));
+        owner.host.announce_mount();
         Ok(())
+    }
+
+    pub fn is_mounted(&self) -> bool {
+        self.mounted.is_some()
     }
 
     fn mirror(&self) -> Option<Mirror> {
@@ -163,7 +170,7 @@ impl<'a> Root<'a> {
                 return Err(Fault::failed(stopped));
             }
             tracing::warn!("{stopped}; starting again in {}", self.settings.dir.display());
-            self.unmount().await;
+            self.unmount(Duration::ZERO).await;
             self.close().await;
             self.slot.update(|pulse| *pulse = Pulse { beats: pulse.beats, ..Pulse::default() });
             sleep(RESTART_DELAY).await;
@@ -197,24 +204,33 @@ impl<'a> Root<'a> {
         if let Some(owner) = &self.owner {
             owner.host.announce_leaving();
         }
-        self.unmount().await
+        self.unmount(BUSY_LIMIT).await
     }
 
     async fn drain(&self, deadline: Instant) -> Exit {
         // This root never started, which has been reported.
         let Some(mirror) = self.mirror() else { return Exit::Done };
-        let outcome = mirror
+        let mut outcome = mirror
             .reach(Goal::Drain, Patience::at_most(deadline.duration_since(Instant::now())))
             .await;
+        let conflicts = mirror.unresolved().await.unwrap_or_default().conflicts;
+        if let Some(first) = conflicts.first() {
+            let message = format!(
+                "the service lacks {}, such as {}; run `relayfile-mount resolve`",
+                counted(conflicts.len(), "conflict copy"),
+                first.copy
+            );
+            outcome.fail(Verdict::Unfinished, message);
+        }
         output::log_trouble(&outcome);
         if outcome.verdict == Verdict::Done { Exit::Done } else { Exit::Unfinished }
     }
 
-    /// Returns whether the disk has all that was written through the mount.
-    async fn unmount(&mut self) -> bool {
+    /// Serves a busy mount for up to `grace` first. Returns whether the disk has all that was written
+    /// through it.
+    async fn unmount(&mut self, grace: Duration) -> bool {
         let Some((mounted, _door)) = self.mounted.take() else { return true };
-        let (written_back, unmounted) =
-            disk::blocking(|| (mounted.wind_down(), mounted.unmount())).await;
+        let (written_back, unmounted) = disk::blocking(move || mounted.leave(grace)).await;
         let dir = self.settings.dir.display();
         if !written_back {
             tracing::warn!(

@@ -94,14 +94,32 @@ pub fn detach(dir: &Path) -> io::Result<()> {
     let Some(mount) = Mount::over(dir)? else { return Ok(()) };
     // Forcing aborts the connection, which frees whatever still waits on it.
     match umount2(&mount.point, MntFlags::MNT_FORCE | MntFlags::MNT_DETACH) {
-        Err(Errno::EPERM) => detach_with_helper(&mount.point),
+        Err(Errno::EPERM) => unmount_with_helper(&mount.point, &["-u", "-z"]),
         detached => Ok(detached?),
     }
 }
 
-fn detach_with_helper(point: &Path) -> io::Result<()> {
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Use {
+    Over,
+    Busy,
+}
+
+/// Removes this process's mount, unless some process has a file open or its working directory there.
+pub(super) fn unmount_if_idle(dir: &Path) -> Use {
+    let is_ours = |mount: &Mount| mount.pid == process::id().to_string();
+    // Our own descriptor would keep it busy.
+    let point = Mount::over(dir).ok().flatten().filter(is_ours).map(|mount| mount.point);
+    let is_busy = point.is_some_and(|point| match umount2(&point, MntFlags::empty()) {
+        Err(Errno::EPERM) => unmount_with_helper(&point, &["-u"]).is_err(),
+        unmounted => unmounted == Err(Errno::EBUSY),
+    });
+    if is_busy { Use::Busy } else { Use::Over }
+}
+
+fn unmount_with_helper(point: &Path, flags: &[&str]) -> io::Result<()> {
     let helper = helper().ok_or_else(|| io::Error::other(Unavailable::Helper))?;
-    let output = Command::new(helper).args(["-u", "-z", "--"]).arg(point).output()?;
+    let output = Command::new(helper).args(flags).arg("--").arg(point).output()?;
     if output.status.success() {
         return Ok(());
     }

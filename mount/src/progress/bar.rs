@@ -1,5 +1,7 @@
 //! The progress bar of a bootstrap. A process has at most one, on standard error.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -11,6 +13,7 @@ const BAR_TEMPLATE: &str = "{wide_bar} {msg}, {eta} left";
 const LISTING_TEMPLATE: &str = "{spinner} {msg}";
 
 static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
+static RETIRED: AtomicBool = AtomicBool::new(false);
 
 /// Runs `print` with the bar, if there is one, out of the way.
 pub fn above<T>(print: impl FnOnce() -> T) -> T {
@@ -26,6 +29,12 @@ pub fn erase() {
     }
 }
 
+/// Erases the bar for good, since the terminal is another program's now.
+pub fn retire() {
+    RETIRED.store(true, Ordering::SeqCst);
+    erase();
+}
+
 pub(super) async fn draw(mut board: watch::Receiver<Vec<Pulse>>) {
     while board.changed().await.is_ok() {
         let Some(bootstrap) = bootstrap(&board.borrow_and_update()) else {
@@ -35,6 +44,9 @@ pub(super) async fn draw(mut board: watch::Receiver<Vec<Pulse>>) {
         let template =
             if bootstrap.files_total.is_some() { BAR_TEMPLATE } else { LISTING_TEMPLATE };
         let mut shown = BAR.lock();
+        if RETIRED.load(Ordering::SeqCst) {
+            return;
+        }
         let bar = shown.get_or_insert_with(ProgressBar::no_length);
         bar.set_style(ProgressStyle::with_template(template).expect("the templates are constants"));
         bar.update(|state| {

@@ -1,0 +1,112 @@
+//! `run`: a daemon that lasts as long as one command, and then stores what the command wrote.
+
+mod child;
+
+use std::path::PathBuf;
+
+use relayfile_syncer::{
+    config::Face,
+    request::{Outcome, Verdict},
+};
+use tokio::sync::oneshot;
+
+use super::{Context, mirrors::Target, work};
+use crate::{
+    args::{Flags, Mode, RunArgs},
+    control::{Handover, Request, Tenure},
+    daemon, disk,
+    exit::{Exit, Fault, Result},
+    link::Link,
+    output,
+    progress::{self, Board},
+    settings::{self, Settings},
+    signals::Stop,
+};
+
+pub async fn run(context: &Context, args: RunArgs) -> Result<Exit> {
+    let flags = &*context.flags;
+    if args.no_wait && flags.mode() == Mode::Poll {
+        return Err(Fault::usage("--no-wait needs FUSE; add --mode fuse or --mode auto"));
+    }
+    let roots = Settings::from_flags(flags)?;
+    if has_daemon(context, &roots).await {
+        return session(context, &args, &roots, true).await;
+    }
+    // Signals are the command's, so only the end of the session stops the daemon.
+    let (stop, (started, has_started)) = (Stop::manual(), oneshot::channel());
+    let daemon = daemon::run_and_tell(flags, &stop, |face| {
+        // The session has gone only if a signal has ended it.
+        started.send(face).ok();
+    });
+    let session = async {
+        let ended = match context.stop.unless_requested(has_started).await {
+            Some(Ok(face)) => {
+                session(context, &args, &roots, !args.no_wait || face == Face::Plain).await
+            }
+            Some(Err(_)) | None => Ok(Exit::Unfinished),
+        };
+        stop.request();
+        ended.unwrap_or_else(Fault::report)
+    };
+    let (drained, ended) = tokio::join!(daemon, session);
+    // What the command left running may have written after the flush.
+    Ok(match (drained?, ended) {
+        (drained, Exit::Command(_)) if drained != Exit::Done => drained,
+        _ => ended,
+    })
+}
+
+async fn has_daemon(context: &Context, roots: &[Settings]) -> bool {
+    for root in roots {
+        let link = context.link(Target::described(root.clone()));
+        let tenure = link.guest().ask(Request::Tenure).await;
+        if !matches!(tenure, Ok(Handover::Answered(Tenure::Lasting))) {
+            return false;
+        }
+    }
+    true
+}
+
+/// Gives [`Exit::Command`] if the command ran and its work is stored.
+async fn session(
+    context: &Context,
+    args: &RunArgs,
+    roots: &[Settings],
+    waits: bool,
+) -> Result<Exit> {
+    let everything =
+        || roots.iter().map(|root| (Target::described(root.clone()), Vec::new())).collect();
+    if waits {
+        let patience = settings::patience(&context.flags);
+        let current = async |link: &mut Link, _| link.ask(Request::Current(patience)).await;
+        if let Some(failure) = failure(context.on_each(everything(), current).await) {
+            return Ok(failure);
+        }
+    }
+    progress::bar::retire();
+    let status = child::run(&args.command, &working_dir(&context.flags)?).await?;
+
+    // The signals so far were meant for the command; only a further one cuts the flush short.
+    let (flags, stop) = (context.flags.clone(), Stop::on_signals()?);
+    let context = Context { flags, typed: Vec::new(), stop, board: Board::default(), ..*context };
+    let patience = context.patience(None);
+    let flush = async |link: &mut Link, _| work::store(link, patience).await;
+    Ok(match failure(context.on_each(everything(), flush).await) {
+        Some(failure) => {
+            tracing::error!("the command exited with {status}, but not all of its work is stored");
+            failure
+        }
+        None => Exit::Command(status),
+    })
+}
+
+fn working_dir(flags: &Flags) -> Result<PathBuf> {
+    disk::absolute(flags.place.local_dir.as_deref().unwrap_or(".".as_ref()))
+}
+
+/// Standard output is the command's, so a success is not shown.
+fn failure(outcomes: Vec<(PathBuf, Outcome)>) -> Option<Exit> {
+    outcomes.iter().for_each(|(_, outcome)| output::log_trouble(outcome));
+    let gravest = outcomes.iter().map(|(_, outcome)| outcome.verdict).max();
+    gravest.filter(|verdict| *verdict != Verdict::Done).map(Exit::from)
+}

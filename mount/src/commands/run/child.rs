@@ -1,0 +1,101 @@
+//! The command that `run` runs. It shares our terminal and our process group, so that keys and job
+//! control work as they do without us.
+
+use std::{
+    ffi::OsString,
+    io,
+    os::unix::process::ExitStatusExt,
+    path::Path,
+    process::{Command, ExitStatus},
+    sync::atomic::{AtomicI32, Ordering},
+};
+
+use nix::errno::Errno;
+
+use crate::{
+    disk,
+    exit::{Fault, Result},
+};
+
+/// The variables that hold the token, or say where it is.
+const CREDENTIALS: [&str; 4] = [
+    "RELAYFILE_TOKEN",
+    "RELAYFILE_MOUNT_TOKEN",
+    "RELAYFILE_MOUNT_TOKEN_FILE",
+    "RELAYFILE_MOUNT_CREDS_FILE",
+];
+const FORWARDED: [libc::c_int; 6] =
+    [libc::SIGTERM, libc::SIGINT, libc::SIGHUP, libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2];
+/// As a shell reports these.
+const NOT_RUNNABLE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+const KILLED_BY: i32 = 128;
+
+/// The command's id while it runs. Before that, the negated number of a signal that is due to it.
+static RECIPIENT: AtomicI32 = AtomicI32::new(0);
+
+/// Runs `words` in `dir`, and gives the status as a shell would.
+pub async fn run(words: &[OsString], dir: &Path) -> Result<u8> {
+    let (program, arguments) =
+        words.split_first().ok_or_else(|| Fault::usage("name a command after --"))?;
+    let mut command = Command::new(program);
+    command.args(arguments).current_dir(dir).env("PWD", dir).env("RELAYFILE_LOCAL_DIR", dir);
+    for name in CREDENTIALS {
+        command.env_remove(name);
+    }
+    let failed = |error| Fault::failed(format!("cannot supervise the command: {error}"));
+    forward_signals().map_err(failed)?;
+    let program = program.display().to_string();
+    disk::blocking(move || match command.spawn() {
+        Ok(child) => supervise(child.id().cast_signed()).map_err(failed),
+        Err(error) => {
+            tracing::error!("cannot run {program}: {error}; check its name and PATH");
+            Ok(if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { NOT_RUNNABLE })
+        }
+    })
+    .await
+}
+
+fn forward_signals() -> io::Result<()> {
+    for signal in FORWARDED {
+        let forward = move |info: &libc::siginfo_t| {
+            // A key's signal goes to the whole group, so the command has it already.
+            if info.si_code == libc::SI_KERNEL && signal != libc::SIGHUP {
+                return;
+            }
+            if let Err(child @ 1..) =
+                RECIPIENT.compare_exchange(0, -signal, Ordering::SeqCst, Ordering::SeqCst)
+            {
+                send(child, signal);
+            }
+        };
+        // SAFETY: the handler uses only an atomic and `kill`, which are safe in one.
+        unsafe { signal_hook_registry::register_sigaction(signal, forward) }?;
+    }
+    Ok(())
+}
+
+fn send(child: libc::pid_t, signal: libc::c_int) {
+    // SAFETY: it takes two integers. It fails only if the command has ended.
+    unsafe { libc::kill(child, signal) };
+}
+
+/// Waits for any child: a container's first process inherits every orphan, and must reap it.
+fn supervise(child: libc::pid_t) -> io::Result<u8> {
+    if let due @ ..0 = RECIPIENT.swap(child, Ordering::SeqCst) {
+        send(child, -due);
+    }
+    let awaited = if std::process::id() == 1 { -1 } else { child };
+    let mut status = 0;
+    loop {
+        // SAFETY: `status` outlives the call. nix's wrapper fails on a real-time signal's number.
+        match Errno::result(unsafe { libc::waitpid(awaited, &raw mut status, 0) }) {
+            Ok(ended) if ended == child => break,
+            Ok(_) | Err(Errno::EINTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    RECIPIENT.store(0, Ordering::SeqCst);
+    let status = ExitStatus::from_raw(status);
+    Ok(status.code().unwrap_or(KILLED_BY + status.signal().unwrap_or(0)) as u8)
+}

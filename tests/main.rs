@@ -19,6 +19,7 @@ mod renames;
 mod repositories;
 mod resets;
 mod rollbacks;
+mod sandboxes;
 mod scene;
 mod shared_maps;
 mod teardown;

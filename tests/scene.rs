@@ -4,6 +4,7 @@
 //! failed; a [`Scene`] detaches whatever is still mounted in its home before removing it.
 
 mod mirror;
+mod platform;
 mod process;
 
 use std::fs;
@@ -66,6 +67,12 @@ impl Scene {
     /// Gives the mirror a token for its root alone, which may not read the event feed.
     pub fn scope_token_to_root(&mut self) {
         self.mirror.token = self.service.scoped_token(&[&format!("relayfile:fs:manage:{ROOT}/**")]);
+    }
+
+    /// Runs the binary without these abilities too, as `platform` names them.
+    pub fn without(mut self, lacks: &str) -> Self {
+        self.mirror.lacks += &format!(",{lacks}");
+        self
     }
 
     /// A path outside every mirror.

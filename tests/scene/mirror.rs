@@ -11,7 +11,7 @@ use std::process::Command;
 use relayfile_fixtures::Handle;
 use serde_json::Value;
 
-use super::{Finished, Process, ROOT, files_below, mount_points, wait_for, wait_until};
+use super::{Finished, Process, ROOT, files_below, mount_points, platform, wait_for, wait_until};
 
 /// Change a field to change how the next process is started.
 #[derive(Clone)]
@@ -24,6 +24,8 @@ pub struct Mirror {
     pub root: String,
     /// Passed as `RELAYFILE_TOKEN`, where a blank one counts as unset.
     pub token: String,
+    /// What the binary's platform lacks.
+    pub lacks: String,
     service: Handle,
 }
 
@@ -40,6 +42,7 @@ impl Mirror {
             workspace: service.workspace().into(),
             root: ROOT.into(),
             token: service.token(),
+            lacks: platform::lacks_of_the_run(),
             service,
         }
     }
@@ -52,6 +55,7 @@ impl Mirror {
             .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
             .env("HOME", &self.home);
         command.current_dir(&self.home);
+        platform::deprive(&mut command, &self.lacks);
         command
     }
 

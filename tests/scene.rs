@@ -11,6 +11,7 @@ use std::fs;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -164,11 +165,19 @@ pub fn require(facility: &str, present: bool) -> bool {
 #[must_use]
 #[track_caller]
 pub fn require_fuse() -> bool {
-    let device = fs::File::options().read(true).write(true).open("/dev/fuse").is_ok();
-    require(
-        "FUSE",
-        device && (is_root() || Command::new("fusermount3").arg("--version").output().is_ok()),
-    )
+    // The device and the right to mount are not enough: gVisor has both.
+    static WORKS: LazyLock<bool> = LazyLock::new(|| {
+        let mut doctor = Command::new(env!("CARGO_BIN_EXE_relayfile-mount"));
+        platform::deprive(
+            doctor
+                .arg("doctor")
+                .env_clear()
+                .envs(std::env::var_os("PATH").map(|path| ("PATH", path))),
+            &platform::lacks_of_the_run(),
+        );
+        Process::run(&mut doctor).stdout.contains("ok    fuse")
+    });
+    require("FUSE", *WORKS)
 }
 
 #[must_use]

@@ -191,6 +191,7 @@ impl<'a, S: Sink> Caller<'a, S> {
         }
         let unseen = request.payload.as_ref().map_or(0, Payload::size).min(UNSEEN_BYTES);
         let wait = silence.saturating_add(Duration::from_secs(unseen / SLOW_UPLINK));
+        let is_witness = !request.is_about_the_workspace();
         let mut sending = pin!(builder.send());
         let sent = loop {
             tokio::select! {
@@ -205,7 +206,8 @@ impl<'a, S: Sink> Caller<'a, S> {
                         return Err(refusal::deadline(origin, request.route, wait));
                     }
                 },
-                () = line.fallen_silent() => return Err(fallen_silent(origin)),
+                () = line.fallen_silent(), if !is_witness => return Err(fallen_silent(origin)),
+                () = line.outrun(), if is_witness => return Err(fallen_silent(origin)),
             }
         };
         sent.map_err(|error| match progress.failure.get() {

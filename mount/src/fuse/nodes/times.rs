@@ -3,9 +3,15 @@
 //! A file that arrives was in the listing already, so to the mount's users nothing has changed. On
 //! the disk the directory has, and `tar` would fail with "file changed as we read it".
 
-use std::{cell::OnceCell, time::SystemTime};
+use std::{
+    cell::OnceCell,
+    time::{Duration, Instant, SystemTime},
+};
 
 use fuser::FileAttr;
+
+/// The last gaps may be filled between a tool's `stat` of a directory and its listing.
+const TIME_TO_LIST: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Times {
@@ -18,15 +24,16 @@ struct Held {
     mtime: SystemTime,
     ctime: SystemTime,
     size: u64,
+    since: Instant,
 }
 
 impl Times {
     pub fn show(&self, attr: FileAttr, has_gaps: bool) -> FileAttr {
         let FileAttr { mtime, ctime, size, .. } = attr;
         if has_gaps {
-            self.held.get_or_init(|| Held { mtime, ctime, size });
+            self.held.get_or_init(|| Held { mtime, ctime, size, since: Instant::now() });
         }
-        self.held.get().map_or(attr, |&Held { mtime, ctime, size }| FileAttr {
+        self.held.get().map_or(attr, |&Held { mtime, ctime, size, .. }| FileAttr {
             mtime,
             ctime,
             size,
@@ -34,13 +41,19 @@ impl Times {
         })
     }
 
-    pub fn note_listing(&mut self, cookies: Option<Box<[u64]>>) {
-        self.listed = cookies;
+    pub fn note_listing(&mut self, cookies: impl Iterator<Item = u64>, had_gaps: bool) {
+        self.listed = (had_gaps || self.held.get().is_some()).then(|| cookies.collect());
     }
 
     /// Something happened to the name with this cookie. Before a listing, it may be any gap's.
     pub fn note_change(&mut self, cookie: u64, has_gaps: bool) {
-        if !self.listed.as_ref().map_or(has_gaps, |listed| listed.binary_search(&cookie).is_ok()) {
+        let may_be_arrival = match &self.listed {
+            Some(listed) => listed.binary_search(&cookie).is_ok(),
+            None => {
+                has_gaps || self.held.get().is_some_and(|held| held.since.elapsed() < TIME_TO_LIST)
+            }
+        };
+        if !may_be_arrival {
             self.release();
         }
     }

@@ -59,8 +59,7 @@ impl Tree {
             .collect();
         entries.sort_unstable_by_key(|entry| entry.cookie);
         if let Some(directory) = self.nodes.lock().directory(dir) {
-            let cookies = || entries.iter().map(|entry| entry.cookie).collect();
-            directory.times.note_listing(had_gaps.then(cookies));
+            directory.times.note_listing(entries.iter().map(|entry| entry.cookie), had_gaps);
         }
         let entries = Arc::from(entries);
         self.reading(dir, |reading| reading.entries = Some(Arc::clone(&entries)))?;

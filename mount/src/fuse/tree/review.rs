@@ -76,16 +76,16 @@ impl Tree {
             (nodes.take_miss(at), nodes.child(at).zip(nodes.path_at(at)))
         };
         if missed {
-            self.nodes.lock().touch(at.parent);
             outdated.names.insert(at.clone());
             outdated.inodes.insert(at.parent);
         }
         let Some((ino, path)) = known else { return Vec::new() };
+        let was_gap = self.with_node(ino, |node| node.is_gap()).unwrap_or(true);
         // What cannot be examined is dropped, and the next call meets the error.
         let found = backing::find(self.mirror.root(), &path).ok().flatten();
         let mut nodes = self.nodes.lock();
         let Some(stat) = found.map(|found| found.stat).filter(|stat| nodes.claim(ino, stat)) else {
-            if nodes.get(ino).is_some_and(|node| !node.is_gap()) {
+            if !was_gap {
                 nodes.touch(at.parent);
             }
             outdated.names.insert(at.clone());

@@ -58,6 +58,9 @@ fn a_file_takes_the_place_of_a_directory_that_holds_only_empty_ones() {
 
 #[test]
 fn a_reader_never_sees_half_a_file() {
+    if !crate::scene::require_abilities(&["exchange"]) {
+        return;
+    }
     let version = |n: u8| vec![b'a' + n; 200_000];
     let scene = Scene::seeded(Profile::Go, [("a".into(), version(0))]);
     let _daemon = listening(&scene);

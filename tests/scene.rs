@@ -180,6 +180,18 @@ pub fn require_fuse() -> bool {
     require("FUSE", *WORKS)
 }
 
+/// Whether no test has to do without any of `abilities`, as `platform` names them. Debian's gVisor
+/// lacks all that this is asked about.
+#[must_use]
+#[track_caller]
+pub fn require_abilities(abilities: &[&str]) -> bool {
+    let lacks = platform::lacks_of_the_run();
+    require(
+        &abilities.join(" and "),
+        !lacks.split(',').any(|lack| abilities.contains(&lack) || lack == "gvisor"),
+    )
+}
+
 #[must_use]
 #[track_caller]
 pub fn require_program(name: &str) -> bool {

@@ -191,6 +191,9 @@ fn a_directory_of_gaps_is_not_empty() {
 
 #[test]
 fn linking_or_changing_the_mode_of_a_gap_fetches_it() {
+    if !crate::scene::require_abilities(&["links"]) {
+        return;
+    }
     needs_fuse!();
     let (scene, gate) = unfetched(&[("a", "one"), ("b", "two")]);
     let _daemon = mount(&scene, &[]);

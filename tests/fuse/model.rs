@@ -85,6 +85,9 @@ fn compare(seed: u64) {
 
 #[test]
 fn changing_names_among_gaps_ends_as_on_a_plain_directory() {
+    if !crate::scene::require_abilities(&["exchange", "no-replace", "links"]) {
+        return;
+    }
     needs_fuse!();
     (0..SEEDS).for_each(compare);
 }

@@ -31,6 +31,9 @@ fn everyday_commands_work_and_their_outcome_reaches_the_service() {
 
 #[test]
 fn an_open_file_outlives_its_names_and_hard_links_are_one_file() {
+    if !crate::scene::require_abilities(&["links"]) {
+        return;
+    }
     needs_fuse!();
     let scene = Scene::with(&[("dir/a.md", "one")]);
     let _daemon = mount_ready(&scene, &[]);

@@ -75,6 +75,9 @@ fn a_uid_that_cannot_be_given_is_refused_at_the_start_and_by_doctor() {
 
 #[test]
 fn a_script_runs_whenever_it_is_there() {
+    if !crate::scene::require_abilities(&["links"]) {
+        return;
+    }
     let scene = Scene::with(&[("run", "#!/bin/true\n")]);
     let _daemon = scene.daemon(&[]);
     fs::set_permissions(scene.path("run"), fs::Permissions::from_mode(0o755)).unwrap();

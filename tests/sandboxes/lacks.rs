@@ -79,6 +79,9 @@ fn root_in_a_container_sees_the_writer_of_another_users_file() {
 
 #[test]
 fn doctor_names_each_lack_and_its_cost() {
+    if !crate::scene::require_abilities(&["links"]) {
+        return;
+    }
     let report = doctor(&Scene::with(&[]).without(PLATFORMS[3]));
     for cost in ["half written", "no leases", "waits for a scan", "flushed one by one"] {
         assert!(report.contains(cost), "no {cost:?} in:\n{report}");

@@ -49,7 +49,9 @@ fn a_download_that_falls_silent_halfway_is_made_again() {
     scene.service.fail_times(Route::Export, 1, Fault::Stall(Gate::default()));
     scene.service.fail(Route::Tree, Fault::Hang(Gate::default()));
     let run = scene.spawn(&[&PATIENT[..], &["--once"]].concat());
-    wait_until("the export has begun", || scene.service.count(Route::Export) == 1);
+    wait_until("the export has begun", || {
+        [Route::Export, Route::Health].iter().all(|route| scene.service.count(*route) > 0)
+    });
     scene.service.clear_faults();
     front.fall_silent();
     run.wait().exits(0);

@@ -42,7 +42,7 @@ fn lack(name: &str) -> Lack {
     }
 }
 
-/// What every test is to do without.
+/// What every test is to do without. `gvisor` only says that the run is under it.
 pub fn lacks_of_the_run() -> String {
     std::env::var("RELAYFILE_TEST_WITHOUT").unwrap_or_default()
 }
@@ -50,7 +50,7 @@ pub fn lacks_of_the_run() -> String {
 /// `names` are separated by commas. Only root can give up a capability.
 pub fn deprive(command: &mut Command, names: &str) {
     let (mut filter, mut capabilities) = (Vec::new(), Vec::new());
-    for name in names.split(',').filter(|name| !name.is_empty()) {
+    for name in names.split(',').filter(|name| !["", "gvisor"].contains(name)) {
         match lack(name) {
             Lack::Call(call, argument, error) => filter.extend(refusal(call, argument, error)),
             Lack::Capability(number) => capabilities.push(number),

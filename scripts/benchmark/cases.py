@@ -90,7 +90,9 @@ def clone(bench: Bench) -> Table:
         plain = stack.enter_context(fixture(bench.built.fixture, *options))
         cloned = stack.enter_context(fixture(bench.built.fixture, *options, "--clone", HEAD))
         manifest = plain.manifest()
-        turns = [[measure.bootstrap(bench.built.mount, it, manifest) for it in (plain, cloned)] for _ in range(bench.runs)]
+        turns = [
+            [measure.bootstrap(bench.built.mount, it, manifest) for it in (plain, cloned)] for _ in range(bench.runs)
+        ]
         by_name, as_clone = (medians(runs) for runs in zip(*turns, strict=True))
         _edit_across_a_push(bench, cloned)
     ratio = as_clone["ready s"] / by_name["ready s"]

@@ -47,6 +47,16 @@ impl Cloned {
         clone
     }
 
+    /// Has enough files for the engine to ask for an export, and returns them.
+    fn exportable(config: impl Into<Config>) -> (Self, Tree) {
+        let mut files = tree(&[], &[]);
+        files.extend((0..40).map(|n| (format!("lib/{n}"), format!("file {n}"))));
+        let clone = Self::empty(config);
+        clone.repository.import(HEAD, &files);
+        clone.repository.publish(HEAD);
+        (clone, files)
+    }
+
     fn empty(config: impl Into<Config>) -> Self {
         let mut scene = Scene::on(config);
         let repository = Repository::new(scene.service.handle(), REPOSITORY);

@@ -184,8 +184,9 @@ impl Repository {
         match self.catch_up(sink).await {
             Err(failure) if failure.kind == FailureKind::Forbidden => {
                 let known = &mut *self.known.lock();
-                known.catalog.relist(known.latest.clone(), &Listing::new(), 0);
-                known.listed = true;
+                if !known.listed {
+                    known.catalog.assume(known.latest.clone());
+                }
                 Ok(())
             }
             outcome => outcome,

@@ -19,7 +19,7 @@ use relayfile_state::{Hash, RELAY_DIR, RelPath, RemoteRoot, report, row::Revisio
 use serde::{Deserialize, de::IgnoredAny};
 
 use crate::{
-    config::Config,
+    config::{Config, SyncMode},
     local::Root,
     receipts::outbox::{self, Record},
     remote,
@@ -137,9 +137,10 @@ impl LastRun {
         root.open_file(&path, OFlag::O_RDONLY).and_then(read_json).unwrap_or_default()
     }
 
-    /// When it was last in step, if it passed the guard.
-    pub fn ready_at(&self) -> Option<Timestamp> {
-        self.last_successful_reconcile_at.filter(|_| self.bootstrap.is_none())
+    /// When it was last in step, if it passed the guard and had what a mirror in `mode` needs.
+    pub fn ready_at(&self, mode: SyncMode) -> Option<Timestamp> {
+        let has_enough = self.sync_mode != SyncMode::WriteOnly.name() || !mode.pulls();
+        self.last_successful_reconcile_at.filter(|_| self.bootstrap.is_none() && has_enough)
     }
 }
 

@@ -8,12 +8,17 @@ use crate::scene::{numbered, writes};
 const SECOND: [(&str, &str); 1] = [("README.md", "1\n2\n3\n4\nfive\n")];
 
 impl Cloned {
-    /// Imports the whole of [`SECOND`], and clears the old head away, as the first such request arrives.
-    fn move_head_at(&self, applies: impl Fn(&Request) -> bool + Send + 'static, clears: bool) {
+    /// Imports `files` as the next head when the first such request arrives, and may clear the old one away.
+    fn move_head_at(
+        &self,
+        applies: impl Fn(&Request) -> bool + Send + 'static,
+        files: Tree,
+        clears: bool,
+    ) {
         let mut repository = Some(self.repository.clone());
         self.service.intercept(move |request| {
             let repository = repository.take_if(|_| applies(request))?;
-            repository.import(NEXT, tree(&SECOND, &[]));
+            repository.import(NEXT, &files);
             repository.publish(NEXT);
             if clears {
                 repository.clear(HEAD);
@@ -100,6 +105,20 @@ fn an_older_copy_never_comes_back() {
 }
 
 #[test]
+fn a_file_that_has_become_a_directory_makes_way_and_so_does_the_reverse() {
+    let clone = Cloned::new();
+    clone.sync();
+    let swapped = [("empty/now a directory", "inside"), ("src", "now a file")];
+    let (expected, fresh) = (tree(&swapped, &["empty", "src/app.ts"]), clone.peer("fresh"));
+    clone.repository.import(NEXT, &expected);
+    clone.repository.publish(NEXT);
+    clone.sync();
+    fresh.sync();
+    clone.assert_follows(&expected);
+    assert_eq!(tree_of(&fresh), expected);
+}
+
+#[test]
 fn a_change_to_a_replaced_copy_changes_nothing() {
     let clone = Cloned::new();
     clone.repository.import(NEXT, SECOND);
@@ -115,11 +134,12 @@ fn a_change_to_a_replaced_copy_changes_nothing() {
 #[test]
 fn a_head_that_moves_during_the_first_sync_is_the_one_that_is_ready() {
     for route in [Route::Tree, Route::Export, Route::BulkRead] {
-        let clone =
-            Cloned::on(if route == Route::BulkRead { Profile::BulkOnly } else { Profile::Hosted });
-        clone.move_head_at(move |request| request.route == route, true);
+        let profile = if route == Route::BulkRead { Profile::BulkOnly } else { Profile::Hosted };
+        let (clone, mut files) = Cloned::exportable(profile);
+        files.extend(tree(&SECOND, &[]));
+        clone.move_head_at(move |request| request.route == route, files.clone(), true);
         clone.sync();
-        clone.assert_follows(&tree(&SECOND, &[]));
+        clone.assert_follows(&files);
     }
 }
 
@@ -128,7 +148,7 @@ fn a_write_that_a_new_head_overtakes_is_merged_and_sent_again() {
     for clears in [false, true] {
         let clone = Cloned::new();
         clone.sync();
-        clone.move_head_at(writes, clears);
+        clone.move_head_at(writes, tree(&SECOND, &[]), clears);
         clone.write("README.md", "one\n2\n3\n4\n5\n");
         clone.write("src/app.ts", "edited");
         clone.spawn(&["--push-local-once"]).wait().exits(0);

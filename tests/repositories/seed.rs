@@ -35,12 +35,13 @@ fn a_tar_that_is_refused_or_wrong_gives_way_to_reads() {
         Fault::raw(200, "[]"),
         Fault::rewrite(|tar| tar.replace("percent", "PERCENT")),
         Fault::endless("", "a"),
-        Fault::Hang(Gate::default()),
+        Fault::Stall(Gate::default()),
     ] {
-        let clone = Cloned::new();
+        let (clone, files) = Cloned::exportable(Profile::Hosted);
         clone.service.fail(Route::Export, fault);
         clone.sync();
-        clone.assert_follows(&tree(&[], &[]));
+        clone.assert_follows(&files);
+        assert_eq!(clone.service.count(Route::Export), 1);
     }
 }
 
@@ -49,9 +50,11 @@ fn every_kind_of_service_gives_the_same_tree() {
     let unhashed = Config { hashes: false, ..Profile::Hosted.into() };
     let gzipped = Config { always_gzip: true, ..Profile::Hosted.into() };
     for config in Profile::ALL.map(Config::from).into_iter().chain([unhashed, gzipped]) {
-        let clone = Cloned::on(config);
+        let has_tar = config.hosted && config.export && config.hashes;
+        let (clone, files) = Cloned::exportable(config);
         clone.sync();
-        clone.assert_follows(&tree(&[], &[]));
+        clone.assert_follows(&files);
+        assert!(!has_tar || clone.service.count(Route::BulkRead) == 0);
     }
 }
 

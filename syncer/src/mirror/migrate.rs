@@ -13,6 +13,7 @@ use relayfile_state::{
 use super::{StartError, keeper::Committer};
 use crate::{
     config::Config,
+    engine::Ledger,
     local::{Disk, Rules},
     repository::{
         Contents,
@@ -90,4 +91,16 @@ fn with_notes(mut snapshot: Snapshot, notes: Vec<Note>) -> Snapshot {
     }
     snapshot.rows = rows.into_iter().collect();
     snapshot
+}
+
+/// Merge bases are kept by path.
+pub fn move_bases(keeper: &mut impl Ledger, snapshot: &Snapshot, renamed: &[(RelPath, RelPath)]) {
+    for (from, to) in renamed.iter().filter(|(from, to)| from != to) {
+        let at = snapshot.rows.binary_search_by(|(path, _)| path.cmp(to));
+        let base = at.ok().and_then(|at| snapshot.rows[at].1.base);
+        if let Some(bytes) = base.and_then(|base| keeper.load_base(from, base.hash)) {
+            keeper.save_base(to, Some(bytes.into()));
+            keeper.save_base(from, None);
+        }
+    }
 }

@@ -10,7 +10,7 @@ use std::{
 
 use jiff::Timestamp;
 use relayfile_state::{
-    RelPath, RemoteRoot,
+    RemoteRoot,
     identity::Epoch,
     index::{Batch, Index, IndexError, Snapshot},
     journal,
@@ -23,7 +23,7 @@ use super::{
     driver::{Inbox, now},
     keeper::{Committer, Keeper},
     lineage::{Known, refuse_foreign, suspicion},
-    migrate::{Found, migrate},
+    migrate::{Found, migrate, move_bases},
     relocate,
     rooting::Rooting,
     takeover::take_over,
@@ -93,7 +93,8 @@ pub(super) fn open(shared: &Shared, relay: &RelayDir, inbox: &Inbox) -> Result<O
     let known = Known::gather(&folder, root, stored.as_ref()).map_err(&in_state)?;
     let suspicion = suspicion(&folder, &known, identity.as_ref());
 
-    let ready_at = LastRun::read(root).ready_at();
+    // A copy of a ready mirror may lack files.
+    let ready_at = LastRun::read(root).ready_at(config.sync_mode).filter(|_| !has_moved);
     let found = Found { identity: identity.as_ref(), stored: stored.as_ref(), suspicion };
     let migrated = match adopted {
         Some(_) => None,
@@ -141,18 +142,6 @@ pub(super) fn open(shared: &Shared, relay: &RelayDir, inbox: &Inbox) -> Result<O
     let (disk, ledger) = (Box::new(disk), Box::new(keeper));
     let engine = Engine::new(config.clone(), rules, disk, ledger, past, now(), fastrand::u64(..));
     Ok(Opened { engine, rooting, adopted, was_ready })
-}
-
-/// Merge bases are kept by path.
-fn move_bases(keeper: &mut Keeper, snapshot: &Snapshot, renamed: &[(RelPath, RelPath)]) {
-    for (from, to) in renamed.iter().filter(|(from, to)| from != to) {
-        let at = snapshot.rows.binary_search_by(|(path, _)| path.cmp(to));
-        let base = at.ok().and_then(|at| snapshot.rows[at].1.base);
-        if let Some(bytes) = base.and_then(|base| keeper.load_base(from, base.hash)) {
-            keeper.save_base(to, Some(bytes.into()));
-            keeper.save_base(from, None);
-        }
-    }
 }
 
 /// Commits the batch that makes the index into the snapshot, and gives the directory its new identity.

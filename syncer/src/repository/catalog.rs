@@ -95,6 +95,11 @@ impl Catalog {
         split_suffix(stored).is_none_or(|(_, sha)| self.imports.contains_key(sha))
     }
 
+    /// Takes a head without a listing of its files.
+    pub fn assume(&mut self, manifest: Option<Manifest>) {
+        self.manifest = manifest;
+    }
+
     /// Starts again from a listing that began at `began`, after `manifest` was read.
     pub fn relist(&mut self, manifest: Option<Manifest>, listing: &Listing, began: Tick) {
         let live: Vec<_> = self.below("").map(|(real, it)| (real.clone(), it.clone())).collect();
@@ -119,6 +124,22 @@ impl Catalog {
         for real in shared.map(|(real, _)| real.clone()).collect::<Vec<_>>() {
             self.settle(&real);
         }
+        for copy in self.displaced() {
+            self.memory.supersede(&copy.stored, &copy.version.revision);
+        }
+    }
+
+    /// Where a file has become a directory, or the other way round, the copies from before that.
+    fn displaced(&self) -> Vec<Copy> {
+        let mut displaced = Vec::new();
+        for (real, file) in self.below("") {
+            for (_, inside) in self.below(&format!("{real}/")) {
+                let (old, new) = (self.age(file), self.age(inside));
+                let older = (old != new).then_some(if old < new { file } else { inside });
+                displaced.extend(older.filter(|copy| !self.is_at_head(copy)).cloned());
+            }
+        }
+        displaced
     }
 
     /// Returns the real path, if it has one.

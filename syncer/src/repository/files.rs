@@ -21,7 +21,7 @@ impl Repository {
         // The head may have moved, and its old copies have been cleared away.
         if vanished {
             self.check_head().await?;
-            self.catch_up(sink).await?;
+            self.catch_up_if_allowed(sink).await?;
         }
         for (((item, real), asked), name) in
             items.iter_mut().zip(paths).zip(names).zip(self.names(paths))

@@ -16,9 +16,9 @@ const MAX_PAGES: usize = 200;
 impl Repository {
     /// A head is counted once, so a mirror that was whole needs no feed to stay so.
     pub(super) async fn check_count(&self, sink: &impl Sink) -> Result<(), Failure> {
+        let found_whole = std::mem::take(&mut self.known.lock().found_whole);
         let manifest = self.catalog().manifest().filter(|manifest| manifest.complete).cloned();
         let Some(Manifest { head, expected_files, .. }) = manifest else { return Ok(()) };
-        let found_whole = std::mem::take(&mut self.known.lock().found_whole);
         if !found_whole && !self.catalog().memory().has_counted(&head) {
             let Some(expected) = expected_files else {
                 return Err(refusal(&head, "has no filesExpected"));

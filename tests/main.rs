@@ -24,3 +24,4 @@ mod scene;
 mod shared_maps;
 mod teardown;
 mod up;
+mod wire;

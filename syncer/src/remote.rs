@@ -26,7 +26,7 @@ mod write;
 
 pub(crate) use archive::ArchiveQuery;
 pub use call::*;
-pub use client::{Client, ClientConfig, SetupError, Sink};
+pub use client::{Client, ClientConfig, SetupError, ShortFirstTries, Sink};
 pub use credentials::CredentialSource;
 pub use export::ExportParser;
 pub use failure::{Failure, FailureKind};

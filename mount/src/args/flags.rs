@@ -74,10 +74,10 @@ pub struct ServiceFlags {
     #[arg(long, env = "RELAYFILE_MOUNT_TIMEOUT", value_name = "DURATION", value_parser = values::duration)]
     #[arg(default_value = "15s")]
     pub timeout: Duration,
-    /// The same limit for finding the newest event [default: 1m]
+    /// The same limit for finding the newest event [default: --timeout, then 1m]
     #[arg(long, env = "RELAYFILE_CURSOR_TIMEOUT", value_name = "DURATION", value_parser = values::duration)]
     pub cursor_timeout: Option<Duration>,
-    /// The same limit for an upload [default: 4 times --timeout]; if given, the flush modes wait as long
+    /// The same limit for an upload [default: --timeout, then 4 times that]; if given, the flush modes wait as long
     #[arg(long, env = "RELAYFILE_OUTBOX_TIMEOUT", value_name = "DURATION", value_parser = values::duration)]
     pub outbox_timeout: Option<Duration>,
     /// The most requests in flight, for all roots together; at most 64 [default: 8]

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use relayfile_syncer::remote::{Client, ClientConfig, CredentialSource};
+use relayfile_syncer::remote::{Client, ClientConfig, CredentialSource, ShortFirstTries};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
@@ -116,7 +116,12 @@ impl Service {
             log_http_status: self.log_http_status,
             ..defaults
         };
-        Client::new(config).map_err(Fault::failed)
+        // A limit that was asked for holds from the start.
+        let tries = ShortFirstTries {
+            cursor: self.cursor_timeout.is_none(),
+            write: self.write_timeout.is_none(),
+        };
+        Client::with_short_first_tries(config, tries).map_err(Fault::failed)
     }
 }
 

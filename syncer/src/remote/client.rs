@@ -60,6 +60,15 @@ impl ClientConfig {
     }
 }
 
+/// Which calls get their own time limit only after one of their kind has met the ordinary one. A
+/// request that hangs then costs the ordinary limit, and a slow service is still waited for.
+#[doc(hidden)]
+#[derive(Debug, Clone, Copy, Default)]
+pub struct ShortFirstTries {
+    pub cursor: bool,
+    pub write: bool,
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum SetupError {
     #[error("the base URL is not usable: {0}; give one like https://relayfile.example.com")]
@@ -100,8 +109,16 @@ pub struct Client {
 impl Client {
     /// Blocks: it reads the credentials file and, for HTTPS, the system's certificates.
     pub fn new(config: ClientConfig) -> Result<Self, SetupError> {
+        Self::with_short_first_tries(config, ShortFirstTries::default())
+    }
+
+    #[doc(hidden)]
+    pub fn with_short_first_tries(
+        config: ClientConfig,
+        tries: ShortFirstTries,
+    ) -> Result<Self, SetupError> {
         Ok(Self {
-            transport: Arc::new(Transport::new(config)?),
+            transport: Arc::new(Transport::new(config, tries)?),
             batch_bytes: Arc::new(write::BATCH_BYTES.into()),
         })
     }

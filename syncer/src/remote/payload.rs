@@ -188,20 +188,21 @@ pub struct Progress {
     pub moved: Notify,
     /// Why the body was broken off.
     pub failure: OnceLock<Failure>,
-    chunks: AtomicU64,
+    handed: AtomicU64,
 }
 
 impl Progress {
     /// Passes on what the encoder gave, and keeps a record of it.
     fn note(&self, chunk: Result<Vec<u8>, Failure>) -> Result<Vec<u8>, Failure> {
         let chunk = chunk.map_err(|failure| self.failure.get_or_init(|| failure).clone())?;
-        self.chunks.fetch_add(u64::from(!chunk.is_empty()), Ordering::Relaxed);
+        self.handed.fetch_add(chunk.len() as u64, Ordering::Relaxed);
         self.moved.notify_one();
         Ok(chunk)
     }
 
-    pub fn is_past_first_chunk(&self) -> bool {
-        self.chunks.load(Ordering::Relaxed) > 1
+    /// The bytes that the connection has taken.
+    pub fn handed(&self) -> u64 {
+        self.handed.load(Ordering::Relaxed)
     }
 }
 

@@ -7,15 +7,19 @@ mod http;
 mod pool;
 mod request;
 mod trust;
+mod vigil;
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{collections::HashSet, pin::pin, sync::Arc, time::Duration};
 
 use reqwest::{
-    RequestBuilder, Response, StatusCode, Url,
+    Method, RequestBuilder, Response, StatusCode, Url,
     header::{AUTHORIZATION, CONTENT_LENGTH, HeaderValue},
 };
 use serde::de::DeserializeOwned;
-use tokio::{sync::Mutex, time::timeout};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, MissedTickBehavior, interval_at},
+};
 
 pub use self::{
     answer::{Answer, parse_object},
@@ -23,9 +27,9 @@ pub use self::{
     pool::Line,
     request::Request,
 };
-use self::{http::Dialer, pool::Pools};
+use self::{http::Dialer, pool::Pools, vigil::Vigil};
 use super::{
-    ClientConfig, Failure, FailureKind, SetupError, Sink,
+    ClientConfig, Failure, FailureKind, SetupError, ShortFirstTries, Sink,
     credentials::{Credentials, Token},
     limiter::{Limiter, Permit},
     operations::Listeners,
@@ -33,15 +37,16 @@ use super::{
     refusal,
 };
 
-/// Socket buffers take up to this much of a request at once, and drain unseen.
-const UNSEEN_BYTES: u64 = 8 << 20;
-/// The pace, in bytes a second, that the time limit allows for that.
-const SLOW_UPLINK: u64 = 128 << 10;
+/// A request that has no answer yet is looked at this often, or eight times in a shorter limit.
+const LOOK_EVERY: Duration = Duration::from_millis(500);
 
 pub struct Transport {
     pub config: ClientConfig,
     pub credentials: Arc<Credentials>,
     pub listeners: Listeners,
+    pub short_first_tries: ShortFirstTries,
+    /// The kinds of request whose last took longer than the ordinary limit.
+    slow: parking_lot::Mutex<HashSet<(Method, &'static str)>>,
     base: Url,
     /// The service's name in messages: no path, query or password.
     origin: String,
@@ -53,7 +58,10 @@ pub struct Transport {
 }
 
 impl Transport {
-    pub fn new(config: ClientConfig) -> Result<Self, SetupError> {
+    pub fn new(
+        config: ClientConfig,
+        short_first_tries: ShortFirstTries,
+    ) -> Result<Self, SetupError> {
         let base = http_url(&config.base_url).map_err(SetupError::BaseUrl)?;
         if matches!(config.workspace.as_str(), "" | "." | "..") {
             return Err(SetupError::Workspace);
@@ -72,6 +80,8 @@ impl Transport {
         Ok(Self {
             credentials: Arc::new(Credentials::load(&config.credentials, &config.user_agent)?),
             listeners: Listeners::default(),
+            short_first_tries,
+            slow: parking_lot::Mutex::default(),
             origin: base.origin().ascii_serialization(),
             pools: pools.map_err(SetupError::Http)?,
             correlation_id: correlation_id
@@ -169,8 +179,8 @@ impl<'a, S: Sink> Caller<'a, S> {
         let client =
             if request.is_about_the_workspace() { &line.pool.ordinary } else { &line.pool.witness };
         let builder = client.request(request.method.clone(), url).headers(headers);
+        let response = self.transmit(builder, request, &line).await?;
         let silence = request.silence.unwrap_or(transport.config.timeout);
-        let response = self.transmit(builder, request, silence, &line).await?;
         let (route, sink) = (request.route, self.sink);
         Ok(Answer { response, route, token, silence, transport, line, sink, permit, large: None })
     }
@@ -180,7 +190,6 @@ impl<'a, S: Sink> Caller<'a, S> {
         &self,
         mut builder: RequestBuilder,
         request: &Request<'_>,
-        silence: Duration,
         line: &Line,
     ) -> Result<Response, Failure> {
         let origin = &self.transport.origin;
@@ -189,27 +198,46 @@ impl<'a, S: Sink> Caller<'a, S> {
             builder =
                 builder.header(CONTENT_LENGTH, payload.size()).body(payload.body(progress.clone()));
         }
-        let unseen = request.payload.as_ref().map_or(0, Payload::size).min(UNSEEN_BYTES);
-        let wait = silence.saturating_add(Duration::from_secs(unseen / SLOW_UPLINK));
+        let (transport, kind) = (self.transport, (request.method.clone(), request.route));
+        let ordinary = transport.config.timeout;
+        let is_first_try = request.has_short_first_try && !transport.slow.lock().contains(&kind);
+        let limit = request.silence.filter(|_| !is_first_try).unwrap_or(ordinary);
+        let mut vigil = Vigil::new(request.payload.as_ref().map_or(0, Payload::size));
+        let gap = (limit / 8).clamp(Duration::from_millis(1), LOOK_EVERY);
+        let mut looks = interval_at(Instant::now() + gap, gap);
+        looks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let is_witness = !request.is_about_the_workspace();
-        let mut sending = pin!(builder.send());
+        let in_vain = || async move {
+            if is_witness { line.outrun().await } else { line.fallen_silent().await }
+        };
+        let (mut sending, mut given_up) = (pin!(builder.send()), pin!(in_vain()));
         let sent = loop {
             tokio::select! {
                 biased;
                 sent = &mut sending => break sent,
-                moved = timeout(wait, progress.moved.notified()) => match moved {
-                    // A body that fits the socket's buffer is taken even when nobody listens.
-                    Ok(()) if progress.is_past_first_chunk() => self.sink.advanced(),
-                    Ok(()) => {}
-                    Err(_) => {
-                        line.retire();
-                        return Err(refusal::deadline(origin, request.route, wait));
+                () = progress.moved.notified() => {
+                    vigil.note_movement();
+                    given_up.set(in_vain());
+                }
+                () = &mut given_up => return Err(fallen_silent(origin)),
+                _ = looks.tick() => {
+                    vigil.look_at_sockets().await;
+                    let silence = vigil.silence(progress.handed());
+                    // A first try counts too: a run with the same patience must live to see the second.
+                    if silence < gap || is_first_try {
+                        self.sink.advanced();
                     }
-                },
-                () = line.fallen_silent(), if !is_witness => return Err(fallen_silent(origin)),
-                () = line.outrun(), if is_witness => return Err(fallen_silent(origin)),
+                    if silence >= limit {
+                        transport.slow.lock().insert(kind);
+                        line.retire();
+                        return Err(refusal::deadline(origin, request.route, limit));
+                    }
+                }
             }
         };
+        if sent.is_ok() && vigil.silence(progress.handed()) < ordinary {
+            transport.slow.lock().remove(&kind);
+        }
         sent.map_err(|error| match progress.failure.get() {
             Some(of_the_body) => of_the_body.clone(),
             None => refusal::unreachable(origin, error),

@@ -92,7 +92,16 @@ async fn a_success_that_says_nothing_is_malformed_on_every_route() {
 
 #[tokio::test]
 async fn an_endless_answer_is_refused_on_every_route() {
-    let service = Service::start(Profile::Hosted);
+    refuses_endless_answers(Service::start(Profile::Hosted)).await;
+}
+
+#[tokio::test]
+async fn limits_apply_to_what_a_compressed_answer_expands_to() {
+    refuses_endless_answers(Service::start(Config { compresses: true, ..Profile::Hosted.into() }))
+        .await;
+}
+
+async fn refuses_endless_answers(service: Service) {
     let client = client(&service);
     for (start, unit) in [("", " "), (r#"{"x":"#, "[")] {
         service.clear_faults();

@@ -29,7 +29,7 @@ const IDLE_LIMIT: Duration = Duration::from_secs(40);
 /// the 60 s after which common proxies drop an idle connection without a word.
 const REFRESH_EVERY: Duration = Duration::from_secs(15);
 /// An answer to `/health` is read up to here, so that its connection can be used again.
-const MAX_HEALTH_BYTES: u64 = 64 << 10;
+const MAX_HEALTH_BYTES: usize = 64 << 10;
 
 /// Hands out the current pool.
 pub struct Pools {
@@ -86,9 +86,12 @@ impl Pools {
 
     /// Any status will do.
     async fn is_answered(&self, client: &Client) -> bool {
-        let Ok(answer) = client.get(self.health.clone()).send().await else { return false };
-        if answer.content_length().is_some_and(|length| length <= MAX_HEALTH_BYTES) {
-            answer.bytes().await.ok();
+        let Ok(mut answer) = client.get(self.health.clone()).send().await else { return false };
+        let mut read = 0;
+        while read <= MAX_HEALTH_BYTES
+            && let Ok(Some(chunk)) = answer.chunk().await
+        {
+            read += chunk.len();
         }
         true
     }

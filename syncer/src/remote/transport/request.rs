@@ -23,6 +23,8 @@ pub struct Request<'a> {
     pub payload: Option<Payload>,
     /// Replaces the ordinary time limit.
     pub silence: Option<Duration>,
+    /// Whether the ordinary limit still holds until such a request has met it.
+    pub has_short_first_try: bool,
 }
 
 impl<'a> Request<'a> {
@@ -36,6 +38,7 @@ impl<'a> Request<'a> {
             headers: HeaderMap::new(),
             payload: None,
             silence: None,
+            has_short_first_try: false,
         }
     }
 
@@ -60,5 +63,9 @@ impl<'a> Request<'a> {
 
     pub fn silence(self, silence: Duration) -> Self {
         Self { silence: Some(silence), ..self }
+    }
+
+    pub fn short_first_try(self, has_short_first_try: bool) -> Self {
+        Self { has_short_first_try, ..self }
     }
 }

@@ -118,7 +118,10 @@ pub fn fitting(batch: &[Item], limit: u64) -> usize {
 }
 
 fn request<'a>(caller: &Caller<'_, impl Sink>, method: Method, route: &'static str) -> Request<'a> {
-    Request::new(method, route).silence(caller.transport.config.write_timeout)
+    let transport = caller.transport;
+    Request::new(method, route)
+        .silence(transport.config.write_timeout)
+        .short_first_try(transport.short_first_tries.write)
 }
 
 pub async fn bulk(caller: &Caller<'_, impl Sink>, batch: &[Item]) -> Result<Vec<Outcome>, Failure> {

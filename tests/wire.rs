@@ -1,8 +1,9 @@
 //! Links that are slow or hang, and fronts that compress.
 
+use std::io::Write;
 use std::time::Duration;
 
-use relayfile_fixtures::{Config, Fault, Gate, Profile, Route, workspace};
+use relayfile_fixtures::{Config, Fault, Gate, Profile, Request, Route, workspace};
 
 use crate::scene::{Scene, numbered, wait_until, writes};
 
@@ -68,4 +69,108 @@ fn an_upload_that_advances_is_never_given_up() {
     scene.spawn(&["--push-local-once", "--timeout", "2s"]).wait().exits(0);
     scene.assert_mirrored();
     assert_eq!(scene.service.requests().iter().filter(|request| writes(request)).count(), 1);
+}
+
+/// Slow enough to be measured as that on a busy machine.
+fn slow(profile: Profile) -> Config {
+    Config { megabits: Some(8.0), round_trip: Duration::from_millis(10), ..profile.into() }
+}
+
+fn is_tar(request: &Request) -> bool {
+    request.route == Route::Export && request.param("format") == Some("tar")
+}
+
+/// The format of each export so far.
+fn formats(scene: &Scene) -> Vec<String> {
+    let requests = scene.service.requests();
+    let exports = requests.iter().filter(|request| request.route == Route::Export);
+    exports.map(|request| request.param("format").unwrap().to_owned()).collect()
+}
+
+#[test]
+fn a_slow_link_gets_the_tar_unless_json_is_compressed_or_has_no_hashes() {
+    for (config, format) in [
+        (slow(Profile::Go), "tar"),
+        (slow(Profile::Hosted), "tar"),
+        (Config { compresses: true, ..slow(Profile::Hosted) }, "json"),
+        (Config { hashes: false, ..slow(Profile::Go) }, "json"),
+    ] {
+        let scene = Scene::seeded(config, repetitive(150));
+        scene.sync();
+        scene.assert_mirrored();
+        assert_eq!(formats(&scene), [format]);
+    }
+}
+
+#[test]
+fn files_from_a_tar_have_their_revisions_and_kinds() {
+    let config = Config { symlinks: true, page_size: 130, ..slow(Profile::Go) };
+    let scene = Scene::seeded(config, repetitive(150));
+    scene.service.put_symlink(&scene.remote_path("link"), "d0/0.md");
+    scene.once(&["--concurrency", "1"]).exits(0);
+    assert_eq!(formats(&scene), ["tar"]);
+    assert!(scene.path("link").is_symlink());
+    scene.write("d1/1.md", "edited");
+    scene.sync();
+    assert_eq!(scene.remote("d1/1.md").as_deref(), Some("edited"));
+    assert_eq!(scene.service.count(Route::Read), 0);
+}
+
+#[test]
+fn a_tree_that_is_too_large_for_json_comes_as_one_tar() {
+    let config = Config { max_export_bytes: 100_000, ..behind_a_front(Profile::Hosted) };
+    let scene = Scene::seeded(config, repetitive(150));
+    scene.sync();
+    scene.assert_mirrored();
+    assert_eq!(formats(&scene), ["json", "tar"]);
+    assert_eq!(scene.service.count(Route::BulkRead), 0);
+}
+
+/// An archive of these files, with their names unchecked.
+fn archive(members: impl Iterator<Item = (String, Vec<u8>)>) -> Fault {
+    let mut tar = tar::Builder::new(Vec::new());
+    for (name, bytes) in members {
+        let mut header = tar::Header::new_gnu();
+        (&mut header.as_old_mut().name[..]).write_all(name.as_bytes()).unwrap();
+        header.set_size(bytes.len() as u64);
+        header.set_cksum();
+        tar.append(&header, &bytes[..]).unwrap();
+    }
+    Fault::raw(200, tar.into_inner().unwrap())
+}
+
+#[test]
+fn a_tar_is_believed_only_where_the_listing_agrees() {
+    let genuine = || repetitive(150).map(|(name, bytes)| (format!("repo/{name}"), bytes));
+    let forged = ["repo/d0/0.md", "repo/unlisted", "repo/../../escaped", "../escaped"];
+    let forged = forged.map(|name| (name.to_owned(), b"forged".to_vec()));
+    let faults = [
+        archive(forged.into_iter().chain(genuine().skip(3))),
+        archive(genuine().take(20)),
+        Fault::Cut,
+        Fault::raw(200, "<html>"),
+        Fault::refuse(404, "route not found"),
+    ];
+    let runs = faults.map(|fault| {
+        let scene = Scene::seeded(slow(Profile::Go), repetitive(150));
+        scene.service.fail_when(is_tar, fault);
+        (scene.spawn(&["--once"]), scene)
+    });
+    for (run, scene) in runs {
+        run.wait().exits(0);
+        scene.assert_mirrored();
+        assert_eq!(formats(&scene)[0], "tar");
+        assert!(!scene.outside("escaped").exists());
+    }
+}
+
+#[test]
+fn a_budget_holds_with_the_tar_and_the_next_run_fetches_only_the_rest() {
+    let scene = Scene::seeded(slow(Profile::Go), repetitive(180));
+    scene.once(&["--max-cycles", "1", "--bootstrap-max-files-per-cycle", "40"]).exits(75);
+    assert_eq!(scene.files().len(), 40);
+    scene.sync();
+    scene.assert_mirrored();
+    assert!(formats(&scene).iter().all(|format| format == "tar"));
+    assert!(scene.service.sent_paths().len() <= 180 + 40);
 }

@@ -7,6 +7,7 @@ mod backoff;
 mod bootstrap;
 pub mod config;
 pub mod engine;
+mod exporter;
 pub mod local;
 mod merge;
 mod mirror;

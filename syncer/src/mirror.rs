@@ -36,6 +36,7 @@ pub use self::open::StartError;
 use crate::{
     config::Config,
     engine::Engine,
+    exporter::Exporter,
     local::Root,
     receipts::Deliveries,
     remote::Client,
@@ -81,6 +82,8 @@ struct Shared {
     root: Root,
     /// For a root that is a cloned repository.
     repository: Option<Repository>,
+    /// For any other.
+    exporter: Exporter,
     /// Whether a goal has been set that does more than send.
     is_fetching: AtomicBool,
     has_gaps: AtomicBool,

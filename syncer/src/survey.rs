@@ -53,8 +53,11 @@ impl Survey {
 /// A listing that went wrong is begun again once, without the splitting that may be the cause.
 pub async fn list(config: &Config, client: &Client, sink: &impl Sink) -> Result<Listing, Failure> {
     for reach in [Reach::Tree, Reach::UnsplitTree] {
-        match walk(config, client, reach, sink).await {
-            Ok(Some(files)) => return Ok(files),
+        let walk =
+            Walk { top: config.root.as_str(), reach, urgent: false, width: config.concurrency };
+        let mut files = Listing::new();
+        match walk.run(client, sink, |page| files.extend(page)).await {
+            Ok(total) if total.is_none_or(|total| total <= files.len() as u64) => return Ok(files),
             Err(failure) if failure.kind != FailureKind::CursorExpired => return Err(failure),
             _ => {}
         }
@@ -64,38 +67,50 @@ pub async fn list(config: &Config, client: &Client, sink: &impl Sink) -> Result<
     Err(Failure::new(FailureKind::Malformed, message))
 }
 
-/// Nothing, if the service counts more files than it lists.
-async fn walk(
-    config: &Config,
-    client: &Client,
-    reach: Reach,
-    sink: &impl Sink,
-) -> Result<Option<Listing>, Failure> {
-    let (mut walker, mut files) = (Walker::new(config.root.as_str(), reach), Listing::new());
-    let mut entries = 0;
-    while walker.spans_left() > 0 {
-        let calls: Vec<_> = std::iter::from_fn(|| walker.next_call(Instant::now())).collect();
-        let ask = |(span, call)| async move {
-            Ok((span, patiently(|| client.perform(Call::clone(&call), false, sink)).await?))
-        };
-        let mut pages = stream::iter(calls).map(ask).buffer_unordered(config.concurrency.max(1));
-        while let Some((span, reply)) = pages.try_next().await? {
-            let Reply::Page(page) = reply else { return Err(Failure::mismatched()) };
-            entries += page.entries.len().max(1);
-            if entries > MAX_ENTRIES {
-                let message = format!(
-                    "the workspace lists more than {MAX_ENTRIES} paths; mount a part of it with --remote-path"
-                );
-                return Err(Failure::new(FailureKind::Rejected, message));
+/// One listing of everything below a directory.
+pub struct Walk<'a> {
+    pub top: &'a str,
+    pub reach: Reach,
+    pub urgent: bool,
+    /// The most pages that are asked for at once.
+    pub width: usize,
+}
+
+impl Walk<'_> {
+    /// Hands `take` the files of each page. Returns how many the service says that there are.
+    pub async fn run(
+        &self,
+        client: &Client,
+        sink: &impl Sink,
+        mut take: impl FnMut(Vec<(String, Version)>),
+    ) -> Result<Option<u64>, Failure> {
+        let mut walker = Walker::new(self.top, self.reach);
+        let mut entries = 0;
+        while walker.spans_left() > 0 {
+            let calls: Vec<_> = std::iter::from_fn(|| walker.next_call(Instant::now())).collect();
+            let ask = |(span, call)| async move {
+                Ok((
+                    span,
+                    patiently(|| client.perform(Call::clone(&call), self.urgent, sink)).await?,
+                ))
+            };
+            let mut pages = stream::iter(calls).map(ask).buffer_unordered(self.width.max(1));
+            while let Some((span, reply)) = pages.try_next().await? {
+                let Reply::Page(page) = reply else { return Err(Failure::mismatched()) };
+                entries += page.entries.len().max(1);
+                if entries > MAX_ENTRIES {
+                    let message = format!(
+                        "the workspace lists more than {MAX_ENTRIES} paths; mount a part of it with --remote-path"
+                    );
+                    return Err(Failure::new(FailureKind::Rejected, message));
+                }
+                walker.take_page(span, &page)?;
+                let entries = page.entries.into_iter();
+                take(entries.filter_map(|entry| Some((entry.path, entry.version?))).collect());
             }
-            walker.take_page(span, &page)?;
-            files.extend(
-                page.entries.into_iter().filter_map(|entry| Some((entry.path, entry.version?))),
-            );
         }
+        Ok(walker.total_files())
     }
-    let is_complete = walker.total_files().is_none_or(|total| total <= files.len() as u64);
-    Ok(is_complete.then_some(files))
 }
 
 /// One file, or why the service would not show it.

@@ -28,6 +28,7 @@ use super::{
 use crate::{
     config::Config,
     engine::{Effect, Engine, Now},
+    exporter::Exporter,
     local::Root,
     receipts::Receipts,
     remote::{Call, Client},
@@ -75,6 +76,7 @@ pub fn spawn(
     let root = Root::new(ownership.relay().mirror()).map_err(StartError::at(&dir))?;
     let shared = Arc::new(Shared {
         repository: Repository::of(&config, &client),
+        exporter: Exporter::new(&client, &config.root, config.concurrency),
         config,
         client,
         root,

@@ -54,7 +54,7 @@ impl Network {
         self.spawn(async move {
             let reply = match &shared.repository {
                 Some(repository) => repository.perform(call, urgent, &transfer).await,
-                None => shared.client.perform(call, urgent, &transfer).await,
+                None => shared.exporter.perform(call, urgent, &transfer).await,
             };
             transfer.inbox.tell(move |engine| engine.on_reply(id, reply));
         });

@@ -1,8 +1,9 @@
-//! The decoded tar of a cloned repository, unpacked in memory as it arrives. No name in it reaches the disk.
+//! The tar of a directory or of a cloned repository, unpacked in memory as it arrives. No name in it reaches the disk.
 
 use std::{
     cell::Cell,
     io::{self, BufRead, BufReader, Read},
+    time::{Duration, Instant},
 };
 
 use bytes::{Buf, Bytes};
@@ -10,13 +11,13 @@ use flate2::bufread::GzDecoder;
 use relayfile_state::Hash;
 use reqwest::Method;
 use tar::EntryType;
-use tokio::sync::mpsc;
+use tokio::sync::{Mutex, mpsc};
 
 use super::{
     Failure, Fetched, Sink,
     export::{PART_BYTES, PART_FILES, ROUTE},
     refusal,
-    transport::{Caller, Request, off_runtime},
+    transport::{Caller, LARGE_BYTES, Request, off_runtime},
 };
 
 /// The most that a mirror may write, and so the most that a clone holds.
@@ -25,14 +26,18 @@ const MAX_MEMBER_BYTES: u64 = 64 << 20;
 const MAX_HEADER_BYTES: u64 = 64 << 10;
 /// Directories, and files that were written after the listing.
 const SPARE_MEMBERS: u64 = 1000;
+const SPARE_BYTES: u64 = 256 << 20;
+/// On a slow link a part is handed over before it is full, lest the export seem to hang.
+const PART_WAIT: Duration = Duration::from_millis(50);
 const QUEUED_CHUNKS: usize = 8;
 const GZIP_FIRST_BYTE: u8 = 0x1f;
 
 pub struct ArchiveQuery<'a> {
     pub root: &'a str,
-    pub sha: &'a str,
+    /// For a clone: the commit whose files it holds, under their real names.
+    pub sha: Option<&'a str>,
     pub profile: Option<&'a str>,
-    /// How many files the listing has under that sha.
+    /// How many files the listing has for it, if that is known yet.
     pub members: u64,
 }
 
@@ -46,15 +51,16 @@ pub async fn stream(
     query: &ArchiveQuery<'_>,
     admit: impl Admit,
 ) -> Result<(), Failure> {
-    let request = Request::new(Method::GET, ROUTE)
-        .query("format", "tar")
-        .query("decode", "github-working-tree")
-        .query("pathPrefix", query.root)
-        // A service that does not know `pathPrefix` would export the whole workspace.
-        .query("path", query.root)
-        .query("headSha", query.sha)
-        .query("gzip", "0")
-        .query("sourceProfile", query.profile);
+    let mut request =
+        Request::new(Method::GET, ROUTE).query("format", "tar").query("path", query.root);
+    if let Some(sha) = query.sha {
+        request = request
+            .query("decode", "github-working-tree")
+            .query("pathPrefix", query.root)
+            .query("headSha", sha)
+            .query("sourceProfile", query.profile);
+    }
+    let request = request.query("gzip", caller.transport.gauge.read().is_fast().then_some("0"));
     let mut answer = caller.send(&request.silence(caller.transport.config.export_timeout)).await?;
     let (chunk_sender, chunks) = mpsc::channel(QUEUED_CHUNKS);
     let (part_sender, mut parts) = mpsc::channel(1);
@@ -65,15 +71,15 @@ pub async fn stream(
         {}
         Ok(())
     };
-    let listed = query.members;
+    let (listed, large) = (query.members, caller.transport.large_answer.clone());
     let unpacking = off_runtime(move || {
-        let (mut part, mut bytes) = (Vec::new(), 0);
+        let (mut part, mut bytes, mut handed_at) = (Vec::new(), 0, Instant::now());
         let body = Body { chunks, current: Bytes::new() };
-        let outcome = unpack(BufReader::new(body), listed, admit, |file| {
+        let outcome = unpack(BufReader::new(body), listed, &large, admit, |file| {
             bytes += file.bytes.len();
             part.push(file);
-            if bytes >= PART_BYTES || part.len() >= PART_FILES {
-                bytes = 0;
+            if bytes >= PART_BYTES || part.len() >= PART_FILES || handed_at.elapsed() >= PART_WAIT {
+                (bytes, handed_at) = (0, Instant::now());
                 part_sender.blocking_send(std::mem::take(&mut part)).ok();
             }
         });
@@ -99,6 +105,7 @@ pub async fn stream(
 fn unpack(
     mut body: impl BufRead,
     listed: u64,
+    large: &Mutex<()>,
     mut admit: impl Admit,
     mut deliver: impl FnMut(Fetched),
 ) -> io::Result<()> {
@@ -107,13 +114,14 @@ fn unpack(
         if is_gzip { Box::new(GzDecoder::new(body)) } else { Box::new(body) };
     let allowance = Cell::new(MAX_HEADER_BYTES);
     let mut archive = tar::Archive::new(Rationed { inner: plain, allowance: &allowance });
-    let (mut admitted, mut unused) = (0, 0);
+    let (mut admitted, mut unused, mut spare_bytes) = (0, 0, SPARE_BYTES);
     for entry in archive.entries()? {
         let mut entry = entry?;
         if entry.size() > MAX_MEMBER_BYTES {
             return Err(io::Error::other(format!("a member has over {MAX_MEMBER_BYTES} bytes")));
         }
         allowance.set(entry.size() + MAX_HEADER_BYTES);
+        let _room = (entry.size() > LARGE_BYTES as u64).then(|| large.blocking_lock());
         let mut bytes = Vec::with_capacity(entry.size() as usize);
         entry.read_to_end(&mut bytes)?;
         if entry.header().entry_type() == EntryType::Symlink {
@@ -124,12 +132,16 @@ fn unpack(
         match name.and_then(|name| admit(name, Hash::of(&bytes), bytes)) {
             Some(file) => {
                 admitted += 1;
+                spare_bytes += entry.size();
                 deliver(file);
             }
-            None => unused += 1,
+            None => {
+                unused += 1;
+                spare_bytes = spare_bytes.saturating_sub(entry.size());
+            }
         }
         // An archive is asked for when at least half of it is wanted.
-        if unused > SPARE_MEMBERS + admitted + listed / 2 {
+        if unused > SPARE_MEMBERS + admitted + listed / 2 || spare_bytes == 0 {
             return Err(io::Error::other("its members are not those of the listing"));
         }
     }
@@ -183,6 +195,17 @@ mod tests {
     }
 
     #[test]
+    fn a_few_huge_strangers_are_refused_too() {
+        let member = || {
+            let start = io::Cursor::new(header(EntryType::Regular, MAX_MEMBER_BYTES));
+            Read::chain(start, io::repeat(0).take(MAX_MEMBER_BYTES))
+        };
+        let body = BufReader::new(member().chain(member()).chain(member()).chain(member()));
+        let error = unpack(body, 10, &Mutex::default(), |_: &str, _, _| None, drop).unwrap_err();
+        assert!(error.to_string().contains("not those of the listing"), "{error}");
+    }
+
+    #[test]
     fn an_endless_archive_is_refused() {
         let strangers = header(EntryType::Regular, 0).repeat(2000);
         for (start, fault) in [
@@ -192,7 +215,8 @@ mod tests {
             (strangers, "not those of the listing"),
         ] {
             let body = BufReader::new(Read::chain(start.as_slice(), io::repeat(b'a')));
-            let error = unpack(body, 10, |_: &str, _, _| None, drop).unwrap_err();
+            let error =
+                unpack(body, 10, &Mutex::default(), |_: &str, _, _| None, drop).unwrap_err();
             assert!(error.to_string().contains(fault), "{error}");
         }
     }

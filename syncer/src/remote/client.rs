@@ -18,7 +18,7 @@ use super::{
     events, export, listing,
     payload::Payload,
     read, refusal,
-    transport::{Caller, Request, Transport},
+    transport::{Caller, Readings, Request, Transport},
     write,
 };
 
@@ -163,7 +163,7 @@ impl Client {
         Socket::open(&self.caller(true), root, cursor).await
     }
 
-    /// Hands `sink` those members of a clone's decoded tar that `admit` makes files of.
+    /// Hands `sink` those members of a tar that `admit` makes files of.
     pub(crate) async fn archive(
         &self,
         query: &ArchiveQuery<'_>,
@@ -172,6 +172,11 @@ impl Client {
     ) -> Result<(), Failure> {
         archive::stream(&Caller { transport: &self.transport, urgent: false, sink }, query, admit)
             .await
+    }
+
+    /// What the answers so far have shown of the link.
+    pub(crate) fn link(&self) -> Readings {
+        self.transport.gauge.read()
     }
 
     /// What the current token allows.

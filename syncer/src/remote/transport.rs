@@ -3,6 +3,7 @@
 //! Time limits are on silence. Waiting for a turn, or for a slow consumer, does not count.
 
 mod answer;
+mod gauge;
 mod http;
 mod pool;
 mod request;
@@ -22,12 +23,13 @@ use tokio::{
 };
 
 pub use self::{
-    answer::{Answer, parse_object},
+    answer::{Answer, LARGE_BYTES, parse_object},
+    gauge::Readings,
     http::{http_client, http_url},
     pool::Line,
     request::Request,
 };
-use self::{http::Dialer, pool::Pools, vigil::Vigil};
+use self::{gauge::Gauge, http::Dialer, pool::Pools, vigil::Vigil};
 use super::{
     ClientConfig, Failure, FailureKind, SetupError, ShortFirstTries, Sink,
     credentials::{Credentials, Token},
@@ -44,6 +46,7 @@ pub struct Transport {
     pub config: ClientConfig,
     pub credentials: Arc<Credentials>,
     pub listeners: Listeners,
+    pub gauge: Gauge,
     pub short_first_tries: ShortFirstTries,
     /// The kinds of request whose last took longer than the ordinary limit.
     slow: parking_lot::Mutex<HashSet<(Method, &'static str)>>,
@@ -54,7 +57,7 @@ pub struct Transport {
     correlation_id: HeaderValue,
     limiter: Limiter,
     /// Locked by the one answer that may hold much memory.
-    large_answer: Mutex<()>,
+    pub large_answer: Arc<Mutex<()>>,
 }
 
 impl Transport {
@@ -80,6 +83,7 @@ impl Transport {
         Ok(Self {
             credentials: Arc::new(Credentials::load(&config.credentials, &config.user_agent)?),
             listeners: Listeners::default(),
+            gauge: Gauge::default(),
             short_first_tries,
             slow: parking_lot::Mutex::default(),
             origin: base.origin().ascii_serialization(),
@@ -88,7 +92,7 @@ impl Transport {
                 .parse()
                 .map_err(|_| SetupError::Header("correlation id"))?,
             limiter: Limiter::new(config.concurrency),
-            large_answer: Mutex::new(()),
+            large_answer: Arc::default(),
             base,
             config,
         })
@@ -179,7 +183,9 @@ impl<'a, S: Sink> Caller<'a, S> {
         let client =
             if request.is_about_the_workspace() { &line.pool.ordinary } else { &line.pool.witness };
         let builder = client.request(request.method.clone(), url).headers(headers);
+        let began = Instant::now();
         let response = self.transmit(builder, request, &line).await?;
+        transport.gauge.note_head(began.elapsed());
         let silence = request.silence.unwrap_or(transport.config.timeout);
         let (route, sink) = (request.route, self.sink);
         Ok(Answer { response, route, token, silence, transport, line, sink, permit, large: None })

@@ -37,7 +37,7 @@ impl Repository {
         for (sha, mut wanted) in self.worthwhile_archives() {
             let query = ArchiveQuery {
                 root: root.as_str(),
-                sha: &sha,
+                sha: Some(&sha),
                 profile: complete.then_some(COMPLETE),
                 members: self.catalog().files_at(&sha),
             };

@@ -1,6 +1,9 @@
 //! Reading the body of an answer, within limits on silence and on memory.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
@@ -19,7 +22,7 @@ const MAX_PAGE_BYTES: usize = 16 << 20;
 /// The largest real error carries a preview of 4,000 bytes.
 const MAX_ERROR_BYTES: usize = 64 << 10;
 /// Only one answer at a time may hold more than this, so that limits do not add up across requests.
-const LARGE_BYTES: usize = 8 << 20;
+pub const LARGE_BYTES: usize = 8 << 20;
 
 /// Holds its place among the requests in flight until it is dropped.
 pub struct Answer<'a, S> {
@@ -69,7 +72,9 @@ impl<S: Sink> Answer<'_, S> {
     }
 
     pub async fn json<T: DeserializeOwned>(mut self) -> Result<T, Failure> {
+        let began = Instant::now();
         let body = self.body(MAX_PAGE_BYTES).await?;
+        self.transport.gauge.note_body(&self.response, body.len(), began.elapsed());
         parse_object(self.route, &body)
     }
 

@@ -2,10 +2,10 @@
 
 import random
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +21,7 @@ OURS = "relayfile-mount"
 UPSTREAM = f"upstream {binaries.UPSTREAM_VERSION}"
 FLOOR = "floor: curl, tar, sync"
 
+MBIT = 100
 REFERENCE_FILES = 5685
 REFERENCE_BYTES = 13_400
 SMALL_WORKSPACE = 100
@@ -43,6 +44,7 @@ class Bench:
     built: binaries.Binaries
     with_upstream: bool
     round_trip_ms: int
+    mbit: int | None
     runs: int
     scale: float
     source: Path | None
@@ -51,15 +53,33 @@ class Bench:
         return max(2, round(size * self.scale))
 
     def serve(self, profile: str, files: int, *options: str | int) -> AbstractContextManager[Service]:
-        return fixture(
-            self.built.fixture, "--rtt", self.round_trip_ms, "--profile", profile, "--files", files, *options
-        )
+        return fixture(self.built.fixture, *self.link(profile), "--files", files, *options)
+
+    def link(self, profile: str) -> list[str | int]:
+        """On a limited link, the hosted profiles have a front that compresses, as the hosted service does."""
+        options: list[str | int] = ["--rtt", self.round_trip_ms, "--profile", profile]
+        if self.mbit:
+            options += ["--mbit", self.mbit, *(["--compress"] if profile in ("hosted", "bulk-only") else [])]
+        return options
 
     def contenders(self) -> dict[str, Path]:
         return {OURS: self.built.mount} | ({UPSTREAM: binaries.upstream()} if self.with_upstream else {})
 
     def title(self, subject: str) -> str:
-        return f"{subject}, {self.round_trip_ms} ms round trip"
+        return f"{subject}, {self.round_trip_ms} ms round trip" + (f", {self.mbit:,} Mbit/s" if self.mbit else "")
+
+
+def take_turns(bench: Bench, service: Service, manifest: Mapping[str, str]) -> dict[str, Figures]:
+    """The medians of our binary and, if the service has one, of the floor."""
+    if bench.mbit:
+        measure.build_exports(service)
+    floor = measure.piped_floor if bench.mbit else measure.floor
+    turns = [(floor(service), measure.bootstrap(bench.built.mount, service, manifest)) for _ in range(bench.runs)]
+    ours = medians([ours for _, ours in turns])
+    if not (floors := [floor for floor, _ in turns if floor]):
+        return {OURS: ours}
+    least = medians(floors)
+    return {OURS: ours | {"x floor": ours["ready s"] / least["ready s"]}, FLOOR: least}
 
 
 def ready(
@@ -69,15 +89,9 @@ def ready(
     files = bench.scaled(files)
     with bench.serve(profile, files, "--mean-bytes", mean_bytes, *(["--flat"] if flat else [])) as service:
         manifest = service.manifest()
-        turns = [
-            (measure.floor(service), measure.bootstrap(bench.built.mount, service, manifest)) for _ in range(bench.runs)
-        ]
-        rows = {OURS: medians([ours for _, ours in turns])}
+        rows = take_turns(bench, service, manifest)
         if race and bench.with_upstream:
             rows[UPSTREAM] = measure.bootstrap(binaries.upstream(), service, manifest)
-    if floors := [floor for floor, _ in turns if floor]:
-        rows[FLOOR] = medians(floors)
-        rows = {name: row | {"x floor": row["ready s"] / rows[FLOOR]["ready s"]} for name, row in rows.items()}
     shape = " in one directory" if flat else ""
     return Table(bench.title(f"{files:,} files of {mean_bytes / 1000:g} KB{shape}, profile {profile}"), rows)
 
@@ -86,7 +100,7 @@ def clone(bench: Bench) -> Table:
     """The same files under plain names and as a clone take turns. The plain listing is the judge of both."""
     with ExitStack() as stack:
         source = bench.source or binaries.copy_sources(CLONE_CRATES, Path(stack.enter_context(scratch())))
-        options = ("--rtt", bench.round_trip_ms, "--profile", "hosted", "--from", source)
+        options = (*bench.link("hosted"), "--from", source)
         plain = stack.enter_context(fixture(bench.built.fixture, *options))
         cloned = stack.enter_context(fixture(bench.built.fixture, *options, "--clone", HEAD))
         manifest = plain.manifest()
@@ -171,7 +185,7 @@ def crowd(bench: Bench) -> Table:
         mirrors = [stack.enter_context(temporary_mirror(service)) for _ in range(CROWD)]
         with ThreadPoolExecutor(CROWD) as pool:
             times = [cost.seconds for cost in pool.map(partial(measure.once, bench.built.mount), mirrors)]
-        requests, manifest = service.requests_so_far(), service.manifest()
+        requests, manifest = service.statistic("requests"), service.manifest()
         for mirror in mirrors:
             measure.verify(mirror, manifest)
     row: Figures = {"first s": min(times), "median s": statistics.median(times), "last s": max(times)}
@@ -204,8 +218,8 @@ def _ready(summary: str, profile: str, files: int, mean_bytes: int = REFERENCE_B
 
 CASES = {
     "reference": Case(
-        "5,685 files beside the floor and upstream; draws the chart",
-        partial(ready, profile="go", files=REFERENCE_FILES, race=True),
+        f"5,685 files beside the floor and upstream, at {MBIT} Mbit/s unless told; draws the chart",
+        lambda bench: ready(replace(bench, mbit=bench.mbit or MBIT), "go", REFERENCE_FILES, race=True),
     ),
     "saves": Case("a save from one mirror to another, beside upstream", saves),
     "hosted": _ready("5,685 files on the hosted profile", "hosted", REFERENCE_FILES),

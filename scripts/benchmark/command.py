@@ -6,15 +6,18 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmark import chart
+from benchmark import chart, targets
 from benchmark.cases import CASES, OURS, REFERENCE_FILES, Bench
 from support import binaries
 from support.process import Failure, running
 
 RESULTS_VERSION = 1
-FUSE = "fuse"
+FUSE, TARGETS = "fuse", "targets"
 FUSE_READ_MEGABYTES = 200
-SUMMARIES = {name: case.summary for name, case in CASES.items()} | {FUSE: "the figures of scripts/bench-fuse"}
+SUMMARIES = {name: case.summary for name, case in CASES.items()} | {
+    FUSE: "the figures of scripts/bench-fuse",
+    TARGETS: "the table of targets in docs/performance.md",
+}
 DEFAULT_CASES = ["reference", "saves", FUSE]
 README_CHART = binaries.REPOSITORY / "docs/ready.svg"
 
@@ -28,12 +31,16 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"or `all` (default: {' '.join(DEFAULT_CASES)})")
     parser.add_argument("--runs", type=int, default=3, help="bootstraps to take a median of (default: %(default)s)")
     parser.add_argument("--rtt", type=int, default=40, help="round trip in ms (default: %(default)s)")
+    parser.add_argument("--mbit", type=int, help="bandwidth each way (default: no limit)")
+    parser.add_argument("--part", action="append", choices=targets.PARTS, help="measure only this part of `targets`")
     parser.add_argument("--scale", type=float, default=1, help="multiplies each case's size; try 0.02 for a quick look")
     parser.add_argument("--no-upstream", action="store_true", help=f"do not fetch or run {binaries.UPSTREAM_PACKAGE}")
     parser.add_argument(
         "--chart", type=Path, help="where to draw (default: docs/ready.svg, for a full comparison only)"
     )
-    parser.add_argument("--source", type=Path, help="the tree for `clone` (default: the sources of four dependencies)")
+    parser.add_argument(
+        "--source", type=Path, help="the tree for `clone` and `targets` (default: the sources of four dependencies)"
+    )
     parser.add_argument("--json", type=Path, help="also save the tables in this file")
     binaries.add_option(parser)
     options = parser.parse_args()
@@ -42,7 +49,7 @@ def _parse() -> argparse.Namespace:
         parser.error(f"no case is called {unknown[0]}; choose from {', '.join(SUMMARIES)}")
     if options.runs < 1 or options.scale <= 0:
         parser.error("--runs and --scale must be above 0")
-    if options.scale == 1 and not options.no_upstream:
+    if options.scale == 1 and not options.no_upstream and options.mbit is None:
         options.chart = options.chart or README_CHART
     return options
 
@@ -66,11 +73,16 @@ def main() -> int:
     if missing := [tool for tool in ("time", "curl", "tar") if not shutil.which(tool)]:
         raise Failure(f"install these packages first: {' '.join(missing)}")
     built = binaries.ours(options.bin_dir)
-    bench = Bench(built, not options.no_upstream, options.rtt, options.runs, options.scale, options.source)
+    bench = Bench(
+        built, not options.no_upstream, options.rtt, options.mbit, options.runs, options.scale, options.source
+    )
     tables = {}
     for name in options.cases:
         if name == FUSE:
             _fuse(bench)
+            continue
+        if name == TARGETS:
+            targets.run(bench, options.part or list(targets.PARTS))
             continue
         table = CASES[name].run(bench)
         print(table.markdown(), end="\n\n", flush=True)

@@ -57,13 +57,14 @@ def bootstrap(binary: Path, service: Service, manifest: Mapping[str, str]) -> Fi
     """A cold `--once`, then a second one with nothing to do."""
     with temporary_mirror(service) as mirror:
         os.sync()
-        before = service.requests_so_far()
+        before = [service.statistic(name) for name in ("requests", "bytesDown")]
         cold = once(binary, mirror)
-        requests = service.requests_so_far() - before
+        requests, carried = service.statistic("requests") - before[0], service.statistic("bytesDown") - before[1]
         verify(mirror, manifest)
         return {
             "ready s": cold.seconds,
             "requests": requests,
+            "wire MiB": carried / 2**20,
             "CPU s": cold.cpu_seconds,
             "peak MiB": cold.peak_mib,
             "disk MiB": sum(path.lstat().st_blocks for path in mirror.home.rglob("*")) / 2048,
@@ -83,15 +84,37 @@ def floor(service: Service) -> Figures | None:
                 return None
             with gzip.open(reply) as plain, archive.open("wb") as file:
                 shutil.copyfileobj(plain, file)
-        url = service.url + service.target("fs/export", format="json", path=service.root)
-        headers = [word for name, value in service.headers.items() for word in ("--header", f"{name}: {value}")]
         os.sync()
         began = time.perf_counter()
-        if not _succeeds("curl", "--silent", "--fail", "--noproxy", "*", "--output", os.devnull, *headers, url):
+        if not _succeeds(*_curl(service, "json"), "--output", os.devnull):
             return None
         if not (_succeeds("tar", "-xf", archive, "-C", unpacked) and _succeeds("sync", "--file-system", unpacked)):
             raise Failure(f"cannot unpack the floor's archive in {folder}")
         return {"ready s": time.perf_counter() - began, "requests": 1}
+
+
+def piped_floor(service: Service) -> Figures | None:
+    """The floor of a limited link: the compressed archive, unpacked as it arrives, and a sync."""
+    with scratch() as folder:
+        os.sync()
+        began = time.perf_counter()
+        pipe = 'set -o pipefail; "$@" | tar -xzm -C "$0" 2>/dev/null && sync --file-system "$0"'
+        if not _succeeds("bash", "-c", pipe, folder, *_curl(service, "tar")):
+            return None
+        return {"ready s": time.perf_counter() - began, "requests": 1}
+
+
+def build_exports(service: Service) -> None:
+    """Has a fixture on a limited link build its exports, which it then keeps. Nothing waits for their bodies."""
+    for kind in ("tar", "json"):
+        target = service.target("fs/export", format=kind, path=service.root)
+        service.send("GET", target, service.headers | {"Accept-Encoding": "gzip"}).close()
+
+
+def _curl(service: Service, kind: str) -> list[str]:
+    headers = [word for name, value in service.headers.items() for word in ("--header", f"{name}: {value}")]
+    url = service.url + service.target("fs/export", format=kind, path=service.root)
+    return ["curl", "--silent", "--fail", "--noproxy", "*", *headers, url]
 
 
 def _succeeds(*command: str | Path) -> bool:
@@ -142,18 +165,18 @@ def saves(sender: Daemon, receiver: Daemon, count: int) -> Figures:
     """The time from a save in one mirror until its bytes are in the other."""
     figures = {}
     before = sender.cpu_seconds()
-    for kind, by_rename in (("in place", False), ("by rename", True)):
-        times = [_save(sender.mirror, receiver.mirror, by_rename) for _ in range(count)]
+    for kind, draft in (("in place", None), ("by rename", sender.mirror.home / "draft")):
+        times = [save(sender.mirror.directory, receiver.mirror.directory, draft) for _ in range(count)]
         figures[f"p95 ms {kind}"] = 1000 * statistics.quantiles(times, n=20, method="inclusive")[-1]
     return figures | {"CPU ms a save": 1000 * (sender.cpu_seconds() - before) / (2 * count)}
 
 
-def _save(sender: Mirror, receiver: Mirror, by_rename: bool) -> float:
+def save(source: Path, destination: Path, draft: Path | None = None) -> float:
+    """Seconds until a file that is saved in one directory, by renaming `draft` if given, is in the other."""
     time.sleep(SAVE_PAUSE_SECONDS)
     text = json.dumps({"saved": time.time_ns(), "padding": "x" * 200})
-    target, arrival = sender.directory / "saved.json", receiver.directory / "saved.json"
-    if by_rename:
-        draft = sender.home / "draft"
+    target, arrival = source / "saved.json", destination / "saved.json"
+    if draft:
         draft.write_text(text)
         draft.rename(target)
     else:

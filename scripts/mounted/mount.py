@@ -15,8 +15,8 @@ MOUNT_POLL_SECONDS = 0.002
 
 
 @contextmanager
-def mounted(mirror: Mirror, binary: Path, *options: str) -> Iterator[None]:
-    """Yields as soon as the mount is up, which is before the bootstrap ends."""
+def mounted(mirror: Mirror, binary: Path, *options: str) -> Iterator[int]:
+    """Yields the daemon's process id as soon as the mount is up, which is before the bootstrap ends."""
     with mirror.start([binary, "--mode", "fuse", *options]) as daemon:
 
         def is_up() -> bool:
@@ -25,7 +25,7 @@ def mounted(mirror: Mirror, binary: Path, *options: str) -> Iterator[None]:
             return is_mounted(mirror.directory)
 
         wait_until("the mount is up", is_up, MOUNT_SECONDS, MOUNT_POLL_SECONDS)
-        yield
+        yield daemon.pid
 
 
 def ask(mirror: Mirror, binary: Path, *command: str) -> None:

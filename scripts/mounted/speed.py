@@ -109,7 +109,7 @@ def _rclone(home: Path, source: Path) -> Iterator[Path]:
             attempt("fusermount3", "-uzq", point)
 
 
-def _grep(place: Path) -> None:
+def grep(place: Path) -> None:
     code, _output = attempt("grep", "-r", "--exclude-dir=.git", "--exclude-dir=.relay", "no such words", place)
     if code != 1:
         raise Failure(f"grep in {place} exited with {code}")
@@ -139,27 +139,27 @@ def _prepare(mirror: Mirror, binary: Path, archive: Path, megabytes: int) -> Non
     (mirror.directory / LARGE_FILE).write_bytes(os.urandom(MEGABYTE) * megabytes)
 
 
-def _everyday(mirror: Mirror, binary: Path, options: argparse.Namespace) -> Table:
+def everyday(mirror: Mirror, binary: Path, runs: int, megabytes: int, with_rclone: bool) -> Table:
     archive = mirror.home / "tree.tar"
-    _prepare(mirror, binary, archive, options.megabytes)
+    _prepare(mirror, binary, archive, megabytes)
     places = {PLAIN: shutil.copytree(mirror.directory, mirror.home / PLAIN), OURS: mirror.directory}
     with ExitStack() as mounts:
-        if not options.no_rclone:
+        if with_rclone:
             source = shutil.copytree(mirror.directory, mirror.home / "source")
             places[RCLONE] = mounts.enter_context(_rclone(mirror.home, source))
         os.sync()
         mounts.enter_context(mounted(mirror, binary))
         flush = partial(ask, mirror, binary, "flush")
         flush()
-        contest = Contest(places, options.runs)
+        contest = Contest(places, runs)
         rows = {
             "find": contest.reading_row(lambda place: run("find", place, "-name", "no such file")),
             "git status": contest.reading_row(lambda place: run(*GIT, "-C", place, "status", "--short")),
-            "grep -r": contest.reading_row(_grep),
-            f"read {options.megabytes} MB": contest.reading_row(_read),
+            "grep -r": contest.reading_row(grep),
+            f"read {megabytes} MB": contest.reading_row(_read),
             "untar": contest.writing_row(partial(_untar, archive), settle=flush),
         }
-    return Table(f"Warm commands on {options.files:,} files, and an untar of as many", rows)
+    return Table("Warm commands on the workspace, and an untar of it", rows)
 
 
 def _first_read(mirror: Mirror, binary: Path, name: str, expected: str) -> float:
@@ -170,20 +170,20 @@ def _first_read(mirror: Mirror, binary: Path, name: str, expected: str) -> float
         return (time.perf_counter() - start) * 1000
 
 
-def _first_reads(built: binaries.Binaries, options: argparse.Namespace) -> Table:
+def first_reads(built: binaries.Binaries, files: int, rtt: int, runs: int) -> Table:
     rows: dict[str, dict[str, float]] = {}
     for profile in ("go", "hosted"):
-        with fixture(built.fixture, "--profile", profile, "--files", options.files, "--rtt", options.rtt) as service:
+        with fixture(built.fixture, "--profile", profile, "--files", files, "--rtt", rtt) as service:
             manifest = service.manifest()
-            files = {"deepest": max(manifest, key=lambda name: (name.count("/"), name)), "last": max(manifest)}
+            names = {"deepest": max(manifest, key=lambda name: (name.count("/"), name)), "last": max(manifest)}
             rows[profile] = {}
-            for label, name in files.items():
+            for label, name in names.items():
                 times = []
-                for _ in range(options.runs):
+                for _ in range(runs):
                     with temporary_mirror(service) as mirror:
                         times.append(_first_read(mirror, built.mount, name, manifest[name]))
                 rows[profile][f"{label} file, ms"] = statistics.median(times)
-    return Table(f"From starting the process to reading one of {options.files:,} files, at {options.rtt} ms", rows)
+    return Table(f"From starting the process to reading one of {files:,} files, at {rtt} ms", rows)
 
 
 def main() -> int:
@@ -192,9 +192,9 @@ def main() -> int:
     if missing := [tool for tool in tools if not shutil.which(tool)]:
         raise Failure(f"install these programs first: {' '.join(missing)}")
     built = binaries.ours(options.bin_dir)
-    tables = {"first read": _first_reads(built, options)}
+    tables = {"first read": first_reads(built, options.files, options.rtt, options.runs)}
     with fixture(built.fixture, "--files", options.files) as service, temporary_mirror(service) as mirror:
-        tables["everyday"] = _everyday(mirror, built.mount, options)
+        tables["everyday"] = everyday(mirror, built.mount, options.runs, options.megabytes, not options.no_rclone)
     for table in tables.values():
         print(table.markdown(), end="\n\n")
     if options.json:

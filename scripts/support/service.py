@@ -80,9 +80,9 @@ class Service:
         path = f"{self.root.removesuffix('/contents')}/.relayfile/clone.json"
         self.call(self.target("fs/bulk"), {"files": [{"path": path, "content": json.dumps({"headSha": sha})}]})
 
-    def requests_so_far(self) -> int:
-        """Only the fixture keeps this count."""
-        return int(self.call("/fixture/stats")["requests"])
+    def statistic(self, name: str) -> int:
+        """One of the totals that only the fixture keeps."""
+        return int(self.call("/fixture/stats")[name])
 
     def manifest(self) -> dict[str, str]:
         """The SHA-256 of each file below the root, by relative name. `.relay/` is never mirrored and is left out."""

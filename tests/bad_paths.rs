@@ -234,6 +234,9 @@ fn once_unprivileged(scene: &Scene) -> Finished {
 
 #[test]
 fn what_cannot_be_read_is_named_and_not_taken_for_deleted() {
+    if !crate::scene::require_abilities(&["a bounding set that binds root"]) {
+        return;
+    }
     let scene = Scene::with(&[("file", "1"), ("directory/a", "1")]);
     scene.sync();
     scene.shell("echo 2 > file; chmod 000 file directory; echo 1 > good");
@@ -247,6 +250,9 @@ fn what_cannot_be_read_is_named_and_not_taken_for_deleted() {
 
 #[test]
 fn a_directory_that_cannot_be_written_holds_up_no_other() {
+    if !crate::scene::require_abilities(&["a bounding set that binds root"]) {
+        return;
+    }
     let scene = Scene::with(&[("locked/a", "1"), ("open/a", "1")]);
     scene.shell("mkdir -m 555 locked");
     once_unprivileged(&scene).exits(0);

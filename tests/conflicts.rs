@@ -128,6 +128,9 @@ fn a_writer_that_still_holds_a_replaced_file_loses_nothing() {
 
 #[test]
 fn two_mounts_that_append_to_one_file_keep_every_line() {
+    if !crate::scene::require_abilities(&["exchange"]) {
+        return;
+    }
     let scene = Scene::on(Config {
         round_trip: std::time::Duration::from_millis(10),
         ..Profile::Go.into()

@@ -181,7 +181,7 @@ pub fn require_fuse() -> bool {
 }
 
 /// Whether no test has to do without any of `abilities`, as `platform` names them. Debian's gVisor
-/// lacks all that this is asked about.
+/// lacks all that this is asked about, and some of it has no imitation.
 #[must_use]
 #[track_caller]
 pub fn require_abilities(abilities: &[&str]) -> bool {

@@ -302,6 +302,9 @@ fn a_running_daemon_follows_its_ignore_file() {
 
 #[test]
 fn a_change_lost_in_a_watcher_overflow_is_found() {
+    if !crate::scene::require_abilities(&["inotify"]) {
+        return;
+    }
     let scene = Scene::with(&[]);
     let mut daemon = scene.daemon(&["--interval", "1h"]);
     let queue = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap();

@@ -186,9 +186,11 @@ impl RelayDir {
     }
 }
 
+/// In two steps, since gVisor follows a symlink despite `O_NOFOLLOW` if a directory is opened to be read.
 fn open_dir(parent: impl AsFd, name: &str) -> nix::Result<OwnedFd> {
-    let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
-    openat(parent, name, flags, Mode::empty())
+    let flags = OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+    let found = openat(parent, name, flags | OFlag::O_PATH, Mode::empty())?;
+    openat(found, ".", flags | OFlag::O_RDONLY, Mode::empty())
 }
 
 fn read_in(dir: nix::Result<OwnedFd>, name: &str) -> io::Result<Option<Vec<u8>>> {

@@ -12,6 +12,9 @@ fn acl(scene: &Scene, name: &str) -> String {
 
 #[test]
 fn an_update_keeps_the_acl_and_the_users_attributes() {
+    if !crate::scene::require_abilities(&["ACLs"]) {
+        return;
+    }
     if !require_program("setfacl") || !require_program("setfattr") {
         return;
     }
@@ -28,6 +31,9 @@ fn an_update_keeps_the_acl_and_the_users_attributes() {
 
 #[test]
 fn an_arrival_inherits_from_its_directory_as_a_local_file_does() {
+    if !crate::scene::require_abilities(&["ACLs", "cap-chown"]) {
+        return;
+    }
     if !require_root() || !require_program("setfacl") {
         return;
     }
@@ -64,6 +70,9 @@ fn a_directory_that_the_daemon_makes_belongs_to_the_uid() {
 
 #[test]
 fn a_uid_that_cannot_be_given_is_refused_at_the_start_and_by_doctor() {
+    if !crate::scene::require_abilities(&["a bounding set that binds root"]) {
+        return;
+    }
     if !require_root() {
         return;
     }

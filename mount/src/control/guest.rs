@@ -8,7 +8,7 @@ use tokio::{io::BufReader, net::UnixStream};
 use super::{
     Call, Expectation, Frame, MAX_FRAME_BYTES, PROTOCOL_VERSION, Request, SILENCE_LIMIT,
     address::{self, Address, DirId},
-    host::is_trusted,
+    host::Peer,
     receive, send,
 };
 use crate::{
@@ -61,16 +61,25 @@ impl Guest {
 
     async fn connect(&self) -> io::Result<(UnixStream, DirId)> {
         let dir_id = address::dir_id(&self.dir).await?;
+        let mut of_unknown_user = None;
         if let Ok(stream) = UnixStream::connect(Address::named_after(&self.dir, dir_id).path).await
-            && is_trusted(stream.peer_cred()?)
         {
-            return Ok((stream, dir_id));
+            match Peer::of(&stream, false)? {
+                peer if peer.is_trusted() => return Ok((stream, dir_id)),
+                peer => of_unknown_user = peer.user.is_none().then_some(stream),
+            }
         }
+        let stream =
+            self.connect_privately().await.or_else(|error| of_unknown_user.ok_or(error))?;
+        Ok((stream, dir_id))
+    }
+
+    async fn connect_privately(&self) -> io::Result<UnixStream> {
         let dir = self.dir.clone();
         let address =
             disk::blocking(move || Address::in_folder(&stored::identity(&dir)?.state_folder))
                 .await?;
-        Ok((UnixStream::connect(&address.path).await?, dir_id))
+        UnixStream::connect(&address.path).await
     }
 
     /// The answer, or the reason for a refusal.

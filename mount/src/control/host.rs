@@ -1,6 +1,6 @@
 //! An owner's answers, the same for its own process and for guests, and whom it refuses.
 
-use std::path::PathBuf;
+use std::{io, path::PathBuf, process};
 
 use nix::{
     sys::stat::{FileStat, fstat},
@@ -14,7 +14,10 @@ use relayfile_syncer::{
     seal::seal,
 };
 use serde_json::{Value, json};
-use tokio::{net::unix::UCred, sync::watch};
+use tokio::{
+    net::{UnixStream, unix::UCred},
+    sync::watch,
+};
 
 use super::{Call, Expectation, Request, SealTerms, Tenure};
 use crate::{
@@ -84,7 +87,7 @@ impl Host {
     }
 
     /// Why `call` will not be served, if it will not.
-    pub(super) fn objection(&self, call: &Call, peer: UCred) -> Option<String> {
+    pub(super) fn objection(&self, call: &Call, peer: Peer) -> Option<String> {
         let Ok(dir) = fstat(self.mirror.root()) else {
             return Some("its directory cannot be examined".into());
         };
@@ -94,18 +97,18 @@ impl Host {
             );
         }
         if !self.permits(&call.request, peer, &dir) {
-            let (guest, owner) = (peer.uid(), geteuid());
-            return Some(format!("user {guest} may not ask this; run it as user {owner}"));
+            let guest = peer.user.map_or("this user".into(), |user| format!("user {}", user.uid()));
+            return Some(format!("{guest} may not ask this; run it as user {}", geteuid()));
         }
         call.expects.as_ref().and_then(|expects| self.mismatch(expects))
     }
 
     /// Whoever can write in the mirror can already cause uploads, but not overrule a guard or speak for the token.
-    fn permits(&self, request: &Request, peer: UCred, dir: &FileStat) -> bool {
+    fn permits(&self, request: &Request, peer: Peer, dir: &FileStat) -> bool {
         match request {
             Request::Tenure => true,
-            Request::Resolve(_) | Request::Seal(_) => is_trusted(peer),
-            _ => is_trusted(peer) || self.may_write(peer, dir),
+            Request::Resolve(_) | Request::Seal(_) => peer.is_trusted(),
+            _ => peer.is_trusted() || peer.user.is_none_or(|user| self.may_write(user, dir)),
         }
     }
 
@@ -132,7 +135,24 @@ impl Host {
     }
 }
 
-/// Whether the other end of a socket is this user, or root.
-pub(super) fn is_trusted(peer: UCred) -> bool {
-    [0, geteuid().as_raw()].contains(&peer.uid())
+/// The other end of a socket.
+#[derive(Clone, Copy)]
+pub(super) struct Peer {
+    /// Nothing under gVisor, which answers with the asker's own credentials.
+    pub user: Option<UCred>,
+    /// Whether the socket is in the state folder, which only this user and root can enter.
+    is_private: bool,
+}
+
+impl Peer {
+    pub fn of(stream: &UnixStream, is_private: bool) -> io::Result<Self> {
+        let user = stream.peer_cred()?;
+        let is_known = user.pid() != Some(process::id().cast_signed());
+        Ok(Self { user: is_known.then_some(user), is_private })
+    }
+
+    /// Whether it is this user, or root.
+    pub fn is_trusted(self) -> bool {
+        self.user.map_or(self.is_private, |user| [0, geteuid().as_raw()].contains(&user.uid()))
+    }
 }

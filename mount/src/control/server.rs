@@ -13,6 +13,7 @@ use tokio::{
 use super::{
     Call, Frame, Host, MAX_CALL_BYTES, PROTOCOL_VERSION, PULSE_EVERY, Request,
     address::{self, Address, DirId},
+    host::Peer,
     receive, send,
 };
 use crate::{disk, log};
@@ -61,20 +62,21 @@ impl Server {
         let address = Address::in_folder(folder)?;
         // We hold the directory's lock, so a socket here is a dead owner's.
         address.vacate()?;
-        self.doors.push(self.accept_at(&address)?);
+        self.doors.push(self.accept_at(&address, true)?);
         self.file = Some(address);
         Ok(())
     }
 
     fn listen_by_name(&self, id: io::Result<DirId>) -> Option<Door> {
-        let door = id.and_then(|id| self.accept_at(&Address::named_after(&self.host.dir, id)));
+        let door =
+            id.and_then(|id| self.accept_at(&Address::named_after(&self.host.dir, id), false));
         door.inspect_err(|error| {
             tracing::debug!("other users' commands cannot reach this process: {error}")
         })
         .ok()
     }
 
-    fn accept_at(&self, address: &Address) -> io::Result<Door> {
+    fn accept_at(&self, address: &Address, is_private: bool) -> io::Result<Door> {
         let listener = UnixListener::bind(&address.path)?;
         let (host, guests) = (self.host.clone(), self.guests.clone());
         let (door, open) = watch::channel(());
@@ -87,7 +89,7 @@ impl Server {
                 };
                 let (host, present) = (host.clone(), guests.subscribe());
                 spawn_while(open.clone(), async move {
-                    if let Err(error) = serve(&host, stream).await {
+                    if let Err(error) = serve(&host, stream, is_private).await {
                         tracing::debug!("a guest left unanswered: {error}");
                     }
                     drop((seat, present));
@@ -124,8 +126,8 @@ fn spawn_while(mut open: watch::Receiver<()>, task: impl Future<Output = ()> + S
     });
 }
 
-async fn serve(host: &Host, stream: UnixStream) -> io::Result<()> {
-    let peer = stream.peer_cred()?;
+async fn serve(host: &Host, stream: UnixStream, is_private: bool) -> io::Result<()> {
+    let peer = Peer::of(&stream, is_private)?;
     let mut stream = BufReader::new(stream);
     let call = decode(&receive(&mut stream, MAX_CALL_BYTES).await?);
     match call.and_then(|call| host.objection(&call, peer).map_or(Ok(call.request), Err)) {

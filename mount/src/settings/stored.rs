@@ -91,7 +91,8 @@ fn read(dir: &Path) -> io::Result<Settings> {
 
 fn open_private(folder: &Path) -> io::Result<File> {
     let flags = OFlag::O_RDONLY | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
-    let folder = private(open(folder, flags | OFlag::O_DIRECTORY, Mode::empty())?.into())?;
+    // Not with O_DIRECTORY, which makes gVisor follow a symlink.
+    let folder = private(open(folder, flags, Mode::empty())?.into())?;
     private(openat(&folder, FILE_NAME, flags, Mode::empty())?.into())
 }
 

@@ -188,6 +188,10 @@ impl Access {
         Ok(stamp(&found))
     }
 
+    pub fn give(&self, file: &File) -> io::Result<()> {
+        self.owner.give(file, &fstat(file)?)
+    }
+
     /// Makes a symlink, or fails with `AlreadyExists`.
     pub fn link(&self, (dir, name): At<'_>, target: &Path) -> io::Result<Stamp> {
         symlinkat(target, dir, name)?;
@@ -196,7 +200,11 @@ impl Access {
         let found = fstat(&link)?;
         // Whoever can write here could have swapped in a link to a file that is not theirs.
         if found.st_mode & libc::S_IFMT == libc::S_IFLNK {
-            self.owner.give(&link, &found)?;
+            match self.owner.give(&link, &found) {
+                // gVisor cannot do it by handle, and a symlink's owner grants nothing.
+                Err(error) if error.raw_os_error() == Some(libc::EBADF) => {}
+                given => given?,
+            }
         }
         Ok(stamp(&found))
     }

@@ -1,9 +1,10 @@
 //! [`Disk`] on a real directory, reached only through its [`Root`].
 
 use std::{
+    collections::HashSet,
     fs::File,
     io::{self, Read},
-    os::unix::ffi::OsStringExt,
+    os::{fd::OwnedFd, unix::ffi::OsStringExt},
     path::Path,
     sync::Arc,
 };
@@ -37,14 +38,34 @@ pub struct Directory {
     watcher: Option<Watcher>,
     writers: Writers,
     working_dirs: WorkingDirs,
+    /// The inodes in shared maps when the latest scan of the whole mirror began. See [`Self::mark`].
+    mapped: HashSet<u64>,
 }
 
 impl Directory {
     /// Fails where no file could ever arrive. A mirror may have several at once.
     pub fn new(root: Root, permissions: Permissions, watcher: Option<Watcher>) -> io::Result<Self> {
         let staging = Staging::new(root.clone(), permissions)?;
-        let (writers, working_dirs) = Default::default();
-        Ok(Self { staging, root, watcher, writers, working_dirs })
+        let (writers, working_dirs, mapped) = Default::default();
+        Ok(Self { staging, root, watcher, writers, working_dirs, mapped })
+    }
+
+    /// Under gVisor a store to a shared map moves no time. So a file's stamp differs while it is
+    /// mapped, which has it read, and its writer noticed, when the map comes and when it goes.
+    fn mark(&self, stamp: Stamp) -> Stamp {
+        Stamp { ctime: stamp.ctime + i64::from(self.mapped.contains(&stamp.inode)), ..stamp }
+    }
+
+    fn marked(&self, node: Node) -> Node {
+        if let Node::File(stamp) = node { Node::File(self.mark(stamp)) } else { node }
+    }
+
+    fn entries(&self, dir: &OwnedFd) -> io::Result<Entries> {
+        Ok(entries(dir)?.into_iter().map(|(name, node)| (name, self.marked(node))).collect())
+    }
+
+    fn has_leases(&mut self) -> bool {
+        self.staging.abilities().is_ok_and(|can| can.leases)
     }
 
     fn read_link(&self, path: &str) -> io::Result<Reading> {
@@ -70,21 +91,24 @@ impl Disk for Directory {
         match self.root.stat(path.as_ref()) {
             Err(Errno::ENOENT) => Ok(Node::Absent),
             Err(Errno::ENOTDIR | Errno::ELOOP) => Ok(Node::UnderFile),
-            stat => Ok(node(&stat?)),
+            stat => Ok(self.marked(node(&stat?))),
         }
     }
 
     fn list(&mut self, dir: &str) -> io::Result<Entries> {
-        self.root.open_dir(dir.as_ref())?.map_or(Ok(Vec::new()), |dir| entries(&dir))
+        self.root.open_dir(dir.as_ref())?.map_or(Ok(Vec::new()), |dir| self.entries(&dir))
     }
 
     fn watch_and_list(&mut self, dirs: &[RelPath]) -> Vec<io::Result<Entries>> {
+        if dirs.iter().any(RelPath::is_root) && !self.has_leases() {
+            self.mapped = linux::shared_maps();
+        }
         side_by_side(dirs, |path| {
             let Some(dir) = self.root.open_dir(path.as_path())? else { return Ok(Vec::new()) };
             if let Some(watcher) = &self.watcher {
                 watcher.watch(&dir, path);
             }
-            entries(&dir)
+            self.entries(&dir)
         })
     }
 
@@ -102,14 +126,14 @@ impl Disk for Directory {
         let content = Content { hash, kind: Kind::of_file(stat.st_mode) };
         Ok(Reading {
             content,
-            stamp: steady.then_some(before),
+            stamp: steady.then(|| self.mark(before)),
             mode: (stat.st_mode & 0o777) as u16,
             body,
         })
     }
 
     fn has_writer(&mut self, path: &str) -> Option<bool> {
-        if self.staging.abilities().is_ok_and(|can| can.leases) {
+        if self.has_leases() {
             match self.root.open_to_read(path.as_ref()).and_then(|file| linux::ask_lease(&file)) {
                 Ok(has_writer) => return Some(has_writer),
                 Err(Errno::ELOOP | Errno::ENOENT) => return Some(false),

@@ -31,7 +31,7 @@ use rustix::fs::{FileType, RawDir, XattrFlags, fgetxattr, flistxattr, fremovexat
 pub use self::{
     watcher::{Hint, Touch, Watcher},
     working_dirs::WorkingDirs,
-    writers::Writers,
+    writers::{Writers, shared_maps},
 };
 
 pub const ACCESS_ACL: &CStr = c"system.posix_acl_access";

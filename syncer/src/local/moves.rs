@@ -18,7 +18,7 @@ use nix::{
     errno::Errno,
     fcntl::{AtFlags, OFlag, openat, readlinkat, renameat},
     sys::stat::{FileStat, Mode, fstat, fstatat},
-    unistd::{UnlinkatFlags, linkat, unlinkat},
+    unistd::{Gid, Uid, UnlinkatFlags, linkat, unlinkat},
 };
 use relayfile_state::{Hash, RELAY_DIR};
 
@@ -128,7 +128,7 @@ impl Moves {
     /// A link, or else a copy, which a reader can see half written.
     fn duplicate(&self, from: At<'_>, to: &Place<'_>) -> io::Result<()> {
         if self.abilities.links {
-            return Ok(linkat(from.0, from.1, &to.dir, to.at().1, AtFlags::empty())?);
+            return link(from, to.at());
         }
         let source = match open(from, OFlag::O_RDONLY) {
             Err(Errno::ELOOP) => {
@@ -160,6 +160,21 @@ impl Moves {
         }
         Ok(remove(aside)?)
     }
+}
+
+fn link(from: At<'_>, to: At<'_>) -> io::Result<()> {
+    let before = look(from)?.ok_or(Errno::ENOENT)?;
+    linkat(from.0, from.1, to.0, to.1, AtFlags::empty())?;
+    // gVisor's overlay gives a file to whoever links it. The name may be a save's again by now.
+    if before.st_uid != Uid::effective().as_raw() || before.st_gid != Gid::effective().as_raw() {
+        let linked = open(to, OFlag::O_RDONLY).ok();
+        if let Some(file) =
+            linked.filter(|file| fstat(file).is_ok_and(|it| it.st_ino == before.st_ino))
+        {
+            Access::owned_like(&before).give(&file)?;
+        }
+    }
+    Ok(())
 }
 
 /// A displaced file's name that vouches for no bytes, so that a start makes it a conflict copy.

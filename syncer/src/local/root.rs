@@ -104,9 +104,9 @@ impl Root {
                 _ => return Err(Errno::EXDEV),
             }
         }
-        // `components` drops a final dot, which demands a directory.
-        let ends_in_dot = path.as_os_str().as_encoded_bytes().ends_with(b"/.");
-        let last = if ends_in_dot { None } else { names.pop() };
+        // gVisor follows a symlink despite `O_NOFOLLOW` if a directory is opened to be read, so a
+        // directory is reached like those on the way.
+        let last = if flags.contains(OFlag::O_DIRECTORY) { None } else { names.pop() };
         let mut dir: Option<OwnedFd> = None;
         for name in names {
             let step = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;

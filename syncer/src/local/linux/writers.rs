@@ -128,12 +128,7 @@ impl Census {
             }
         }
         // A shared map outlives its descriptor, and can be made writable later.
-        for line in String::from_utf8_lossy(&fs::read(process.join("maps"))?).lines() {
-            let mut fields = line.split_ascii_whitespace();
-            if fields.nth(1).is_some_and(|access| access.ends_with('s')) {
-                self.mapped.extend(fields.nth(2).and_then(|inode| inode.parse::<u64>().ok()));
-            }
-        }
+        self.mapped.extend(mapped_by(process)?);
         Ok(())
     }
 
@@ -159,6 +154,24 @@ impl Census {
             Err(error) => Err(error.into()),
         }
     }
+}
+
+/// The inodes that the processes which can be looked at have in shared maps.
+pub fn shared_maps() -> HashSet<u64> {
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+    processes.flat_map(|process| mapped_by(&process.path())).flatten().collect()
+}
+
+fn mapped_by(process: &Path) -> io::Result<Vec<u64>> {
+    let inode = |line: &str| {
+        let mut fields = line.split_ascii_whitespace();
+        fields.nth(1).filter(|access| access.ends_with('s'))?;
+        fields.nth(2)?.parse().ok()
+    };
+    Ok(String::from_utf8_lossy(&fs::read(process.join("maps"))?)
+        .lines()
+        .filter_map(inode)
+        .collect())
 }
 
 fn has_ended(process: &Path) -> bool {

@@ -255,10 +255,10 @@ fn a_directory_that_cannot_be_written_holds_up_no_other() {
     }
     let scene = Scene::with(&[("locked/a", "1"), ("open/a", "1")]);
     scene.shell("mkdir -m 555 locked");
-    once_unprivileged(&scene).exits(0);
+    once_unprivileged(&scene).exits(1).says("locked/a");
     assert_eq!(
-        (scene.files(), scene.skipped()),
-        (vec!["open/a".into()], vec![scene.remote_path("locked/a")])
+        (scene.files(), scene.skipped(), scene.is_ready()),
+        (vec!["open/a".into()], vec![scene.remote_path("locked/a")], false)
     );
     scene.shell("chmod 755 locked");
     once_unprivileged(&scene).exits(0);

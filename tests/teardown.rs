@@ -153,6 +153,9 @@ fn an_ignore_file_that_is_a_symlink_is_named_as_not_obeyed() {
     let scene = Scene::with(&[]);
     scene.sync();
     scene.shell("echo '*.log' > rules; ln -s rules .relayignore");
-    scene.run(&["flush"]).exits(0).says("not followed");
-    assert_eq!(scene.remote_files(), ["rules"], "the link's target is not a pattern");
+    scene.run(&["flush"]).exits(1).says("not followed");
+    assert_eq!(scene.remote_files(), [""; 0], "nobody can tell what the rules would keep local");
+    scene.shell("rm .relayignore; cp rules .relayignore");
+    scene.run(&["flush"]).exits(0);
+    assert_eq!(scene.remote_files(), [".relayignore", "rules"]);
 }

@@ -2,6 +2,8 @@
 //! `state.json` and the lock that gives it one owner. Nothing here talks to a service.
 
 pub mod bases;
+#[doc(hidden)]
+pub mod directories;
 mod hash;
 pub mod identity;
 pub mod index;

@@ -1,78 +1,88 @@
 //! One mirror's state machine.
 //!
 //! The engine is told what happened, looks at the disk, and says what to ask of the service. It has
-//! no thread, socket or clock of its own, so a simulation can decide the order of everything. Every
-//! report about a path ends in [`Engine::consider`], which plans from the row and takes one step.
+//! no thread, socket or clock of its own, so a simulation can decide the order of everything.
 //!
-//! | Job | Modules |
+//! [`Engine`] only coordinates. An input goes to the part that owns it, which puts paths on the
+//! worklist; each of those is examined, decided on and given to the part that acts.
+//!
+//! | Job | Part |
 //! |---|---|
-//! | Learning the remote side | `feed`, `socket`, `listing`, `hydrate`; `observe` picks the newest report |
-//! | Learning the local side | `scan` |
-//! | Deciding | `table` holds the rows, `case` and `consider` plan, `agenda` and `retries` say what waits |
-//! | Changing the disk | `place`, `displaced`, `conflicts`, `refusals`, `base` |
-//! | Changing the service | `send`, `doubt`, `renames`, `write`; `deletes` guards both directions |
-//! | Lasting | `checkpoint`, `recover`, `rights` |
-//! | Answering | `rounds`, `readiness`, `verdicts`, `report`, `explain`, `trouble`; `gaps` for FUSE |
+//! | What is known of each path | `paths`, with `names` for its remote spelling |
+//! | What is known of the service, and resets | `service` |
+//! | What is on disk | `scan` |
+//! | Deletes, holds and renames | `departures` |
+//! | The next step for a path | `view` gathers the facts, and `decide` is a pure function of them |
+//! | Taking that step | `execute`, with `chores` for what is slow |
+//! | Queues, retries, goals and commits | `schedule` |
+//! | Files that are not fetched yet | `gaps` |
+//! | Saying how things stand | `answers`, and `outlet` for effects and errors |
+//!
+//! This file has the turn and the step; `start`, `inputs` and `requests` have the rest of `Engine`.
 
-mod agenda;
-mod base;
-mod calls;
-mod case;
-mod checkpoint;
-mod conflicts;
-mod consider;
-mod deletes;
-mod displaced;
-mod doubt;
-mod explain;
-mod feed;
+mod answers;
+mod chores;
+mod clock;
+mod decide;
+mod departures;
+mod execute;
 mod gaps;
-mod hydrate;
-mod listing;
+mod inputs;
 mod names;
-mod observe;
-mod place;
-mod readiness;
-mod recover;
-mod refusals;
-mod renames;
-mod report;
-mod retries;
+mod outlet;
+mod paths;
+mod problem;
+mod requests;
 mod rights;
-mod rounds;
 mod scan;
-mod send;
-mod socket;
-mod table;
-mod trouble;
-mod verdicts;
-mod write;
+mod schedule;
+mod service;
+mod start;
+mod view;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+    io,
+    task::Poll,
     time::{Duration, Instant},
 };
 
 use bytes::Bytes;
 use jiff::Timestamp;
-use relayfile_state::{Hash, RelPath, index::Batch, journal::Note, meta::Meta, report::Counters};
+use relayfile_state::{Hash, RelPath, index::Batch, journal::Note, row::Local};
 use tokio::sync::oneshot;
 
-pub use self::{calls::CallId, recover::Past, socket::SocketNews};
+#[doc(hidden)]
+pub use self::{
+    chores::{Chore, Done},
+    gaps::Ticket,
+};
+use self::{
+    decide::{Decision, PathView, decide, is_withdrawn},
+    departures::{Identity, Ruling, Side},
+    paths::{Case, LocalChange},
+    schedule::{
+        agenda::{Gate, News, Queue, Standing},
+        retries::{Way, fault_of_path},
+    },
+};
 pub(crate) use self::{
     gaps::is_lazy,
     names::{LEADS_OUTSIDE, Names, link_stays_inside},
 };
+pub use self::{service::SocketNews, start::Past};
 use crate::{
     config::{Config, Face},
-    local::{Disk, Rules},
-    remote::{Call, Features, Grants, Stored},
-    request::{Conflict, Outcome},
+    local::{Disk, Node},
+    providers,
+    remote::{Call, Stored},
+    request::Outcome,
 };
 
-/// Orders what the engine sees and does. It stands in for revisions, which have no order.
-type Tick = u64;
+/// A step or two leads to another. More than this means that the disk keeps changing under them.
+const MAX_STEPS: usize = 8;
+const BUSY_PATH_REST: Duration = Duration::from_millis(50);
+
+pub type CallId = u64;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Now {
@@ -84,13 +94,25 @@ pub struct Now {
 pub trait Ledger {
     /// Must outlive the process once this returns.
     fn note(&mut self, note: &Note);
+
     /// Advances the directory's identity, flushes the batch's files and commits, in that order and in
     /// the background, until it succeeds. [`Engine::on_commit`] hears of each try.
     fn commit(&mut self, batch: Batch);
+
     fn save_base(&mut self, path: &RelPath, bytes: Option<Bytes>);
+
     fn load_base(&mut self, path: &RelPath, hash: Hash) -> Option<Vec<u8>>;
+
     /// Whether the directory has lost its identity since this was last asked.
     fn was_uprooted(&mut self) -> bool;
+
+    /// Records whether a local user made the directory. It should outlive the process, like a note.
+    fn note_directory(&mut self, _dir: &RelPath, _is_users: bool) {}
+
+    /// The directories that are recorded as a user's.
+    fn users_directories(&mut self) -> Vec<RelPath> {
+        Vec::new()
+    }
 }
 
 #[derive(Debug)]
@@ -127,138 +149,361 @@ pub struct Engine {
     config: Config,
     disk: Box<dyn Disk>,
     ledger: Box<dyn Ledger>,
-    rules: Rules,
-    grants: Arc<Grants>,
-    /// Missing until the service has been asked once.
-    features: Option<Features>,
-
-    now: Now,
-    clock: Tick,
-    rng: fastrand::Rng,
-    effects: Vec<Effect>,
-
-    meta: Meta,
-    table: table::Table,
-    names: names::Names,
-    trails: BTreeMap<RelPath, observe::Trail>,
-
-    agenda: agenda::Agenda,
-    calls: calls::Calls,
-    feed: feed::Feed,
-    socket: socket::Socket,
-    listing: listing::Listing,
-    hydration: hydrate::Hydration,
-    scans: scan::Scans,
-    deletes: deletes::Deletes,
-    renames: renames::Renames,
-    /// Since when a replacement has been waiting for each file's writer.
-    writers: BTreeMap<RelPath, Instant>,
-    displaced: displaced::DisplacedFiles,
-    conflicts: BTreeSet<Conflict>,
-    /// Bytes that a schema refused, until they are set aside.
-    invalid: BTreeMap<RelPath, Hash>,
+    clock: clock::Clock,
+    outlet: outlet::Outlet,
+    chores: chores::Chores,
+    rights: rights::Rights,
+    names: Names,
+    paths: paths::Paths,
+    service: service::Service,
+    scanner: scan::Scanner,
+    departures: departures::Departures,
     gaps: gaps::Gaps,
-    checkpoint: checkpoint::Checkpoint,
-    readiness: readiness::Readiness,
-    rounds: rounds::Rounds,
-    trouble: trouble::Trouble,
-
-    counters: Counters,
-    /// Rises whenever work advances, and at no other time.
-    progress: u64,
-    progressed_at: Instant,
+    fetcher: execute::fetch::Fetcher,
+    placer: execute::place::Placer,
+    sender: execute::send::Sender,
+    copies: execute::copies::Copies,
+    agenda: schedule::agenda::Agenda,
+    calls: schedule::calls::Calls,
+    goals: schedule::goals::Goals,
+    periodic: schedule::periodic::Periodic,
+    readiness: schedule::readiness::Readiness,
+    checkpoint: schedule::checkpoint::Checkpoint,
 }
 
 impl Engine {
     /// Call before telling the engine anything.
     pub fn set_time(&mut self, now: Now) {
-        self.now = now;
+        self.clock.set(now);
+        self.outlet.set_time(now);
     }
 
     /// Does whatever is due, and returns what the outside must do. Call after telling it something,
     /// and at [`Engine::next_wake`].
     pub fn advance(&mut self) -> Vec<Effect> {
-        while let Some(path) = self.agenda.pop_due(self.now.instant) {
-            self.wake(&path);
+        let now = self.clock.instant();
+        while let Some(path) = self.agenda.pop_due(now) {
+            self.scanning().wake(&path);
         }
-        self.run_scans();
-        self.review_deletes();
-        self.inspect_displaced();
-        self.serve_waiters();
+        self.scanning().run();
+        self.work();
+        if self.scanning().end_first_scan() {
+            self.readiness.time("scan", now);
+        }
+        self.review_departures();
+        self.placing().inspect_due();
+        self.work();
+        self.showing().serve_requests();
+        self.work();
         self.advance_readiness();
-        self.advance_rounds();
-
-        self.ask_features();
-        self.follow_feed();
-        self.keep_listening();
-        self.start_sends();
-        self.start_listing();
-        self.start_fetches();
-
+        self.advance_periodic();
+        self.advance_goals();
+        self.start_calls();
         self.checkpoint_if_due();
-        self.forget_past_trouble();
-        std::mem::take(&mut self.effects)
+        self.chores.end_turn();
+        if self.outlet.last_error().is_some() && !self.is_failing() {
+            self.outlet.forget_error();
+        }
+        self.outlet.take_effects()
     }
 
     pub fn next_wake(&self) -> Option<Instant> {
-        let now = self.now.instant;
+        let now = self.clock.instant();
+        let features = self.agenda.behind(Gate::Features).next().map(|_| self.features_due());
         [
             self.agenda.next_due(),
-            self.scans.next_due(now),
-            self.deletes.next_due(now),
-            self.displaced.next_due(),
+            self.scanner.next_due(now),
+            self.departures.next_due(now),
+            self.placer.next_due(),
             self.calls.next_due(now),
-            self.feed.next_due(now),
-            self.socket.next_due(now),
-            self.listing.next_due(now),
+            self.service.next_due(now),
             self.gaps.next_due(now),
-            self.hydration.next_due(now),
+            self.fetcher.next_due(now),
             self.checkpoint.next_due(),
-            self.next_round_due(),
+            self.periodic.next_due(),
+            self.goals.next_due(self.progressed_at()),
+            features.filter(|due| *due > now),
         ]
         .into_iter()
         .flatten()
         .min()
     }
 
-    /// Work has advanced, if only by part of a long transfer.
-    pub fn note_progress(&mut self) {
-        self.progress += 1;
-        self.progressed_at = self.now.instant;
+    fn features_due(&self) -> Instant {
+        self.readiness.started().instant + view::FEATURES_PATIENCE
     }
 
-    pub fn progress(&self) -> u64 {
-        self.progress
+    fn start_calls(&mut self) {
+        let now = self.clock.instant();
+        if self.service.features().is_none() && now >= self.features_due() {
+            self.agenda.open_gate(Gate::Features);
+            self.work();
+        }
+        let exporting = self.fetcher.is_exporting_all(now);
+        self.intake().start_calls(exporting);
+        self.take_findings();
+        // A single run that was asked only for some files sends nothing.
+        if self.config.live || self.goals.wants_sending() {
+            self.writing().start_calls();
+        }
+        self.fetching().start_calls();
     }
 
-    fn tick(&mut self) -> Tick {
-        self.clock += 1;
-        self.clock
+    fn is_failing(&self) -> bool {
+        self.service.is_failing()
+            || self.scanner.is_failing()
+            || self.checkpoint.is_failing()
+            || self.agenda.is_failing()
+            || self.placer.is_stuck()
     }
 
-    fn after(&self, wait: Duration) -> Instant {
-        later(self.now.instant, wait)
-    }
-
-    fn changed(&mut self, path: &RelPath) {
-        if self.config.face == Face::Fuse {
-            self.effects.push(Effect::Changed(path.clone()));
+    /// Drains the worklist. Nothing that it calls comes back here.
+    fn work(&mut self) {
+        loop {
+            while let Some((path, news)) = self.agenda.pop() {
+                self.consider(&path, &news);
+            }
+            if self.agenda.behind(Gate::Rules).next().is_none()
+                || self.scanner.awaits_rules(&self.paths, &self.agenda)
+            {
+                return;
+            }
+            self.agenda.open_gate(Gate::Rules);
         }
     }
 
-    /// Tries everything that is waiting out a failure now, because somebody is asking.
-    fn expedite(&mut self) {
-        self.calls.wake_lanes();
-        self.feed.expedite();
-        self.listing.expedite();
-        for path in self.agenda.expedite() {
-            self.consider(&path);
+    fn consider(&mut self, path: &RelPath, news: &News) {
+        // One change of a path at a time. Its end has the path considered again.
+        if self.agenda.is_in_flight(path, Way::Out) || self.placer.is_busy_with(path) {
+            return self.scanning().put_off(path);
+        }
+        let mut steps = (0..MAX_STEPS).map(|_| {
+            let standing =
+                self.step(path, news).unwrap_or_else(|error| self.on_disk_error(path, &error));
+            self.after_placing();
+            standing
+        });
+        let standing = match steps.find(|standing| *standing != Standing::Again) {
+            Some(Standing::Queued(Queue::Read)) => {
+                self.wait_out(path).unwrap_or(Standing::Queued(Queue::Read))
+            }
+            standing => {
+                standing.unwrap_or_else(|| Standing::Until(self.clock.after(BUSY_PATH_REST)))
+            }
+        };
+        self.record(path, standing);
+    }
+
+    fn step(&mut self, path: &RelPath, news: &News) -> io::Result<Standing> {
+        if self.is_prepared(path) {
+            self.scanning().put_off(path);
+            return Ok(Standing::Behind(Gate::Ticket));
+        }
+        let (node, change) = match self.is_plainly_missing(path, news) {
+            true => (Node::Absent, LocalChange::default()),
+            false => match self.scanning().examine(path) {
+                Poll::Ready(examined) => examined?,
+                Poll::Pending => return Ok(Standing::Behind(Gate::Chore)),
+            },
+        };
+        let case = self.paths.case(path, node);
+        let departure = self.follow_departures(path, &case, change);
+        let is_new_link = matches!(node, Node::Symlink(_)) && case.local != case.remote;
+        let link = is_new_link.then(|| self.disk.read(path.as_str())).transpose()?;
+        let viewing = self.viewing();
+        let facts = viewing.facts(
+            path,
+            (&case, link.as_ref().and_then(|it| Some(&it.body.held()?[..]))),
+            news,
+            departure,
+        );
+        let context = viewing.context(self.features_due());
+        let decision = decide(&PathView { case: &case, facts }, &context);
+        self.execute(path, &case, decision, news.bytes_for(&case.row))
+    }
+
+    fn is_prepared(&self, path: &RelPath) -> bool {
+        let moving_to = self.paths.row(path).moving_to();
+        self.gaps.is_prepared(path) || moving_to.is_some_and(|to| self.gaps.is_prepared(to))
+    }
+
+    /// Whether looking at the disk can be left to the create, which overwrites nothing.
+    fn is_plainly_missing(&self, path: &RelPath, news: &News) -> bool {
+        let row = self.paths.row(path);
+        let into_empty_mirror = self.scanner.found_nothing() && !self.service.is_listed();
+        row.is_only_remote()
+            && (news.bytes_for(row).is_some() || into_empty_mirror)
+            && !self.paths.sight(path).hinted
+            && self.agenda.problem(path).is_none()
+    }
+
+    /// Tells `departures` what has come to the path or left it, and returns how a departure stands.
+    fn follow_departures(
+        &mut self,
+        path: &RelPath,
+        case: &Case,
+        change: LocalChange,
+    ) -> Option<Ruling> {
+        let (now, row) = (self.clock.instant(), &case.row);
+        if let Some(since) = self.agenda.open(Way::Out).get(path).filter(|_| change.left) {
+            self.goals.lose_sight(*since);
+        }
+        // With nothing synced, nothing can have been renamed.
+        if self.paths.totals().all.bases > 0 {
+            let local = row
+                .local
+                .content()
+                .map(|content| Identity { inode: self.paths.sight(path).inode(), content });
+            if (change.arrived && !row.held) || row.local == Local::Absent {
+                self.departures.note_arrival((Side::Local, path), local, &mut self.agenda, now);
+            }
+            let is_new =
+                case.base.is_none() && row.base_revision.is_empty() && !is_lazy(&self.config, path);
+            let remote = case.remote.map(|content| Identity { inode: None, content });
+            if (is_new && remote.is_some() && self.readiness.is_bootstrapped())
+                || case.is_remote_absent()
+            {
+                self.departures.note_arrival((Side::Remote, path), remote, &mut self.agenda, now);
+            }
+        }
+        let pause = self.agenda.retries().pause(path, Way::In, now);
+        let withdrawn = is_withdrawn(case, pause.as_ref(), self.config.sync_mode);
+        self.departures.track(path, (case, withdrawn), &mut self.paths, &mut self.agenda, now)
+    }
+
+    fn execute(
+        &mut self,
+        path: &RelPath,
+        case: &Case,
+        decision: Decision,
+        remote: Option<&Bytes>,
+    ) -> io::Result<Standing> {
+        match (decision, remote) {
+            (Decision::Rest, _) => return Ok(Standing::Settled),
+            (Decision::Linger(until), _) => {
+                self.agenda.wake_at(path, until);
+                return Ok(Standing::Settled);
+            }
+            (Decision::LeaveForDemand, _) => {
+                self.gaps.leave_for_demand(&self.config, path);
+                return Ok(Standing::Settled);
+            }
+            (Decision::Ignore, _) => {
+                self.paths.ignore(path);
+                self.departures.note_arrival(
+                    (Side::Local, path),
+                    None,
+                    &mut self.agenda,
+                    self.clock.instant(),
+                );
+                return Ok(Standing::Settled);
+            }
+            (Decision::Wait(gate), _) => return Ok(Standing::Behind(gate)),
+            (Decision::WaitUntil(until), _) => return Ok(Standing::Until(until)),
+            (Decision::Park(problem, retry), _) => {
+                retry.into_iter().for_each(|due| self.agenda.wake_at(path, due));
+                return Ok(Standing::Parked(problem));
+            }
+            (Decision::Upload, _) => return Ok(Standing::Queued(Queue::Upload)),
+            (Decision::Delete, _) => return Ok(Standing::Queued(Queue::Delete)),
+            (Decision::Read, _) | (Decision::Merge | Decision::CarryTo(_), None) => {
+                return Ok(Standing::Queued(Queue::Read));
+            }
+            (Decision::Download, _) => {
+                let may_place =
+                    self.readiness.budget() != Some(0) || self.fetcher.is_demanded(path);
+                return self.placing().download(path, case, remote.filter(|_| may_place));
+            }
+            (Decision::Merge, Some(remote)) => {
+                let unanswered = self.sender.unanswered(path).to_vec();
+                return self.placing().merge(path, case, remote, &unanswered);
+            }
+            (Decision::CarryTo(to) | Decision::FollowTo(to), _) if self.gaps.is_prepared(&to) => {
+                return Ok(Standing::Behind(Gate::Ticket));
+            }
+            (Decision::CarryTo(to), Some(remote)) => {
+                return self.placing().carry((path, &to), case, remote);
+            }
+            (Decision::FollowTo(to), _) => return self.placing().follow((path, &to), case),
+            (Decision::FinishMove(to), _) => {
+                return self.placing().finish_move((path, &to), case, remote);
+            }
+            (Decision::FinishPlacing, _) => return self.placing().finish_placing(path, case),
+            (Decision::Withdraw, _) => return self.placing().withdraw(path, case),
+            (Decision::Chmod, _) => return self.placing().chmod(path, case),
+            (Decision::Remove, _) => return self.placing().remove(path, case),
+            (Decision::Agree, _) => self.placing().agree(path, case)?,
+            (Decision::Renew, _) => self.paths.agree(path, case.row.base, None),
+            (Decision::TrustBase, _) => self.paths.trust_base(path),
+            (Decision::AdoptBase, _) => self.paths.adopt_base(path, case.remote),
+            (Decision::ForgetWrite, _) => self.paths.set_sending(path, None),
+            (Decision::Release, _) => self.paths.set_held(path, false),
+            (Decision::Landed(landed), _) => self.writing().on_landed(path, landed),
+            (Decision::Restore { denied }, _) => self.writing().restore(path, denied),
+        }
+        Ok(Standing::Again)
+    }
+
+    /// What follows for the other parts from the files that were just placed or removed.
+    fn after_placing(&mut self) {
+        for (path, is_there) in self.placer.take_done() {
+            self.scanning().reload_rules_at(&path);
+            if is_there && self.readiness.count_placed() {
+                self.request_commit();
+            } else if !is_there {
+                let shows_gaps = self.config.face == Face::Fuse && self.has_gaps();
+                let stays = |dir: &RelPath| {
+                    self.scanner.is_users_dir(dir)
+                        || providers::is_provider_dir(&self.names.remote(dir))
+                        || (shows_gaps
+                            && gaps::shows_more(&self.paths, &self.departures, dir, &path))
+                };
+                let dirs: Vec<_> = path.ancestors().take_while(|dir| !stays(dir)).collect();
+                self.placing().remove_empty_dirs(&path, &dirs);
+            }
         }
     }
-}
 
-/// Durations come from the command line, where one may be too long to add to an instant.
-fn later(instant: Instant, wait: Duration) -> Instant {
-    const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
-    instant + wait.min(YEAR)
+    /// A fault of the path parks it. A fault of the disk keeps it open, so that nothing claims to be done.
+    fn on_disk_error(&mut self, path: &RelPath, error: &io::Error) -> Standing {
+        self.paths.hint(path, None);
+        if let Some(problem) = fault_of_path(error, self.paths.row(path).local) {
+            self.agenda.retries_mut().refuse(path, Way::In, problem, &self.clock);
+        } else {
+            self.agenda.retries_mut().fail(path, Way::In, 0, &mut self.clock);
+            self.fetcher.wait_for_space(self.clock.instant());
+            self.outlet.report_disk_error(&format!("cannot sync {path}"), error);
+        }
+        self.wait_out(path).unwrap_or(Standing::Again)
+    }
+
+    /// How the path stands while it waits out a failure to read or place it.
+    fn wait_out(&mut self, path: &RelPath) -> Option<Standing> {
+        let pause = self.agenda.retries().pause(path, Way::In, self.clock.instant())?;
+        self.agenda.wake_at(path, pause.until);
+        Some(pause.problem.map_or(Standing::Until(pause.until), Standing::Parked))
+    }
+
+    fn record(&mut self, path: &RelPath, standing: Standing) {
+        let differences = self.viewing().differences(path, &standing);
+        match &standing {
+            Standing::Queued(Queue::Read) if !self.agenda.queue(Queue::Read).contains(path) => {
+                self.fetcher.note_wanted(path, differences.unsent);
+            }
+            Standing::Queued(Queue::Upload) if !self.agenda.queue(Queue::Upload).contains(path) => {
+                self.sender.note_queued(path);
+            }
+            Standing::Behind(Gate::Feed) => self.service.want_drain(),
+            Standing::Settled | Standing::Parked(_) => self.fetcher.note_settled(path),
+            _ => {}
+        }
+        if standing == Standing::Settled {
+            self.placer.note_settled(path);
+            self.departures.note_settled(path, self.clock.instant());
+        }
+        self.agenda.record(path, standing, differences, self.clock.tick());
+        let old_name = self.departures.old_name(path).cloned();
+        self.paths.set_new_name(path, old_name.is_some());
+        self.agenda.push_all(old_name);
+    }
 }

@@ -1,5 +1,7 @@
 //! The three-way merge of text by lines. It needs nothing from the service.
 
+use std::collections::HashMap;
+
 use relayfile_state::{Hash, Hasher, bases::is_mergeable};
 
 /// The line diff takes time in proportion to lines times changed lines, so both are bounded.
@@ -24,6 +26,35 @@ pub fn merge(base: &[u8], local: &[u8], remote: &[u8]) -> Option<Vec<u8>> {
         }
         (None, None) => by_lines(base, local, remote),
     }
+}
+
+/// Whether `merged` has some line, not a blank one, more often than either side has.
+pub fn repeats_a_line(local: &[u8], remote: &[u8], merged: &[u8]) -> bool {
+    let [local, remote] = [local, remote].map(tally);
+    let most = |line| local.get(line).max(remote.get(line)).copied().unwrap_or(0);
+    tally(merged).iter().any(|(line, count)| *count > most(line))
+}
+
+/// Whether `other` has every line that `edited` adds to `base`, of which there is one at least.
+pub fn has_additions(base: &[u8], edited: &[u8], other: &[u8]) -> bool {
+    let [base, edited, other] = [base, edited, other].map(tally);
+    let mut added = edited.iter().filter(|(line, count)| base.get(*line) < Some(*count)).peekable();
+    added.peek().is_some() && added.all(|(line, count)| other.get(line) >= Some(count))
+}
+
+/// Whether `edited` keeps at least half of the lines of `base`.
+pub fn resembles(base: &[u8], edited: &[u8]) -> bool {
+    let [base, edited] = [base, edited].map(tally);
+    base.keys().filter(|line| edited.contains_key(*line)).count() * 2 >= base.len()
+}
+
+/// How often each line occurs that is not blank.
+fn tally(text: &[u8]) -> HashMap<&[u8], usize> {
+    let mut counts = HashMap::new();
+    for line in lines(text).map(<[u8]>::trim_ascii_end).filter(|line| !line.is_empty()) {
+        *counts.entry(line).or_default() += 1;
+    }
+    counts
 }
 
 /// The first lines of `text`, if there are some with that hash: an earlier state of a log.

@@ -3,6 +3,7 @@
 //! Its engine has a thread of its own, where blocking on the disk is fine; calls to the service run
 //! on the async runtime, and flushes on a third thread.
 
+mod chores;
 mod driver;
 mod keeper;
 mod lineage;
@@ -28,14 +29,14 @@ use relayfile_state::{RelPath, ownership::Ownership, report::Report};
 use tokio::{
     runtime::Handle,
     sync::{oneshot, watch},
-    time::timeout,
+    time::{sleep, timeout},
 };
 
 use self::driver::Inbox;
 pub use self::open::StartError;
 use crate::{
     config::Config,
-    engine::Engine,
+    engine::{Engine, Ticket},
     exporter::Exporter,
     local::Root,
     receipts::Deliveries,
@@ -58,6 +59,7 @@ pub enum Stopped {
 
 /// A write-back goes only to the local disk, so one that takes longer than this is stuck.
 const WRITE_BACK_LIMIT: Duration = Duration::from_secs(10);
+const PLACING_POLL: Duration = Duration::from_millis(5);
 
 /// What stands between the mirror's users and its directory: the kernel's caches of a FUSE mount.
 /// Neither call may block.
@@ -214,17 +216,47 @@ impl Mirror {
 
     /// Records that an unfetched file was unlinked, or is about to be renamed over. False if it was no gap.
     pub async fn discard(&self, path: RelPath) -> io::Result<bool> {
-        self.read(move |engine| engine.discard_gap(&path)).await?
+        self.change_gap(path, Engine::discard_gap).await
     }
 
     /// Puts an empty file in the place of an unfetched one, if there is one. A failure changes nothing.
     pub async fn empty(&self, path: RelPath) -> io::Result<()> {
-        self.read(move |engine| engine.empty_gap(&path)).await?
+        self.change_gap(path, Engine::empty_gap).await
     }
 
     /// Records the rename of the gaps at and below `from`, just before the rename on disk. False if there were none.
     pub async fn move_gaps(&self, from: RelPath, to: RelPath) -> io::Result<bool> {
         self.ask(|engine, answer| engine.move_gaps(from, to, answer)).await?
+    }
+
+    /// Does all of a rename that can wait or fail, and nothing that lasts. Dropping the ticket, or this
+    /// future, calls the rename off.
+    #[doc(hidden)]
+    pub async fn prepare_move(&self, from: RelPath, to: RelPath) -> io::Result<Ticket> {
+        self.ask(|engine, answer| engine.prepare_move(from, to, answer)).await?
+    }
+
+    /// Moves the gaps, once the rename has been made on disk.
+    #[doc(hidden)]
+    pub async fn commit_move(&self, ticket: Ticket) -> io::Result<bool> {
+        Ok(self.read(|engine| engine.commit_move(ticket)).await?)
+    }
+
+    /// Waits, if need be, for a large file that is being placed at the path.
+    async fn change_gap<T: Send + 'static>(
+        &self,
+        path: RelPath,
+        change: fn(&mut Engine, &RelPath) -> io::Result<T>,
+    ) -> io::Result<T> {
+        loop {
+            let path = path.clone();
+            match self.read(move |engine| change(engine, &path)).await? {
+                Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+                    sleep(PLACING_POLL).await
+                }
+                changed => return changed,
+            }
+        }
     }
 
     /// By the sync mode and the token's scopes.

@@ -6,7 +6,6 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    future::pending,
     io,
     sync::Arc,
     time::Duration,
@@ -102,41 +101,34 @@ impl Call {
         let mut cancelled = wait.cancelled.clone();
         let cancelled =
             async move { cancelled.wait_for(Option::is_some).await.ok().and_then(|errno| *errno) };
-        wait.until(path, answer, cancelled)
-    }
-
-    /// For a quick change, whose outcome must be known even if the caller is interrupted.
-    pub fn commit<T>(
-        &self,
-        path: &RelPath,
-        answer: impl Future<Output = io::Result<T>>,
-    ) -> Result<T> {
-        self.wait.as_ref().ok_or(Fault::WouldWait)?.until(path, answer, pending())
-    }
-}
-
-impl Wait {
-    fn until<T>(
-        &self,
-        path: &RelPath,
-        answer: impl Future<Output = io::Result<T>>,
-        cancelled: impl Future<Output = Option<Errno>>,
-    ) -> Result<T> {
-        self.runtime.block_on(async {
+        wait.runtime.block_on(async {
             tokio::select! {
                 biased;
-                answer = answer => answer.map_err(|error| {
-                    tracing::warn!("cannot serve {path:?} through the mount: {error}");
-                    error.into()
-                }),
+                answer = answer => answer.map_err(|error| failed(path, error)),
                 Some(errno) = cancelled => Err(errno.into()),
-                () = sleep_until(self.deadline) => {
+                () = sleep_until(wait.deadline) => {
                     tracing::warn!("{path:?} did not arrive within --timeout, so its caller got EIO; `status` says why");
                     Err(Errno::EIO.into())
                 }
             }
         })
     }
+
+    /// For a change that asks the service nothing. It is waited for whatever happens, since one that
+    /// had been given up would still be made.
+    pub fn commit<T>(
+        &self,
+        path: &RelPath,
+        answer: impl Future<Output = io::Result<T>>,
+    ) -> Result<T> {
+        let wait = self.wait.as_ref().ok_or(Fault::WouldWait)?;
+        wait.runtime.block_on(answer).map_err(|error| failed(path, error))
+    }
+}
+
+fn failed(path: &RelPath, error: io::Error) -> Fault {
+    tracing::warn!("cannot serve {path:?} through the mount: {error}");
+    error.into()
 }
 
 /// The calls that wait, and the threads whose call the kernel is about to repeat.

@@ -2,31 +2,35 @@
 //!
 //! Only files are gaps: the directories that lead to one are created as soon as somebody looks.
 
-mod moves;
-mod peeks;
+mod changes;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     io,
-    ops::Bound,
-    time::Instant,
+    sync::Weak,
+    time::{Duration, Instant},
 };
 
 use relayfile_state::{
     RelPath,
-    row::{Local, Row},
+    row::{Local, Remote, Row},
 };
 use tokio::sync::oneshot;
 
+pub use self::changes::Ticket;
 use super::{
-    Engine,
-    agenda::{ProblemKind, Way},
-    calls::Job,
+    Ledger,
+    departures::Departures,
+    execute::{fetch::Fetching, place::Placer},
+    paths::Paths,
+    problem::ProblemKind,
+    rights::Rights,
+    schedule::{agenda::Gate, retries::Way},
 };
 use crate::{
-    bootstrap::{Reach, Walker},
+    bootstrap::Reach,
     config::{Config, Face},
-    local::Node,
+    local::{Disk, Node},
     providers::github::split_repo,
     request::Gap,
 };
@@ -35,35 +39,72 @@ use crate::{
 const SIBLINGS: usize = 64;
 /// Rows looked at to find them, so that an open costs the same in any tree.
 const SIBLING_SEARCH: usize = 16 * SIBLINGS;
+/// A ticket that is dropped tells nobody, so those that are out are looked at this often.
+const TICKET_POLL: Duration = Duration::from_millis(50);
 
-/// Returns whether it has answered.
-type Waiter = Box<dyn FnMut(&mut Engine) -> bool>;
 pub type Answer<T> = oneshot::Sender<io::Result<T>>;
+
+/// What a caller is waiting for.
+pub enum Request {
+    List(RelPath, Answer<Vec<Gap>>),
+    Find(RelPath, Answer<Option<Gap>>),
+    Fetch(RelPath, Answer<()>),
+    Prepare(RelPath, RelPath, Answer<Ticket>),
+    /// Prepares and commits in one step.
+    Move(RelPath, RelPath, Answer<bool>),
+}
 
 #[derive(Default)]
 pub struct Gaps {
-    /// Listings of single directories, ahead of the first whole one.
-    peeks: BTreeMap<(RelPath, Reach), (Walker, BTreeSet<RelPath>)>,
-    /// How far each reached, and the subdirectories that it named.
-    peeked: BTreeMap<RelPath, (Reach, BTreeSet<RelPath>)>,
-    /// For each file that was renamed unfetched, by its new path: its old one, and when it may be placed.
-    moves: BTreeMap<RelPath, (RelPath, Instant)>,
     /// Remote paths of the repositories that `--lazy-repos` leaves unfetched.
-    pub lazy_repos: BTreeSet<String>,
-    waiters: Vec<Waiter>,
+    lazy_repos: BTreeSet<String>,
+    requests: Vec<Request>,
+    prepared: Vec<Prepared>,
+}
+
+/// A rename that the FUSE face is making on disk. Nothing at or below its two paths changes meanwhile.
+struct Prepared {
+    paths: [RelPath; 2],
+    /// It lasts while its ticket does, and at least until this time.
+    ticket: Weak<()>,
+    until: Instant,
+}
+
+/// The gaps, with what it takes to show, fetch and change them.
+pub struct Showing<'a> {
+    pub gaps: &'a mut Gaps,
+    pub fetching: Fetching<'a>,
+    pub departures: &'a mut Departures,
+    pub disk: &'a mut dyn Disk,
+    pub ledger: &'a mut dyn Ledger,
+    pub placer: &'a Placer,
+    pub rights: &'a Rights,
+    /// Whether the mirror has been whole, so that no listing need be waited for.
+    pub ready: bool,
 }
 
 impl Gaps {
-    pub fn is_destination(&self, path: &RelPath) -> bool {
-        self.moves.contains_key(path)
+    pub fn lazy_repos(&self) -> &BTreeSet<String> {
+        &self.lazy_repos
     }
 
-    pub fn note_move(&mut self, from: RelPath, to: RelPath, due: Instant) {
-        self.moves.insert(to, (from, due));
+    /// Has the path's repository named in `skippedPaths`.
+    pub fn leave_for_demand(&mut self, config: &Config, path: &RelPath) {
+        self.lazy_repos
+            .extend(split_repo(&config.root.join(path.as_str())).map(|(repo, _)| repo.into()));
+    }
+
+    pub fn ask(&mut self, request: Request) {
+        self.requests.push(request);
+    }
+
+    /// Whether a prepared rename concerns the path.
+    pub fn is_prepared(&self, path: &RelPath) -> bool {
+        self.prepared.iter().flat_map(|it| &it.paths).any(|top| path.starts_with(top))
     }
 
     pub fn next_due(&self, now: Instant) -> Option<Instant> {
-        self.peeks.values().filter_map(|(walker, _)| walker.next_due(now)).min()
+        (!self.prepared.is_empty()).then(|| now + TICKET_POLL)
     }
 }
 
@@ -71,79 +112,119 @@ pub fn is_lazy(config: &Config, path: &RelPath) -> bool {
     config.lazy_repos && split_repo(&config.root.join(path.as_str())).is_some()
 }
 
-fn is_unfetched(row: &Row) -> bool {
+/// Whether the file is fetched only when somebody asks for it.
+pub fn is_left_for_demand(config: &Config, path: &RelPath, row: &Row) -> bool {
+    is_unfetched(row) && row.base_revision.is_empty() && is_lazy(config, path)
+}
+
+/// Plain files cannot be asked for by opening them, so a lazy one that an event announces is fetched.
+/// The mark is in its row, which is committed with the cursor.
+pub fn track_announced(config: &Config, paths: &mut Paths, path: &RelPath) {
+    if config.face == Face::Plain && is_left_for_demand(config, path, paths.row(path)) {
+        paths.track(path, "0".into());
+    }
+}
+
+pub fn is_unfetched(row: &Row) -> bool {
     row.is_only_remote() && row.moving_to().is_none()
 }
 
-impl Engine {
-    pub fn has_gaps(&self) -> bool {
-        self.config.sync_mode.pulls()
-            && (!self.readiness.is_done() || self.config.lazy_repos || !self.gaps.moves.is_empty())
-    }
+/// Whether the FUSE face shows a file below `dir`, now that `removed` is gone from there.
+pub fn shows_more(
+    paths: &Paths,
+    departures: &Departures,
+    dir: &RelPath,
+    removed: &RelPath,
+) -> bool {
+    // Files are removed in order, so a search from the start would pass all the earlier ones.
+    departures.moved_gaps().range(dir.below()).next().is_some()
+        || paths
+            .around(removed, dir)
+            .any(|(_, row)| is_unfetched(row) || row.local != Local::Absent)
+}
 
-    pub(super) fn is_left_for_demand(&self, path: &RelPath, row: &Row) -> bool {
-        let is_tracked = !row.base_revision.is_empty();
-        is_lazy(&self.config, path)
-            && is_unfetched(row)
-            && !is_tracked
-            && !self.hydration.is_eager(path)
+/// Sends the result, if there is one, and gives back an answer that is still waited for.
+fn serve<T>(answer: Answer<T>, poll: impl FnOnce() -> Option<io::Result<T>>) -> Option<Answer<T>> {
+    if answer.is_closed() {
+        return None;
     }
+    let Some(result) = poll() else { return Some(answer) };
+    // A caller that has just given up needs no answer.
+    answer.send(result).ok();
+    None
+}
 
-    /// Plain files cannot be asked for by opening them, so a lazy one that an event announces is fetched.
-    /// The mark is in its row, which is committed with the cursor.
-    pub(super) fn track_announced(&mut self, path: &RelPath) {
-        if self.config.face == Face::Plain && self.is_left_for_demand(path, self.table.row(path)) {
-            self.table.update(path, |row, _| row.base_revision = "0".into());
+impl Showing<'_> {
+    pub fn serve_requests(&mut self) {
+        let now = self.fetching.clock.instant();
+        if self
+            .gaps
+            .prepared
+            .extract_if(.., |it| it.ticket.strong_count() == 0 && it.until <= now)
+            .count()
+            > 0
+        {
+            self.fetching.agenda.open_gate(Gate::Ticket);
+        }
+        for request in std::mem::take(&mut self.gaps.requests) {
+            let waiting = match request {
+                Request::List(dir, to) => {
+                    serve(to, || self.list(&dir)).map(|to| Request::List(dir, to))
+                }
+                Request::Find(path, to) => {
+                    serve(to, || self.find(&path)).map(|to| Request::Find(path, to))
+                }
+                Request::Fetch(path, to) => {
+                    serve(to, || self.fetched(&path)).map(|to| Request::Fetch(path, to))
+                }
+                Request::Prepare(old, new, to) => {
+                    serve(to, || self.prepare(&old, &new)).map(|to| Request::Prepare(old, new, to))
+                }
+                Request::Move(old, new, to) => serve(to, || self.move_at_once(&old, &new))
+                    .map(|to| Request::Move(old, new, to)),
+            };
+            self.gaps.requests.extend(waiting);
         }
     }
 
-    /// The same, and if so has its repository named in `skippedPaths`.
-    pub(super) fn leave_for_demand(&mut self, path: &RelPath, row: &Row) -> bool {
-        let left = self.is_left_for_demand(path, row);
-        if left {
-            let remote_path = self.config.root.join(path.as_str());
-            self.gaps.lazy_repos.extend(split_repo(&remote_path).map(|(repo, _)| repo.into()));
-        }
-        left
+    /// Starts listing `dir` unless it is known as far as `reach`, and says whether it is.
+    pub fn peek(&mut self, dir: &RelPath, reach: Reach) -> bool {
+        self.ready || self.fetching.service.peek(dir, reach, self.fetching.names)
     }
 
     /// The row whose content belongs at `path`, if that is a gap.
     fn source(&self, path: &RelPath) -> Option<RelPath> {
-        let obstructed = || {
-            self.agenda.problem(path).is_some_and(|problem| problem.kind == ProblemKind::Obstructed)
-        };
-        let own = || (is_unfetched(self.table.row(path)) && !obstructed()).then(|| path.clone());
-        self.gaps.moves.get(path).map(|(from, _)| from.clone()).or_else(own)
+        let Fetching { paths, agenda, .. } = &self.fetching;
+        let obstructed =
+            || agenda.problem(path).is_some_and(|problem| problem.kind == ProblemKind::Obstructed);
+        let own = || (is_unfetched(paths.row(path)) && !obstructed()).then(|| path.clone());
+        self.departures.moved_gaps().get(path).cloned().or_else(own)
     }
 
     /// The gaps at and below `path`.
-    pub(super) fn gaps_within(&self, path: &RelPath) -> impl Iterator<Item = RelPath> + use<'_> {
-        let below =
-            self.table.below(path).filter(|(_, row)| is_unfetched(row)).map(|(path, _)| path);
-        let below = below
-            .filter(|path| !self.gaps.is_destination(path))
-            .chain(self.gaps.moves.range(path.below()).map(|(to, _)| to));
-        self.source(path).map(|_| path.clone()).into_iter().chain(below.cloned())
+    pub fn within(&self, path: &RelPath) -> impl Iterator<Item = RelPath> + use<'_> {
+        let own = self
+            .fetching
+            .paths
+            .below(path)
+            .filter(|(path, row)| is_unfetched(row) && !self.departures.awaits_gap(path));
+        let moved = self.departures.moved_gaps().range(path.below()).map(|(to, _)| to);
+        self.source(path)
+            .map(|_| path.clone())
+            .into_iter()
+            .chain(own.map(|(path, _)| path).chain(moved).cloned())
     }
 
-    /// Whether the FUSE face shows a file below `dir`, now that `removed` is gone from there.
-    pub(super) fn shows_more(&self, dir: &RelPath, removed: &RelPath) -> bool {
-        let is_shown = |(_, row): (_, &Row)| is_unfetched(row) || row.local != Local::Absent;
-        self.config.face == Face::Fuse
-            && self.has_gaps()
-            // Files are removed in order, so a search from the start would pass all the earlier ones.
-            && (self.moved_into(dir).next().is_some() || self.rows_around(removed, dir).any(is_shown))
-    }
-
-    /// The rows below `dir`: those after `path` first, and then all from the start.
-    fn rows_around(&self, path: &RelPath, dir: &RelPath) -> impl Iterator<Item = (&RelPath, &Row)> {
-        let after = self.table.range((Bound::Excluded(path.clone()), dir.below().1));
-        after.chain(self.table.below(dir))
+    /// The entries of `dir` that a gap was renamed to, or that are directories on the way there.
+    fn moved_into(&self, dir: &RelPath) -> impl Iterator<Item = RelPath> {
+        self.departures.moved_gaps().range(dir.below()).filter_map(|(to, _)| to.step_from(dir))
     }
 
     fn describe(&self, path: &RelPath) -> Option<Gap> {
-        let version = self.table.row(&self.source(path)?).remote.version()?;
-        let (mode, uid, gid) = self.disk.attributes(self.new_mode(path, version.mode));
+        let version = self.fetching.paths.row(&self.source(path)?).remote.version()?;
+        let (mode, uid, gid) = self
+            .disk
+            .attributes(self.rights.new_mode(&self.fetching.names.remote(path), version.mode));
         Some(Gap {
             name: path.name().into(),
             size: version.size,
@@ -154,120 +235,77 @@ impl Engine {
         })
     }
 
+    fn is_only_named(&self, dir: &RelPath) -> bool {
+        !self.ready && self.fetching.service.is_only_named(dir, self.fetching.names)
+    }
+
     fn make_implied_dir(&mut self, dir: &RelPath) -> io::Result<()> {
-        if !self.gaps.is_destination(dir)
+        if !self.departures.awaits_gap(dir)
             && self.disk.stat(dir.as_str())? == Node::Absent
-            && (self.is_only_named(dir) || self.gaps_within(dir).any(|gap| gap != *dir))
+            && (self.is_only_named(dir) || self.within(dir).any(|gap| gap != *dir))
         {
             self.disk.make_dir(dir.as_str())?;
         }
         Ok(())
     }
 
-    pub fn list_gaps(&mut self, dir: RelPath, answer: Answer<Vec<Gap>>) {
-        self.wait(answer, move |engine| engine.peek_entries(&dir).then(|| engine.gaps_in(&dir)));
-    }
-
-    /// The entries of `dir` that a gap was renamed to, or that are directories on the way there.
-    fn moved_into(&self, dir: &RelPath) -> impl Iterator<Item = RelPath> {
-        self.gaps.moves.range(dir.below()).filter_map(|(to, _)| to.step_from(dir))
-    }
-
     /// Also makes the subdirectories that lead to gaps.
-    fn gaps_in(&mut self, dir: &RelPath) -> io::Result<Vec<Gap>> {
-        let (files, dirs) = self.table.children(dir);
+    fn list(&mut self, dir: &RelPath) -> Option<io::Result<Vec<Gap>>> {
+        self.peek(dir, Reach::Children).then_some(())?;
+        let unsure: BTreeSet<_> =
+            self.fetching.service.named_in(dir).cloned().chain(self.moved_into(dir)).collect();
+        // Every listing is asked for, so that they run side by side.
+        (unsure.iter().filter(|entry| !self.peek_entry(entry)).count() == 0).then_some(())?;
+        let (files, dirs) = self.fetching.paths.children(dir);
         let files: BTreeSet<_> =
             files.into_iter().map(|(path, _)| path.clone()).chain(self.moved_into(dir)).collect();
         let gaps = files.iter().filter_map(|path| self.describe(path)).collect();
-        let dirs: BTreeSet<_> =
-            dirs.into_iter().chain(self.named_in(dir)).chain(self.moved_into(dir)).collect();
-        dirs.iter().try_for_each(|dir| self.make_implied_dir(dir))?;
-        Ok(gaps)
+        let dirs: BTreeSet<_> = dirs.into_iter().chain(unsure).collect();
+        Some(dirs.iter().try_for_each(|dir| self.make_implied_dir(dir)).map(|()| gaps))
     }
 
-    pub fn find_gap(&mut self, path: RelPath, answer: Answer<Option<Gap>>) {
-        self.wait(answer, move |engine| {
-            let known = engine.peek(&path.parent(), Reach::Children) && engine.peek_entry(&path);
-            known.then(|| match engine.describe(&path) {
-                None => engine.make_implied_dir(&path).map(|()| None),
-                gap => Ok(gap),
-            })
-        });
+    fn find(&mut self, path: &RelPath) -> Option<io::Result<Option<Gap>>> {
+        let known = self.peek(&path.parent(), Reach::Children) && self.peek_entry(path);
+        known.then(|| match self.describe(path) {
+            None => self.make_implied_dir(path).map(|()| None),
+            gap => Ok(gap),
+        })
     }
 
-    pub fn fetch_gap(&mut self, path: RelPath, answer: Answer<()>) {
-        if let Some(source) = self.source(&path) {
-            self.agenda.forgive(&source, Way::In);
-            if let Some((_, due)) = self.gaps.moves.get_mut(&path) {
-                *due = self.now.instant.min(*due);
-            }
-            self.demand([source.clone()].into_iter().chain(self.unfetched_siblings(&source)));
-            self.hurry(&source);
+    /// Like [`Self::peek`], for what the listing of its directory leaves open about `path`. A rename or
+    /// an unlink outlives a crash, but the listings that it rested on may not.
+    fn peek_entry(&mut self, path: &RelPath) -> bool {
+        let Some(source) = self.departures.moved_gaps().get(path).cloned() else {
+            // The service names a directory until it has heard that every file in it was moved or removed.
+            let may_have_been_removed = self.is_only_named(path)
+                && matches!(self.disk.stat(path.as_str()), Ok(Node::Absent))
+                && self.fetching.paths.below(path).any(|(_, row)| !is_unfetched(row));
+            return !may_have_been_removed || self.peek(path, Reach::Tree);
+        };
+        // A renamed gap has no size or kind until its row at the old path has.
+        let known = self.fetching.paths.row(&source).remote != Remote::Unknown
+            || self.fetching.agenda.problem(&source).is_some();
+        if !known && self.peek(&source.parent(), Reach::Children) {
+            self.fetching.demand([source]);
         }
-        self.wait(answer, move |engine| {
-            let Some(source) = engine.source(&path) else { return Some(Ok(())) };
-            let problem = engine.agenda.problem(&source)?;
-            Some(Err(io::Error::other(problem.reason.clone())))
-        });
+        known
     }
 
-    fn unfetched_siblings(&self, path: &RelPath) -> Vec<RelPath> {
-        let dir = path.parent();
-        let nearby = self.rows_around(path, &dir).take(SIBLING_SEARCH);
+    /// Has the file fetched first, and its siblings next.
+    pub fn demand(&mut self, path: &RelPath) {
+        let Some(source) = self.source(path) else { return };
+        let dir = source.parent();
+        let nearby = self.fetching.paths.around(&source, &dir).take(SIBLING_SEARCH);
         let siblings =
             nearby.filter(|(other, row)| other.split().0 == dir.as_str() && is_unfetched(row));
-        siblings.take(SIBLINGS).map(|(other, _)| other.clone()).collect()
+        let siblings: Vec<_> = siblings.take(SIBLINGS).map(|(other, _)| other.clone()).collect();
+        self.fetching.agenda.retries_mut().forgive(&source, Way::In);
+        self.fetching.demand([source.clone()].into_iter().chain(siblings));
+        self.fetching.hurry(&source);
     }
 
-    /// Even if the path is in a batch already, since that may be waiting for some other file.
-    pub(super) fn hurry(&mut self, path: &RelPath) {
-        let in_batch =
-            |job: &Job| matches!(job, Job::Read(paths) if paths.len() > 1 && paths.contains(path));
-        if self.hydration.put_first(path) && self.calls.jobs().any(in_batch) {
-            self.agenda.reading.remove(path);
-        }
-        self.consider(path);
-    }
-
-    /// Has the paths fetched ahead of all others.
-    pub(super) fn demand(&mut self, paths: impl IntoIterator<Item = RelPath>) {
-        for path in paths {
-            if !self.hydration.is_eager(&path) {
-                self.hydration.make_eager(&path);
-                self.agenda.wanted.remove(&path);
-                self.consider(&path);
-            }
-        }
-    }
-
-    fn wait<T: 'static>(
-        &mut self,
-        answer: Answer<T>,
-        mut poll: impl FnMut(&mut Self) -> Option<io::Result<T>> + 'static,
-    ) {
-        let mut answer = Some(answer);
-        self.gaps.waiters.push(Box::new(move |engine| {
-            let Some(sender) = answer.take().filter(|sender| !sender.is_closed()) else {
-                return true;
-            };
-            match poll(engine) {
-                Some(result) => {
-                    // A caller that has just given up needs no answer.
-                    sender.send(result).ok();
-                }
-                None => answer = Some(sender),
-            }
-            answer.is_none()
-        }));
-    }
-
-    pub(super) fn serve_waiters(&mut self) {
-        let mut waiters = std::mem::take(&mut self.gaps.waiters);
-        waiters.retain_mut(|waiter| !waiter(self));
-        self.gaps.waiters = waiters;
-        if self.meta.listed {
-            self.gaps.peeks.clear();
-            self.gaps.peeked.clear();
-        }
+    fn fetched(&self, path: &RelPath) -> Option<io::Result<()>> {
+        let Some(source) = self.source(path) else { return Some(Ok(())) };
+        Some(Err(io::Error::other(self.fetching.agenda.problem(&source)?.reason.clone())))
     }
 }

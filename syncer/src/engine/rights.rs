@@ -1,64 +1,74 @@
-//! Following changes in what the mirror may do: its sync mode, and its token's scopes.
+//! What the mirror may send, by its sync mode and its token's scopes, and the modes that follow.
 
-use std::{mem, sync::Arc};
+use std::sync::Arc;
 
 use relayfile_state::RelPath;
 
-use super::Engine;
-use crate::{config::SyncMode, local::Reading, remote::Grants};
+use super::{names::Names, paths::Paths};
+use crate::{
+    config::SyncMode,
+    local::{Disk, NewMode, Reading},
+    remote::Grants,
+};
 
-impl Engine {
-    /// The token changed, and with it perhaps what may be written.
-    pub fn set_grants(&mut self, grants: Arc<Grants>) {
-        if grants != self.grants {
-            self.grants = grants;
-            self.follow_scopes();
-            self.expedite();
-        }
+#[derive(Debug)]
+pub struct Rights {
+    mode: SyncMode,
+    grants: Arc<Grants>,
+    /// The mode and scopes by which the files on disk were made read-only.
+    applied_mode: String,
+    applied_scopes: Vec<String>,
+}
+
+impl Rights {
+    pub fn new(mode: SyncMode, applied_mode: String, applied_scopes: Vec<String>) -> Self {
+        Self { mode, grants: Arc::default(), applied_mode, applied_scopes }
     }
 
-    pub(super) fn follow_scopes(&mut self) {
-        if self.meta.scopes == self.grants.scopes() {
+    pub fn applied(&self) -> (&str, &[String]) {
+        (&self.applied_mode, &self.applied_scopes)
+    }
+
+    /// Returns whether they are new.
+    pub fn set_grants(&mut self, grants: Arc<Grants>) -> bool {
+        let changed = grants != self.grants;
+        self.grants = grants;
+        changed
+    }
+
+    pub fn has_scope_for(&self, remote_path: &str) -> bool {
+        self.grants.may_write(remote_path)
+    }
+
+    pub fn new_mode(&self, remote_path: &str, bits: Option<u16>) -> NewMode {
+        NewMode { bits, read_only: !(self.mode.pushes() && self.has_scope_for(remote_path)) }
+    }
+
+    /// Gives files their write bit back where a wider mode or scope now lets them be sent.
+    pub fn apply(&mut self, disk: &mut dyn Disk, paths: &Paths, names: &Names) {
+        if self.applied_mode == self.mode.name() && self.applied_scopes == self.grants.scopes() {
             return;
         }
-        let scopes = self.grants.scopes().to_vec();
-        let previous = Grants::of_scopes(mem::replace(&mut self.meta_mut().scopes, scopes));
-        for path in self.table.select(|row, _| row.base.is_some()) {
-            if !previous.may_write(&self.names.remote(&path)) {
-                self.make_writable(&path);
+        let mode = std::mem::replace(&mut self.applied_mode, self.mode.name().into());
+        let scopes = std::mem::replace(&mut self.applied_scopes, self.grants.scopes().to_vec());
+        let previous = Grants::of_scopes(scopes);
+        for path in paths.select(|row| row.base.is_some()) {
+            let remote_path = names.remote(&path);
+            if mode == SyncMode::PullOnly.name() || !previous.may_write(&remote_path) {
+                self.make_writable(disk, &path, &remote_path);
             }
         }
     }
 
-    pub(super) fn follow_sync_mode(&mut self) {
-        let mode = self.config.sync_mode;
-        if self.meta.sync_mode == mode.name() {
+    /// A file that is gone or foreign is left alone.
+    fn make_writable(&self, disk: &mut dyn Disk, path: &RelPath, remote_path: &str) {
+        if self.new_mode(remote_path, None).read_only {
             return;
         }
-        let previous = mem::replace(&mut self.meta_mut().sync_mode, mode.name().into());
-        // A write-only mirror has followed nothing.
-        if previous == SyncMode::WriteOnly.name() {
-            self.meta.following = false;
-            self.meta.listed = false;
-            self.begin_bootstrap();
-        }
-        if previous == SyncMode::PullOnly.name() {
-            for path in self.table.select(|row, _| row.base.is_some()) {
-                self.make_writable(&path);
-            }
-        }
-    }
-
-    /// Undoes the read-only mode that a file was placed with, if it may be sent now. One that is gone
-    /// or foreign is left alone.
-    fn make_writable(&mut self, path: &RelPath) {
-        if self.new_mode(path, None).read_only {
-            return;
-        }
-        let Ok(Reading { mode, .. }) = self.disk.read(path.as_str()) else { return };
+        let Ok(Reading { mode, .. }) = disk.read(path.as_str()) else { return };
+        let writable = self.new_mode(remote_path, Some(mode | 0o200));
         if mode & 0o222 == 0
-            && let Err(error) =
-                self.disk.set_mode(path.as_str(), self.new_mode(path, Some(mode | 0o200)))
+            && let Err(error) = disk.set_mode(path.as_str(), writable)
         {
             tracing::warn!("cannot make {path} writable again: {error}");
         }

@@ -10,9 +10,22 @@ use std::{
     time::{Duration, Instant},
 };
 
-use relayfile_state::{RelPath, row::Local};
+use relayfile_state::{RelPath, meta::Suspicion};
 
-use super::{Engine, Tick, agenda::Problem};
+pub use self::examine::too_large;
+use super::{
+    Ledger,
+    chores::Chores,
+    clock::{Clock, Tick},
+    outlet::Outlet,
+    paths::Paths,
+    problem::Problem,
+    schedule::agenda::Agenda,
+};
+use crate::{
+    config::Config,
+    local::{Disk, Rules},
+};
 
 /// Entries looked at before the engine turns to its other work.
 const SLICE: usize = 2000;
@@ -25,23 +38,40 @@ const PATROL_REST_PER_ENTRY: Duration = Duration::from_millis(8);
 /// Opening and watching a directory costs as much as this many entries.
 const PATROL_DIR_COST: usize = 4;
 const PATROL_REST: Duration = Duration::from_secs(2);
+/// A directory that could not be listed is tried again after this long.
+const RETRY_GAP: Duration = Duration::from_millis(500);
 
-#[derive(Debug, Default)]
-pub struct Scans {
+pub struct Scanner {
+    rules: Rules,
+    /// Set until a whole scan has judged every file on disk.
+    suspicion: Option<Suspicion>,
     /// Trees to scan, oldest request first.
     queue: BTreeSet<(Tick, RelPath)>,
+    /// Those whose listing failed, and when they go back in the queue.
+    failed: BTreeSet<(Tick, RelPath)>,
+    retry_at: Option<Instant>,
+    /// Files that were found changed, and that are being hashed or could not be read: since when,
+    /// and whether by a failure.
+    unread: BTreeMap<RelPath, (Tick, bool)>,
     patrol: Vec<RelPath>,
     patrol_due: Option<Instant>,
-    /// Whether the first whole scan has ended, and whether it found the directory empty.
-    pub first_done: bool,
-    pub found_nothing: bool,
-    first_requested: Option<Tick>,
+    first: First,
     /// Files that are being written: since when, and until when they rest.
     resting: BTreeMap<RelPath, (Instant, Instant)>,
     /// Files that had a writer when they were read. A store to a shared map need not change a stamp.
     open_files: BTreeSet<RelPath>,
     /// By directory, what is in it that can have no row.
-    pub strays: BTreeMap<RelPath, Vec<Stray>>,
+    strays: BTreeMap<RelPath, Vec<Stray>>,
+    /// Directories that a local user made, or made a file in.
+    users_dirs: BTreeSet<RelPath>,
+}
+
+/// The first scan of the whole mirror.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum First {
+    Unasked,
+    Asked(Tick),
+    Done { found_nothing: bool },
 }
 
 /// An entry whose name or kind cannot be synced, or a file of rules with a fault.
@@ -51,14 +81,83 @@ pub struct Stray {
     pub problem: Problem,
 }
 
-impl Scans {
-    pub fn is_busy(&self) -> bool {
-        !self.queue.is_empty()
+/// The scanner, with what it looks at and changes.
+pub struct Scanning<'a> {
+    pub scanner: &'a mut Scanner,
+    pub disk: &'a mut dyn Disk,
+    pub ledger: &'a mut dyn Ledger,
+    pub chores: &'a mut Chores,
+    pub paths: &'a mut Paths,
+    pub agenda: &'a mut Agenda,
+    pub clock: &'a mut Clock,
+    pub outlet: &'a mut Outlet,
+    pub config: &'a Config,
+}
+
+impl Scanner {
+    pub fn new(rules: Rules, suspicion: Option<Suspicion>, users_dirs: Vec<RelPath>) -> Self {
+        Self {
+            rules,
+            suspicion,
+            queue: BTreeSet::new(),
+            failed: BTreeSet::new(),
+            retry_at: None,
+            unread: BTreeMap::new(),
+            patrol: Vec::new(),
+            patrol_due: None,
+            first: First::Unasked,
+            resting: BTreeMap::new(),
+            open_files: BTreeSet::new(),
+            strays: BTreeMap::new(),
+            users_dirs: users_dirs.into_iter().collect(),
+        }
     }
 
-    /// Whether every scan that was asked for by `mark` has ended.
+    pub fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    pub fn suspicion(&self) -> Option<Suspicion> {
+        self.suspicion
+    }
+
+    pub fn strays(&self) -> impl Iterator<Item = &Stray> {
+        self.strays.values().flatten()
+    }
+
+    pub fn is_users_dir(&self, dir: &RelPath) -> bool {
+        self.users_dirs.contains(dir)
+    }
+
+    pub fn has_scanned(&self) -> bool {
+        matches!(self.first, First::Done { .. })
+    }
+
+    /// Whether the first scan found the directory empty.
+    pub fn found_nothing(&self) -> bool {
+        self.first == First::Done { found_nothing: true }
+    }
+
+    /// Whether every scan that was asked for by `mark` has ended, and all that it found has been read.
     pub fn is_done(&self, mark: Tick) -> bool {
+        let unread = self.unread.values().map(|(since, _)| since);
+        let failed = self.failed.iter().map(|(since, _)| since);
+        self.has_tried(mark) && unread.chain(failed).all(|since| *since > mark)
+    }
+
+    /// The same, but for what has failed.
+    pub fn has_tried(&self, mark: Tick) -> bool {
         self.queue.first().is_none_or(|(since, _)| *since > mark)
+            && self.unread.values().all(|(since, failed)| *failed || *since > mark)
+    }
+
+    /// Whether the file has changed, and its new content is not known yet.
+    pub fn is_reading(&self, path: &RelPath) -> bool {
+        self.unread.contains_key(path)
+    }
+
+    pub fn is_failing(&self) -> bool {
+        !self.failed.is_empty()
     }
 
     pub fn resting_until(&self, path: &RelPath) -> Option<Instant> {
@@ -66,81 +165,117 @@ impl Scans {
     }
 
     pub fn next_due(&self, now: Instant) -> Option<Instant> {
-        if self.is_busy() { Some(now) } else { self.patrol_due }
+        let busy = (!self.queue.is_empty()).then_some(now);
+        [busy, self.retry_at, self.patrol_due].into_iter().flatten().min()
+    }
+
+    pub fn len(&self) -> usize {
+        self.unread.len() + self.resting.len() + self.open_files.len() + self.strays.len()
+    }
+
+    fn request(&mut self, dir: RelPath, clock: &mut Clock) {
+        // A scan of the whole mirror that has not begun serves any later request.
+        if self.queue.last().is_none_or(|(_, last)| !last.is_root()) {
+            self.queue.insert((clock.tick(), dir));
+        }
+    }
+
+    /// Returns a mark for [`Self::is_done`].
+    pub fn request_whole(&mut self, clock: &mut Clock) -> Tick {
+        self.request(RelPath::root(), clock);
+        let mark = clock.tick();
+        if self.first == First::Unasked {
+            self.first = First::Asked(mark);
+        }
+        mark
     }
 }
 
-impl Engine {
-    pub(super) fn request_scan(&mut self, dir: RelPath) {
-        // A scan of the whole mirror that has not begun serves any later request.
-        if self.scans.queue.last().is_none_or(|(_, last)| !last.is_root()) {
-            let since = self.tick();
-            self.scans.queue.insert((since, dir));
+impl Scanning<'_> {
+    /// Does a slice of the scans that are due.
+    pub fn run(&mut self) {
+        let now = self.clock.instant();
+        if self.scanner.retry_at.take_if(|at| *at <= now).is_some() {
+            self.scanner.queue.append(&mut self.scanner.failed);
         }
-    }
-
-    pub(super) fn request_whole_scan(&mut self) {
-        self.request_scan(RelPath::root());
-        self.scans.first_requested.get_or_insert(self.clock);
-    }
-
-    pub(super) fn run_scans(&mut self) {
         let mut seen = 0;
-        while seen < SLICE && self.scans.is_busy() {
-            let batch = std::iter::from_fn(|| self.scans.queue.pop_first()).take(BATCH);
-            let (requests, dirs): (Vec<Tick>, Vec<RelPath>) = batch.unzip();
-            let (entries, subdirs) = self.scan_dirs(&dirs);
-            seen += entries + dirs.len();
-            for (since, subdirs) in requests.into_iter().zip(subdirs) {
-                self.scans.queue.extend(subdirs.into_iter().map(|dir| (since, dir)));
-            }
+        while seen < SLICE && !self.scanner.queue.is_empty() {
+            let batch: Vec<_> =
+                std::iter::from_fn(|| self.scanner.queue.pop_first()).take(BATCH).collect();
+            let (entries, subdirs) = self.scan_dirs(&batch);
+            seen += entries + batch.len();
+            self.scanner.queue.extend(subdirs);
         }
         if seen >= SLICE {
-            self.note_progress();
+            self.outlet.note_progress();
         }
-        if !self.scans.first_done
-            && self.scans.first_requested.is_some_and(|mark| self.scans.is_done(mark))
-        {
-            self.end_first_scan();
-        }
-        if self.scans.patrol_due.is_some_and(|due| due <= self.now.instant) {
+        if self.scanner.patrol_due.is_some_and(|due| due <= now) {
             self.patrol();
         }
     }
 
-    fn end_first_scan(&mut self) {
-        self.scans.first_done = true;
-        self.scans.found_nothing =
-            self.table.below(&RelPath::root()).all(|(_, row)| row.local == Local::Absent);
-        self.scans.patrol_due = self.config.live.then(|| self.after(PATROL_REST));
-        self.readiness.time("scan", self.now.instant);
-        if self.meta.suspicion.is_some() {
-            self.meta_mut().suspicion = None;
+    /// Call once the worklist is empty. Returns whether the first scan has just ended.
+    pub fn end_first_scan(&mut self) -> bool {
+        let ended = matches!(self.scanner.first, First::Asked(mark) if self.scanner.is_done(mark));
+        if ended {
+            self.scanner.first =
+                First::Done { found_nothing: self.paths.totals().all.on_disk == 0 };
+            self.scanner.patrol_due = self.config.live.then(|| self.clock.after(PATROL_REST));
+            self.scanner.suspicion = None;
         }
+        ended
     }
 
     fn patrol(&mut self) {
-        if self.scans.patrol.is_empty() {
-            self.scans.patrol.push(RelPath::root());
+        if self.scanner.patrol.is_empty() {
+            self.scanner.patrol.push(RelPath::root());
         }
         let mut seen = 0;
         while seen < PATROL_SLICE
-            && let Some(dir) = self.scans.patrol.pop()
+            && let Some(dir) = self.scanner.patrol.pop()
         {
-            let (entries, subdirs) = self.scan_dirs(&[dir]);
+            let request = (self.clock.tick(), dir);
+            let (entries, subdirs) = self.scan_dirs(&[request]);
             seen += entries + PATROL_DIR_COST;
-            self.scans.patrol.extend(subdirs.concat());
+            self.scanner.patrol.extend(subdirs.into_iter().map(|(_, dir)| dir));
         }
-        let pause = if self.scans.patrol.is_empty() { PATROL_REST } else { Duration::ZERO };
-        self.scans.patrol_due =
-            Some(self.after(pause.max(PATROL_REST_PER_ENTRY.saturating_mul(seen as u32))));
+        let pause = if self.scanner.patrol.is_empty() { PATROL_REST } else { Duration::ZERO };
+        let rest = pause.max(PATROL_REST_PER_ENTRY.saturating_mul(seen as u32));
+        self.scanner.patrol_due = Some(self.clock.after(rest));
     }
 
-    /// Returns how many entries they have, and for each the directories to scan below it.
-    fn scan_dirs(&mut self, dirs: &[RelPath]) -> (usize, Vec<Vec<RelPath>>) {
-        let listings = self.disk.watch_and_list(dirs);
+    /// Returns how many entries they have, and the directories to scan below them.
+    fn scan_dirs(&mut self, requests: &[(Tick, RelPath)]) -> (usize, Vec<(Tick, RelPath)>) {
+        let dirs: Vec<_> = requests.iter().map(|(_, dir)| dir.clone()).collect();
+        let listings = self.disk.watch_and_list(&dirs);
         let entries = listings.iter().flatten().map(Vec::len).sum();
-        let subdirs = dirs.iter().zip(listings).map(|(dir, found)| self.take_listing(dir, found));
-        (entries, subdirs.collect())
+        let mut subdirs = Vec::new();
+        for ((since, dir), listing) in requests.iter().zip(listings) {
+            match listing {
+                // It may hold a new file, or the new name of one, so nothing may count it as seen.
+                Err(error) if !compare::is_lasting(&error) => {
+                    self.outlet.report_disk_error(&format!("cannot list {dir}/"), &error);
+                    if self.scanner.failed.iter().all(|(_, other)| other != dir) {
+                        self.scanner.failed.insert((*since, dir.clone()));
+                    }
+                    self.scanner.retry_at.get_or_insert(self.clock.after(RETRY_GAP));
+                }
+                listing => {
+                    let found = self.take_listing(dir, listing, *since);
+                    subdirs.extend(found.into_iter().map(|dir| (*since, dir)));
+                }
+            }
+        }
+        (entries, subdirs)
+    }
+
+    /// A peer's delete of the last file in a directory removes it, unless it is the user's.
+    fn set_users_dir(&mut self, dir: &RelPath, is_users: bool) {
+        let dirs = &mut self.scanner.users_dirs;
+        let changed =
+            if is_users { !dir.is_root() && dirs.insert(dir.clone()) } else { dirs.remove(dir) };
+        if changed {
+            self.ledger.note_directory(dir, is_users);
+        }
     }
 }

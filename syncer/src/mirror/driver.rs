@@ -20,6 +20,7 @@ use tokio::{
 
 use super::{
     Mirror, Shared, StartError, Stopped,
+    chores::{self, Chores},
     network::Network,
     open::{Opened, open},
     publisher::Publisher,
@@ -111,6 +112,7 @@ struct Driver {
     shared: Arc<Shared>,
     rooting: Arc<Rooting>,
     network: Network,
+    chores: Chores,
     receipts: Receipts,
     stopping: bool,
     /// Whether the bootstrap was done when `state.json` was last written.
@@ -138,6 +140,9 @@ impl Driver {
         let Opened { mut engine, rooting, adopted, was_ready } =
             open(&shared, ownership.relay(), &inbox)?;
         engine.set_grants(client.grants());
+        let chores =
+            Chores::start(&shared, inbox.clone()).map_err(StartError::at(&config.local_dir))?;
+        engine.delegate(chores::MIN_BYTES);
         engine.begin();
         let receipts =
             Receipts::start(root.clone(), client.clone(), &runtime, config.workspace.clone());
@@ -148,6 +153,7 @@ impl Driver {
             shared: shared.clone(),
             rooting: rooting.clone(),
             network: Network::new(shared.clone(), inbox, runtime),
+            chores,
             receipts,
             stopping: false,
             published_bootstrapped: false,
@@ -179,6 +185,7 @@ impl Driver {
                 return Stopped::Replaced;
             }
             self.shared.has_gaps.store(self.engine.has_gaps(), Ordering::Release);
+            self.engine.take_chores().into_iter().for_each(|chore| self.chores.hand_over(chore));
             let answers = self.carry_out(effects);
             let must_publish = finished || !answers.is_empty() || self.is_publishing_due();
             if must_publish {

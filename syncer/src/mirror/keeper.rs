@@ -14,6 +14,7 @@ use bytes::Bytes;
 use relayfile_state::{
     Hash, RelPath,
     bases::MAX_BASE_BYTES,
+    directories::Directories,
     identity::Epoch,
     index::Batch,
     journal::{Journal, Note},
@@ -30,6 +31,7 @@ const BASES_BACKLOG: usize = 128;
 pub struct Keeper {
     journal: Journal,
     journal_failing: bool,
+    directories: Directories,
     /// The commit that notes come after, until the directory's identity says that there are some.
     unmarked: Option<Epoch>,
     rooting: Arc<Rooting>,
@@ -44,6 +46,7 @@ impl Keeper {
         Ok(Self {
             journal: Journal::new(&committer.folder, epoch.generation),
             journal_failing: false,
+            directories: Directories::new(&committer.folder),
             unmarked: Some(epoch),
             rooting: committer.rooting.clone(),
             commits: Worker::start("commits", 1, move |batches| committer.run(&batches))?,
@@ -95,13 +98,29 @@ impl Ledger for Keeper {
     fn was_uprooted(&mut self) -> bool {
         self.rooting.was_uprooted()
     }
+
+    /// Without the record, a peer's delete can cost the user an empty directory, but no bytes.
+    fn note_directory(&mut self, dir: &RelPath, is_users: bool) {
+        if let Err(error) = self.directories.append(dir, is_users) {
+            tracing::debug!("cannot record that {dir} was made here: {error}");
+        }
+    }
+
+    fn users_directories(&mut self) -> Vec<RelPath> {
+        self.directories.load().unwrap_or_else(|error| {
+            tracing::warn!(
+                "cannot read which directories were made here: {error}; check --state-dir"
+            );
+            Vec::new()
+        })
+    }
 }
 
 /// A thread that finishes its queue when this is dropped.
-struct Worker<T>(Option<(mpsc::SyncSender<T>, JoinHandle<()>)>);
+pub struct Worker<T>(Option<(mpsc::SyncSender<T>, JoinHandle<()>)>);
 
 impl<T: Send + 'static> Worker<T> {
-    fn start(
+    pub fn start(
         name: &str,
         backlog: usize,
         run: impl FnOnce(mpsc::Receiver<T>) + Send + 'static,
@@ -110,7 +129,7 @@ impl<T: Send + 'static> Worker<T> {
         Ok(Self(Some((tasks, thread::Builder::new().name(name.into()).spawn(move || run(queue))?))))
     }
 
-    fn send(&self, task: T) {
+    pub fn send(&self, task: T) {
         let sent = self.0.as_ref().is_some_and(|(tasks, _)| tasks.send(task).is_ok());
         assert!(
             sent,

@@ -1,9 +1,8 @@
-//! Renaming. Gaps move in the engine, and then whatever is on the disk moves there.
+//! Renaming. What is on the disk moves there, and gaps move in the engine.
 //!
-//! The kernel has checked kinds, permissions and `RENAME_NOREPLACE` against its own lookups, and
-//! keeps both directories locked, so no other call sees the steps in between. What it looked up can
-//! be outdated, though, and a discarded gap is deleted on the service. So whatever could still
-//! refuse a rename is checked before the first step.
+//! A call that fails or is interrupted must have moved nothing. So the engine first does all that can
+//! wait or fail, and gives a ticket; the disk is next; and the ticket's commit can no longer fail. The
+//! kernel keeps both directories locked, so no other call sees the steps in between.
 
 use fuser::INodeNo;
 use nix::{
@@ -15,7 +14,6 @@ use relayfile_state::RelPath;
 
 use super::Tree;
 use crate::fuse::{
-    backing,
     call::{Call, Fault, Result},
     nodes::Name,
 };
@@ -64,9 +62,12 @@ impl Tree {
         };
         match (RelPath::from_path(&self.path_at(to)?), self.is_directory(ino)) {
             (Ok(target), true) => {
-                self.move_directory(call, Move { from, to, source, target, flags })
+                self.check_empty(call, to)?;
+                self.move_with_gaps(call, Move { from, to, source, target, flags })
             }
-            (Ok(target), false) => self.move_gap(call, Move { from, to, source, target, flags }),
+            (Ok(target), false) => {
+                self.move_with_gaps(call, Move { from, to, source, target, flags })
+            }
             // No gap can be where the service has no name. On EXDEV, `mv` copies and so fetches.
             (Err(_), true) => Err(Errno::EXDEV.into()),
             (Err(_), false) => {
@@ -78,45 +79,37 @@ impl Tree {
 
     /// Moves something that is wholly on the disk to a name that may be a gap.
     fn move_file(&self, call: &Call, from: &Name, to: &Name, flags: RenameFlags) -> Result<()> {
-        backing::find(self.mirror.root(), &self.path_at(from)?)?.ok_or(Errno::ENOENT)?;
         self.check_no_gaps(call, to)?;
-        self.discard(call, to)?;
-        self.rename_on_disk(from, to, flags)
+        let Some(target) = self.gaps_at(to)? else { return self.rename_on_disk(from, to, flags) };
+        let source = RelPath::from_path(&self.path_at(from)?).unwrap_or_else(|_| target.clone());
+        self.move_with_gaps(call, Move { from, to, source, target, flags })
     }
 
-    fn move_gap(&self, call: &Call, Move { from, to, source, target, flags }: Move) -> Result<()> {
-        if call.ask(&source, self.mirror.gap(source.clone()))?.is_none() {
-            // It has arrived since the lookup, or the service has lost it.
-            return self.move_file(call, from, to, flags);
+    fn move_with_gaps(
+        &self,
+        call: &Call,
+        Move { from, to, source, target, flags }: Move,
+    ) -> Result<()> {
+        let ticket = call.ask(&source, self.mirror.prepare_move(source.clone(), target))?;
+        if ticket.is_gap() {
+            self.rename_gap(from, to, flags)?;
+        } else {
+            self.rename_on_disk(from, to, flags)?;
         }
-        if !self.discard(call, to)? && !flags.contains(RenameFlags::RENAME_NOREPLACE) {
+        call.commit(&source, self.mirror.commit_move(ticket)).map(drop)
+    }
+
+    /// A gap is not on the disk, but what it replaces may be.
+    fn rename_gap(&self, from: &Name, to: &Name, flags: RenameFlags) -> Result<()> {
+        if !flags.contains(RenameFlags::RENAME_NOREPLACE) {
             match self.remove(to, UnlinkatFlags::NoRemoveDir) {
                 Ok(()) | Err(Fault::Errno(Errno::ENOENT)) => {}
                 Err(fault) => return Err(fault),
             }
         }
-        if !call.commit(&source, self.mirror.move_gaps(source.clone(), target))? {
-            // It has just arrived.
-            return self.rename_on_disk(from, to, flags);
-        }
         let _paths = self.paths.write();
         self.nodes.lock().rename(from, to, false);
         Ok(())
-    }
-
-    fn move_directory(
-        &self,
-        call: &Call,
-        Move { from, to, source, target, flags }: Move,
-    ) -> Result<()> {
-        // The undoing below would take the target's own gaps along, so it must have none at any depth.
-        self.check_empty(call, to)?;
-        let moved = call.ask(&source, self.mirror.move_gaps(source.clone(), target.clone()))?;
-        let renamed = self.rename_on_disk(from, to, flags);
-        if moved && renamed.is_err() {
-            call.commit(&target, self.mirror.move_gaps(target.clone(), source))?;
-        }
-        renamed
     }
 
     /// Refuses a directory with any entry. Asking for its gaps puts its subdirectories on the disk.

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     ffi::OsStr,
-    io,
+    io::{self, ErrorKind},
 };
 
 use relayfile_state::{
@@ -11,11 +11,11 @@ use relayfile_state::{
     row::{Local, Row},
 };
 
-use super::{Stray, examine::is_unchanged};
+use super::{Scanning, Stray, examine::is_unchanged};
 use crate::{
     engine::{
-        Engine,
-        agenda::{Problem, ProblemKind},
+        clock::Tick,
+        problem::{Problem, ProblemKind},
     },
     local::{Entries, Node},
     providers,
@@ -31,12 +31,14 @@ struct Findings {
     strays: Vec<Stray>,
 }
 
-impl Engine {
-    /// Has each file that differs from its row considered. Returns the directories to scan below `dir`.
+impl Scanning<'_> {
+    /// Has each file that differs from its row considered, for a scan that was asked for at `since`.
+    /// Returns the directories to scan below `dir`.
     pub(super) fn take_listing(
         &mut self,
         dir: &RelPath,
         listing: io::Result<Entries>,
+        since: Tick,
     ) -> Vec<RelPath> {
         let mut findings = Findings::default();
         let entries = listing.unwrap_or_else(|error| {
@@ -45,14 +47,19 @@ impl Engine {
         });
         findings.strays.extend(self.load_rules(dir, &entries));
         let untracked = self.compare_with_rows(dir, &entries, &mut findings);
-        if !untracked.is_empty() && !self.ignores_dir(dir) {
+        if !untracked.is_empty() && !self.scanner.ignores_dir(dir) {
             self.sort_out(dir, untracked, &mut findings);
         }
-        self.set_strays(dir, findings.strays, &findings.subdirs);
+        self.forget_unreached(dir, &findings.subdirs);
+        self.set_strays(dir, findings.strays);
         for path in findings.changed {
-            if self.scans.resting_until(&path).is_none() {
-                self.table.update(&path, |_, sight| sight.closed = false);
-                self.recheck(&path);
+            // One that is being written is looked at when it rests, unless it may be a new name.
+            if self.scanner.resting_until(&path).is_none()
+                || self.paths.row(&path).local == Local::Absent
+            {
+                self.paths.hint(&path, Some(false));
+                self.scanner.unread.entry(path.clone()).or_insert((since, false));
+                self.agenda.push(&path);
             }
         }
         findings.subdirs
@@ -65,20 +72,20 @@ impl Engine {
         entries: &'a Entries,
         findings: &mut Findings,
     ) -> BTreeMap<&'a OsStr, Node> {
-        let mut found: HashMap<&[u8], (&OsStr, Node)> = entries
-            .iter()
-            .map(|(name, node)| (name.as_encoded_bytes(), (name.as_os_str(), *node)))
-            .collect();
+        let by_name = |(name, node): &'a (std::ffi::OsString, Node)| {
+            (name.as_encoded_bytes(), (&**name, *node))
+        };
+        let mut found: HashMap<&[u8], (&OsStr, Node)> = entries.iter().map(by_name).collect();
         // A path may be a file on one side and a directory on the other; each takes only its own kind.
         let mut take = |path: &RelPath, is_dir: bool| {
             let name = path.name().as_bytes();
             found.get(name).filter(|(_, node)| (*node == Node::Dir) == is_dir)?;
             found.remove(name).map(|(_, node)| node)
         };
-        let (files, dirs) = self.table.children(dir);
+        let (files, dirs) = self.paths.children(dir);
         for subdir in dirs {
             let is_there = take(&subdir, true).is_some();
-            if is_there || self.table.below(&subdir).any(|(_, row)| row.local != Local::Absent) {
+            if is_there || self.paths.below(&subdir).any(|(_, row)| row.local != Local::Absent) {
                 findings.subdirs.push(subdir);
             }
         }
@@ -91,21 +98,29 @@ impl Engine {
     }
 
     fn differs(&self, row: &Row, found: Option<Node>) -> bool {
-        let suspect = self.meta.suspicion.is_some() && row.local.content() != row.base;
+        let suspect = self.scanner.suspicion.is_some() && row.local.content() != row.base;
         suspect || found.map_or(row.local != Local::Absent, |node| !is_unchanged(row.local, node))
     }
 
     /// Each new entry is ignored, to be synced, or a stray.
-    fn sort_out(&self, dir: &RelPath, untracked: BTreeMap<&OsStr, Node>, findings: &mut Findings) {
+    fn sort_out(
+        &mut self,
+        dir: &RelPath,
+        untracked: BTreeMap<&OsStr, Node>,
+        findings: &mut Findings,
+    ) {
         for (name, node) in untracked {
             let is_dir = node == Node::Dir;
             match name.to_str().ok_or(InvalidPath::NotUtf8).and_then(|name| dir.join(name)) {
-                Ok(path) if self.rules.ignores_name(&path, is_dir) => {
+                Ok(path) if self.scanner.rules.ignores_name(&path, is_dir) => {
                     findings
                         .strays
                         .extend(providers::is_generated(&path).then(|| generated(&path)));
                 }
-                Ok(path) if is_dir => findings.subdirs.push(path),
+                Ok(path) if is_dir => {
+                    self.set_users_dir(&path, true);
+                    findings.subdirs.push(path);
+                }
                 Ok(path) => findings.changed.push(path),
                 Err(InvalidPath::Reserved) => {}
                 Err(error) => findings.strays.extend(self.misnamed(dir, name, node, error)),
@@ -116,30 +131,35 @@ impl Engine {
     /// Nothing, if a rule ignores it.
     fn misnamed(&self, dir: &RelPath, name: &OsStr, node: Node, why: InvalidPath) -> Option<Stray> {
         let shown = dir.as_path().join(name).to_string_lossy().into_owned();
-        let ignored = RelPath::new(&shown)
-            .is_ok_and(|path| self.rules.ignores_name(&path, node == Node::Dir));
+        let is_ignored = |path| self.scanner.rules.ignores_name(&path, node == Node::Dir);
         let kind = match node {
             Node::File(_) | Node::Dir => ProblemKind::Unsendable,
             _ => ProblemKind::StaysLocal,
         };
+        let ignored = RelPath::new(&shown).is_ok_and(is_ignored);
         (!ignored).then(|| Stray { path: shown, problem: Problem::new(kind, why.to_string()) })
     }
 
-    /// Replaces the strays of `dir`, and forgets those of directories below it that no scan will reach.
-    fn set_strays(&mut self, dir: &RelPath, strays: Vec<Stray>, subdirs: &[RelPath]) {
-        let known = self.scans.strays.remove(dir).unwrap_or_default();
+    /// Forgets what is known of the directories below `dir` that no scan will reach.
+    fn forget_unreached(&mut self, dir: &RelPath, subdirs: &[RelPath]) {
+        let reached: BTreeSet<_> = subdirs.iter().collect();
+        let is_gone =
+            |below: &RelPath| below.step_from(dir).is_none_or(|sub| !reached.contains(&sub));
+        self.scanner.strays.extract_if(dir.below(), |below, _| is_gone(below)).for_each(drop);
+        let gone = self.scanner.users_dirs.range(dir.below()).filter(|below| is_gone(below));
+        for dir in gone.cloned().collect::<Vec<_>>() {
+            self.set_users_dir(&dir, false);
+        }
+    }
+
+    fn set_strays(&mut self, dir: &RelPath, strays: Vec<Stray>) {
+        let known = self.scanner.strays.remove(dir).unwrap_or_default();
         let known: BTreeSet<_> = known.iter().map(|stray| &stray.path).collect();
         for Stray { path, problem } in strays.iter().filter(|stray| !known.contains(&stray.path)) {
             tracing::warn!("{path} is left as it is: {}", problem.reason);
         }
-        if !self.scans.strays.is_empty() {
-            let reached: BTreeSet<_> = subdirs.iter().collect();
-            let is_reached =
-                |below: &RelPath| below.step_from(dir).is_some_and(|sub| reached.contains(&sub));
-            self.scans.strays.extract_if(dir.below(), |below, _| !is_reached(below)).for_each(drop);
-        }
         if !strays.is_empty() {
-            self.scans.strays.insert(dir.clone(), strays);
+            self.scanner.strays.insert(dir.clone(), strays);
         }
     }
 }
@@ -152,10 +172,16 @@ fn generated(path: &RelPath) -> Stray {
     Stray { path: path.as_str().into(), problem: Problem::new(ProblemKind::StaysLocal, reason) }
 }
 
+/// Whether another try at listing a directory would meet the same error.
+pub(super) fn is_lasting(error: &io::Error) -> bool {
+    use ErrorKind::*;
+    matches!(error.kind(), PermissionDenied | CrossesDevices | NotADirectory | InvalidFilename)
+}
+
 fn unreadable(dir: &RelPath, error: &io::Error) -> Stray {
     let kind = match error.kind() {
         // Another file system that is mounted here is not part of the mirror.
-        io::ErrorKind::CrossesDevices => ProblemKind::StaysLocal,
+        ErrorKind::CrossesDevices => ProblemKind::StaysLocal,
         _ => ProblemKind::Unsendable,
     };
     let problem = Problem::new(kind, format!("the directory cannot be read: {error}"));

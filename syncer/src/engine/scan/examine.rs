@@ -1,146 +1,134 @@
 //! Bringing one row's local side up to date. A file is read only when its stamp has changed.
 
-use std::{collections::BTreeSet, io};
+use std::{io, task::Poll};
 
-use relayfile_state::{RelPath, meta::Suspicion, row::Local};
+use relayfile_state::{
+    RelPath,
+    row::{Local, Stamp},
+};
 
+use super::Scanning;
 use crate::{
     engine::{
-        Engine,
-        agenda::{Problem, ProblemKind, Way},
-        deletes::Side,
+        chores::Read,
+        paths::LocalChange,
+        problem::{Problem, ProblemKind},
+        schedule::retries::fault_of_path,
     },
-    local::{Node, Reading},
+    local::Node,
     plan::same_bytes,
 };
 
 /// No service holds a larger file, so there is no use in hashing it.
 const MAX_HASHED_BYTES: u64 = 128 << 20;
 
-impl Engine {
-    pub(super) fn recheck(&mut self, path: &RelPath) {
-        self.table.update(path, |_, sight| sight.hinted = true);
-        self.consider(path);
-        if self.table.row(path).local == Local::Absent {
-            self.reconsider_obstructed(path);
+impl Scanning<'_> {
+    pub fn examine(&mut self, path: &RelPath) -> Poll<io::Result<(Node, LocalChange)>> {
+        let found = self.identify(path);
+        let failed = match &found {
+            Poll::Pending => Some(false),
+            Poll::Ready(Err(error)) if fault_of_path(error, Local::Opaque).is_none() => Some(true),
+            Poll::Ready(_) => None,
+        };
+        let since = self.scanner.unread.remove(path).map(|(since, _)| since);
+        if let Some(failed) = failed {
+            self.scanner
+                .unread
+                .insert(path.clone(), (since.unwrap_or_else(|| self.clock.tick()), failed));
+        }
+        match std::task::ready!(found) {
+            Ok((node, local)) => Poll::Ready(Ok((node, self.record(path, node, local)))),
+            Err(error) => {
+                self.paths.saw_nothing(path, self.scanner.suspicion.is_some());
+                Poll::Ready(Err(error))
+            }
         }
     }
 
-    /// Has the file read again when it is next examined.
-    pub(in crate::engine) fn distrust_stamp(&mut self, path: &RelPath) {
-        self.table.update(path, |row, sight| {
-            sight.hinted = true;
-            if let Local::File { stamp, .. } = &mut row.local {
-                *stamp = None;
-            }
-        });
+    /// For a path that cannot be examined now, and will be when its step ends.
+    pub fn put_off(&mut self, path: &RelPath) {
+        self.scanner.unread.remove(path);
     }
 
-    /// Brings the row's local side up to date.
-    pub(in crate::engine) fn examine(&mut self, path: &RelPath) -> io::Result<Node> {
-        let found =
-            self.disk.stat(path.as_str()).and_then(|node| Ok((node, self.identify(path, node)?)));
-        self.record_local(path, found.as_ref().map_or(Local::Opaque, |(_, local)| *local));
-        found.map(|(node, _)| node)
-    }
-
-    fn identify(&mut self, path: &RelPath, node: Node) -> io::Result<Local> {
-        let known = self.table.row(path).local;
-        Ok(match node {
+    fn identify(&mut self, path: &RelPath) -> Poll<io::Result<(Node, Local)>> {
+        let (node, known) = (self.disk.stat(path.as_str())?, self.paths.row(path).local);
+        let too_large = MAX_HASHED_BYTES.max(self.config.max_upload_bytes);
+        let local = match node {
             _ if is_unchanged(known, node) => known,
             Node::Absent | Node::UnderFile | Node::Dir => Local::Absent,
-            Node::File(stamp)
-                if stamp.size > MAX_HASHED_BYTES.max(self.config.max_upload_bytes) =>
-            {
-                Local::Opaque
-            }
+            Node::File(stamp) if stamp.size > too_large => Local::Opaque,
             Node::Special => Local::Opaque,
-            Node::File(_) | Node::Symlink(_) => self.read_local(path)?,
-        })
+            Node::File(stamp) | Node::Symlink(stamp) => std::task::ready!(self.read(path, stamp))?,
+        };
+        Poll::Ready(Ok((node, local)))
     }
 
-    fn read_local(&mut self, path: &RelPath) -> io::Result<Local> {
+    fn read(&mut self, path: &RelPath, stamp: Stamp) -> Poll<io::Result<Local>> {
         // Asking can fail another process's non-blocking open, so an ordinary save is spared it.
-        let may_be_open = self.scans.open_files.remove(path) || !self.table.sight(path).closed;
+        let may_be_open = self.scanner.open_files.remove(path) || !self.paths.sight(path).closed;
         if may_be_open && self.disk.has_writer(path.as_str()) == Some(true) {
-            self.scans.open_files.insert(path.clone());
+            self.scanner.open_files.insert(path.clone());
         }
-        match self.disk.read(path.as_str()) {
-            Ok(Reading { content, stamp, .. }) => Ok(Local::File { content, stamp }),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Local::Absent),
-            Err(error) => Err(error),
+        let [remote, base, _] = self.paths.row(path).trees();
+        let is_stored = |read: &Read| {
+            [remote, base].iter().any(|it| same_bytes(*it, Some(read.reading.content)))
+        };
+        Poll::Ready(
+            match std::task::ready!(self.chores.read(self.disk, self.clock, path.as_str(), stamp)) {
+                // A large log that never rests is sent as it was read, but is never taken to be in sync.
+                Ok(read) if read.outdated && is_stored(&read) => {
+                    self.chores.read_again(self.clock, path.as_str(), stamp);
+                    return Poll::Pending;
+                }
+                Ok(Read { reading, .. }) => {
+                    Ok(Local::File { content: reading.content, stamp: reading.stamp })
+                }
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Local::Absent),
+                Err(error) => Err(error),
+            },
+        )
+    }
+
+    fn record(&mut self, path: &RelPath, node: Node, local: Local) -> LocalChange {
+        let found = match (node, local) {
+            (Node::File(found) | Node::Symlink(found), Local::File { stamp, .. }) => {
+                stamp.or(Some(found))
+            }
+            _ => None,
+        };
+        let watching = self.scanner.has_scanned();
+        let change = self.paths.saw_local(path, (local, found), self.scanner.suspicion, watching);
+        if local.content().is_none() {
+            self.scanner.open_files.remove(path);
         }
+        if change.edited {
+            let size = if let Node::File(stamp) = node { stamp.size } else { 0 };
+            self.agenda.retries_mut().forgive_bytes(path, size);
+        }
+        // The watcher may have missed it. To the first scan, every file can be new.
+        if change.edited && watching {
+            self.outlet.changed(path);
+        }
+        if change.left {
+            self.agenda.clear_way(path);
+        }
+        if change.arrived && self.paths.row(path).trees()[..2] == [None, None] {
+            self.set_users_dir(&path.parent(), true);
+        }
+        change
     }
 
     /// Has each file that had a writer read again when it is next examined, in this run or a later one.
-    pub(in crate::engine) fn distrust_open_files(&mut self) -> BTreeSet<RelPath> {
-        let open = self.scans.open_files.clone();
-        for path in &open {
-            self.distrust_stamp(path);
-        }
-        open
-    }
-
-    fn record_local(&mut self, path: &RelPath, local: Local) {
-        let suspicion = self.meta.suspicion;
-        let changed = self.table.row(path).local.content() != local.content();
-        let first_look = !self.table.sight(path).examined;
-        let is_untracked = self.table.update(path, |row, sight| {
-            row.unvouched &= same_bytes(row.local.content(), local.content());
-            row.held &= !changed || row.local == Local::Opaque;
-            // What differs from its base in a suspect directory is neither an edit nor a deletion.
-            if first_look && suspicion.is_some() && !same_bytes(local.content(), row.base) {
-                row.base = None;
-                row.base_revision.clear();
-                row.unvouched = !sight.witnessed && is_leftover(local, suspicion);
-            }
-            row.local = local;
-            sight.examined = true;
-            sight.hinted = false;
-            sight.witnessed |= self.scans.first_done && changed;
-            row.base.is_none() && row.remote.version().is_none() && !row.held
-        });
-        if local.content().is_none() {
-            self.scans.open_files.remove(path);
-        }
-        // The watcher may have missed it. To the first scan, every file can be new.
-        if changed && self.scans.first_done {
-            self.changed(path);
-        }
-        // A new file may be the other half of a move.
-        if let Some(content) = local.content()
-            && (changed || first_look)
-            && is_untracked
-            && self.table.totals().bases > 0
-        {
-            self.deletes.note_arrival(Side::Local, path, content.hash, self.now.instant);
-        }
-        // A refusal was of other bytes, but a denial is of the path.
-        let refused = self.agenda.retry(path, Way::Out).and_then(|retry| retry.problem.as_ref());
-        if changed && refused.is_some_and(|problem| problem.kind == ProblemKind::Unsendable) {
-            self.agenda.forgive(path, Way::Out);
-        }
-    }
-
-    pub(in crate::engine) fn opaque_problem(&self, node: Node) -> Problem {
-        match node {
-            Node::File(stamp) => Problem::new(ProblemKind::Unsendable, self.too_large(stamp.size)),
-            _ => Problem::new(
-                ProblemKind::StaysLocal,
-                "the service cannot hold a FIFO, socket or device",
-            ),
-        }
+    pub fn forget_stamps_of_open_files(&mut self) {
+        self.scanner.open_files.iter().for_each(|path| self.paths.forget_stamp(path));
     }
 }
 
-fn is_leftover(local: Local, suspicion: Option<Suspicion>) -> bool {
-    match (local, suspicion) {
-        (Local::File { stamp, .. }, Some(Suspicion::OldIndex { synced_until })) => {
-            stamp.is_some_and(|stamp| stamp.mtime < synced_until)
-        }
-        (Local::File { .. }, Some(Suspicion::OldDirectory)) => true,
-        _ => false,
-    }
+pub fn too_large(size: u64, limit: u64) -> Problem {
+    let reason = format!(
+        "its {size} bytes are over the limit of {limit}; ignore it, or raise RELAYFILE_MAX_WRITEBACK_BYTES"
+    );
+    Problem::new(ProblemKind::Unsendable, reason)
 }
 
 pub(super) fn is_unchanged(known: Local, node: Node) -> bool {

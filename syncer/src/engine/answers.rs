@@ -1,0 +1,75 @@
+//! What the engine says of itself: in `state.json`, at the end of a goal, and about one path.
+
+mod explain;
+mod report;
+mod verdicts;
+
+use relayfile_state::report::{LIST_CAP, PathNote};
+
+use super::{
+    clock::Clock,
+    execute::copies::Copies,
+    gaps::Gaps,
+    names::Names,
+    outlet::Outlet,
+    paths::Paths,
+    problem::{Problem, ProblemKind},
+    scan::{Scanner, Stray},
+    schedule::{agenda::Agenda, periodic::Periodic, readiness::Readiness},
+    service::Service,
+};
+use crate::config::Config;
+
+/// The parts, to be read and not changed.
+pub struct Answering<'a> {
+    pub paths: &'a Paths,
+    pub names: &'a Names,
+    pub service: &'a Service,
+    pub scanner: &'a Scanner,
+    pub gaps: &'a Gaps,
+    pub copies: &'a Copies,
+    pub agenda: &'a Agenda,
+    pub readiness: &'a Readiness,
+    pub periodic: &'a Periodic,
+    pub outlet: &'a Outlet,
+    pub clock: &'a Clock,
+    pub config: &'a Config,
+}
+
+/// A path that is parked, or that can have no row.
+struct Troubled<'a> {
+    path: &'a str,
+    problem: &'a Problem,
+    /// Whether it keeps local bytes from the service.
+    unsent: bool,
+}
+
+impl Troubled<'_> {
+    fn note(&self) -> PathNote {
+        note(self.path, &self.problem.reason)
+    }
+}
+
+impl Answering<'_> {
+    fn problems(&self) -> impl Iterator<Item = Troubled<'_>> {
+        let parked = self.agenda.parked().iter();
+        let parked = parked.map(|(path, it)| Troubled {
+            path: path.as_str(),
+            problem: &it.problem,
+            unsent: it.unsent,
+        });
+        let strays = self.scanner.strays().map(|Stray { path, problem }| {
+            let unsent = self.config.sync_mode.pushes() && problem.kind == ProblemKind::Unsendable;
+            Troubled { path, problem, unsent }
+        });
+        parked.chain(strays)
+    }
+}
+
+fn note(path: &str, reason: impl Into<String>) -> PathNote {
+    PathNote { path: path.into(), reason: reason.into() }
+}
+
+fn capped(notes: impl Iterator<Item = PathNote>) -> Vec<PathNote> {
+    notes.take(LIST_CAP).collect()
+}

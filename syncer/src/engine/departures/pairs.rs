@@ -1,0 +1,331 @@
+//! Which file that has arrived on one side is which that has left: by inode, and else by content.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::{Duration, Instant},
+};
+
+use relayfile_state::{
+    Hash, RelPath,
+    row::{Content, Kind},
+};
+
+use super::Side;
+use crate::engine::{clock::Tick, paths::Paths};
+
+/// How long a file that needs no more work may still turn out to be a new name.
+const MEMORY: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Identity {
+    pub inode: Option<u64>,
+    pub content: Content,
+}
+
+/// A file system gives a freed inode to the next new file, so a key includes whether it is a link.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Key {
+    Inode(u64, bool),
+    Content(Hash, bool),
+}
+
+impl Identity {
+    fn by_inode(&self) -> Option<Key> {
+        Some(Key::Inode(self.inode?, self.content.kind == Kind::Symlink))
+    }
+
+    fn by_content(&self) -> Key {
+        Key::Content(self.content.hash, self.content.kind == Kind::Symlink)
+    }
+
+    fn keys(&self) -> impl Iterator<Item = Key> + use<> {
+        self.by_inode().into_iter().chain([self.by_content()])
+    }
+}
+
+/// The files that have no other half yet.
+#[derive(Debug, Default)]
+struct Singles(BTreeSet<(Key, RelPath)>);
+
+impl Singles {
+    fn insert(&mut self, path: &RelPath, identity: &Identity) {
+        self.0.extend(identity.keys().map(|key| (key, path.clone())));
+    }
+
+    fn remove(&mut self, path: &RelPath, identity: &Identity) {
+        for key in identity.keys() {
+            self.0.remove(&(key, path.clone()));
+        }
+    }
+
+    /// Where a file takes the place of its own directory, or the reverse, a service may need the
+    /// delete first; so the two are no pair.
+    fn find(&self, key: Key, other: &RelPath) -> Option<&RelPath> {
+        let found = self.0.range((key, RelPath::root())..).take_while(|(it, _)| *it == key);
+        found
+            .map(|(_, path)| path)
+            .find(|path| !path.starts_with(other) && !other.starts_with(path))
+    }
+}
+
+#[derive(Debug)]
+struct Arrival {
+    identity: Identity,
+    /// The tick by which our own write of it was stored.
+    stored: Option<Tick>,
+    /// A write counts only if its bytes were read after this tick.
+    not_before: Tick,
+    /// Whether a remote version took its place before it was.
+    lost: bool,
+    settled_at: Option<Instant>,
+    old_name: Option<RelPath>,
+}
+
+#[derive(Debug)]
+struct Departed {
+    identity: Identity,
+    new_name: Option<RelPath>,
+    /// Whether the new name has been seen with the very bytes, and with the very inode.
+    exact: bool,
+    same_inode: bool,
+    lost: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Pairs {
+    arrivals: BTreeMap<RelPath, Arrival>,
+    departed: BTreeMap<RelPath, Departed>,
+    single_arrivals: Singles,
+    single_departures: Singles,
+}
+
+impl Pairs {
+    pub fn len(&self) -> usize {
+        self.arrivals.len()
+    }
+
+    pub fn new_name(&self, old: &RelPath) -> Option<&RelPath> {
+        self.departed.get(old)?.new_name.as_ref()
+    }
+
+    pub fn old_name(&self, new: &RelPath) -> Option<&RelPath> {
+        self.arrivals.get(new)?.old_name.as_ref()
+    }
+
+    pub fn is_exact(&self, old: &RelPath) -> bool {
+        self.departed.get(old).is_some_and(|it| it.new_name.is_some() && it.exact)
+    }
+
+    pub fn shares_inode(&self, old: &RelPath) -> bool {
+        self.departed.get(old).is_some_and(|it| it.same_inode)
+    }
+
+    pub fn stored_by(&self, new: &RelPath) -> Option<Tick> {
+        self.arrivals.get(new)?.stored
+    }
+
+    /// Whether a remote version has taken the place of the file that left `old`.
+    pub fn is_lost(&self, old: &RelPath) -> bool {
+        self.departed.get(old).is_some_and(|departed| departed.lost)
+    }
+
+    /// Whether a file with the content of the one at `new` has left some other name.
+    pub fn may_be_new_name(&self, new: &RelPath) -> bool {
+        self.arrivals.get(new).is_some_and(|arrival| {
+            arrival.old_name.is_some()
+                || self.single_departures.find(arrival.identity.by_content(), new).is_some()
+        })
+    }
+
+    pub fn is_unsent_arrival(&self, path: &RelPath) -> bool {
+        self.arrivals.get(path).is_some_and(|arrival| arrival.stored.is_none())
+    }
+
+    /// Returns the departures whose pairing has changed. One that `is_ruled` on has had its chance
+    /// to be paired by inode, and so is paired by content too.
+    pub fn add_arrival(
+        &mut self,
+        path: &RelPath,
+        identity: Identity,
+        settled_at: Option<Instant>,
+        is_ruled: impl Fn(&RelPath) -> bool,
+    ) -> Vec<RelPath> {
+        let known = self.arrivals.get(path).map(|it| (it.identity, it.stored, it.not_before));
+        // On the service only the first content is any clue, since later ones are edits.
+        if known.is_some() && identity.inode.is_none() {
+            return Vec::new();
+        }
+        let former = self.remove_arrival(path);
+        let same_file = known.as_ref().is_some_and(|(was, ..)| was.inode == identity.inode);
+        let (stored, not_before) =
+            known.map_or((None, 0), |(_, stored, not_before)| (stored, not_before));
+        let stored = stored.filter(|_| same_file && former.is_some());
+        self.arrivals.insert(
+            path.clone(),
+            Arrival { identity, stored, not_before, lost: false, settled_at, old_name: None },
+        );
+        self.single_arrivals.insert(path, &identity);
+        let by_inode = identity.by_inode().and_then(|key| self.single_departures.find(key, path));
+        let by_content =
+            self.single_departures.find(identity.by_content(), path).filter(|it| is_ruled(it));
+        // An editor saves by renaming over the file, which is still the one that was moved there.
+        let old = by_inode.or(former.as_ref()).or(by_content).cloned();
+        old.iter().for_each(|old| self.pair(old, path));
+        // The file that was here may have gone on to a name that has been seen already.
+        former.iter().filter(|it| Some(*it) != old.as_ref()).for_each(|it| self.pair_by_inode(it));
+        former.into_iter().chain(old).collect()
+    }
+
+    fn remove_arrival(&mut self, path: &RelPath) -> Option<RelPath> {
+        let arrival = self.arrivals.remove(path)?;
+        self.single_arrivals.remove(path, &arrival.identity);
+        let old = arrival.old_name?;
+        let departed = self.departed.get_mut(&old)?;
+        departed.new_name = None;
+        self.single_departures.insert(&old, &departed.identity);
+        Some(old)
+    }
+
+    pub fn add_departure(&mut self, path: &RelPath, identity: Identity) {
+        let departed =
+            Departed { identity, new_name: None, exact: false, same_inode: false, lost: false };
+        self.departed.insert(path.clone(), departed);
+        // Empty files are too common to be taken for each other, and have nothing to lose.
+        if identity.content.hash != Hash::of([]) {
+            self.single_departures.insert(path, &identity);
+            self.pair_by_inode(path);
+        }
+    }
+
+    /// Returns its new name.
+    pub fn remove_departure(&mut self, path: &RelPath) -> Option<RelPath> {
+        let departed = self.departed.remove(path)?;
+        self.single_departures.remove(path, &departed.identity);
+        let new = departed.new_name?;
+        let arrival = self.arrivals.get_mut(&new)?;
+        arrival.old_name = None;
+        self.single_arrivals.insert(&new, &arrival.identity);
+        Some(new)
+    }
+
+    fn pair_by_inode(&mut self, old: &RelPath) {
+        self.pair_by(old, Identity::by_inode);
+    }
+
+    pub fn pair_by_any(&mut self, old: &RelPath) {
+        self.pair_by_inode(old);
+        self.pair_by(old, |identity| Some(identity.by_content()));
+    }
+
+    fn pair_by(&mut self, old: &RelPath, key: impl Fn(&Identity) -> Option<Key>) {
+        let key = self.departed.get(old).and_then(|departed| key(&departed.identity));
+        let key = key.filter(|key| self.single_departures.0.contains(&(*key, old.clone())));
+        if let Some(new) = key.and_then(|key| self.single_arrivals.find(key, old)).cloned() {
+            self.pair(old, &new);
+        }
+    }
+
+    fn pair(&mut self, old: &RelPath, new: &RelPath) {
+        let Some((departed, arrival)) = self.departed.get_mut(old).zip(self.arrivals.get_mut(new))
+        else {
+            return;
+        };
+        self.single_departures.remove(old, &departed.identity);
+        self.single_arrivals.remove(new, &arrival.identity);
+        departed.exact |= departed.identity.content.same_bytes(&arrival.identity.content);
+        departed.same_inode |=
+            departed.identity.inode.is_some() && departed.identity.inode == arrival.identity.inode;
+        departed.lost |= arrival.lost;
+        // If the file is renamed once more, it is found by the inode that it has now.
+        departed.identity.inode = arrival.identity.inode;
+        (departed.new_name, arrival.old_name) = (Some(new.clone()), Some(old.clone()));
+    }
+
+    pub fn note_stored(&mut self, path: &RelPath, read_at: Tick, now: Tick) {
+        if let Some(arrival) = self.arrivals.get_mut(path).filter(|it| read_at > it.not_before) {
+            arrival.stored.get_or_insert(now);
+        }
+    }
+
+    pub fn require_write(&mut self, path: &RelPath, now: Tick) {
+        if let Some(arrival) = self.arrivals.get_mut(path) {
+            (arrival.stored, arrival.not_before) = (None, now);
+        }
+    }
+
+    pub fn note_replaced(&mut self, path: &RelPath) {
+        if let Some(arrival) = self.arrivals.get_mut(path).filter(|it| it.stored.is_none()) {
+            arrival.lost = true;
+            let departed = arrival.old_name.as_ref().and_then(|old| self.departed.get_mut(old));
+            departed.into_iter().for_each(|departed| departed.lost = true);
+        }
+    }
+
+    /// The file has gone from its new name. Returns its old one, which has no new one now.
+    pub fn vacate(&mut self, path: &RelPath) -> Option<RelPath> {
+        self.arrivals.get(path).filter(|arrival| !arrival.lost)?;
+        self.remove_arrival(path)
+    }
+
+    pub fn forget_stored(&mut self) {
+        self.arrivals.values_mut().for_each(|arrival| arrival.stored = None);
+    }
+
+    pub fn note_settled(&mut self, path: &RelPath, now: Instant) {
+        if let Some(arrival) = self.arrivals.get_mut(path) {
+            arrival.settled_at.get_or_insert(now);
+        }
+    }
+
+    pub fn forget_old_arrivals(&mut self, now: Instant) {
+        let is_old = |it: &Arrival| {
+            it.old_name.is_none() && it.settled_at.is_some_and(|at| now >= at + MEMORY)
+        };
+        for (path, arrival) in self.arrivals.extract_if(.., |_, arrival| is_old(arrival)) {
+            self.single_arrivals.remove(&path, &arrival.identity);
+        }
+    }
+
+    /// Which of the files that have `left` have not reappeared in any form: edited, as one of several
+    /// with the same bytes, under their own name in another directory, or in an earlier run.
+    pub fn unexplained(
+        &self,
+        side: Side,
+        left: &BTreeMap<RelPath, Hash>,
+        paths: &Paths,
+        resembles: &mut dyn FnMut(&RelPath, Hash, &RelPath) -> bool,
+    ) -> Vec<RelPath> {
+        let mut copies = BTreeMap::<Hash, usize>::new();
+        left.values().for_each(|hash| *copies.entry(*hash).or_default() += 1);
+        let (mut contents, mut names) =
+            (BTreeMap::<Hash, usize>::new(), BTreeMap::<&str, usize>::new());
+        for (path, arrival) in self
+            .arrivals
+            .iter()
+            .filter(|(_, it)| it.old_name.as_ref().is_none_or(|old| !self.is_exact(old)))
+        {
+            *contents.entry(arrival.identity.content.hash).or_default() += 1;
+            *names.entry(path.name()).or_default() += 1;
+        }
+        for (_, row) in paths.below(&RelPath::root()) {
+            let present = [row.local.content(), row.remote.content()][side as usize];
+            if let Some(Content { hash, .. }) =
+                present.filter(|it| copies.get(&it.hash) == Some(&1))
+            {
+                contents.insert(hash, 1);
+            }
+        }
+        let take =
+            |spare: Option<&mut usize>| spare.filter(|it| **it > 0).map(|it| *it -= 1).is_some();
+        let mut is_explained = |path: &RelPath, hash: &Hash| {
+            self.is_exact(path)
+                || take(contents.get_mut(hash))
+                || take(names.get_mut(path.name()))
+                || self.new_name(path).is_some_and(|new| resembles(path, *hash, new))
+        };
+        left.iter()
+            .filter(|(path, hash)| !is_explained(path, hash))
+            .map(|(path, _)| path.clone())
+            .collect()
+    }
+}

@@ -1,0 +1,182 @@
+//! Putting content under the name that its file has been given: a renamed gap's, and an edit that one
+//! side made while the other renamed the file.
+
+use std::io;
+
+use bytes::Bytes;
+use relayfile_state::{
+    Hash, RelPath,
+    row::{Intent, Kind, Local, Version},
+};
+
+use super::Placing;
+use crate::{
+    engine::{
+        names::link_stays_inside,
+        paths::Case,
+        schedule::agenda::{Gate, Standing},
+    },
+    local::{NewFile, Node},
+    merge::{merge, repeats_a_line, resembles},
+    plan::same_bytes,
+};
+
+impl Placing<'_> {
+    /// Places a renamed gap's content at `to`; its old path is then an ordinary local delete.
+    /// There is no `remote` content if the service has lost the file.
+    pub fn finish_move(
+        &mut self,
+        (path, to): (&RelPath, &RelPath),
+        case: &Case,
+        remote: Option<&Bytes>,
+    ) -> io::Result<Standing> {
+        let placed = match case.row.remote.version().zip(remote) {
+            Some((version, bytes)) if version.symlink && !link_stays_inside(to, bytes) => {
+                return Ok(self.refuse_link(path));
+            }
+            Some((version, bytes)) => self.place_moved(to, version, bytes)?,
+            None => false,
+        };
+        self.departures.end_gap_move(to);
+        self.paths.set_intent(path, None);
+        if placed {
+            self.paths.claim_gap(path);
+            self.ledger.save_base(path, remote.cloned());
+        }
+        self.paths.journal(self.ledger, path);
+        self.hand_over(path, to);
+        Ok(Standing::Again)
+    }
+
+    /// Returns whether `to` now has these bytes. If its name was taken, the file stays where it was.
+    fn place_moved(&mut self, to: &RelPath, version: &Version, bytes: &[u8]) -> io::Result<bool> {
+        let is_obstructed = match self.disk.stat(to.as_str())? {
+            Node::Dir => !self.remove_empty_tree(to)?,
+            node => node == Node::UnderFile,
+        };
+        if is_obstructed {
+            return Ok(false);
+        }
+        let file =
+            NewFile { bytes, symlink: version.symlink, mode: self.new_mode(to, version.mode) };
+        match self.disk.create(to.as_str(), &file) {
+            // Placed before a crash; or the name was taken since.
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                Ok(self.disk.read(to.as_str())?.content.hash == Hash::of(bytes))
+            }
+            created => created.map(|_| true),
+        }
+    }
+
+    /// Our user renamed `path` to `to`, and a peer made it `remote`. Where the two versions cannot be
+    /// merged, the edit brings the old path back.
+    pub fn carry(
+        &mut self,
+        (path, to): (&RelPath, &RelPath),
+        case: &Case,
+        remote: &Bytes,
+    ) -> io::Result<Standing> {
+        let node = self.disk.stat(to.as_str())?;
+        let there = self.paths.case(to, node);
+        if self.placer.is_busy_with(to) {
+            return Ok(Standing::Behind(Gate::OtherName));
+        }
+        let are_files = [case.remote, case.base, there.local]
+            .iter()
+            .all(|it| it.is_some_and(|it| it.kind != Kind::Symlink));
+        let new = match there.local.filter(|_| are_files && matches!(node, Node::File(_))) {
+            Some(local) if same_bytes(Some(local), case.base) => Some((local, remote.to_vec())),
+            Some(local) => {
+                self.merge_into(path, case, (to, local.hash), remote)?.map(|merged| (local, merged))
+            }
+            None => None,
+        };
+        let Some((old, bytes)) = new else { return self.download(path, case, Some(remote)) };
+        if let Some(standing) = self.await_writer(to, &there) {
+            return Ok(standing);
+        }
+        let keep = self.keep_merged(path, case).for_another_path(self.paths, path);
+        self.rewrite(to, (old.hash, &bytes), keep)?;
+        tracing::info!("{path} was renamed to {to} here, so a peer's edit of it goes there");
+        self.departures.require_write(to, self.clock.tick());
+        self.paths.agree(path, case.remote, None);
+        self.paths.journal(self.ledger, path);
+        self.ledger.save_base(path, Some(remote.clone()));
+        self.hand_over(path, to);
+        Ok(Standing::Again)
+    }
+
+    /// A new file can get the inode of one that was just deleted, so the texts must be alike too.
+    fn merge_into(
+        &mut self,
+        path: &RelPath,
+        case: &Case,
+        (to, planned): (&RelPath, Hash),
+        remote: &Bytes,
+    ) -> io::Result<Option<Vec<u8>>> {
+        let local = self.read_text(to.as_str())?.filter(|local| Hash::of(local) == planned);
+        Ok(local.zip(case.base).and_then(|(local, base)| {
+            let base = self
+                .base_text(path, base.hash, [remote, &local])
+                .filter(|it| resembles(it, &local))?;
+            merge(&base, &local, remote).filter(|merged| !repeats_a_line(&local, remote, merged))
+        }))
+    }
+
+    /// A peer renamed `path` to `to`, and our user has edited it. The file moves there with its base,
+    /// and is then an ordinary edit of `to`.
+    pub fn follow(
+        &mut self,
+        (path, to): (&RelPath, &RelPath),
+        case: &Case,
+    ) -> io::Result<Standing> {
+        let node = self.disk.stat(to.as_str())?;
+        let there = self.paths.case(to, node);
+        let is_as_known = matches!(
+            (there.row.local, node),
+            (Local::File { .. }, Node::File(_) | Node::Symlink(_)) | (Local::Absent, Node::Absent)
+        );
+        if !is_as_known || self.placer.is_busy_with(to) {
+            self.departures.give_up_following(path);
+            return Ok(Standing::Again);
+        }
+        if there.local.is_some() {
+            let keep = self.keep_for(to, &there, None);
+            let removed = self.swap(to, &there, None, keep);
+            self.placer.done.clear();
+            self.agenda.push(to);
+            removed?;
+            if self.paths.row(to).local != Local::Absent {
+                return Ok(Standing::Again);
+            }
+        }
+        let base = case.base.and_then(|base| self.ledger.load_base(path, base.hash));
+        self.paths.set_intent(
+            to,
+            Some(Intent::Place { local: case.local, base: case.base, doubt: None }),
+        );
+        self.paths.journal(self.ledger, to);
+        let renamed = self.disk.rename(path.as_str(), to.as_str());
+        self.paths.agree(to, case.base.filter(|_| renamed.is_ok()), Some("0".into()));
+        self.paths.journal(self.ledger, to);
+        if let Err(error) = renamed {
+            tracing::warn!("cannot move {path} to its new name, {to}, so both stay: {error}");
+            self.departures.give_up_following(path);
+            return Ok(self.look_again(path));
+        }
+        tracing::info!("a peer renamed {path} to {to}, so the local edit of it goes there");
+        self.ledger.save_base(to, base.map(Bytes::from));
+        self.outlet.changed(path);
+        self.placer.done.push((path.clone(), false));
+        self.hand_over(path, to);
+        Ok(self.look_again(path))
+    }
+
+    /// What was unsent at `path` is now at `to`, and the goals that waited for it wait for that.
+    fn hand_over(&mut self, path: &RelPath, to: &RelPath) {
+        self.paths.witness(to);
+        self.paths.forget_stamp(to);
+        self.outlet.changed(to);
+        self.agenda.carry_over(to, self.agenda.since(path));
+    }
+}

@@ -1,0 +1,307 @@
+//! The rows, and what else is known of each path. Both change only by the named steps here and in
+//! `reports`, which takes the service's word.
+
+mod case;
+mod reports;
+mod stored;
+mod table;
+
+use std::{collections::BTreeMap, ops::Bound};
+
+use relayfile_state::{
+    RelPath,
+    journal::Note,
+    meta::Suspicion,
+    row::{Content, Intent, Local, Remote, Revision, Row, Sending, Stamp},
+};
+
+pub use self::{
+    case::{Case, Trust},
+    reports::{Origin, Vantage},
+    table::{Census, Sight, Totals},
+};
+use self::{reports::Trail, table::Table};
+use super::{Ledger, clock::Tick};
+use crate::plan::same_bytes;
+
+#[derive(Debug, Default)]
+pub struct Paths {
+    table: Table,
+    trails: BTreeMap<RelPath, Trail>,
+    /// Whether the service keeps symlinks and permission bits.
+    modes_travel: bool,
+}
+
+/// What a look at the disk found, compared with the look before.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct LocalChange {
+    /// The bytes or the mode are others.
+    pub edited: bool,
+    /// The file that was there has gone, or another has its name.
+    pub left: bool,
+    /// What is there may have come from another path.
+    pub arrived: bool,
+}
+
+impl Paths {
+    pub fn row(&self, path: &RelPath) -> &Row {
+        self.table.row(path)
+    }
+
+    pub fn sight(&self, path: &RelPath) -> Sight {
+        self.table.sight(path)
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.table.totals()
+    }
+
+    pub fn len(&self) -> usize {
+        self.table.len() + self.trails.len()
+    }
+
+    /// The table's own copy of a path, so that other collections share its text.
+    pub fn intern(&self, path: RelPath) -> RelPath {
+        self.table.intern(path)
+    }
+
+    pub fn below(
+        &self,
+        dir: &RelPath,
+    ) -> impl DoubleEndedIterator<Item = (&RelPath, &Row)> + use<'_> {
+        self.table.range(dir.below())
+    }
+
+    /// The rows below `dir`: those after `path` first, and then all from the start.
+    pub fn around(&self, path: &RelPath, dir: &RelPath) -> impl Iterator<Item = (&RelPath, &Row)> {
+        self.table.range((Bound::Excluded(path.clone()), dir.below().1)).chain(self.below(dir))
+    }
+
+    /// The rows directly in `dir`, and its subdirectories that have any.
+    pub fn children(&self, dir: &RelPath) -> (Vec<(&RelPath, &Row)>, Vec<RelPath>) {
+        self.table.children(dir)
+    }
+
+    pub fn select(&self, wanted: impl Fn(&Row) -> bool) -> Vec<RelPath> {
+        self.table.select(|row, _| wanted(row))
+    }
+
+    pub fn modes_travel(&self) -> bool {
+        self.modes_travel
+    }
+
+    /// Returns the paths whose sides may differ, now that modes count.
+    pub fn let_modes_travel(&mut self) -> Vec<RelPath> {
+        self.modes_travel = true;
+        self.select(case::may_differ_in_kind)
+    }
+
+    /// Makes the row's base and intent outlive a crash.
+    pub fn journal(&self, ledger: &mut dyn Ledger, path: &RelPath) {
+        let Row { base, intent, .. } = self.row(path);
+        ledger.note(&Note {
+            path: path.clone(),
+            base: *base,
+            intent: intent.clone(),
+            unflushed: false,
+        });
+    }
+
+    // The disk.
+
+    /// There is reason to look at the path again. `closed` is what was heard of its writer.
+    pub fn hint(&mut self, path: &RelPath, closed: Option<bool>) {
+        self.table.update(path, |_, sight| {
+            sight.hinted = true;
+            sight.closed = closed.unwrap_or(sight.closed);
+        });
+    }
+
+    /// Somebody has just written the file, so it is no leftover.
+    pub fn witness(&mut self, path: &RelPath) {
+        self.table.update(path, |_, sight| (sight.hinted, sight.witnessed) = (true, true));
+    }
+
+    /// Has the file read again when it is next examined.
+    pub fn forget_stamp(&mut self, path: &RelPath) {
+        self.table.update(path, |row, sight| {
+            sight.hinted = true;
+            if let Local::File { stamp, .. } = &mut row.local {
+                *stamp = None;
+            }
+        });
+    }
+
+    /// Records what is on disk. `watching` says that the first scan is over.
+    pub fn saw_local(
+        &mut self,
+        path: &RelPath,
+        (local, found): (Local, Option<Stamp>),
+        suspicion: Option<Suspicion>,
+        watching: bool,
+    ) -> LocalChange {
+        self.table.update(path, |row, sight| {
+            let (was, now, inode) =
+                (row.local.content(), local.content(), found.map(|it| it.inode));
+            sight.size = found.map_or(0, |it| it.size.try_into().unwrap_or(u32::MAX));
+            let first_look = !std::mem::replace(&mut sight.examined, true);
+            let differs = !same_bytes(now, row.base);
+            // An edit makes a leftover somebody's work, but does not make a lost base true again.
+            if !same_bytes(was, now) && row.local != Local::Opaque {
+                row.unvouched &= row.base.is_some();
+                sight.refused = false;
+            }
+            row.held &= was == now || row.local == Local::Opaque;
+            // In a directory that was wiped or rolled back, a difference is neither an edit nor a delete.
+            if first_look && suspicion.is_some() && differs {
+                row.base = None;
+                row.base_revision.clear();
+                row.unvouched = !sight.witnessed && is_leftover(local, suspicion);
+            }
+            let replaced = sight.inode().zip(inode).is_some_and(|(old, new)| old != new);
+            let resumed = first_look && (differs || sight.is_new_name);
+            sight.inherited |= first_look && differs;
+            sight.witnessed |= watching && was != now;
+            sight.hinted = false;
+            sight.set_inode(inode.or(sight.inode()));
+            row.local = local;
+            LocalChange {
+                edited: was != now,
+                left: was.is_some() && (now.is_none() || replaced),
+                arrived: now.is_some() && (was != now || replaced || resumed),
+            }
+        })
+    }
+
+    /// A look failed. That is no delete, and no proof that the file is as it was.
+    pub fn saw_nothing(&mut self, path: &RelPath, is_suspect: bool) {
+        self.table.update(path, |row, sight| {
+            (row.local, sight.hinted) = (Local::Opaque, true);
+            if is_suspect && !sight.examined {
+                (row.base, row.unvouched) = (None, true);
+            }
+        });
+    }
+
+    /// The engine has itself put `local` at the path, or has just read it there.
+    pub fn set_local(&mut self, path: &RelPath, local: Local) {
+        self.table.update(path, |row, sight| {
+            row.local = local;
+            sight.examined = true;
+            sight.set_inode(match local {
+                Local::File { stamp: Some(stamp), .. } => Some(stamp.inode),
+                Local::File { .. } => sight.inode(),
+                Local::Absent | Local::Opaque => None,
+            });
+        });
+    }
+
+    /// A rule keeps the file local, so it has no row.
+    pub fn ignore(&mut self, path: &RelPath) {
+        self.table.update(path, |row, _| (row.local, row.unvouched) = (Local::Absent, false));
+    }
+
+    /// A person has chosen the bytes that are now at the path.
+    pub fn chosen(&mut self, path: &RelPath) {
+        self.table.update(path, |row, _| row.unvouched &= row.base.is_some());
+        self.witness(path);
+        self.forget_stamp(path);
+    }
+
+    /// A provider's schema has refused the bytes that are at the path.
+    pub fn refuse_bytes(&mut self, path: &RelPath) {
+        self.table.update(path, |row, sight| {
+            sight.refused = true;
+            row.base.take_if(|_| row.remote == Remote::Absent);
+        });
+    }
+
+    /// Whether the file there was renamed from a path that the service still has.
+    pub fn set_new_name(&mut self, path: &RelPath, is_new_name: bool) {
+        if self.sight(path).is_new_name != is_new_name {
+            self.table.update(path, |_, sight| sight.is_new_name = is_new_name);
+            self.table.mark_dirty(path);
+        }
+    }
+
+    // The base.
+
+    /// Both sides have had `base`, which ends whatever was under way or in doubt. Without a
+    /// `revision`, it is that of the remote side.
+    pub fn agree(&mut self, path: &RelPath, base: Option<Content>, revision: Option<Revision>) {
+        self.table.update(path, |row, sight| {
+            let revision = revision.or_else(|| row.remote.revision().cloned());
+            row.base = base;
+            row.base_revision = base.and(revision).unwrap_or_default();
+            (row.unvouched, row.held, row.intent) = (false, false, None);
+            (sight.remembered, sight.refused) = (false, false);
+            sight.inherited &= !same_bytes(row.local.content(), base);
+            sight.unannounced &= !same_bytes(row.remote.content(), base);
+        });
+    }
+
+    /// The service has the base's bytes after all.
+    pub fn trust_base(&mut self, path: &RelPath) {
+        self.table.update(path, |row, sight| (row.unvouched, sight.remembered) = (false, false));
+    }
+
+    /// The service may never have had the base in its present history. `remembered` says that it
+    /// recognised the repeat of a write.
+    pub fn distrust_base(&mut self, path: &RelPath, remembered: bool) {
+        self.table.update(path, |row, sight| {
+            row.unvouched |= row.base.is_some();
+            sight.remembered = remembered;
+        });
+    }
+
+    /// With no base, a file is new on the side that still has it. It keeps its `base_revision`, by
+    /// which the ignore rules and lazy repositories know that it has been synced.
+    pub fn drop_base(&mut self, path: &RelPath) {
+        let revision = self.row(path).base_revision.clone();
+        self.agree(path, None, None);
+        self.track(path, revision);
+    }
+
+    pub fn track(&mut self, path: &RelPath, revision: Revision) {
+        self.table.update(path, |row, _| row.base_revision = revision);
+    }
+
+    /// Takes the remote side for the base, and leaves the write in doubt as it is.
+    pub fn adopt_base(&mut self, path: &RelPath, base: Option<Content>) {
+        self.table.update(path, |row, _| row.base = base);
+    }
+
+    /// The user has removed or overwritten a gap, having seen its name: that counts as its base.
+    pub fn claim_gap(&mut self, path: &RelPath) {
+        self.agree(path, self.row(path).remote.version().map(case::content_or_stand_in), None);
+    }
+
+    pub fn set_held(&mut self, path: &RelPath, held: bool) {
+        self.table.update(path, |row, _| row.held = held);
+    }
+
+    // Steps that have begun.
+
+    pub fn set_intent(&mut self, path: &RelPath, intent: Option<Intent>) {
+        self.table.update(path, |row, _| row.intent = intent.map(Box::new));
+    }
+
+    pub fn set_sending(&mut self, path: &RelPath, sending: Option<Sending>) {
+        self.set_intent(path, sending.map(Intent::Send));
+    }
+
+    /// The outcome of the path's write was lost at `now`.
+    pub fn lose_reply(&mut self, path: &RelPath, now: Tick) {
+        self.table.update(path, |_, sight| sight.reply_lost = now);
+    }
+}
+
+fn is_leftover(local: Local, suspicion: Option<Suspicion>) -> bool {
+    match (local, suspicion) {
+        (Local::File { stamp, .. }, Some(Suspicion::OldIndex { synced_until })) => {
+            stamp.is_some_and(|stamp| stamp.mtime < synced_until)
+        }
+        (Local::File { .. }, Some(Suspicion::OldDirectory)) => true,
+        _ => false,
+    }
+}

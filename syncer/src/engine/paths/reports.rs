@@ -1,0 +1,275 @@
+//! Taking the service's word about a path: which report is the newest, and which can be relied on.
+//!
+//! Replies and events cross each other, and revisions have no order, so age is worked out from ticks:
+//! a reply is newer than everything seen before its call was sent, and an event is newer than a reply
+//! only once the feed has caught up with that reply. Where neither holds, the row is *unconfirmed*
+//! and a read settles it. So an old report never rolls a file back.
+//!
+//! Suppose that the service stores our write and is then restored from a backup taken just before.
+//! Our cursor still names a true event, so the feed shows no reset. Therefore a version that only a
+//! reply has shown is *unannounced* until its event comes, and is read again if a drain lacks it.
+
+mod trail;
+
+use relayfile_state::{
+    RelPath,
+    row::{Content, Remote, Revision, Row, Version},
+};
+
+pub use self::trail::{Origin, Trail};
+use super::{Paths, Sight};
+use crate::{
+    engine::clock::{Clock, Tick},
+    plan::same_bytes,
+};
+
+/// What is known of the service as a whole when a report comes in.
+#[derive(Debug, Clone, Copy)]
+pub struct Vantage {
+    /// Every event still to come happened after this tick.
+    pub horizon: Tick,
+    /// When the last complete listing began.
+    pub listed_from: Tick,
+    /// Whether the feed will announce every change.
+    pub following: bool,
+    /// Whether a reset since the rows were listed would have been noticed.
+    pub unbroken: bool,
+}
+
+impl Paths {
+    /// Takes an event's word that `path` became `remote` at `revision`.
+    pub fn take_event(
+        &mut self,
+        path: &RelPath,
+        (remote, revision): (Remote, Revision),
+        vantage: Vantage,
+        now: Tick,
+    ) {
+        let (row, in_step) =
+            (self.table.row(path), self.table.sight(path).ahead <= vantage.horizon);
+        let trail = self.trails.entry(path.clone()).or_insert_with(|| Trail::of(row, in_step));
+        if trail.announce(row, &remote, &revision, now) {
+            self.table.mark_dirty(path);
+        }
+        self.table.update(path, |row, sight| {
+            if in_step || trail.catches_up_at(&revision) {
+                sight.ahead = 0;
+            }
+            // The echo of a write that we have already followed with another.
+            if sight.ahead > 0 && !row.unconfirmed && trail.is_own(&revision) {
+                return;
+            }
+            // The same bytes again may be a change of mode, which an event need not spell out.
+            let hides_mode = self.modes_travel && hides_mode(&row.remote, &remote);
+            row.unconfirmed = sight.ahead > 0 || hides_mode;
+            (sight.seen, sight.as_of) = (now, now);
+            adopt(row, sight, remote, vantage.unbroken);
+        });
+    }
+
+    /// Takes a reply's word, from a call sent at `sent`, and says whether the row now rests on it.
+    /// `revision` is missing where the reply only says that there is no file.
+    pub fn take_reply(
+        &mut self,
+        path: &RelPath,
+        (remote, revision): (Remote, Option<Revision>),
+        (origin, sent): (Origin, Tick),
+        vantage: Vantage,
+        clock: &mut Clock,
+    ) -> bool {
+        let same = is_same(&self.row(path).remote, &remote);
+        let now = clock.tick();
+        let trail = self.trails.get(path);
+        let announced =
+            trail.zip(revision.as_ref()).is_some_and(|(trail, it)| trail.has_announced(it));
+        let may_be_lost = !vantage.following || trail.is_some_and(Trail::awaits_own_event);
+        let expects_event = vantage.following && (vantage.unbroken || origin.is_own());
+        if expects_event && !same && !announced {
+            self.trails.entry(path.clone()).or_default().expect(&remote, &origin, now);
+        }
+        // What a whole listing has shown since is not undone, even where it showed nothing.
+        if sent < vantage.listed_from && !same {
+            self.presume(path, Remote::Unknown, now);
+            return false;
+        }
+        if origin.is_own() {
+            self.trails.entry(path.clone()).or_default().note_own(revision.clone(), now);
+        }
+        let trail = self.trails.get_mut(path);
+        self.table.update(path, |row, sight| {
+            // Whether the call was sent after every other report, and after every other reply.
+            let (newest, newest_reply) = (sent > sight.seen, sent > sight.ahead);
+            if announced && newest_reply {
+                // The feed has passed this reply, so its last word stands.
+                (row.unconfirmed, sight.ahead) = (false, 0);
+            } else if newest_reply && (!same || row.unconfirmed) {
+                (row.unconfirmed, sight.ahead) = (!newest, now);
+                if let Some(trail) = trail {
+                    trail.run_ahead(revision, now);
+                }
+            } else if !same {
+                row.unconfirmed = true;
+            }
+            if newest {
+                row.unconfirmed = false;
+                sight.as_of = sent.max(sight.as_of);
+                sight.seen = if same { sight.seen } else { now };
+                row.unvouched |= may_be_lost && !origin.is_own() && went_back(row, &remote);
+            }
+            if newest || same {
+                adopt(row, sight, remote, same || announced || expects_event || origin.is_own());
+            }
+            newest || same
+        })
+    }
+
+    /// A listed hash is its revision's, whatever came before it in a reply that had no hash.
+    pub fn correct_hash(&mut self, path: &RelPath, listed: &Version) {
+        let is_wrong =
+            |known: &Version| known.revision == listed.revision && known.hash != listed.hash;
+        if listed.hash.is_some() && self.row(path).remote.version().is_some_and(is_wrong) {
+            self.table.update(path, |row, _| row.remote = Remote::File(listed.clone()));
+        }
+    }
+
+    /// Records a guess that a read must confirm. A 404 confirms any guess but a file.
+    pub fn presume(&mut self, path: &RelPath, remote: Remote, now: Tick) {
+        self.table.update(path, |row, sight| {
+            (row.remote, row.unconfirmed) = (remote, true);
+            (sight.seen, sight.ahead) = (now, now);
+        });
+        if let Some(trail) = self.trails.get_mut(path) {
+            trail.run_ahead(None, now);
+        }
+    }
+
+    /// Counts the path for listing `number`. Returns whether that had not named it before.
+    pub fn mark_listed(&mut self, path: &RelPath, number: u32) -> bool {
+        self.table.update(path, |_, sight| std::mem::replace(&mut sight.listing, number) != number)
+    }
+
+    /// Presumes gone, and returns, the files that listing `number` lacks. One that was reported
+    /// after `newer_than` may have come since.
+    pub fn presume_unlisted(&mut self, number: u32, newer_than: Tick, now: Tick) -> Vec<RelPath> {
+        let lacking = self.table.select(|row, sight| {
+            let was_there = row.remote.version().is_some()
+                || (row.remote == Remote::Unknown && row.base.is_some());
+            was_there && sight.as_of < newer_than && sight.listing != number
+        });
+        for path in &lacking {
+            self.presume(path, Remote::Absent, now);
+            self.table.update(path, |_, sight| sight.unannounced = true);
+        }
+        lacking
+    }
+
+    /// Whether an event has named the path lately.
+    pub fn was_announced(&self, path: &RelPath) -> bool {
+        self.trails.get(path).is_some_and(Trail::has_events) || self.sight(path).ahead == 0
+    }
+
+    /// What the feed showed of a write whose reply was lost.
+    pub fn announced_landing(&self, path: &RelPath) -> Option<Content> {
+        self.trails.get(path)?.landed()
+    }
+
+    /// Whether a version that a reply had shown by `tick` is still waiting for its event.
+    pub fn awaits_event(&self, path: &RelPath, tick: Tick) -> bool {
+        self.trails.get(path).is_some_and(|trail| trail.awaits_event_since(tick))
+    }
+
+    /// A drain that was sent at `sent` has ended. Returns the paths whose event it should have brought.
+    pub fn give_up_on_events(&mut self, sent: Tick, now: Tick) -> Vec<RelPath> {
+        let mut missed = Vec::new();
+        for (path, trail) in self.trails.iter_mut().filter(|(_, it)| it.awaits_event_since(sent)) {
+            self.table.mark_dirty(path);
+            for expected in trail.take_overdue(sent) {
+                self.table.update(path, |row, sight| {
+                    sight.unannounced |= !same_bytes(row.remote.content(), row.base);
+                    if expected.needs_a_look(&row.remote) {
+                        (row.unconfirmed, sight.rechecked, sight.seen) = (true, true, now);
+                        row.unvouched |= expected.is_own() && row.base.is_some();
+                    }
+                });
+                missed.push(path.clone());
+            }
+        }
+        missed.dedup();
+        missed
+    }
+
+    /// The cursor is lost, so no event will come for anything that replies have shown.
+    pub fn expect_no_events(&mut self) {
+        for (path, trail) in
+            self.trails.iter_mut().filter(|(_, it)| it.awaits_event_since(Tick::MAX))
+        {
+            trail.take_overdue(Tick::MAX);
+            self.table.update(path, |row, sight| {
+                sight.unannounced |= !same_bytes(row.remote.content(), row.base);
+            });
+        }
+    }
+
+    /// After a reset, nothing that the service said holds, and the files that it had may exist only
+    /// here. Returns the paths that this concerns.
+    pub fn on_reset(&mut self, now: Tick) -> Vec<RelPath> {
+        let paths = self.select(|row| !row.is_spent());
+        self.trails.clear();
+        for path in &paths {
+            self.distrust_base(path, false);
+            self.table.update(path, |row, sight| {
+                (row.remote, row.unconfirmed, sight.seen) = (Remote::Unknown, false, now);
+            });
+        }
+        paths
+    }
+
+    /// Drops what was kept only to judge reports from before `horizon`.
+    pub fn forget_old_reports(&mut self, horizon: Tick) {
+        self.trails.retain(|path, trail| {
+            trail.is_needed(horizon) || self.table.row(path).sending().is_some()
+        });
+        self.table.purge(horizon, |path| self.trails.contains_key(path));
+    }
+}
+
+/// Hashes have the last word: a reset service reuses revisions.
+fn is_same(known: &Remote, reported: &Remote) -> bool {
+    match (known, reported) {
+        (Remote::File(known), Remote::File(reported)) => {
+            known.revision == reported.revision
+                && known.hash.zip(reported.hash).is_none_or(|(one, other)| one == other)
+        }
+        _ => known == reported,
+    }
+}
+
+fn hides_mode(known: &Remote, reported: &Remote) -> bool {
+    known.version().zip(reported.version()).is_some_and(|(known, reported)| {
+        reported.omits_mode() && known.hash == reported.hash && known.revision != reported.revision
+    })
+}
+
+/// The Go server numbers its revisions. A present one below the base's comes from a backup.
+fn went_back(row: &Row, reported: &Remote) -> bool {
+    let number = |revision: &Revision| revision.strip_prefix("rev_")?.parse::<u64>().ok();
+    let numbers = reported.revision().and_then(number).zip(number(&row.base_revision));
+    row.base.is_some() && numbers.is_some_and(|(reported, base)| reported < base)
+}
+
+/// A report of the same revision keeps the details that it leaves out. `vouched` says that an event
+/// in an unbroken history stands behind the report, or will.
+fn adopt(row: &mut Row, sight: &mut Sight, mut reported: Remote, vouched: bool) {
+    if is_same(&row.remote, &reported)
+        && let (Remote::File(known), Remote::File(reported)) = (&row.remote, &mut reported)
+    {
+        reported.hash = reported.hash.or(known.hash);
+        reported.mode = reported.mode.or(known.mode);
+        reported.symlink |= known.symlink;
+        reported.size = if known.size > 0 { known.size } else { reported.size };
+    }
+    let left_base = row.base.is_some() && !same_bytes(reported.content(), row.base);
+    sight.unannounced = left_base && (sight.unannounced || !vouched);
+    sight.rechecked = false;
+    row.remote = reported;
+}

@@ -1,0 +1,188 @@
+//! One path's recent revisions: those that the feed has announced, and those that it is yet to.
+
+use std::collections::VecDeque;
+
+use relayfile_state::{
+    Hash,
+    row::{Content, Remote, Revision, Row},
+};
+
+use crate::{
+    engine::clock::{LOADED, Tick},
+    plan::same_bytes,
+};
+
+/// Forgetting a revision costs one more read.
+const LENGTH: usize = 32;
+
+/// What kind of reply a report came in.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Origin {
+    /// To our own write, which replaced this revision.
+    Write(Option<Revision>),
+    Read,
+    /// `announced` says that an event had asked for the listing, and so stands for all that it finds.
+    Listing {
+        announced: bool,
+    },
+}
+
+impl Origin {
+    pub fn is_own(&self) -> bool {
+        matches!(self, Self::Write(_))
+    }
+}
+
+/// It is kept until no report that old can arrive.
+#[derive(Debug, Default)]
+pub struct Trail {
+    announced: VecDeque<Revision>,
+    /// Of our own writes.
+    own: VecDeque<Revision>,
+    /// The revision from the latest reply: once it is announced, the feed has caught up.
+    ahead: Option<Revision>,
+    expected: Vec<Expected>,
+    /// What the feed showed of a write whose reply was lost, though the path has changed again.
+    landed: Option<Content>,
+    touched: Tick,
+}
+
+/// A version that a reply has shown, and no event yet.
+#[derive(Debug)]
+pub struct Expected {
+    /// Nothing, for a delete.
+    version: Option<(Revision, Option<Hash>)>,
+    origin: Origin,
+    since: Tick,
+}
+
+impl Expected {
+    fn new(remote: &Remote, origin: Origin, since: Tick) -> Self {
+        Self { version: remote.version().map(|it| (it.revision.clone(), it.hash)), origin, since }
+    }
+
+    fn is(&self, remote: &Remote) -> bool {
+        match (&self.version, remote) {
+            (Some((revision, hash)), Remote::File(version)) => {
+                *revision == version.revision && hash.zip(version.hash).is_none_or(|(a, b)| a == b)
+            }
+            (version, remote) => version.is_none() && *remote == Remote::Absent,
+        }
+    }
+
+    pub fn is_own(&self) -> bool {
+        self.origin.is_own()
+    }
+
+    /// Whether the row still rests on it. A listing is there to find what has no event, so what it
+    /// found is not read twice.
+    pub fn needs_a_look(&self, remote: &Remote) -> bool {
+        self.is(remote) && !matches!(self.origin, Origin::Listing { .. })
+    }
+}
+
+impl Trail {
+    /// `in_step` says that the feed has caught up with the row.
+    pub fn of(row: &Row, in_step: bool) -> Self {
+        let revision = row.remote.revision().cloned().filter(|_| !row.unconfirmed);
+        let announced = revision.iter().filter(|_| in_step).cloned().collect();
+        Self { announced, ahead: revision, ..Self::default() }
+    }
+
+    /// For a row that was stored before its event came.
+    pub fn awaiting(remote: &Remote) -> Self {
+        let expected = vec![Expected::new(remote, Origin::Write(None), LOADED)];
+        Self { expected, ahead: remote.revision().cloned(), ..Self::default() }
+    }
+
+    /// Takes an event. Returns whether it was expected.
+    pub fn announce(&mut self, row: &Row, remote: &Remote, revision: &Revision, now: Tick) -> bool {
+        self.touched = now;
+        self.note_landing(row, remote, revision);
+        remember(&mut self.announced, revision.clone());
+        self.expected.extract_if(.., |expected| expected.is(remote)).count() > 0
+    }
+
+    /// An event with the bytes of a write in doubt is that write, unless the state that the write was
+    /// conditional on is announced after it.
+    fn note_landing(&mut self, row: &Row, remote: &Remote, revision: &Revision) {
+        let Some(sending) = row.sending() else {
+            self.landed = None;
+            return;
+        };
+        let is_precondition =
+            sending.revision.as_ref().map_or(*remote == Remote::Absent, |it| it == revision);
+        let is_event = |sent: &Content| same_bytes(Some(*sent), remote.content());
+        self.landed = sending.candidates().flatten().find(is_event).or(self.landed);
+        self.landed.take_if(|_| is_precondition);
+    }
+
+    pub fn expect(&mut self, remote: &Remote, origin: &Origin, now: Tick) {
+        // A log is written many times between two polls, and each write shows that the one before held.
+        let is_replaced = |it: &mut Expected| {
+            let revision = it.version.as_ref().map(|(revision, _)| revision.clone());
+            it.is(remote) || (it.is_own() && *origin == Origin::Write(revision))
+        };
+        self.expected.extract_if(.., is_replaced).for_each(drop);
+        self.expected.push(Expected::new(remote, origin.clone(), now));
+    }
+
+    /// Returns what a drain sent at `sent` should have announced.
+    pub fn take_overdue(&mut self, sent: Tick) -> Vec<Expected> {
+        let overdue = self.expected.extract_if(.., |expected| expected.since < sent);
+        overdue.filter(|it| it.origin != Origin::Listing { announced: true }).collect()
+    }
+
+    pub fn note_own(&mut self, revision: Option<Revision>, now: Tick) {
+        revision.into_iter().for_each(|revision| remember(&mut self.own, revision));
+        (self.landed, self.touched) = (None, now);
+    }
+
+    /// The row is ahead of the feed until `revision` is announced.
+    pub fn run_ahead(&mut self, revision: Option<Revision>, now: Tick) {
+        (self.ahead, self.touched) = (revision, now);
+    }
+
+    pub fn catches_up_at(&self, revision: &Revision) -> bool {
+        self.ahead.as_ref() == Some(revision)
+    }
+
+    pub fn has_announced(&self, revision: &Revision) -> bool {
+        self.announced.contains(revision)
+    }
+
+    pub fn has_events(&self) -> bool {
+        !self.announced.is_empty()
+    }
+
+    pub fn is_own(&self, revision: &Revision) -> bool {
+        self.own.contains(revision)
+    }
+
+    pub fn landed(&self) -> Option<Content> {
+        self.landed
+    }
+
+    pub fn awaits_event(&self) -> bool {
+        self.expected.iter().any(|it| !matches!(it.origin, Origin::Listing { .. }))
+    }
+
+    pub fn awaits_own_event(&self) -> bool {
+        self.expected.iter().any(Expected::is_own)
+    }
+
+    pub fn awaits_event_since(&self, tick: Tick) -> bool {
+        self.expected.iter().any(|expected| expected.since < tick)
+    }
+
+    pub fn is_needed(&self, horizon: Tick) -> bool {
+        self.touched >= horizon || !self.expected.is_empty()
+    }
+}
+
+fn remember(revisions: &mut VecDeque<Revision>, revision: Revision) {
+    if revisions.len() == LENGTH {
+        revisions.pop_front();
+    }
+    revisions.push_back(revision);
+}

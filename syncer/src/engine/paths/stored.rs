@@ -1,0 +1,126 @@
+//! Between the rows in memory and those in the index.
+//!
+//! Three things must outlive the process and have no column. Each is spelled so that a reader who
+//! does not know the spelling only looks at the file, or reads it from the service, once more.
+//!
+//! | In memory | In the index |
+//! |---|---|
+//! | The inode of a file that has gone, by which its new name is found | A file with a stamp of size [`GONE`] |
+//! | The inode of a file with no stamp, or of a new name whose old one the service still has | A stamp of size [`UNREAD`] or [`NEW_NAME`] |
+//! | A base whose event has not come yet | `unconfirmed` |
+
+use relayfile_state::{
+    RelPath,
+    journal::Note,
+    row::{Intent, Local, Remote, Row, Stamp},
+};
+
+use super::{Paths, Sight, case::is_stand_in, reports::Trail, table::Table};
+use crate::{engine::clock::LOADED, plan::same_bytes};
+
+/// No file has these sizes, so such a stamp matches none.
+const GONE: u64 = u64::MAX;
+const UNREAD: u64 = u64::MAX - 1;
+const NEW_NAME: u64 = u64::MAX - 2;
+
+impl Paths {
+    /// `following` says that the feed will bring every event since the rows were stored.
+    pub fn load(rows: Vec<(RelPath, Box<Row>)>, notes: Vec<Note>, following: bool) -> Self {
+        let mut paths = Self::default();
+        let rows = rows.into_iter().map(|(path, mut row)| {
+            if following && row.unconfirmed && awaits_event(&row) {
+                row.unconfirmed = false;
+                paths.trails.insert(path.clone(), Trail::awaiting(&row.remote));
+            }
+            let sight = unpack(&mut row);
+            (path, row, sight)
+        });
+        paths.table = Table::load(rows);
+        notes.into_iter().for_each(|note| paths.replay(note));
+        paths
+    }
+
+    /// The index may be older than the step in the note, on the remote side too.
+    fn replay(&mut self, Note { path, base, intent, .. }: Note) {
+        self.table.update(&path, |row, _| {
+            let expected = match intent.as_deref() {
+                Some(Intent::Place { base, .. }) => *base,
+                _ => base,
+            };
+            let was_tracked = base.or(expected).or(row.base).is_some();
+            let outdated =
+                row.remote != Remote::Unknown && !same_bytes(row.remote.content(), expected);
+            row.unconfirmed |= was_tracked && outdated;
+            if row.base != base {
+                row.unvouched = false;
+                row.base_revision = if base.is_some() { "0" } else { "" }.into();
+            }
+            (row.base, row.intent) = (base, intent);
+        });
+    }
+
+    /// The paths whose rows call for a step.
+    pub fn unsettled(&self) -> Vec<RelPath> {
+        self.select(|row| !row.is_spent() && !Self::is_in_sync(row))
+    }
+
+    pub fn dirty_count(&self) -> usize {
+        self.table.dirty_count()
+    }
+
+    /// The rows that have changed since this was last called; nothing, for one that is to be deleted.
+    pub fn take_dirty(&mut self) -> Vec<(RelPath, Option<Box<Row>>)> {
+        self.table.take_dirty(|path, row, sight| {
+            let mut row = Box::new(Row { local: pack_local(row, sight), ..row.clone() });
+            row.unconfirmed |= self.trails.get(&path).is_some_and(Trail::awaits_event);
+            (path, (!row.is_spent()).then_some(row))
+        })
+    }
+}
+
+fn awaits_event(row: &Row) -> bool {
+    let is_base = match &row.remote {
+        Remote::Unknown => false,
+        Remote::Absent => row.base.is_none(),
+        Remote::File(_) => row.base.is_some() && same_bytes(row.remote.content(), row.base),
+    };
+    is_base && row.intent.is_none() && !row.unvouched
+}
+
+fn pack_local(row: &Row, sight: &Sight) -> Local {
+    let mark = |size| sight.inode().map(|inode| Stamp { inode, size, mtime: 0, ctime: 0 });
+    match (row.local, row.base) {
+        (Local::Absent, Some(content)) if sight.inode().is_some() => {
+            Local::File { content, stamp: mark(GONE) }
+        }
+        (Local::File { content, .. }, _) if sight.is_new_name => {
+            Local::File { content, stamp: mark(NEW_NAME) }
+        }
+        (Local::File { content, stamp: None }, _) => Local::File { content, stamp: mark(UNREAD) },
+        (local, _) => local,
+    }
+}
+
+fn unpack(row: &mut Row) -> Sight {
+    let mut sight = Sight::default();
+    (sight.seen, sight.ahead, sight.reply_lost) = (LOADED, LOADED, LOADED);
+    if let Local::File { content, stamp: Some(stamp) } = row.local {
+        sight.set_inode(Some(stamp.inode));
+        sight.is_new_name = stamp.size == NEW_NAME;
+        match stamp.size {
+            GONE => row.local = Local::Absent,
+            UNREAD | NEW_NAME => row.local = Local::File { content, stamp: None },
+            _ => {}
+        }
+    }
+    // Version 0.1.0 stored the stand-in for a removed gap's hash on the remote side too.
+    if let (Remote::File(version), Local::Absent, Some(base)) =
+        (&mut row.remote, row.local, row.base)
+        && is_stand_in(base, version)
+    {
+        version.hash = None;
+    }
+    // Whether an event showed this change is not stored, so none is taken to have.
+    sight.unannounced = row.base.is_some() && !same_bytes(row.remote.content(), row.base);
+    sight
+}

@@ -1,0 +1,41 @@
+//! Why a path is left as it is.
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Problem {
+    pub kind: ProblemKind,
+    pub reason: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ProblemKind {
+    /// By design or by its kind, and so no more than a warning.
+    StaysLocal,
+    /// Something on disk stands in its way.
+    Obstructed,
+    /// The service will not give it, or no directory could hold it.
+    Unplaceable,
+    /// This directory will not take it, and so is no whole mirror.
+    DiskRefused,
+    ReadDenied,
+    WriteDenied,
+    /// A local file that cannot be read, or that the service will not take.
+    Unsendable,
+    HeldLocal,
+    HeldRemote,
+    /// A file that a takeover found beside too many missing ones.
+    HeldUpload,
+}
+
+impl Problem {
+    pub fn new(kind: ProblemKind, reason: impl Into<String>) -> Self {
+        Self { kind, reason: reason.into() }
+    }
+
+    pub fn is_held(&self) -> bool {
+        matches!(self.kind, ProblemKind::HeldLocal | ProblemKind::HeldRemote)
+    }
+
+    pub fn is_denial(&self) -> bool {
+        matches!(self.kind, ProblemKind::ReadDenied | ProblemKind::WriteDenied)
+    }
+}

@@ -1,0 +1,300 @@
+//! Putting the engine together from what was stored, lending its parts what they need, and storing it
+//! again. A crash is an ordinary start: the work is derived from the rows.
+
+use std::sync::Arc;
+
+use relayfile_state::{
+    RelPath,
+    index::{Batch, Snapshot},
+    journal::Note,
+    meta::Meta,
+};
+
+use super::{
+    Effect, Engine, Ledger, Names, Now,
+    answers::Answering,
+    clock::Clock,
+    departures::Departures,
+    execute::{
+        copies::Copies,
+        fetch::Fetching,
+        place::{Grace, Placing},
+        send::{Writing, warn_of_secrets},
+    },
+    gaps::Showing,
+    outlet::Outlet,
+    paths::Paths,
+    rights::Rights,
+    scan::{Scanner, Scanning},
+    schedule::{
+        agenda::Gate,
+        calls::Calls,
+        checkpoint::{Checkpoint, Uncommitted},
+        periodic::Periodic,
+        readiness::Readiness,
+    },
+    service::{Intake, Service},
+    view::Viewing,
+};
+use crate::{
+    config::{Config, SyncMode},
+    local::{Disk, Rules},
+    remote::Grants,
+};
+
+/// What earlier runs left.
+#[derive(Debug, Default)]
+pub struct Past {
+    pub snapshot: Snapshot,
+    pub notes: Vec<Note>,
+}
+
+/// Builds a part's borrowing struct from the engine's fields of the same names.
+macro_rules! lend {
+    ($engine:ident => $part:ident { mut $($changed:ident),*; ref $($read:ident),*; $($other:tt)* }) => {
+        $part { $($changed: &mut $engine.$changed,)* $($read: &$engine.$read,)* $($other)* }
+    };
+}
+
+impl Engine {
+    /// `seed` decides jitter and the keys of writes, so it must differ from run to run.
+    pub fn new(
+        config: Config,
+        rules: Rules,
+        disk: Box<dyn Disk>,
+        mut ledger: Box<dyn Ledger>,
+        past: Past,
+        now: Now,
+        seed: u64,
+    ) -> Self {
+        let Snapshot { mut meta, rows, skipped, aliases } = past.snapshot;
+        let checkpoint = Checkpoint::new(&meta);
+        // A write-only mirror has followed nothing, and a lazy one has left files out.
+        if meta.sync_mode == SyncMode::WriteOnly.name() && config.sync_mode.pulls() {
+            (meta.following, meta.listed, meta.bootstrapped) = (false, false, false);
+        }
+        meta.bootstrapped &= !meta.lazy || config.lazy_repos;
+        Self {
+            clock: Clock::new(now, seed),
+            outlet: Outlet::new(&config, now),
+            chores: Default::default(),
+            names: Names::new(config.root.clone(), aliases, skipped),
+            paths: Paths::load(rows, past.notes, meta.following && config.sync_mode.pulls()),
+            service: Service::new(&config, &meta),
+            scanner: Scanner::new(rules, meta.suspicion, ledger.users_directories()),
+            departures: Departures::new(&config),
+            gaps: Default::default(),
+            fetcher: Default::default(),
+            placer: Default::default(),
+            sender: Default::default(),
+            copies: Copies::new(config.root.clone()),
+            agenda: Default::default(),
+            calls: Calls::new(config.concurrency),
+            goals: Default::default(),
+            periodic: Periodic::new(&config),
+            readiness: Readiness::new(&config, &meta, now),
+            rights: Rights::new(config.sync_mode, meta.sync_mode, meta.scopes),
+            checkpoint,
+            config,
+            disk,
+            ledger,
+        }
+    }
+
+    /// Finds the work that the rows imply. Call it once, after [`Engine::set_grants`].
+    pub fn begin(&mut self) {
+        self.rights.apply(self.disk.as_mut(), &self.paths, &self.names);
+        for path in self.paths.select(|row| row.intent.is_some() || row.held) {
+            if self.scanner.suspicion().is_some() {
+                self.paths.set_intent(&path, None);
+                self.paths.set_held(&path, false);
+            } else if let Some(to) = self.paths.row(&path).moving_to() {
+                self.departures.move_gap(path.clone(), to.clone());
+            }
+        }
+        self.placing().recover_displaced();
+        self.copies.recount(self.disk.as_mut(), &mut self.outlet);
+        self.copies.prune(self.disk.as_mut(), self.clock.now(), &mut self.outlet);
+        self.scanning().load_top_rules();
+        let (top_files, _) = self.paths.children(&RelPath::root());
+        let is_synced = |(_, row): &(_, &relayfile_state::row::Row)| {
+            row.base.is_some() && self.config.sync_mode.pushes()
+        };
+        top_files.into_iter().filter(is_synced).for_each(|(path, _)| warn_of_secrets(path));
+        // A single run's goal asks for a scan, and one is enough.
+        if self.config.live {
+            self.scanner.request_whole(&mut self.clock);
+        }
+        self.agenda.push_all(self.paths.unsettled());
+        self.service.begin(self.config.live || !self.readiness.is_done());
+        self.work();
+    }
+
+    /// The token changed, and with it perhaps what may be written.
+    pub fn set_grants(&mut self, grants: Arc<Grants>) {
+        if self.rights.set_grants(grants) {
+            self.rights.apply(self.disk.as_mut(), &self.paths, &self.names);
+            self.expedite();
+        }
+    }
+
+    /// Has work on `min_bytes` or more come out of [`Engine::take_chores`], to be run elsewhere.
+    #[doc(hidden)]
+    pub fn delegate(&mut self, min_bytes: u64) {
+        self.chores.delegate(min_bytes);
+    }
+
+    fn uncommitted(&self) -> Uncommitted {
+        let (sync_mode, scopes) = self.rights.applied();
+        let meta = Meta {
+            sync_mode: sync_mode.into(),
+            scopes: scopes.to_vec(),
+            lazy: self.config.lazy_repos,
+            bootstrapped: self.readiness.is_bootstrapped(),
+            suspicion: self.scanner.suspicion(),
+            ..self.service.meta()
+        };
+        Uncommitted { meta, rows: self.paths.dirty_count() + usize::from(self.names.has_changes()) }
+    }
+
+    /// Returns the generation that will hold everything known now.
+    pub(super) fn request_commit(&mut self) -> u64 {
+        self.checkpoint.request(&self.uncommitted(), self.clock.instant())
+    }
+
+    pub(super) fn checkpoint_if_due(&mut self) {
+        if let Some(meta) = self.checkpoint.begin_if_due(self.uncommitted(), &self.clock) {
+            let (listing, reconciled_at) =
+                (self.service.unfinished_listing(), self.readiness.reconciled_at());
+            let (meta, rows) = (Meta { listing, reconciled_at, ..meta }, self.paths.take_dirty());
+            self.placer.on_commit_begun(self.clock.tick());
+            self.ledger.commit(Batch { meta, rows, ..self.names.take_changes() });
+        }
+    }
+
+    /// Ends open goals and commits. Returns whether nothing more can be saved; if not, call it again
+    /// after [`Engine::on_commit`].
+    pub fn wind_down(&mut self) -> bool {
+        self.abandon_goals();
+        self.scanning().forget_stamps_of_open_files();
+        let generation = self.request_commit();
+        self.checkpoint_if_due();
+        let is_saved = self.checkpoint.is_committed(generation) || self.checkpoint.is_failing();
+        if is_saved {
+            self.chores.stop_delegating();
+            self.placing().inspect_now(None, Grace::Waived);
+        }
+        is_saved && !self.placer.is_busy_within(&RelPath::root())
+    }
+
+    /// What [`Engine::wind_down`] has left to be done.
+    pub fn take_effects(&mut self) -> Vec<Effect> {
+        self.outlet.take_effects()
+    }
+
+    /// Checks, after [`Engine::advance`], that something will wake every path that waits.
+    #[doc(hidden)]
+    pub fn audit(&self) -> Result<(), String> {
+        if let Some(path) = self.agenda.forgotten() {
+            return Err(format!("{path} is open, and in no queue"));
+        }
+        let is_open = |path: &RelPath| self.agenda.since(path).is_some();
+        let is_woken = |gate, path: &RelPath| match gate {
+            Gate::Listing => !self.service.is_listed(),
+            Gate::Feed => self.service.is_draining(),
+            Gate::Features => self.service.features().is_none(),
+            Gate::Rules => self.scanner.awaits_rules(&self.paths, &self.agenda),
+            Gate::Ticket => self.gaps.next_due(self.clock.instant()).is_some(),
+            Gate::Ruling => self.departures.is_pending(path),
+            Gate::OtherName => self.departures.other_name(path).is_some_and(is_open),
+            Gate::Chore => self.chores.is_busy_with(path) || self.placer.is_busy_with(path),
+        };
+        let stranded = self.agenda.waits().find(|(gate, path)| !is_woken(*gate, path));
+        stranded.map_or(Ok(()), |(gate, path)| {
+            Err(format!("{path} waits for {gate:?}, which will not come"))
+        })?;
+        let unplanned = self.paths.unsettled().into_iter().find(|path| {
+            let row = self.paths.row(path);
+            !is_open(path)
+                && row.sending().is_none()
+                && !super::gaps::is_left_for_demand(&self.config, path, row)
+        });
+        unplanned.map_or(Ok(()), |path| {
+            Err(format!("{path} is not in sync, and nothing is planned for it"))
+        })
+    }
+
+    /// How many entries all tables have together.
+    #[doc(hidden)]
+    pub fn footprint(&self) -> usize {
+        let acting = self.fetcher.len() + self.placer.len() + self.sender.len();
+        self.paths.len() + self.agenda.len() + self.scanner.len() + self.departures.len() + acting
+    }
+
+    pub(super) fn intake(&mut self) -> Intake<'_> {
+        lend!(self => Intake {
+            mut service, paths, names, agenda, calls, clock, outlet;
+            ref config;
+            bootstrapped: self.readiness.is_bootstrapped()
+        })
+    }
+
+    pub(super) fn scanning(&mut self) -> Scanning<'_> {
+        lend!(self => Scanning {
+            mut scanner, chores, paths, agenda, clock, outlet;
+            ref config;
+            disk: self.disk.as_mut(), ledger: self.ledger.as_mut()
+        })
+    }
+
+    pub(super) fn viewing(&self) -> Viewing<'_> {
+        lend!(self => Viewing {
+            mut;
+            ref paths, names, service, scanner, departures, agenda, fetcher, sender, rights, clock, config;
+        })
+    }
+
+    pub(super) fn fetching(&mut self) -> Fetching<'_> {
+        lend!(self => Fetching {
+            mut fetcher, service, paths, names, agenda, calls, clock, outlet;
+            ref;
+            budget: self.readiness.budget()
+        })
+    }
+
+    pub(super) fn placing(&mut self) -> Placing<'_> {
+        lend!(self => Placing {
+            mut placer, copies, chores, paths, departures, agenda, clock, outlet;
+            ref names, rights;
+            disk: self.disk.as_mut(), ledger: self.ledger.as_mut()
+        })
+    }
+
+    pub(super) fn writing(&mut self) -> Writing<'_> {
+        lend!(self => Writing {
+            mut sender, copies, chores, paths, departures, agenda, calls, clock, outlet;
+            ref service, names, config;
+            disk: self.disk.as_mut(), ledger: self.ledger.as_mut()
+        })
+    }
+
+    pub(super) fn showing(&mut self) -> Showing<'_> {
+        let fetching = lend!(self => Fetching {
+            mut fetcher, service, paths, names, agenda, calls, clock, outlet;
+            ref;
+            budget: self.readiness.budget()
+        });
+        lend!(self => Showing {
+            mut gaps, departures;
+            ref placer, rights;
+            fetching, disk: self.disk.as_mut(), ledger: self.ledger.as_mut(), ready: self.readiness.is_done()
+        })
+    }
+
+    pub(super) fn answering(&self) -> Answering<'_> {
+        lend!(self => Answering {
+            mut;
+            ref paths, names, service, scanner, gaps, copies, agenda, readiness, periodic, outlet, clock, config;
+        })
+    }
+}

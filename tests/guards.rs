@@ -3,9 +3,9 @@
 use std::fs;
 use std::time::Duration;
 
-use relayfile_fixtures::{Fault, Profile, Route};
+use relayfile_fixtures::{Fault, Gate, Profile, Route};
 
-use crate::scene::{Scene, fetches};
+use crate::scene::{Scene, fetches, wait_until};
 
 pub const FILES: usize = 60;
 
@@ -176,4 +176,52 @@ fn held_deletes_end_when_the_files_come_back() {
     scene.shell("mv ../away most");
     scene.wait_state("all is well", |state| state["status"] == "ready");
     assert_eq!(scene.service.writes(), []);
+}
+
+#[test]
+fn removing_a_project_is_held_beside_a_larger_hidden_directory() {
+    let name = |n| if n < 31 { format!("src/{n}") } else { format!(".venv/{n}") };
+    let scene = Scene::seeded(Profile::Go, (0..131).map(|n| (name(n), format!("{n}\n").into())));
+    scene.sync();
+    scene.shell("rm -r *");
+    scene.once(&[]).exits(1);
+    assert_eq!(
+        (scene.state()["heldDeletes"]["local"].as_u64(), scene.remote_files().len()),
+        (Some(31), 131)
+    );
+}
+
+#[test]
+fn unrelated_new_files_do_not_excuse_a_mass_delete() {
+    let scene = synced();
+    scene.shell("rm -r most; mkdir junk; for n in $(seq 50); do echo junk $n > junk/j$n; done");
+    scene.once(&[]).exits(1);
+    assert_eq!(scene.state()["heldDeletes"]["local"], 50);
+}
+
+#[test]
+fn a_save_goes_ahead_of_queued_deletes() {
+    let scene = synced();
+    let _daemon = scene.daemon(&["--max-delete", "100%"]);
+    let gate = Gate::default();
+    scene.service.fail(Route::Delete, Fault::Hang(gate.clone()));
+    scene.shell("rm -r most");
+    wait_until("the deletes begin", || scene.service.count(Route::Delete) > 0);
+    scene.write("rest/50", "saved");
+    scene.wait_remote("rest/50", "saved");
+    assert_eq!(scene.remote_files().len(), FILES);
+    gate.open();
+    scene.wait_mirrored();
+}
+
+#[test]
+fn a_peers_delete_removes_a_directory_only_if_the_mirror_made_it() {
+    let scene = Scene::with(&[("theirs/a", "1"), ("other", "1")]);
+    scene.sync();
+    scene.shell("mkdir ours; echo 1 > ours/a");
+    scene.sync();
+    ["theirs/a", "ours/a"].into_iter().for_each(|name| scene.delete_remote(name));
+    scene.sync();
+    assert_eq!(scene.files(), ["other"]);
+    assert_eq!([scene.path("theirs").exists(), scene.path("ours").exists()], [false, true]);
 }

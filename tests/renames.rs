@@ -103,3 +103,43 @@ fn a_refused_empty_file_is_no_new_name_for_another() {
     scene.run(&["flush"]).exits(77);
     assert_eq!(scene.remote("empty"), None);
 }
+
+const TEXT: &str = "1\n2\n3\n4\n5\n";
+
+#[test]
+fn a_peers_edit_follows_our_rename_and_merges_with_ours() {
+    let scene = Scene::with(&[("old/a", TEXT), ("old/b", "b")]);
+    scene.sync();
+    scene.shell("mv old new; echo ours >> new/a");
+    scene.put("old/a", TEXT.replace('1', "theirs"));
+    scene.put("old/b", "all theirs");
+    scene.sync();
+    scene.assert_mirrored();
+    assert_eq!(scene.files(), ["new/a", "new/b"]);
+    assert_eq!(scene.read("new/a").unwrap(), "theirs\n2\n3\n4\n5\nours\n");
+    assert_eq!(scene.read("new/b").unwrap(), "all theirs");
+}
+
+#[test]
+fn our_edit_follows_a_peers_rename_only_where_no_other_file_has_its_content() {
+    let scene = Scene::with(&[("a", TEXT), ("twin", "alike"), ("b", "alike")]);
+    scene.sync();
+    for (old, new) in [("a", "moved/a"), ("b", "moved/b")] {
+        scene.put(new, scene.read(old).unwrap());
+        scene.delete_remote(old);
+        scene.append(old, "ours\n");
+    }
+    scene.sync();
+    scene.assert_mirrored();
+    assert_eq!(scene.files(), ["b", "moved/a", "moved/b", "twin"]);
+    assert_eq!(scene.read("moved/a").unwrap(), format!("{TEXT}ours\n"));
+}
+
+#[test]
+fn a_directory_that_a_symlink_has_replaced_is_deleted() {
+    let scene = Scene::with(&[("lib/x", "x")]);
+    scene.sync();
+    scene.shell("mv lib lib2; ln -s lib2 lib");
+    scene.run(&["flush"]).exits(0);
+    assert_eq!(scene.remote_files(), ["lib2/x"]);
+}

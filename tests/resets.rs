@@ -187,3 +187,23 @@ fn a_peers_delete_is_no_conflict_after_every_event_has_expired() {
     scene.sync();
     scene.run(&["flush"]).exits(0);
 }
+
+#[test]
+fn a_flush_does_not_vouch_for_a_service_that_it_cannot_reach() {
+    let scene = flushed();
+    scene.service.set_online(false);
+    scene.run(&["flush", "--timeout", "1s"]).exits(75);
+}
+
+#[test]
+fn a_version_that_goes_with_no_event_is_kept_and_fails_no_flush() {
+    let scene = flushed();
+    scene.service.put_silently(&scene.remote_path("a"), "from nowhere");
+    scene.once(&["--full-reconcile"]).exits(0);
+    scene.run(&["flush"]).exits(0);
+    assert_eq!(
+        (scene.read("a").unwrap(), scene.conflict_copies()),
+        ("from nowhere".into(), vec![])
+    );
+    scene.shell("grep -rqx mine .relay/replaced");
+}

@@ -353,11 +353,12 @@ impl Departures {
             }
             let is_held = |path: &RelPath| hold && watch.brake.counts(path);
             rulings.extend(others.into_iter().map(|path| (path.clone(), is_held(&path))));
-            let acquitted = watch
-                .brake
-                .counted()
-                .filter(|path| was_holding && !hold && review.paths.row(path).held);
-            rulings.extend(acquitted.map(|path| (path.clone(), false)));
+            // The verdict is on the whole burst: also on what was held, or let go and not carried out yet.
+            let is_ruled = |path: &&RelPath| {
+                watch.departures.contains_key(*path) && !watch.pending.contains(*path)
+            };
+            let earlier = watch.brake.counted().filter(|_| hold != was_holding).filter(is_ruled);
+            rulings.extend(earlier.map(|path| (path.clone(), hold)));
         }
         for (path, held) in rulings {
             watch.rule(&path, held, review.paths, review.agenda);

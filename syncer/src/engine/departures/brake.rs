@@ -11,7 +11,7 @@ use std::{
 
 use relayfile_state::{Hash, RelPath};
 
-use super::Side;
+use super::{GRACE, Side};
 use crate::engine::paths::Totals;
 
 /// So few are never held.
@@ -20,6 +20,9 @@ const FEW: usize = 20;
 /// round trip.
 const LOCAL_LULL: Duration = Duration::from_millis(300);
 const REMOTE_LULL: Duration = Duration::from_secs(1);
+/// On a busy machine `rm -r` takes longer than the grace to remove more than a few, so even the first
+/// deletes wait this long while others follow closely.
+const FIRST_WAIT: Duration = Duration::from_secs(1);
 /// They wait no longer than this for a lull, unless the tree is still shrinking.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 /// Deletes this close together are one burst.
@@ -114,6 +117,7 @@ impl Brake {
         let is_busy =
             more_to_come || (burst.vanished.len() > burst.few && now < burst.last + LOCAL_LULL);
         (is_busy && now < oldest + LONGEST_WAIT)
+            || (now < burst.last + GRACE && now < oldest + FIRST_WAIT)
             || (has_shrunk && !burst.holding && now < burst.lowest.1 + lull)
     }
 

@@ -1,4 +1,4 @@
-//! Files arrive as a local program would make them.
+//! Files arrive as a local program would make them, and none leaves that should stay.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -95,4 +95,17 @@ fn a_script_runs_whenever_it_is_there() {
         let busy = |error: std::io::Error| error.raw_os_error() == Some(libc::ETXTBSY);
         assert!(!Command::new(scene.path("run")).status().is_err_and(busy), "version {version}");
     }
+}
+
+#[test]
+fn new_files_wait_while_an_ignore_file_cannot_be_read() {
+    let scene = Scene::with(&[]);
+    scene.sync();
+    scene.write(".relayignore", b"\xff\xfes\0e\0c\0r\0e\0t\0\n\0");
+    scene.shell("echo 1 > secret; echo 1 > public");
+    scene.run(&["flush"]).exits(1).says("save it as UTF-8");
+    assert_eq!(scene.remote("secret"), None);
+    scene.write(".relayignore", "secret\n");
+    scene.run(&["flush"]).exits(0);
+    assert_eq!(scene.remote_files(), [".relayignore", "public"]);
 }

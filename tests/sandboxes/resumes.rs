@@ -1,6 +1,8 @@
-//! Connections that fall silent. Every time limit here is an hour, so only noticing can help.
+//! Resumed and cloned sandboxes. Where connections fall silent, every time limit is an hour, so only
+//! noticing can help.
 
 use relayfile_fixtures::{Fault, Gate, Route};
+use serde_json::json;
 
 use super::front::Front;
 use crate::scene::{Scene, wait_until, writes};
@@ -70,4 +72,23 @@ fn a_service_that_is_only_slow_is_not_sent_a_write_twice() {
     gate.open();
     scene.run(&["flush"]).exits(0);
     assert_eq!(scene.service.requests().iter().filter(|request| writes(request)).count(), 1);
+}
+
+#[test]
+fn the_reply_to_a_clones_write_is_not_taken_for_our_own() {
+    let scene = Scene::with(&[]);
+    let _daemon = scene.daemon(&[]);
+    wait_until("a socket is open", || scene.service.open_sockets() == 1);
+    let (service, path, mut is_first) = (scene.service.handle(), scene.remote_path("out"), true);
+    scene.service.intercept(move |request| {
+        (writes(request) && std::mem::take(&mut is_first)).then(|| {
+            let result = json!({"path": path, "revision": service.put(&path, "the clone's")});
+            Fault::raw(202, json!({"written": 0, "errorCount": 0, "results": [result]}).to_string())
+        })
+    });
+    scene.write("out", "mine");
+    wait_until("the clone's bytes are stored", || scene.remote("out").is_some());
+    scene.run(&["flush"]);
+    scene.wait_mirrored();
+    assert!(scene.keeps("mine"));
 }

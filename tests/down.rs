@@ -214,7 +214,7 @@ fn the_periodic_audit_finds_it_too() {
 
 #[test]
 fn an_update_keeps_the_mode_and_owner() {
-    if !require_root() {
+    if !require_root() || !crate::scene::require_kept(&["cap-chown"]) {
         return;
     }
     let scene = Scene::with(&[("script", "1")]);
@@ -228,7 +228,7 @@ fn an_update_keeps_the_mode_and_owner() {
 
 #[test]
 fn a_setgid_root_hands_its_group_and_write_bit_down() {
-    if !require_root() {
+    if !require_root() || !crate::scene::require_kept(&["cap-chown"]) {
         return;
     }
     let scene = Scene::with(&[("d/a", "1")]);

@@ -180,16 +180,20 @@ pub fn require_fuse() -> bool {
     require("FUSE", *WORKS)
 }
 
-/// Whether no test has to do without any of `abilities`, as `platform` names them. Debian's gVisor
-/// lacks all that this is asked about, and some of it has no imitation.
+/// Whether the run has taken none of `abilities` away, as `platform` names them.
+#[must_use]
+#[track_caller]
+pub fn require_kept(abilities: &[&str]) -> bool {
+    let lacks = platform::lacks_of_the_run();
+    require(&abilities.join(" and "), !lacks.split(',').any(|lack| abilities.contains(&lack)))
+}
+
+/// The same, for what Debian's gVisor lacks too. Some of that has no imitation.
 #[must_use]
 #[track_caller]
 pub fn require_abilities(abilities: &[&str]) -> bool {
-    let lacks = platform::lacks_of_the_run();
-    require(
-        &abilities.join(" and "),
-        !lacks.split(',').any(|lack| abilities.contains(&lack) || lack == "gvisor"),
-    )
+    require(&abilities.join(" and "), platform::lacks_of_the_run() != "gvisor")
+        && require_kept(abilities)
 }
 
 #[must_use]

@@ -111,7 +111,7 @@ fn a_paths_file_adds_roots() {
 
 #[test]
 fn what_arrives_has_the_given_owner_and_mode() {
-    if !require_root() {
+    if !require_root() || !crate::scene::require_kept(&["cap-chown", "cap-dac-override"]) {
         return;
     }
     let scene = Scene::with(&[("dir/a", "1")]);

@@ -56,7 +56,7 @@ fn an_arrival_inherits_from_its_directory_as_a_local_file_does() {
 
 #[test]
 fn a_directory_that_the_daemon_makes_belongs_to_the_uid() {
-    if !require_root() {
+    if !require_root() || !crate::scene::require_kept(&["cap-chown", "cap-dac-override"]) {
         return;
     }
     for (layout, top) in [("exact", ""), ("scoped", "repo")] {

@@ -68,7 +68,7 @@ fn without_leases_a_replaced_file_stays_while_it_has_a_writer_and_no_longer() {
 
 #[test]
 fn root_in_a_container_sees_the_writer_of_another_users_file() {
-    if !require_root() {
+    if !require_root() || !crate::scene::require_kept(&["cap-chown", "cap-dac-override"]) {
         return;
     }
     let scene =

@@ -1,13 +1,39 @@
 //! Running an agent, following its changes, undoing them and reviewing them.
 
+mod changes;
+mod restore;
+mod review;
 mod run;
+mod safeguards;
 
-use crate::scene::{Scene, require_fuse};
+use serde_json::Value;
+
+use crate::scene::{Process, Scene, require_fuse};
 
 /// The flags of each face that this machine can show.
 fn faces() -> Vec<&'static [&'static str]> {
     let fuse = require_fuse().then_some(&["--fuse"][..]);
     [&[][..]].into_iter().chain(fuse).collect()
+}
+
+/// A daemon that is current, with its mount up if it has one.
+fn daemon(scene: &Scene, face: &[&str], flags: &[&str]) -> Process {
+    let daemon = scene.daemon(&[face, flags].concat());
+    scene.run(&["ready", "--wait", "--current"]).exits(0);
+    daemon
+}
+
+/// Starts a command on the mirror, and does not wait.
+fn begin(scene: &Scene, arguments: &[&str]) -> Process {
+    let mut command = scene.binary();
+    command.args(arguments).arg("--local-dir").arg(&scene.dir);
+    Process::spawn(command.env("RELAYFILE_TOKEN", &scene.token))
+}
+
+/// The whole lines of a command's output, as JSON.
+fn objects(output: &str) -> Vec<Value> {
+    let lines = output.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+    lines.map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
 /// A finished mirror in which `a.md` is about to lose "mine" to a peer's "theirs".

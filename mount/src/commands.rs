@@ -2,11 +2,14 @@
 
 mod about;
 mod doctor;
+mod log;
 mod mirrors;
 mod ready;
 mod resolve;
+mod review;
 mod run;
 mod status;
+mod wait;
 mod work;
 
 use std::{
@@ -48,8 +51,9 @@ struct Context {
 }
 
 pub async fn run(command: Command, flags: Flags, typed: Vec<String>, stop: Stop) -> Result<Exit> {
-    // To the guard, a missing mirror is one that may be about to start.
-    let absent = if matches!(command, Command::Ready(_)) { Exit::Unfinished } else { Exit::Failed };
+    // To one who waits, a missing mirror is one that may be about to start.
+    let awaits_mirror = matches!(command, Command::Ready(_) | Command::Wait(_));
+    let absent = if awaits_mirror { Exit::Unfinished } else { Exit::Failed };
     let context =
         Context { flags: Arc::new(flags), typed, absent, stop, board: Board::shown(None) };
     // A signal is for the command that `run` runs, which takes its own time over it.
@@ -79,6 +83,11 @@ async fn dispatch(command: Command, context: &Context) -> Result<Exit> {
         Command::Flush(args) => work::flush(context, args).await,
         Command::Verify(args) => work::verify(context, args).await,
         Command::Resolve(args) => resolve::run(context, args).await,
+        Command::Log(args) => log::run(context, args).await,
+        Command::Wait(args) => wait::run(context, args).await,
+        Command::Restore(args) => review::restore(context, args).await,
+        Command::Diff(args) => review::diff(context, args).await,
+        Command::Publish(args) => review::publish(context, args).await,
         Command::Doctor(format) => doctor::run(context, format).await,
         Command::Version(format) => about::version(format).map(|()| Exit::Done),
         Command::Completions { shell } => about::completions(shell).map(|()| Exit::Done),

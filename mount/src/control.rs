@@ -11,10 +11,11 @@ mod server;
 
 use std::{io, path::PathBuf, time::Duration};
 
-use relayfile_state::{RelPath, RemoteRoot};
+use relayfile_state::{RelPath, RemoteRoot, changes::Start};
 use relayfile_syncer::{
+    Restoration,
     config::SyncMode,
-    request::{Goal, Patience, Resolution},
+    request::{Conflict, Goal, Patience, Resolution},
 };
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -53,6 +54,22 @@ pub enum Request {
     Verify,
     /// Answered by an `Outcome`, once the providers have answered for what is stored.
     Delivered(Patience),
+    /// A flush that keeps both sides of each conflict. Answered by an `Outcome`, as are the next two.
+    FlushBoth(Patience),
+    KeepBoth(Conflict),
+    Publish(Vec<RelPath>, Patience),
+    /// Answered by a `Page`, or why there is none. If it `waits`, an empty one takes some seconds.
+    Changes {
+        start: Start,
+        waits: bool,
+    },
+    /// Answered by a file that matches these patterns, if any, and whether a daemon has been watching
+    /// for one; or by the `Outcome` that prevented a look.
+    Find(Vec<String>, Patience),
+    /// Answered by a `Restored`.
+    Restore(Restoration),
+    /// Answered by the `Differences` after the given path, or the `Outcome` that prevented them.
+    Diff(Vec<RelPath>, Option<RelPath>),
     /// Answered by the service's seal, or the `Outcome` that prevented it.
     Seal(SealTerms),
 }
@@ -85,6 +102,9 @@ pub struct Expectation {
     pub server: Option<String>,
     /// Given where success means that changes travelled in each of this mode's directions.
     pub sync_mode: Option<SyncMode>,
+    /// Whether the guest counts on nothing being sent.
+    #[serde(default)]
+    pub review: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -67,6 +67,11 @@ impl Fault {
         Self { exit: Exit::Usage, message: message.to_string() }
     }
 
+    /// For an outcome that is no success.
+    pub fn of(outcome: Outcome) -> Self {
+        Self { exit: outcome.verdict.into(), message: outcome.message }
+    }
+
     /// Logs the message, and gives the code that goes with it.
     pub fn report(self) -> Exit {
         tracing::error!("{}", self.message);

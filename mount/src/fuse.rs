@@ -5,6 +5,7 @@
 //! as it does without a mount. Serving a call never resolves a path inside the mount.
 
 mod adapter;
+mod announcer;
 mod backing;
 mod call;
 mod coherence;
@@ -30,7 +31,10 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use relayfile_syncer::Mirror;
 use tokio::runtime::Handle;
 
-use self::{adapter::Adapter, call::Calls, coherence::Coherence, host::Use, tree::Tree};
+use self::{
+    adapter::Adapter, announcer::Announcer, call::Calls, coherence::Coherence, host::Use,
+    tree::Tree,
+};
 pub use self::{
     host::{Covering, covering, detach, probe},
     inward::stat_inward,
@@ -78,11 +82,12 @@ fn start(mirror: Mirror, options: Options, runtime: Handle) -> io::Result<Mounte
 
     let tree = Arc::new(Tree::new(mirror.clone(), options.ttl)?);
     let calls = Arc::new(Calls::new(runtime, options.timeout));
-    let adapter = Adapter::new(Arc::clone(&tree), Arc::clone(&calls));
+    let announcer = Arc::new(Announcer::default());
+    let adapter = Adapter::new(Arc::clone(&tree), Arc::clone(&calls), Arc::clone(&announcer));
     let mut session = Session::new(adapter, &mirror.config().local_dir, &session_config(options))?;
     trial::invalidate(&session.notifier())?;
     tree.connect(session.notifier());
-    let coherence = Coherence::start(&mirror, tree, Arc::clone(&calls))?;
+    let coherence = Coherence::start(&mirror, tree, Arc::clone(&calls), announcer)?;
     let unmounter = session.unmount_callable();
     thread::Builder::new().name("fuse".into()).spawn(move || {
         if let Err(error) = session.run() {

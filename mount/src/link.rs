@@ -167,6 +167,7 @@ impl Expectation {
             root: settings.config.root.clone(),
             server: (base_url != DEFAULT_BASE_URL).then(|| lease::server(base_url)),
             sync_mode: None,
+            review: settings.safeguards.review,
         }
     }
 }

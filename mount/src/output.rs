@@ -2,7 +2,8 @@
 
 use std::{
     collections::BTreeMap,
-    io::{self, Write},
+    io::{self, IsTerminal, Write},
+    sync::atomic::{AtomicBool, Ordering},
 };
 
 use relayfile_state::report::{LIST_CAP, PathNote};
@@ -13,6 +14,8 @@ use crate::exit::{Fault, Result};
 
 /// Of the paths that share a reason.
 const PATHS_NAMED: usize = 5;
+
+static HUNG_UP: AtomicBool = AtomicBool::new(false);
 
 /// Names and the service's sentences must not forge a line or steer a terminal.
 pub fn escape(text: &str) -> String {
@@ -41,11 +44,30 @@ pub fn json(value: &impl Serialize) -> Result<()> {
 pub fn bytes(bytes: &[u8]) -> Result<()> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Fault::failed(format!("cannot write to standard output: {error}")))
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+            HUNG_UP.store(true, Ordering::Relaxed);
+            Ok(())
         }
-        _ => Ok(()),
+        written => written
+            .map_err(|error| Fault::failed(format!("cannot write to standard output: {error}"))),
     }
+}
+
+pub fn has_hung_up() -> bool {
+    HUNG_UP.load(Ordering::Relaxed)
+}
+
+/// Exact, unless it would reach a terminal.
+pub fn patch(text: &str) -> Result<()> {
+    if io::stdout().is_terminal() {
+        return text.lines().try_for_each(|it| line(it.replace('\t', "    ")));
+    }
+    bytes(text.as_bytes())
+}
+
+/// As JSON spells it.
+pub fn name(variant: impl Serialize) -> String {
+    serde_json::json!(variant).as_str().unwrap_or_default().to_owned()
 }
 
 /// Logs the paths that an outcome names and then, since launchers quote the last lines, its failure.

@@ -146,7 +146,8 @@ impl Owner {
         disk::blocking(move || {
             let lock = ownership.relay().clone();
             let lease = Lease::of(&settings).map(|lease| lease.take()).transpose()?.flatten();
-            let mirror = Mirror::start(settings.config.clone(), ownership, client, runtime)
+            let (config, safeguards) = (settings.config.clone(), settings.safeguards.clone());
+            let mirror = Mirror::start_with(config, safeguards, ownership, client, runtime)
                 .map_err(Fault::failed)?;
             if role != Role::Command {
                 keep_for_commands(&settings);

@@ -17,14 +17,14 @@ use std::{
 use nix::unistd::geteuid;
 use relayfile_state::{RemoteRoot, report::Writer};
 use relayfile_syncer::{
-    config::{Config, Permissions, SyncMode},
+    config::{Config, Permissions, Safeguards, SyncMode},
     request::Patience,
 };
 use serde::{Deserialize, Serialize};
 
 pub use self::{roots::roots, service::Service};
 use crate::{
-    args::{Direction, Flags, Layout, PaceFlags, values::AuditGap},
+    args::{Conflicts, Direction, Flags, Layout, PaceFlags, values::AuditGap},
     disk,
     exit::{Fault, Result},
 };
@@ -44,6 +44,8 @@ pub struct Settings {
     /// Shared by the roots of a process, and with it their connections.
     pub service: Arc<Service>,
     pub config: Config,
+    #[serde(default)]
+    pub safeguards: Safeguards,
 }
 
 impl Settings {
@@ -76,7 +78,7 @@ impl Settings {
                 state_file: engines_state_file.clone(),
                 ..configure(defaults, flags, &service)
             };
-            Ok(Self { dir, service: service.clone(), config })
+            Ok(Self { dir, service: service.clone(), config, safeguards: safeguards(flags) })
         });
         settings.collect()
     }
@@ -140,6 +142,15 @@ fn configure(defaults: Config, flags: &Flags, service: &Service) -> Config {
         permissions: Permissions { uid: face.uid, gid: face.gid, umask: face.umask },
         ..pace(defaults, &flags.pace)
     }
+}
+
+fn safeguards(flags: &Flags) -> Safeguards {
+    let (given, mut safeguards) = (&flags.safeguards, Safeguards::default());
+    safeguards.review = given.review;
+    safeguards.protect.clone_from(&given.protect);
+    safeguards.keep_both = given.conflicts == Some(Conflicts::Both);
+    safeguards.history_bytes = given.history_max_size.unwrap_or(safeguards.history_bytes);
+    safeguards
 }
 
 fn pace(defaults: Config, flags: &PaceFlags) -> Config {

@@ -38,6 +38,10 @@ impl Stop {
         self.0.send_replace(true);
     }
 
+    pub fn is_requested(&self) -> bool {
+        *self.0.borrow()
+    }
+
     pub async fn requested(&self) {
         // The only error is that no sender is left, and this is one.
         self.0.subscribe().wait_for(|requested| *requested).await.ok();

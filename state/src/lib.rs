@@ -3,6 +3,8 @@
 
 pub mod bases;
 #[doc(hidden)]
+pub mod changes;
+#[doc(hidden)]
 pub mod directories;
 mod hash;
 pub mod identity;
@@ -13,6 +15,8 @@ pub mod ownership;
 mod path;
 pub mod report;
 pub mod row;
+#[doc(hidden)]
+pub mod versions;
 
 pub use hash::{Hash, Hasher};
 pub use path::{InvalidPath, MAX_NAME_BYTES, RELAY_DIR, RelPath, RemoteRoot};

@@ -52,6 +52,27 @@ pub struct Config {
     pub permissions: Permissions,
 }
 
+/// What stands between an agent's mistake and the workspace.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Safeguards {
+    /// Whether local changes wait until they are published.
+    pub review: bool,
+    /// Local deletes that match these gitignore patterns are held.
+    pub protect: Vec<String>,
+    /// Whether a local version that loses a conflict is put beside the file, and so is sent.
+    pub keep_both: bool,
+    /// The most that replaced and removed versions may take in the state folder.
+    pub history_bytes: u64,
+}
+
+impl Default for Safeguards {
+    fn default() -> Self {
+        Self { review: false, protect: Vec::new(), keep_both: false, history_bytes: 256 << 20 }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Face {

@@ -16,7 +16,7 @@
 //! | Taking that step | `execute`, with `chores` for what is slow |
 //! | Queues, retries, goals and commits | `schedule` |
 //! | Files that are not fetched yet | `gaps` |
-//! | Saying how things stand | `answers`, and `outlet` for effects and errors |
+//! | Saying how things stand | `answers`, `outlet` for effects and errors, and `passage` for the history |
 //!
 //! This file has the turn and the step; `start`, `inputs` and `requests` have the rest of `Engine`.
 
@@ -30,6 +30,7 @@ mod gaps;
 mod inputs;
 mod names;
 mod outlet;
+mod passage;
 mod paths;
 mod problem;
 mod requests;
@@ -53,19 +54,23 @@ use tokio::sync::oneshot;
 
 #[doc(hidden)]
 pub use self::{
+    answers::Unsent,
     chores::{Chore, Done},
     gaps::Ticket,
+    passage::{Agreed, Passage},
 };
 use self::{
     decide::{Decision, PathView, decide, is_withdrawn},
     departures::{Identity, Ruling, Side},
     paths::{Case, LocalChange},
+    problem::ProblemKind,
     schedule::{
         agenda::{Gate, News, Queue, Standing},
         retries::{Way, fault_of_path},
     },
 };
 pub(crate) use self::{
+    execute::place::name_to_keep,
     gaps::is_lazy,
     names::{LEADS_OUTSIDE, Names, link_stays_inside},
 };
@@ -113,6 +118,10 @@ pub trait Ledger {
     fn users_directories(&mut self) -> Vec<RelPath> {
         Vec::new()
     }
+
+    /// Hears what a history needs to know of the path.
+    #[doc(hidden)]
+    fn witness(&mut self, _path: &RelPath, _passage: Passage) {}
 }
 
 #[derive(Debug)]
@@ -492,6 +501,13 @@ impl Engine {
             }
             Standing::Queued(Queue::Upload) if !self.agenda.queue(Queue::Upload).contains(path) => {
                 self.sender.note_queued(path);
+            }
+            Standing::Parked(problem)
+                if problem.kind == ProblemKind::ReadDenied
+                    && self.agenda.problem(path) != Some(problem) =>
+            {
+                self.ledger.witness(path, Passage::Denied);
+                self.fetcher.note_settled(path);
             }
             Standing::Behind(Gate::Feed) => self.service.want_drain(),
             Standing::Settled | Standing::Parked(_) => self.fetcher.note_settled(path),

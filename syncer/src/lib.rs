@@ -8,9 +8,14 @@ mod bootstrap;
 pub mod config;
 pub mod engine;
 mod exporter;
+mod history;
 pub mod local;
 mod merge;
 mod mirror;
+#[doc(hidden)]
+pub mod patch;
+#[doc(hidden)]
+pub mod patterns;
 mod plan;
 #[doc(hidden)]
 pub mod providers;
@@ -24,4 +29,6 @@ pub mod upstream;
 mod verify;
 
 pub use mirror::{Cache, Mirror, StartError, Stopped};
+#[doc(hidden)]
+pub use mirror::{Differences, Restoration, Restored};
 pub use verify::verify;

@@ -3,7 +3,11 @@
 //! Its engine has a thread of its own, where blocking on the disk is fine; calls to the service run
 //! on the async runtime, and flushes on a third thread.
 
+mod calls;
+mod cautions;
+mod changes;
 mod chores;
+mod conflicts;
 mod driver;
 mod keeper;
 mod lineage;
@@ -13,6 +17,8 @@ mod open;
 mod providers;
 mod publisher;
 mod relocate;
+mod restore;
+mod review;
 mod rooting;
 mod takeover;
 
@@ -25,7 +31,7 @@ use std::{
     time::Duration,
 };
 
-use relayfile_state::{RelPath, ownership::Ownership, report::Report};
+use relayfile_state::{RelPath, changes::Verb, ownership::Ownership, report::Report};
 use tokio::{
     runtime::Handle,
     sync::{oneshot, watch},
@@ -33,11 +39,16 @@ use tokio::{
 };
 
 use self::driver::Inbox;
-pub use self::open::StartError;
+pub use self::{
+    open::StartError,
+    restore::{Restoration, Restored},
+    review::Differences,
+};
 use crate::{
-    config::Config,
+    config::{Config, Safeguards},
     engine::{Engine, Ticket},
     exporter::Exporter,
+    history::History,
     local::Root,
     receipts::Deliveries,
     remote::Client,
@@ -62,12 +73,22 @@ const WRITE_BACK_LIMIT: Duration = Duration::from_secs(10);
 const PLACING_POLL: Duration = Duration::from_millis(5);
 
 /// What stands between the mirror's users and its directory: the kernel's caches of a FUSE mount.
-/// Neither call may block.
+/// No call may block.
 pub trait Cache: Send + Sync {
     /// `path` has changed on disk or as a gap.
     fn invalidate(&self, path: &RelPath);
     /// Starts handing the disk what only the cache holds, and answers once all of that is there.
     fn write_back(&self, done: oneshot::Sender<()>);
+
+    /// Like `invalidate`, for a change that the mirror's users did not make and may be watching for.
+    #[doc(hidden)]
+    fn announce(&self, path: &RelPath, _change: Verb) {
+        self.invalidate(path);
+    }
+
+    /// Drops `done` once the users see every change that it has been told of.
+    #[doc(hidden)]
+    fn settle(&self, _done: oneshot::Sender<()>) {}
 }
 
 #[derive(Clone)]
@@ -80,8 +101,15 @@ pub struct Mirror {
 
 struct Shared {
     config: Config,
+    safeguards: Safeguards,
     client: Client,
     root: Root,
+    history: Arc<History>,
+    cautions: Arc<parking_lot::Mutex<cautions::Cautions>>,
+    /// Held across a publication.
+    publishing: tokio::sync::Mutex<()>,
+    /// Counts the conflict copies that were put beside their files, and is held across each move.
+    moved_copies: tokio::sync::Mutex<u64>,
     /// For a root that is a cloned repository.
     repository: Option<Repository>,
     /// For any other.
@@ -102,11 +130,33 @@ impl Mirror {
         client: Client,
         runtime: Handle,
     ) -> Result<Self, StartError> {
-        driver::spawn(config, ownership, client, runtime)
+        Self::start_with(config, Safeguards::default(), ownership, client, runtime)
+    }
+
+    /// Like [`Mirror::start`], which has the default safeguards.
+    pub fn start_with(
+        config: Config,
+        safeguards: Safeguards,
+        ownership: Ownership,
+        client: Client,
+        runtime: Handle,
+    ) -> Result<Self, StartError> {
+        let mirror = driver::spawn((config, safeguards), ownership, client, runtime.clone())?;
+        if mirror.safeguards().keep_both && mirror.config().live {
+            runtime.spawn(mirror.clone().keep_both_from_now());
+        }
+        Ok(mirror)
     }
 
     /// `state.json` is current when this returns. Dropping the future withdraws the goal.
     pub async fn reach(&self, goal: Goal, patience: Patience) -> Outcome {
+        match self.safeguards().keep_both && !matches!(goal, Goal::Paths(_)) {
+            true => self.reach_keeping_both(goal, patience).await,
+            false => self.reach_once(goal, patience).await,
+        }
+    }
+
+    async fn reach_once(&self, goal: Goal, patience: Patience) -> Outcome {
         if !matches!(goal, Goal::Flush { .. } | Goal::Drain) {
             self.shared.is_fetching.store(true, Ordering::Release);
         }
@@ -181,6 +231,10 @@ impl Mirror {
 
     pub fn config(&self) -> &Config {
         &self.shared.config
+    }
+
+    pub fn safeguards(&self) -> &Safeguards {
+        &self.shared.safeguards
     }
 
     pub fn client(&self) -> &Client {

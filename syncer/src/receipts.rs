@@ -96,6 +96,7 @@ impl Receipts {
     pub(crate) fn attend(
         &mut self,
         config: &Config,
+        is_under_review: bool,
         runtime: &Handle,
         republish: impl Fn() + Send + 'static,
     ) {
@@ -106,7 +107,7 @@ impl Receipts {
             }
         };
         self.tasks.spawn_on(relay, runtime);
-        if config.live {
+        if config.live && !is_under_review {
             self.tasks.spawn_on(self.deliveries.clone().keep_sending(config.clone()), runtime);
         }
     }

@@ -43,6 +43,11 @@ impl Process {
         text_of(&self.stderr)
     }
 
+    /// Its standard output so far.
+    pub fn stdout(&self) -> String {
+        text_of(&self.stdout)
+    }
+
     #[track_caller]
     pub fn wait_for_log(&self, text: &str) {
         wait_until(&format!("the log says {text:?}"), || self.log().contains(text));

@@ -3,8 +3,9 @@
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Args, Subcommand, ValueEnum};
+use jiff::Timestamp;
 
-use super::values;
+use super::{Conflicts, values};
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
@@ -20,6 +21,16 @@ pub enum Command {
     Verify(WorkArgs),
     /// List, compare and settle conflicts and held deletes
     Resolve(ResolveArgs),
+    /// List the changes that have taken effect, on either side
+    Log(LogArgs),
+    /// Print the first file that matches, once there is one
+    Wait(WaitArgs),
+    /// Make paths as they were at some time, or as the service has them
+    Restore(RestoreArgs),
+    /// Print the changes that the service lacks, as a patch for `git apply`
+    Diff(DiffArgs),
+    /// Send the changes of a mirror under --review: all of them, or none
+    Publish(PublishArgs),
     /// Check the service, the token and this machine, with a remedy for each fault
     Doctor(Format),
     /// Print the version and the commit that this binary was built from
@@ -38,6 +49,8 @@ impl Command {
             Self::Flush(args) => args.work.timeout,
             Self::Verify(args) => args.timeout,
             Self::Resolve(args) => args.work.timeout,
+            Self::Wait(args) => args.timeout,
+            Self::Publish(args) => args.work.timeout,
             _ => None,
         }
     }
@@ -100,6 +113,9 @@ pub struct FlushArgs {
     /// Also wait until the providers have taken the changes, and exit 1 if one did not
     #[arg(long)]
     pub delivered: bool,
+    /// What becomes of the local versions that have lost a conflict [default: as for the mount]
+    #[arg(long, value_name = "POLICY", ignore_case = true)]
+    pub conflicts: Option<Conflicts>,
     #[command(flatten)]
     pub work: WorkArgs,
 }
@@ -112,7 +128,7 @@ pub struct ResolveArgs {
     /// Show how each local copy differs from the file that took its place
     #[arg(long, group = "action", conflicts_with = "json")]
     pub diff: bool,
-    /// Settle conflicts: local puts the copy back and uploads it; remote keeps the file as it is now
+    /// Settle conflicts, by keeping this version
     #[arg(long, value_name = "SIDE", group = "action", requires = "selection")]
     pub keep: Option<Side>,
     /// With --keep, settle every conflict
@@ -130,6 +146,78 @@ pub struct ResolveArgs {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Side {
+    /// The copy takes the file's place, and is sent
     Local,
+    /// The file stays as it is, and the copy is put away
     Remote,
+    /// The same, for a file into which you have merged the copy by hand
+    Merged,
+    /// The copy is put beside the file under a conflict name, and is sent
+    Both,
+}
+
+#[derive(Debug, Args)]
+pub struct LogArgs {
+    /// Only the paths that match these gitignore patterns
+    #[arg(value_name = "PATTERN", value_parser = values::pattern)]
+    pub patterns: Vec<String>,
+    /// From this time on: in RFC 3339, or how long ago, such as 10m
+    #[arg(long, value_name = "TIME", value_parser = values::time, conflicts_with = "after")]
+    pub since: Option<Timestamp>,
+    /// From just after the change with this number
+    #[arg(long, value_name = "SEQ")]
+    pub after: Option<u64>,
+    /// Go on printing changes as they happen; alone, it starts from now
+    #[arg(long)]
+    pub follow: bool,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Debug, Args)]
+pub struct WaitArgs {
+    /// Patterns in gitignore syntax
+    #[arg(value_name = "PATTERN", required = true, value_parser = values::pattern)]
+    pub patterns: Vec<String>,
+    /// Exit 75 after this long [default: no limit]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    pub timeout: Option<Duration>,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Debug, Args)]
+pub struct RestoreArgs {
+    /// Files and directories
+    #[arg(value_name = "PATH", required = true)]
+    pub paths: Vec<PathBuf>,
+    /// In RFC 3339, or how long ago, such as 10m [default: as the service has them]
+    #[arg(long, value_name = "TIME", value_parser = values::time)]
+    pub to: Option<Timestamp>,
+    /// Only say what would change
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Debug, Args)]
+pub struct DiffArgs {
+    /// Only the changes at or below these paths
+    #[arg(value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
+    /// Print one line for each file, in place of its patch
+    #[arg(long)]
+    pub stat: bool,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Debug, Args)]
+pub struct PublishArgs {
+    /// Only the changes at or below these paths
+    #[arg(value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
+    #[command(flatten)]
+    pub work: WorkArgs,
 }

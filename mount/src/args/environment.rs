@@ -1,7 +1,8 @@
 //! Variables, which stand in for the flags that were not given.
 //!
 //! A blank one is unset. A malformed boolean, number or duration costs a warning and the default
-//! applies, as launchers expect. Any other bad value is an error: a misspelt `pull-only` must not upload.
+//! applies, as launchers expect. Any other bad value is an error: a misspelt `pull-only`, or
+//! `RELAYFILE_MOUNT_REVIEW=yes`, must not upload.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -33,7 +34,7 @@ pub fn add(
         match accept(arg, &value) {
             Some(given) if flag == "remote-path" => root = Some(given),
             Some(given) => words.mount_flags.push(given),
-            None if syntax::is_scalar(arg) => {
+            None if syntax::is_scalar(arg) && flag != "review" => {
                 warnings.push(format!("{}; using the default", problem()))
             }
             None => return Err(syntax::invalid(format!("{}; see --help", problem()))),

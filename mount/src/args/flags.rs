@@ -40,6 +40,8 @@ pub struct Flags {
     pub modes: ModeFlags,
     #[command(flatten, next_help_heading = "What is synced")]
     pub sync: SyncFlags,
+    #[command(flatten, next_help_heading = "Safeguards for an agent's work")]
+    pub safeguards: SafeguardFlags,
     #[command(flatten, next_help_heading = "FUSE and permissions")]
     pub face: FaceFlags,
     #[command(flatten, next_help_heading = "Timing")]
@@ -189,6 +191,30 @@ pub struct SyncFlags {
     /// Leave `files` out of state.json
     #[arg(long, env = "RELAYFILE_MOUNT_LOW_MEMORY")]
     pub low_memory: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct SafeguardFlags {
+    /// Pull and merge as usual, but send nothing until `publish`
+    #[arg(long, env = "RELAYFILE_MOUNT_REVIEW")]
+    pub review: bool,
+    /// Hold every local delete that matches this gitignore pattern for `resolve`; repeatable
+    #[arg(long, value_name = "PATTERN", value_parser = values::pattern)]
+    pub protect: Vec<String>,
+    /// What becomes of a local version that loses a conflict [default: hold]
+    #[arg(long, env = "RELAYFILE_MOUNT_CONFLICTS", value_name = "POLICY", ignore_case = true)]
+    pub conflicts: Option<Conflicts>,
+    /// The most that the versions kept for `restore` may take; 0 keeps none [default: 256MiB]
+    #[arg(long, env = "RELAYFILE_MOUNT_HISTORY_MAX_SIZE", value_name = "SIZE", value_parser = values::size)]
+    pub history_max_size: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Conflicts {
+    /// It waits in .relay/conflicts/ for `resolve`
+    Hold,
+    /// It is put beside the file under a conflict name, and sent
+    Both,
 }
 
 #[derive(Debug, Args)]

@@ -14,11 +14,14 @@ Flags of a mount; the token comes from RELAYFILE_TOKEN:
   --local-dir DIR     the mirror
   --remote-path PATH  the remote directory to mirror [default: /]
   --mode auto         use FUSE where it works, and else plain files
-  --once              sync once and exit
+  --review            send nothing until `publish`
 
 Commands:
   ready, status       is the mirror complete, and what is it doing?
   flush, verify       does the service have every file?
+  log, wait           follow changes, or wait for a file
+  diff, publish       see what the service lacks, and send it
+  restore             undo changes, ours or a peer's
   resolve             settle conflicts and held deletes
   doctor              find out why a mount does not work
 
@@ -38,7 +41,11 @@ Examples:
   Keep a mirror in step, and ask about it:
     relayfile-mount --workspace ws --local-dir ./mirror --mode auto &
     relayfile-mount ready --wait --local-dir ./mirror
-    relayfile-mount flush --local-dir ./mirror";
+    relayfile-mount flush --local-dir ./mirror
+
+  Inside a mirror, see the last ten minutes' changes, and undo those in src/:
+    relayfile-mount log --since 10m
+    relayfile-mount restore --to 10m src";
 
 pub const CLOSING: &str = "\
 Flags may also be written in Go's way: -flag, -flag=value, -switch=false. A flag beats its variable.

@@ -2,8 +2,9 @@
 
 use std::{convert::Infallible, fmt, net::SocketAddr, str::FromStr, time::Duration};
 
+use jiff::Timestamp;
 use relayfile_state::RemoteRoot;
-use relayfile_syncer::local::Rules;
+use relayfile_syncer::{local::Rules, patterns::Patterns};
 
 /// Go's own limit, about 292 years. Below it, adding a duration to the present cannot overflow.
 const MAX_SECONDS: f64 = 9.2e9;
@@ -113,6 +114,34 @@ pub fn ignore_pattern(text: &str) -> Result<String, String> {
     Rules::new(&pattern, false).map(|_| text.to_owned())
 }
 
+pub fn pattern(text: &str) -> Result<String, String> {
+    Patterns::new(&[text.to_owned()]).map(|_| text.to_owned())
+}
+
+/// In RFC 3339, or as a duration ago.
+pub fn time(text: &str) -> Result<Timestamp, &'static str> {
+    let span = text.trim().trim_end_matches("ago").trim_end();
+    let ago = || Timestamp::now().checked_sub(duration(span).ok()?).ok();
+    let time = text.trim().parse().ok().or_else(ago).filter(|_| !span.starts_with('-'));
+    time.ok_or("expected a time such as 2026-01-31T09:30:00Z, or how long ago, such as 10m or 48h")
+}
+
+/// In bytes. `K`, `M`, `G` and `T` count in 1024s, as does `MiB`; `MB` counts in 1000s.
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    let text = text.trim().to_ascii_uppercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let power = unit.chars().next().and_then(|prefix| "KMGT".find(prefix)).map_or(0, |at| at + 1);
+    let step = match (power, &unit[power.min(1)..]) {
+        (_, "") | (1.., "I" | "IB") => Some(1024_f64),
+        (_, "B") => Some(1000.0),
+        _ => None,
+    };
+    let bytes = number.trim().parse::<f64>().ok().zip(step);
+    let bytes = bytes.map(|(number, step)| number * step.powi(power as i32));
+    let bytes = bytes.filter(|bytes| (0.0..u64::MAX as f64).contains(bytes));
+    bytes.map(|bytes| bytes as u64).ok_or("expected a size, such as 512MiB or 2G")
+}
+
 pub fn umask(text: &str) -> Result<u32, &'static str> {
     u32::from_str_radix(text, 8)
         .ok()
@@ -143,6 +172,26 @@ mod tests {
         assert_eq!(duration("-5s"), Ok(Duration::ZERO));
         for text in ["", "5", "s", "1d", "1 s", "1s5", ".s", "1e3s", "--1s", "9999999h"] {
             assert!(duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_size_has_binary_or_decimal_units() {
+        let sizes = ["0", "12B", "1.5k", "512MiB", "2G", "3 MB"].map(size);
+        assert_eq!(sizes, [0, 12, 1536, 512 << 20, 2 << 30, 3_000_000].map(Ok));
+        for text in ["", "MiB", "-1", "1X", "1iB", "1é", "1e3", "inf", "99999999T"] {
+            assert!(size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_time_is_absolute_or_a_duration_ago() {
+        assert_eq!(time("1970-01-01T01:00:00+01:00"), Ok(Timestamp::UNIX_EPOCH));
+        for text in ["10m", "10m ago"] {
+            assert_eq!(time(text).unwrap().duration_until(Timestamp::now()).as_mins(), 10);
+        }
+        for text in ["yesterday", "10", "-5m", "2026-01-31T09:30:00"] {
+            assert!(time(text).is_err(), "{text}");
         }
     }
 

@@ -29,6 +29,7 @@ pub struct Mirrors {
 }
 
 /// One mirror that a command is about.
+#[derive(Clone)]
 pub struct Target {
     pub dir: PathBuf,
     pub settings: Result<Settings>,

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeSet,
     fs::File,
-    io::{self, IsTerminal, Read},
+    io::{self, Read},
     os::fd::AsFd,
     path::{Path, PathBuf},
 };
@@ -89,16 +89,20 @@ async fn settle(
             keep(side, found.conflicts)?,
         ),
         None if held == 0 => (String::new(), Vec::new()),
-        None if args.confirm_deletes => {
-            (format!("confirmed {}", counted(held, "delete")), vec![Resolution::ConfirmDeletes])
-        }
-        None => (format!("restored {}", counted(held, "file")), vec![Resolution::RestoreDeletes]),
+        None if args.confirm_deletes => (
+            format!("confirmed {}", counted(held, "delete")),
+            vec![Request::Resolve(Resolution::ConfirmDeletes)],
+        ),
+        None => (
+            format!("restored {}", counted(held, "file")),
+            vec![Request::Resolve(Resolution::RestoreDeletes)],
+        ),
     };
     if resolutions.is_empty() {
         return Ok(Outcome::new(Verdict::Done, "there is nothing to settle".into()));
     }
     for resolution in resolutions {
-        let settled: Outcome = link.ask(Request::Resolve(resolution)).await?;
+        let settled: Outcome = link.ask(resolution).await?;
         if settled.verdict != Verdict::Done {
             return Ok(settled);
         }
@@ -111,26 +115,29 @@ async fn settle(
     Ok(Outcome { message, ..synced })
 }
 
-fn keep(side: Side, conflicts: Vec<Conflict>) -> Result<Vec<Resolution>> {
-    if side == Side::Remote {
-        return Ok(conflicts.into_iter().map(Resolution::KeepRemote).collect());
-    }
+fn keep(side: Side, conflicts: Vec<Conflict>) -> Result<Vec<Request>> {
     let mut seen = BTreeSet::new();
     if let Some(Conflict { path, copy }) =
-        conflicts.iter().find(|conflict| !seen.insert(&conflict.path))
+        conflicts.iter().find(|conflict| side == Side::Local && !seen.insert(&conflict.path))
     {
         return Err(Fault::failed(format!(
             "{path} has several local copies; name the one to keep, such as {copy}"
         )));
     }
-    Ok(conflicts.into_iter().map(Resolution::KeepLocal).collect())
+    let request = |conflict| match side {
+        Side::Local => Request::Resolve(Resolution::KeepLocal(conflict)),
+        Side::Remote | Side::Merged => Request::Resolve(Resolution::KeepRemote(conflict)),
+        Side::Both => Request::KeepBoth(conflict),
+    };
+    Ok(conflicts.into_iter().map(request).collect())
 }
 
 fn print_list(dir: &Path, found: &Unresolved) -> Result<()> {
     let mut lines = Vec::new();
     if !found.conflicts.is_empty() {
         lines.push(
-            "conflicts; compare with --diff, and settle with --keep local or --keep remote:".into(),
+            "conflicts; compare with --diff, and settle with --keep local, remote, merged or both:"
+                .into(),
         );
         lines.extend(
             found
@@ -170,13 +177,7 @@ fn print_diff(dir: &Path, Conflict { path, copy }: &Conflict) -> Result<()> {
         .set_original_filename(path.to_string())
         .set_modified_filename(copy.clone())
         .create_patch(&current, &local);
-    if io::stdout().is_terminal() {
-        return patch
-            .to_string()
-            .lines()
-            .try_for_each(|line| output::line(line.replace('\t', "    ")));
-    }
-    output::bytes(patch.to_string().as_bytes())
+    output::patch(&patch.to_string())
 }
 
 /// A file that is gone reads as empty.

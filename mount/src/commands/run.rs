@@ -29,7 +29,7 @@ pub async fn run(context: &Context, args: RunArgs) -> Result<Exit> {
         return Err(Fault::usage("--no-wait needs FUSE; add --mode fuse or --mode auto"));
     }
     let roots = Settings::from_flags(flags)?;
-    if has_daemon(context, &roots).await {
+    if has_daemon(context, &roots).await? {
         return session(context, &args, &roots, true).await;
     }
     // Signals are the command's, so only the end of the session stops the daemon.
@@ -56,15 +56,16 @@ pub async fn run(context: &Context, args: RunArgs) -> Result<Exit> {
     })
 }
 
-async fn has_daemon(context: &Context, roots: &[Settings]) -> bool {
+/// Fails if there is one that does not do what the flags ask.
+async fn has_daemon(context: &Context, roots: &[Settings]) -> Result<bool> {
     for root in roots {
         let link = context.link(Target::described(root.clone()));
-        let tenure = link.guest().ask(Request::Tenure).await;
-        if !matches!(tenure, Ok(Handover::Answered(Tenure::Lasting))) {
-            return false;
+        let tenure = link.guest().ask(Request::Tenure).await?;
+        if !matches!(tenure, Handover::Answered(Tenure::Lasting)) {
+            return Ok(false);
         }
     }
-    true
+    Ok(true)
 }
 
 /// Gives [`Exit::Command`] if the command ran and its work is stored.
@@ -89,8 +90,8 @@ async fn session(
     // The signals so far were meant for the command; only a further one cuts the flush short.
     let (flags, stop) = (context.flags.clone(), Stop::on_signals()?);
     let context = Context { flags, typed: Vec::new(), stop, board: Board::default(), ..*context };
-    let patience = context.patience(None);
-    let flush = async |link: &mut Link, _| work::store(link, patience).await;
+    let (patience, conflicts) = (context.patience(None), context.flags.safeguards.conflicts);
+    let flush = async |link: &mut Link, _| work::store(link, conflicts, patience).await;
     Ok(match failure(context.on_each(everything(), flush).await) {
         Some(failure) => {
             tracing::error!("the command exited with {status}, but not all of its work is stored");

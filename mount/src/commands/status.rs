@@ -17,7 +17,8 @@ use crate::{
     control::{Handover, Request, Tenure},
     disk,
     exit::{Exit, Fault, Result},
-    output, progress,
+    output::{self, name},
+    progress,
 };
 
 /// How many paths of each kind the summary names; `--json` has the rest.
@@ -157,9 +158,4 @@ fn named_paths(report: &Report) -> impl Iterator<Item = Row> {
     let unsynced = unsynced.map(|(path, file)| format!("{path}: {}", name(file.status)));
     let skipped = report.skipped_paths.iter().map(|note| format!("{}: {}", note.path, note.reason));
     unsynced.take(PATHS_SHOWN).chain(skipped.take(PATHS_SHOWN)).map(|text| ("", text))
-}
-
-/// As `state.json` spells it.
-fn name(status: impl Serialize) -> String {
-    serde_json::json!(status).as_str().unwrap_or_default().to_owned()
 }

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use super::{Context, conclude};
 use crate::{
-    args::{FlushArgs, WorkArgs},
+    args::{Conflicts, FlushArgs, WorkArgs},
     control::{Handover, Request},
     disk,
     exit::{Exit, Fault, Result},
@@ -22,10 +22,12 @@ use crate::{
     settings,
 };
 
-pub async fn flush(context: &Context, FlushArgs { delivered, work }: FlushArgs) -> Result<Exit> {
+pub async fn flush(context: &Context, args: FlushArgs) -> Result<Exit> {
+    let FlushArgs { delivered, conflicts, work } = args;
     let (patience, began) = (context.patience(work.timeout), Instant::now());
     let flush = async |link: &mut Link, _| {
-        let mut stored = store(link, patience).await?;
+        let mut stored =
+            store(link, conflicts.or(context.flags.safeguards.conflicts), patience).await?;
         if !delivered || stored.verdict != Verdict::Done {
             return Ok(stored);
         }
@@ -39,8 +41,15 @@ pub async fn flush(context: &Context, FlushArgs { delivered, work }: FlushArgs) 
 }
 
 /// Done only if the service has every file.
-pub async fn store(link: &mut Link, patience: Patience) -> Result<Outcome> {
-    link.reach(Goal::Flush { strict: true }, patience).await
+pub async fn store(
+    link: &mut Link,
+    conflicts: Option<Conflicts>,
+    patience: Patience,
+) -> Result<Outcome> {
+    match conflicts {
+        Some(Conflicts::Both) => link.ask(Request::FlushBoth(patience)).await,
+        Some(Conflicts::Hold) | None => link.reach(Goal::Flush { strict: true }, patience).await,
+    }
 }
 
 pub async fn verify(context: &Context, args: WorkArgs) -> Result<Exit> {

@@ -1,16 +1,18 @@
 //! An owner's answers, the same for its own process and for guests, and whom it refuses.
 
-use std::{io, path::PathBuf, process};
+use std::{io, path::PathBuf, process, time::Duration};
 
 use nix::{
     sys::stat::{FileStat, fstat},
     unistd::geteuid,
 };
 use parking_lot::Mutex;
+use relayfile_state::RelPath;
 use relayfile_syncer::{
     Mirror,
     config::Face,
-    request::{Goal, Outcome, Patience},
+    patterns::Patterns,
+    request::{Goal, Outcome, Patience, Verdict},
     seal::seal,
 };
 use serde_json::{Value, json};
@@ -26,6 +28,9 @@ use crate::{
     progress::Slot,
     settings::Settings,
 };
+
+/// How long a request waits for something to happen, before its guest must ask again.
+const WATCH: Duration = Duration::from_secs(5);
 
 pub struct Host {
     pub mirror: Mirror,
@@ -68,14 +73,48 @@ impl Host {
                 relayfile_syncer::verify(mirror.config(), mirror.root(), mirror.client()).await
             ),
             Request::Delivered(patience) => json!(mirror.delivered(patience).await),
+            Request::FlushBoth(patience) => {
+                json!(mirror.reach_keeping_both(Goal::Flush { strict: true }, patience).await)
+            }
+            Request::KeepBoth(conflict) => json!(mirror.keep_both(conflict).await),
+            Request::Publish(paths, patience) => json!(mirror.publish(paths, patience).await),
+            Request::Changes { start, waits } => {
+                let page = mirror.changes(start, if waits { WATCH } else { Duration::ZERO }).await;
+                json!(page.map_err(|error| error.to_string()))
+            }
+            Request::Find(patterns, patience) => json!(self.find(&patterns, patience).await),
+            Request::Restore(restoration) => json!(mirror.restore(restoration).await),
+            Request::Diff(paths, after) => json!(mirror.diff(paths, after).await),
             Request::Seal(terms) => json!(self.seal(terms).await),
         })
     }
 
-    async fn current(&self, patience: Patience) -> Outcome {
+    async fn await_mount(&self) {
         // The only error is that no sender is left, and this holds one.
         self.is_up.subscribe().wait_for(|is_up| *is_up).await.ok();
-        self.mirror.reach(Goal::Reconcile { full: false }, patience).await
+    }
+
+    async fn current(&self, patience: Patience) -> Outcome {
+        self.await_mount().await;
+        self.mirror.catch_up(patience).await
+    }
+
+    async fn find(
+        &self,
+        patterns: &[String],
+        patience: Patience,
+    ) -> Result<(Option<RelPath>, bool), Outcome> {
+        let patterns = Patterns::new(patterns).map_err(|why| Outcome::new(Verdict::Failed, why))?;
+        let is_live = self.mirror.config().live;
+        if !is_live {
+            let current = self.mirror.catch_up(patience).await;
+            if current.verdict != Verdict::Done {
+                return Err(current);
+            }
+        }
+        self.await_mount().await;
+        let found = self.mirror.find(patterns, if is_live { WATCH } else { Duration::ZERO }).await;
+        Ok((found.map_err(|error| Outcome::new(Verdict::Unfinished, error.to_string()))?, is_live))
     }
 
     async fn seal(&self, terms: SealTerms) -> Result<Value, Outcome> {
@@ -107,7 +146,16 @@ impl Host {
     fn permits(&self, request: &Request, peer: Peer, dir: &FileStat) -> bool {
         match request {
             Request::Tenure => true,
-            Request::Resolve(_) | Request::Seal(_) => peer.is_trusted(),
+            Request::FlushBoth(_) if !self.mirror.safeguards().keep_both => peer.is_trusted(),
+            Request::Resolve(_)
+            | Request::KeepBoth(_)
+            | Request::Publish(..)
+            | Request::Seal(_) => peer.is_trusted(),
+            // They show or place content whatever its permissions are, or were.
+            Request::Restore(_) | Request::Diff(..) => peer.is_trusted(),
+            Request::Changes { .. } | Request::Find(..) => {
+                peer.is_trusted() || peer.user.is_some_and(|user| self.may_write(user, dir))
+            }
             _ => peer.is_trusted() || peer.user.is_none_or(|user| self.may_write(user, dir)),
         }
     }
@@ -128,6 +176,9 @@ impl Host {
         }
         if expects.server.as_ref().is_some_and(|server| *server != self.server) {
             return Some(format!("it syncs with {}, not this --base-url; {remedy}", self.server));
+        }
+        if expects.review && !self.mirror.safeguards().review {
+            return Some(format!("it runs without --review, and sends every change; {remedy}"));
         }
         let (wanted, ours) = (expects.sync_mode?, config.sync_mode);
         let falls_short = (wanted.pulls() && !ours.pulls()) || (wanted.pushes() && !ours.pushes());

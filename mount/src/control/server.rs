@@ -154,18 +154,20 @@ async fn attend(host: &Host, request: Request, stream: &mut UnixStream) -> io::R
         return send(stream, &Frame::Answer(host.answer(request).await.map_err(io::Error::other)?))
             .await;
     }
+    // One who only watches has set no work going, and so is shown no log.
+    let is_watching = matches!(request, Request::Changes { .. } | Request::Find(..));
     let mut lines = log::subscribe();
     let mut pulses = interval(PULSE_EVERY);
     let mut work = std::pin::pin!(host.answer(request));
     let answer = loop {
         let frame = tokio::select! {
             answer = &mut work => break answer.map_err(io::Error::other)?,
-            Ok(line) = lines.recv() => Frame::Log(line),
+            Ok(line) = lines.recv(), if !is_watching => Frame::Log(line),
             _ = pulses.tick() => Frame::Pulse(host.slot.get()),
         };
         send(stream, &frame).await?;
     };
-    while let Ok(line) = lines.try_recv() {
+    while !is_watching && let Ok(line) = lines.try_recv() {
         send(stream, &Frame::Log(line)).await?;
     }
     send(stream, &Frame::Pulse(host.slot.get())).await?;

@@ -13,6 +13,7 @@ use fuser::{
 use nix::fcntl::OFlag;
 
 use super::{
+    announcer::Announcer,
     backing::{Attributes, Blueprint, Shape},
     call::{Call, Calls},
     dispatch::Dispatch,
@@ -38,12 +39,13 @@ thread_local! {
 pub struct Adapter {
     tree: Arc<Tree>,
     calls: Arc<Calls>,
+    announcer: Arc<Announcer>,
     capabilities: InitFlags,
 }
 
 impl Adapter {
-    pub fn new(tree: Arc<Tree>, calls: Arc<Calls>) -> Self {
-        Self { tree, calls, capabilities: InitFlags::empty() }
+    pub fn new(tree: Arc<Tree>, calls: Arc<Calls>, announcer: Arc<Announcer>) -> Self {
+        Self { tree, calls, announcer, capabilities: InitFlags::empty() }
     }
 
     fn dispatch<R: Reply>(&self, request: &Request, reply: R) -> Dispatch<'_, R> {
@@ -69,6 +71,9 @@ impl Filesystem for Adapter {
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        if self.announcer.expects_free_name(request) {
+            return reply.error(fuser::Errno::ENOENT);
+        }
         let at = Name::new(parent, name);
         let lookup = move |tree: &Tree, call: &Call| tree.lookup(call, &at);
         self.dispatch(request, reply).locking(&[parent]).serve(lookup, entry);
@@ -102,6 +107,9 @@ impl Filesystem for Adapter {
         _kill_suid_gid: bool,
         reply: ReplyAttr,
     ) {
+        if self.announcer.is_caller(request) {
+            return self.dispatch(request, reply).answer(self.tree.attributes(ino), attr);
+        }
         let attributes = Attributes { mode, uid, gid, size, atime, mtime };
         let set =
             move |tree: &Tree, call: &Call| tree.set_attributes(call, ino, handle, attributes);
@@ -124,6 +132,11 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
+        if self.announcer.is_caller(request) {
+            return self
+                .dispatch(request, reply)
+                .answer(self.tree.existing(&Name::new(parent, name)), entry);
+        }
         let blueprint = Blueprint { shape: Shape::Node { device }, mode, owner };
         let made = self.tree.make(&Name::new(parent, name), &blueprint);
         self.dispatch(request, reply).answer(made, entry);
@@ -139,6 +152,11 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
+        if self.announcer.is_caller(request) {
+            return self
+                .dispatch(request, reply)
+                .answer(self.tree.existing(&Name::new(parent, name)), entry);
+        }
         let blueprint = Blueprint { shape: Shape::Directory, mode, owner };
         let made = self.tree.make(&Name::new(parent, name), &blueprint);
         self.dispatch(request, reply).answer(made, entry);

@@ -4,19 +4,25 @@
 use std::{
     collections::HashSet,
     io,
+    path::PathBuf,
     sync::{
         Arc, Weak,
-        mpsc::{self, Receiver, RecvTimeoutError, Sender},
+        mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender},
     },
     thread,
     time::Duration,
 };
 
-use relayfile_state::RelPath;
+use relayfile_state::{RelPath, changes::Verb};
 use relayfile_syncer::{Cache, Mirror};
 use tokio::sync::oneshot;
 
-use super::{call::Calls, nodes::Name, tree::Tree};
+use super::{
+    announcer::{Announcer, News},
+    call::Calls,
+    nodes::Name,
+    tree::Tree,
+};
 
 /// How soon a name is tried again whose directory a waiting call had locked.
 const RETRY_DELAY: Duration = Duration::from_millis(5);
@@ -25,6 +31,10 @@ const STOP_WAIT: Duration = Duration::from_secs(2);
 
 enum Message {
     Changed(RelPath),
+    /// Also to be told to those who watch the mount.
+    Announced(RelPath, Verb),
+    /// Dropping the sender says that the changes before it show.
+    Settle(oneshot::Sender<()>),
     WriteBack(oneshot::Sender<()>),
     /// Dropping the sender says that it is done.
     Stop(Sender<()>),
@@ -42,6 +52,14 @@ impl Cache for KernelCache {
         self.messages.send(Message::Changed(path.clone())).ok();
     }
 
+    fn announce(&self, path: &RelPath, change: Verb) {
+        self.messages.send(Message::Announced(path.clone(), change)).ok();
+    }
+
+    fn settle(&self, done: oneshot::Sender<()>) {
+        self.messages.send(Message::Settle(done)).ok();
+    }
+
     fn write_back(&self, done: oneshot::Sender<()>) {
         // With nothing open the answer needs no thread, which may be busy or have stopped.
         if self.tree.upgrade().is_some_and(|tree| tree.has_open_files()) {
@@ -55,12 +73,18 @@ impl Cache for KernelCache {
 pub struct Coherence(Sender<Message>);
 
 impl Coherence {
-    pub fn start(mirror: &Mirror, tree: Arc<Tree>, calls: Arc<Calls>) -> io::Result<Self> {
+    pub fn start(
+        mirror: &Mirror,
+        tree: Arc<Tree>,
+        calls: Arc<Calls>,
+        announcer: Arc<Announcer>,
+    ) -> io::Result<Self> {
+        let watchers = announcer.start(mirror.config().local_dir.clone(), mirror.root())?;
         let (sender, messages) = mpsc::channel();
         let cache = KernelCache { messages: sender.clone(), tree: Arc::downgrade(&tree) };
         thread::Builder::new()
             .name("fuse-coherence".into())
-            .spawn(move || run(&tree, &calls, &messages))?;
+            .spawn(move || run(&tree, &calls, &messages, &watchers))?;
         mirror.set_cache(Box::new(cache));
         Ok(Self(sender))
     }
@@ -74,9 +98,16 @@ impl Coherence {
     }
 }
 
-fn run(tree: &Tree, calls: &Calls, messages: &Receiver<Message>) {
+fn run(
+    tree: &Tree,
+    calls: &Calls,
+    messages: &Receiver<Message>,
+    watchers: &SyncSender<(PathBuf, News)>,
+) {
     // Outdated, and not dropped yet.
     let mut names: HashSet<Name> = HashSet::new();
+    // Both wait until those names are gone.
+    let (mut arrivals, mut settling) = (Vec::new(), Vec::new());
     loop {
         let wait = if names.is_empty() { Duration::MAX } else { RETRY_DELAY };
         let first = match messages.recv_timeout(wait) {
@@ -89,6 +120,13 @@ fn run(tree: &Tree, calls: &Calls, messages: &Receiver<Message>) {
                 Message::Changed(path) => {
                     changed.insert(path);
                 }
+                Message::Announced(path, change) => {
+                    arrivals.extend(
+                        (change != Verb::Deleted).then(|| (path.clone(), change == Verb::Created)),
+                    );
+                    changed.insert(path);
+                }
+                Message::Settle(done) => settling.push(done),
                 Message::WriteBack(done) => {
                     tree.write_back();
                     // A caller that has given up needs no answer.
@@ -102,5 +140,15 @@ fn run(tree: &Tree, calls: &Calls, messages: &Receiver<Message>) {
         names.extend(outdated.names);
         // Queueing for a locked directory would hold up every lookup in it, and this thread too.
         names.extract_if(|at| !calls.is_locked(at.parent)).for_each(|at| tree.drop_name(&at));
+        if names.is_empty() {
+            settling.clear();
+            let mut news: Vec<_> = arrivals
+                .drain(..)
+                .filter_map(|(path, is_new)| tree.news_of(&path, is_new))
+                .collect();
+            news.dedup();
+            // Waiting for the announcer would delay the invalidations that come next.
+            news.into_iter().try_for_each(|news| watchers.try_send(news)).ok();
+        }
     }
 }

@@ -30,14 +30,19 @@ pub(super) fn read_inward(path: &Path) -> io::Result<()> {
 /// Runs `call` on a thread that holds none of the process's descriptors, so it must use none.
 fn apart<T: Send>(call: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     let look = || {
-        // A kernel before 5.9 refuses this, and the look is then worth its brief risk.
-        // SAFETY: `CLOSE_RANGE_UNSHARE` first gives this thread a table of its own, so no other thread
-        // loses a descriptor. This one owns none, and ends after a call that needs none.
-        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_UNSHARE) };
+        drop_descriptors();
         call()
     };
     thread::scope(|scope| {
         let looker = thread::Builder::new().spawn_scoped(scope, look)?;
         looker.join().unwrap_or_else(|payload| panic::resume_unwind(payload))
     })
+}
+
+/// For a new thread, which from then on may use only descriptors that it opens itself.
+pub(super) fn drop_descriptors() {
+    // A kernel before 5.9 refuses this, and the look is then worth its brief risk.
+    // SAFETY: `CLOSE_RANGE_UNSHARE` first gives this thread a table of its own, so no other thread
+    // loses a descriptor. This one owns none yet.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_UNSHARE) };
 }

@@ -107,6 +107,11 @@ impl Tree {
         Ok(self.enter_stand_in(call, at)?.unwrap_or(Entry { attr: self.blank_attr(), ttl }))
     }
 
+    /// Counts a lookup of what the disk has at a name.
+    pub fn existing(&self, at: &Name) -> Result<Entry> {
+        Ok(self.enter(at, None)?.ok_or(Errno::ENOENT)?)
+    }
+
     pub fn forget(&self, ino: INodeNo, lookups: u64) {
         self.nodes.lock().forget(ino, lookups);
     }

@@ -54,6 +54,7 @@ pub fn load(dir: &Path, flags: &Flags) -> Result<Settings> {
         dir: stored.dir,
         service: Arc::new(stored.service.with_credentials(flags)?),
         config,
+        safeguards: stored.safeguards,
     })
 }
 

@@ -2,10 +2,12 @@
 
 mod explain;
 mod report;
+mod unsent;
 mod verdicts;
 
 use relayfile_state::report::{LIST_CAP, PathNote};
 
+pub use self::unsent::Unsent;
 use super::{
     clock::Clock,
     execute::copies::Copies,
@@ -45,6 +47,10 @@ struct Troubled<'a> {
 }
 
 impl Troubled<'_> {
+    fn is_unpublished(&self) -> bool {
+        self.problem.kind == ProblemKind::Unpublished
+    }
+
     fn note(&self) -> PathNote {
         note(self.path, &self.problem.reason)
     }

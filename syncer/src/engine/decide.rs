@@ -37,6 +37,8 @@ use crate::{
 pub struct Context {
     pub now: Now,
     pub mode: SyncMode,
+    /// Whether local changes wait to be published.
+    pub review: bool,
     pub listed: bool,
     /// Set until the service has said what it offers: when plain files stop waiting for that.
     pub features_due: Option<Instant>,
@@ -277,6 +279,10 @@ fn await_ruling(view: &PathView<'_>, side: Side, retry: Option<Instant>) -> Opti
                 side.place()
             );
             Some(Decision::Park(Problem::new(kind, reason), retry))
+        }
+        Ruling::Protected => {
+            let reason = "it matches --protect, so its delete is held; `relayfile-mount resolve` can confirm or undo it";
+            Some(Decision::Park(Problem::new(ProblemKind::HeldLocal, reason), retry))
         }
         Ruling::Cleared | Ruling::Moved(..) | Ruling::Displaced => None,
     }

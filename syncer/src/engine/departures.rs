@@ -30,7 +30,10 @@ use super::{
     scan::Scanner,
     schedule::agenda::Agenda,
 };
-use crate::config::{Config, Face};
+use crate::{
+    config::{Config, Face},
+    patterns::Patterns,
+};
 
 const GRACE: Duration = Duration::from_millis(150);
 /// How often departures are looked at while they wait for a scan or a lull.
@@ -63,6 +66,8 @@ impl Side {
 pub enum Ruling {
     Pending,
     Held,
+    /// Held for its name alone.
+    Protected,
     Cleared,
     Moved(RelPath, NewName),
     /// It was renamed, and a peer's file has taken the new name.
@@ -101,6 +106,7 @@ struct Watch {
     pending: BTreeSet<RelPath>,
     pairs: Pairs,
     brake: Brake,
+    protected: Patterns,
     due: Option<Instant>,
 }
 
@@ -141,6 +147,11 @@ impl Departures {
             moved_gaps: BTreeMap::new(),
             wiped: None,
         }
+    }
+
+    /// Local deletes of these files are always held, even where they are renames.
+    pub fn protect(&mut self, files: Patterns) {
+        self.side_mut(Side::Local).protected = files;
     }
 
     fn side(&self, side: Side) -> &Watch {
@@ -361,7 +372,7 @@ impl Departures {
             rulings.extend(earlier.map(|path| (path.clone(), hold)));
         }
         for (path, held) in rulings {
-            watch.rule(&path, held, review.paths, review.agenda);
+            watch.rule(&path, held || watch.protected.matches(&path), review.paths, review.agenda);
         }
         let next = |it: &Departure| {
             if it.stage == Stage::Grace { it.since + GRACE } else { now + REVIEW_GAP }
@@ -442,6 +453,7 @@ impl Departures {
         self.wiped.take_if(|(at, _)| now >= *at + WIPE_WINDOW && is_surveyed);
         self.wiped?;
         let watch = std::mem::take(self.side_mut(Side::Local));
+        self.protect(watch.protected);
         Some(watch.departures.into_keys().collect())
     }
 
@@ -519,7 +531,10 @@ impl Watch {
         agenda: &mut Agenda,
     ) -> Ruling {
         let stage = self.departures.get(path).map(|departure| departure.stage);
-        if stage == Some(Stage::Held) && (self.pairs.is_exact(path) || !paths.row(path).held) {
+        if stage == Some(Stage::Held) && paths.row(path).held && self.protected.matches(path) {
+            return Ruling::Protected;
+        } else if stage == Some(Stage::Held) && (self.pairs.is_exact(path) || !paths.row(path).held)
+        {
             self.brake.forget(path);
             self.rule(path, false, paths, agenda);
         } else if stage == Some(Stage::Held) {

@@ -24,6 +24,8 @@ pub enum ProblemKind {
     HeldRemote,
     /// A file that a takeover found beside too many missing ones.
     HeldUpload,
+    /// Nothing is wrong with it, but the mirror is under review.
+    Unpublished,
 }
 
 impl Problem {

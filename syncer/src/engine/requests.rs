@@ -2,11 +2,11 @@
 
 use std::{io, time::Instant};
 
-use relayfile_state::{RelPath, report::Report};
+use relayfile_state::{Hash, RelPath, report::Report, row::Row};
 use tokio::sync::oneshot;
 
 use super::{
-    Effect, Engine, Ticket,
+    CallId, Effect, Engine, Ticket, Unsent,
     clock::Tick,
     departures::Side,
     execute::place::Grace,
@@ -20,7 +20,10 @@ use super::{
 use crate::{
     bootstrap::Reach,
     local::{Hint, Node, Touch},
-    request::{Explanation, Gap, Goal, Outcome, Patience, Resolution, Unresolved, Verdict},
+    remote::Call,
+    request::{
+        Explanation, Gap, Goal, Outcome, Patience, Resolution, Unresolved, Verdict, counted,
+    },
 };
 
 impl Engine {
@@ -120,6 +123,10 @@ impl Engine {
         }
         let outcome = self.answering().judge(&round.goal);
         if reconcile && outcome.verdict == Verdict::Done {
+            let sent = self.outlet.counters().files_uploaded;
+            if sent > 0 && !self.config.live {
+                tracing::info!("sent {}", counted(sent as usize, "file"));
+            }
             tracing::info!("mount sync cycle completed");
         }
         Some(outcome)
@@ -292,6 +299,58 @@ impl Engine {
         };
         self.request_commit();
         self.outlet.emit(Effect::Answer(answer, Outcome::new(verdict, message)));
+    }
+
+    /// Has every file looked at, whatever the service does. Returns a mark for [`Engine::has_scanned`].
+    #[doc(hidden)]
+    pub fn request_scan(&mut self) -> u64 {
+        self.scanner.request_whole(&mut self.clock)
+    }
+
+    /// Nothing, while that scan is under way.
+    #[doc(hidden)]
+    pub fn has_scanned(&self, mark: u64) -> Option<Result<(), String>> {
+        let failure = || format!("part of the mirror cannot be read{}", self.outlet.postscript());
+        self.scanner
+            .has_tried(mark)
+            .then(|| self.scanner.is_done(mark).then_some(()).ok_or_else(failure))
+    }
+
+    /// The rows at and below `top`.
+    #[doc(hidden)]
+    pub fn rows<'a>(&'a self, top: &'a RelPath) -> impl Iterator<Item = (&'a RelPath, &'a Row)> {
+        let own = Some((top, self.paths.row(top))).filter(|(_, row)| !row.is_spent());
+        own.into_iter().chain(self.paths.below(top))
+    }
+
+    pub(crate) fn is_parked(&self, path: &RelPath) -> bool {
+        self.agenda.problem(path).is_some()
+    }
+
+    /// The paths whose remote changes are known, and are not on disk yet.
+    pub(crate) fn unfetched(&self) -> Vec<RelPath> {
+        self.agenda.open(Way::In).keys().cloned().collect()
+    }
+
+    /// Why a new file at this path would stay local, if it would.
+    pub(crate) fn keeps_local(&self, path: &RelPath) -> Option<String> {
+        self.scanner.rules().why_ignored(path, false)
+    }
+
+    pub(crate) fn base_text(&mut self, path: &RelPath, hash: Hash) -> Option<Vec<u8>> {
+        self.ledger.load_base(path, hash)
+    }
+
+    #[doc(hidden)]
+    pub fn unsent(&self, top: &RelPath) -> Vec<Unsent> {
+        self.answering().unsent(top)
+    }
+
+    /// Begins the writes of these unpublished paths. The caller makes the calls, and gives
+    /// [`Engine::on_reply`] the outcomes of them all.
+    #[doc(hidden)]
+    pub fn begin_publishing(&mut self, paths: Vec<RelPath>) -> Result<(CallId, Vec<Call>), String> {
+        self.writing().begin_publishing(paths)
     }
 
     pub fn has_gaps(&self) -> bool {

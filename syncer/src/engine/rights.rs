@@ -14,6 +14,7 @@ use crate::{
 #[derive(Debug)]
 pub struct Rights {
     mode: SyncMode,
+    is_under_review: bool,
     grants: Arc<Grants>,
     /// The mode and scopes by which the files on disk were made read-only.
     applied_mode: String,
@@ -22,7 +23,7 @@ pub struct Rights {
 
 impl Rights {
     pub fn new(mode: SyncMode, applied_mode: String, applied_scopes: Vec<String>) -> Self {
-        Self { mode, grants: Arc::default(), applied_mode, applied_scopes }
+        Self { mode, is_under_review: false, grants: Arc::default(), applied_mode, applied_scopes }
     }
 
     pub fn applied(&self) -> (&str, &[String]) {
@@ -34,6 +35,14 @@ impl Rights {
         let changed = grants != self.grants;
         self.grants = grants;
         changed
+    }
+
+    pub fn set_review(&mut self, is_under_review: bool) {
+        self.is_under_review = is_under_review;
+    }
+
+    pub fn is_under_review(&self) -> bool {
+        self.is_under_review
     }
 
     pub fn has_scope_for(&self, remote_path: &str) -> bool {

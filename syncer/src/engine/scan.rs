@@ -64,6 +64,8 @@ pub struct Scanner {
     strays: BTreeMap<RelPath, Vec<Stray>>,
     /// Directories that a local user made, or made a file in.
     users_dirs: BTreeSet<RelPath>,
+    /// The first path that a rule has kept local since the last whole scan was asked for.
+    ignored: Option<RelPath>,
 }
 
 /// The first scan of the whole mirror.
@@ -106,6 +108,7 @@ impl Scanner {
             patrol: Vec::new(),
             patrol_due: None,
             first: First::Unasked,
+            ignored: None,
             resting: BTreeMap::new(),
             open_files: BTreeSet::new(),
             strays: BTreeMap::new(),
@@ -156,6 +159,10 @@ impl Scanner {
         self.unread.contains_key(path)
     }
 
+    pub fn some_ignored(&self) -> Option<&RelPath> {
+        self.ignored.as_ref()
+    }
+
     pub fn is_failing(&self) -> bool {
         !self.failed.is_empty()
     }
@@ -183,6 +190,7 @@ impl Scanner {
     /// Returns a mark for [`Self::is_done`].
     pub fn request_whole(&mut self, clock: &mut Clock) -> Tick {
         self.request(RelPath::root(), clock);
+        self.ignored = None;
         let mark = clock.tick();
         if self.first == First::Unasked {
             self.first = First::Asked(mark);

@@ -39,6 +39,7 @@ use super::{
 use crate::{
     config::{Config, SyncMode},
     local::{Disk, Rules},
+    patterns::Patterns,
     remote::Grants,
 };
 
@@ -136,6 +137,14 @@ impl Engine {
             self.rights.apply(self.disk.as_mut(), &self.paths, &self.names);
             self.expedite();
         }
+    }
+
+    /// Has local changes wait to be published, and deletes of `protected` files be held. Call it before
+    /// [`Engine::begin`].
+    #[doc(hidden)]
+    pub fn set_safeguards(&mut self, review: bool, protected: Patterns) {
+        self.rights.set_review(review);
+        self.departures.protect(protected);
     }
 
     /// Has work on `min_bytes` or more come out of [`Engine::take_chores`], to be run elsewhere.

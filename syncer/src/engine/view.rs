@@ -51,6 +51,7 @@ impl Viewing<'_> {
         Context {
             now: self.clock.now(),
             mode: self.config.sync_mode,
+            review: self.rights.is_under_review(),
             listed: self.service.is_listed(),
             features_due: self.service.features().is_none().then_some(features_due),
             awaits_rules: self.scanner.awaits_rules(self.paths, self.agenda),

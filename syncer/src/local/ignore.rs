@@ -156,6 +156,32 @@ impl Rules {
             .map_or_else(|| !is_dir && is_generated(path), |verdict| verdict.is_ignore())
     }
 
+    /// Which rule ignores the path, and where it stands.
+    pub(crate) fn why_ignored(&self, path: &RelPath, is_dir: bool) -> Option<String> {
+        let mut outermost_first: Vec<_> = path.ancestors().map(|dir| (dir, true)).collect();
+        outermost_first.reverse();
+        outermost_first.push((path.clone(), is_dir));
+        let (path, is_dir) =
+            outermost_first.into_iter().find(|(it, is_dir)| self.ignores_name(it, *is_dir))?;
+        let rule = |rules: &Gitignore, tail: &str, place: &str| {
+            let verdict = rules.matched(tail, is_dir);
+            verdict.inner().map(|glob| format!("the rule `{}` {place} matches it", glob.original()))
+        };
+        let in_files = path.ancestors().chain([RelPath::root()]).find_map(|dir| {
+            self.files.get(&dir)?.iter().find_map(|(rank, file)| {
+                let name = dir.as_path().join(self.file_names(&dir)[*rank]);
+                rule(
+                    &file.compiled.rules,
+                    path.strip_prefix(&dir)?,
+                    &format!("in {}", name.display()),
+                )
+            })
+        });
+        let found = rule(&self.flags, path.as_str(), "of --ignore").or(in_files);
+        let found = found.or_else(|| rule(&self.defaults, path.name(), "among the defaults"));
+        found.or_else(|| Some("the `relayfile` command writes it for this mirror alone".into()))
+    }
+
     /// The rules of the directories above `path`, nearest first, each with `path` as seen from there.
     fn files_above<'a>(&'a self, path: &'a str) -> impl Iterator<Item = (&'a Gitignore, &'a str)> {
         let splits = path.rmatch_indices('/').map(|(at, _)| (&path[..at], &path[at + 1..]));
@@ -286,5 +312,13 @@ mod tests {
         rules.load(&RelPath::new("keep").unwrap(), 0, b"!/*.log\n");
         let paths = ["a.log", "keep/a.log", "keep/deep/a.log", "a.tmp", "secret.tmp"];
         assert_eq!(paths.map(|path| ignored(&rules, path)), [true, false, true, false, true]);
+        for (path, rule) in [
+            ("keep/deep/a.log", "`*.log` in .relayignore"),
+            ("secret.tmp", "`secret.tmp` of --ignore"),
+            ("a/node_modules/b.log", "`node_modules` among the defaults"),
+        ] {
+            let why = rules.why_ignored(&RelPath::new(path).unwrap(), false).unwrap();
+            assert_eq!(why, format!("the rule {rule} matches it"));
+        }
     }
 }

@@ -20,6 +20,7 @@ use tokio::{
 
 use super::{
     Mirror, Shared, StartError, Stopped,
+    cautions::Cautions,
     chores::{self, Chores},
     network::Network,
     open::{Opened, open},
@@ -27,9 +28,10 @@ use super::{
     rooting::Rooting,
 };
 use crate::{
-    config::Config,
+    config::{Config, Safeguards},
     engine::{Effect, Engine, Now},
     exporter::Exporter,
+    history::History,
     local::Root,
     receipts::Receipts,
     remote::{Call, Client},
@@ -68,7 +70,7 @@ pub fn now() -> Now {
 }
 
 pub fn spawn(
-    config: Config,
+    (config, safeguards): (Config, Safeguards),
     ownership: Ownership,
     client: Client,
     runtime: Handle,
@@ -78,7 +80,12 @@ pub fn spawn(
     let shared = Arc::new(Shared {
         repository: Repository::of(&config, &client),
         exporter: Exporter::new(&client, &config.root, config.concurrency),
+        history: Arc::new(History::new(&config, safeguards.history_bytes)),
+        cautions: Arc::new(Cautions::new(&config, &root).into()),
+        publishing: Default::default(),
+        moved_copies: Default::default(),
         config,
+        safeguards,
         client,
         root,
         is_fetching: AtomicBool::new(false),
@@ -166,7 +173,9 @@ impl Driver {
         {
             tracing::warn!("cannot clear upstream's leftovers from .relay/: {error}");
         }
-        driver.receipts.attend(config, &background, move || waker.tell(|_| ()));
+        driver
+            .receipts
+            .attend(config, shared.safeguards.review, &background, move || waker.tell(|_| ()));
         Ok(driver)
     }
 

@@ -23,7 +23,10 @@ use relayfile_state::{
 use self::bases::{BaseKeeper, Task};
 pub use self::commits::Committer;
 use super::rooting::Rooting;
-use crate::engine::Ledger;
+use crate::{
+    engine::{Ledger, Passage},
+    history::Chronicler,
+};
 
 /// Bases that may wait to be compressed.
 const BASES_BACKLOG: usize = 128;
@@ -37,11 +40,12 @@ pub struct Keeper {
     rooting: Arc<Rooting>,
     commits: Worker<Batch>,
     bases: Worker<Task>,
+    chronicler: Chronicler,
 }
 
 impl Keeper {
     /// `epoch` is the index's last commit.
-    pub fn start(committer: Committer, epoch: Epoch) -> io::Result<Self> {
+    pub fn start(committer: Committer, epoch: Epoch, chronicler: Chronicler) -> io::Result<Self> {
         let bases = BaseKeeper::new(&committer.folder);
         Ok(Self {
             journal: Journal::new(&committer.folder, epoch.generation),
@@ -51,6 +55,7 @@ impl Keeper {
             rooting: committer.rooting.clone(),
             commits: Worker::start("commits", 1, move |batches| committer.run(&batches))?,
             bases: Worker::start("bases", BASES_BACKLOG, move |tasks| bases.run(&tasks))?,
+            chronicler,
         })
     }
 
@@ -80,6 +85,7 @@ impl Ledger for Keeper {
     fn commit(&mut self, batch: Batch) {
         self.journal.advance(batch.meta.epoch.generation);
         self.unmarked = Some(batch.meta.epoch);
+        self.chronicler.set_bootstrapped(batch.meta.bootstrapped);
         self.bases.send(Task::Commit);
         self.commits.send(batch);
     }
@@ -90,9 +96,11 @@ impl Ledger for Keeper {
     }
 
     fn load_base(&mut self, path: &RelPath, hash: Hash) -> Option<Vec<u8>> {
-        let (answer, answered) = mpsc::channel();
-        self.bases.send(Task::Get(path.clone(), hash, answer));
-        answered.recv().ok().flatten()
+        load(&self.bases, path, hash)
+    }
+
+    fn witness(&mut self, path: &RelPath, passage: Passage) {
+        self.chronicler.witness(path, passage, |hash| load(&self.bases, path, hash));
     }
 
     fn was_uprooted(&mut self) -> bool {
@@ -114,6 +122,12 @@ impl Ledger for Keeper {
             Vec::new()
         })
     }
+}
+
+fn load(bases: &Worker<Task>, path: &RelPath, hash: Hash) -> Option<Vec<u8>> {
+    let (answer, answered) = mpsc::channel();
+    bases.send(Task::Get(path.clone(), hash, answer));
+    answered.recv().ok().flatten()
 }
 
 /// A thread that finishes its queue when this is dropped.

@@ -34,12 +34,14 @@ pub struct Network {
 
 impl Network {
     pub(super) fn new(shared: Arc<Shared>, inbox: Inbox, runtime: Handle) -> Self {
+        let mut tasks = JoinSet::new();
+        tasks.spawn_on(shared.history.clone().keep_up(), &runtime);
         Self {
             shared,
             inbox,
             runtime,
             backlog: Arc::new(Semaphore::new(BACKLOG_KIB as usize)),
-            tasks: JoinSet::new(),
+            tasks,
         }
     }
 
@@ -52,10 +54,7 @@ impl Network {
             counted_at: Mutex::new(None),
         };
         self.spawn(async move {
-            let reply = match &shared.repository {
-                Some(repository) => repository.perform(call, urgent, &transfer).await,
-                None => shared.exporter.perform(call, urgent, &transfer).await,
-            };
+            let reply = shared.perform(call, urgent, &transfer).await;
             transfer.inbox.tell(move |engine| engine.on_reply(id, reply));
         });
     }

@@ -31,7 +31,9 @@ use super::{
 use crate::{
     config::Config,
     engine::{Engine, Ledger, Past},
+    history::Chronicler,
     local::{Directory, Rules, Watcher},
+    patterns::Patterns,
     upstream::{self, LastRun, Legacy},
 };
 
@@ -66,11 +68,16 @@ pub struct Opened {
     pub was_ready: Option<Timestamp>,
 }
 
-pub(super) fn open(shared: &Shared, relay: &RelayDir, inbox: &Inbox) -> Result<Opened, StartError> {
-    let Shared { config, root, repository, .. } = shared;
+pub(super) fn open(
+    shared: &Arc<Shared>,
+    relay: &RelayDir,
+    inbox: &Inbox,
+) -> Result<Opened, StartError> {
+    let Shared { config, safeguards, root, repository, .. } = &**shared;
     let folder = config.state_folder();
     let (in_mirror, in_state) = (StartError::at(&config.local_dir), StartError::at(&folder));
     let rules = Rules::new(&config.ignore, config.gitignore).map_err(StartError::Rules)?;
+    let protected = Patterns::new(&safeguards.protect).map_err(StartError::Rules)?;
     let identity = Rooting::read(relay).map_err(&in_mirror)?;
     refuse_foreign(config, relay, identity.as_ref())?;
     DirBuilder::new().recursive(true).mode(0o700).create(&folder).map_err(&in_state)?;
@@ -124,7 +131,15 @@ pub(super) fn open(shared: &Shared, relay: &RelayDir, inbox: &Inbox) -> Result<O
             begin_lineage(config, &mut committer, afresh)?
         }
     };
-    let mut keeper = Keeper::start(committer, past.snapshot.meta.epoch).map_err(&in_state)?;
+    let face = shared.clone();
+    let announce = Box::new(move |path: &_, change| {
+        face.cache.get().inspect(|cache| cache.announce(path, change));
+    });
+    let Meta { epoch, bootstrapped, .. } = past.snapshot.meta;
+    let chronicler =
+        Chronicler::start(shared.history.clone(), config, root.clone(), bootstrapped, announce);
+    let mut keeper =
+        Keeper::start(committer, epoch, chronicler.map_err(&in_state)?).map_err(&in_state)?;
     for (path, bytes) in bases {
         keeper.save_base(&path, Some(bytes));
     }
@@ -140,7 +155,9 @@ pub(super) fn open(shared: &Shared, relay: &RelayDir, inbox: &Inbox) -> Result<O
     let is_trusted = meta.suspicion.is_none() && (is_inherited || identity.is_some());
     let was_ready = ready_at.filter(|_| is_trusted && !meta.bootstrapped && !config.live);
     let (disk, ledger) = (Box::new(disk), Box::new(keeper));
-    let engine = Engine::new(config.clone(), rules, disk, ledger, past, now(), fastrand::u64(..));
+    let mut engine =
+        Engine::new(config.clone(), rules, disk, ledger, past, now(), fastrand::u64(..));
+    engine.set_safeguards(safeguards.review, protected);
     Ok(Opened { engine, rooting, adopted, was_ready })
 }
 

@@ -38,7 +38,12 @@ impl Mirror {
         let is_over = matches!(goal, Goal::Paths(_)) || outcome.verdict == Verdict::Unfinished;
         let Some(deliveries) = self.deliveries().ok().filter(|_| !is_over) else { return outcome };
         let left = || patience.total.map(|total| total.saturating_sub(began.elapsed()));
-        let sending = deliveries.send_unsent(config, Duration::ZERO);
+        let sending = async {
+            match self.safeguards().review {
+                true => Ok(0),
+                false => deliveries.send_unsent(config, Duration::ZERO).await,
+            }
+        };
         match timeout(left().map_or(Duration::MAX, |left| left.max(LEAST_TIME)), sending).await {
             Ok(Ok(1..)) if matches!(goal, Goal::Reconcile { .. }) => {
                 let (fetch, total) = (Goal::Reconcile { full: false }, left());

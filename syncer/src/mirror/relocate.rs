@@ -26,7 +26,7 @@ use super::rooting::Rooting;
 use crate::{config::Config, local::Root};
 
 /// What a mirror stores in its state folder begins with one of these.
-const PREFIXES: [&str; 4] = ["index.db", "journal-", "bases-", "repository-"];
+const PREFIXES: [&str; 5] = ["index.db", "changes-", "journal-", "bases-", "repository-"];
 /// Holds the path of the folder's mirror, which the folder's name only hashes.
 const MIRROR_FILE: &str = "mirror-v1";
 

@@ -1,5 +1,6 @@
 //! The client that all mirrors of a process share, and its settings.
 
+mod forks;
 mod providers;
 
 use std::{
@@ -104,6 +105,8 @@ pub struct Client {
     transport: Arc<Transport>,
     /// The size of body up to which writes are batched. It only falls.
     batch_bytes: Arc<AtomicU64>,
+    /// The fork that its calls about files go to.
+    fork: Option<Arc<str>>,
 }
 
 impl Client {
@@ -120,6 +123,7 @@ impl Client {
         Ok(Self {
             transport: Arc::new(Transport::new(config, tries)?),
             batch_bytes: Arc::new(write::BATCH_BYTES.into()),
+            fork: None,
         })
     }
 
@@ -131,7 +135,8 @@ impl Client {
         urgent: bool,
         sink: &impl Sink,
     ) -> Result<Reply, Failure> {
-        let caller = Caller { transport: &self.transport, urgent, sink };
+        let caller =
+            Caller { transport: &self.transport, fork: self.fork.as_deref(), urgent, sink };
         Ok(match call {
             Call::Health => Reply::Features(listing::features(&caller).await?),
             Call::Events { after } => {
@@ -170,8 +175,12 @@ impl Client {
         admit: impl Admit,
         sink: &impl Sink,
     ) -> Result<(), Failure> {
-        archive::stream(&Caller { transport: &self.transport, urgent: false, sink }, query, admit)
-            .await
+        archive::stream(
+            &Caller { transport: &self.transport, fork: None, urgent: false, sink },
+            query,
+            admit,
+        )
+        .await
     }
 
     /// What the answers so far have shown of the link.
@@ -190,7 +199,7 @@ impl Client {
     }
 
     fn caller(&self, urgent: bool) -> Caller<'_, ()> {
-        Caller { transport: &self.transport, urgent, sink: &() }
+        Caller { transport: &self.transport, fork: None, urgent, sink: &() }
     }
 }
 

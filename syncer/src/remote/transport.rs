@@ -98,7 +98,7 @@ impl Transport {
         })
     }
 
-    fn url(&self, request: &Request<'_>, token: &Token) -> Url {
+    fn url(&self, request: &Request<'_>, token: &Token, fork: Option<&str>) -> Url {
         let mut url = self.base.clone();
         let mut segments = url.path_segments_mut().expect("an HTTP URL has a path");
         segments.pop_if_empty();
@@ -108,7 +108,8 @@ impl Transport {
         segments.extend(request.route.split('/')).extend(request.ids);
         drop(segments);
         let in_query = request.token_in_query.then_some(("token", token.secret()));
-        url.query_pairs_mut().clear().extend_pairs(request.query.iter().copied().chain(in_query));
+        let added = in_query.into_iter().chain(fork.map(|fork| ("forkId", fork)));
+        url.query_pairs_mut().clear().extend_pairs(request.query.iter().copied().chain(added));
         // Not every server reads a plus as a space. A real plus is already escaped.
         let query =
             url.query().filter(|query| !query.is_empty()).map(|query| query.replace('+', "%20"));
@@ -129,6 +130,7 @@ impl Transport {
 /// The transport, as used for one call.
 pub struct Caller<'a, S> {
     pub transport: &'a Transport,
+    pub fork: Option<&'a str>,
     pub urgent: bool,
     pub sink: &'a S,
 }
@@ -174,7 +176,7 @@ impl<'a, S: Sink> Caller<'a, S> {
         let mut headers = request.headers.clone();
         headers.insert(AUTHORIZATION, token.header());
         headers.insert("x-correlation-id", transport.correlation_id.clone());
-        let url = transport.url(request, &token);
+        let url = transport.url(request, &token, self.fork);
         let unusable =
             |cause| Failure::new(FailureKind::Unreachable, SetupError::Http(cause).to_string());
         let line = transport.pools.line().map_err(unusable)?;

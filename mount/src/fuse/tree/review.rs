@@ -3,14 +3,14 @@
 //! Changes made through the mount are reported like any other, and must cost the kernel nothing
 //! that it still needs. No notification is sent under a lock, since it can wait for a call.
 
-use std::{collections::HashSet, io};
+use std::{collections::HashSet, io, path::PathBuf};
 
 use fuser::{INodeNo, Notifier};
 use relayfile_state::RelPath;
 use relayfile_syncer::providers::name_by_id;
 
 use super::{Tree, listing::cookie};
-use crate::fuse::{backing, nodes::Name};
+use crate::fuse::{announcer::News, backing, nodes::Name};
 
 /// What the kernel must drop.
 #[derive(Default)]
@@ -66,6 +66,22 @@ impl Tree {
         }
         nodes.overtake(dir);
         outdated.inodes.insert(dir);
+    }
+
+    /// What a watcher could be told of a file that has arrived. The kernel knows each directory that is
+    /// watched, so for a new file that is the first name on its way which the kernel does not know.
+    pub fn news_of(&self, path: &RelPath, is_new: bool) -> Option<(PathBuf, News)> {
+        let (mut nodes, mut dir, mut reached) = (self.nodes.lock(), INodeNo::ROOT, PathBuf::new());
+        for name in path.parent().as_path() {
+            reached.push(name);
+            match nodes.child(&Name::new(dir, name)).filter(|&it| nodes.directory(it).is_some()) {
+                Some(child) => dir = child,
+                None => return is_new.then_some((reached, News::Directory)),
+            }
+        }
+        // Making a name that the kernel knows would cut off whoever has it open.
+        let is_unknown = nodes.child(&Name::new(dir, path.name().as_ref())).is_none();
+        Some((path.as_path().into(), if is_new && is_unknown { News::File } else { News::Edit }))
     }
 
     /// Returns the names that must be reviewed in turn.

@@ -18,7 +18,7 @@ impl Answering<'_> {
             Some(ProblemKind::Unsendable | ProblemKind::StaysLocal) => {
                 Some(FileStatus::WritebackSkipped)
             }
-            Some(ProblemKind::HeldLocal | ProblemKind::HeldUpload) => {
+            Some(ProblemKind::HeldLocal | ProblemKind::HeldUpload | ProblemKind::Unpublished) => {
                 Some(FileStatus::WritebackPending)
             }
             _ if self.copies.of(path).next().is_some_and(Conflict::is_invalid) => {
@@ -68,13 +68,20 @@ impl Answering<'_> {
         } else if row.local != Local::Absent {
             return (true, "the disk and the service have the same bytes".into());
         } else if !matches!(node, Some(Node::Absent | Node::UnderFile)) {
-            "an ignore rule matches it, so it stays local".into()
+            format!("{}, so it stays local", self.ignore_rule(path, false))
         } else if self.service.is_listed() {
             "it is neither on the disk nor on the service".into()
         } else {
             "it is not on the disk, and the listing is not complete yet".into()
         };
         (false, reason)
+    }
+
+    fn ignore_rule(&self, path: &RelPath, is_dir: bool) -> String {
+        self.scanner
+            .rules()
+            .why_ignored(path, is_dir)
+            .unwrap_or_else(|| "it is never synced".into())
     }
 
     fn explain_dir(&self, dir: &RelPath) -> (bool, String) {
@@ -84,7 +91,7 @@ impl Answering<'_> {
         let left_out = agenda.parked().range(dir.below()).count()
             + self.copies.open().iter().filter(|conflict| conflict.path.starts_with(dir)).count();
         if self.scanner.ignores_dir(dir) {
-            (false, "an ignore rule matches it, so new files in it stay local".into())
+            (false, format!("{}, so new files in it stay local", self.ignore_rule(dir, true)))
         } else if !self.readiness.is_done() && !self.service.knows(dir, Reach::Tree, self.names) {
             (false, "its listing is not complete yet".into())
         } else if unfetched + unsent + left_out > 0 {

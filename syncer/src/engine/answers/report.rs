@@ -20,9 +20,11 @@ impl Answering<'_> {
             local: self.count_problems(|it| it.problem.kind == ProblemKind::HeldLocal),
             remote: self.count_problems(|it| it.problem.kind == ProblemKind::HeldRemote),
         };
-        let refused = self.count_problems(|it| it.unsent || it.problem.is_held());
+        let refused =
+            self.count_problems(|it| (it.unsent && !it.is_unpublished()) || it.problem.is_held());
         let conflicts = self.copies.open().iter().filter(|it| !it.is_invalid()).count() as u64;
-        let pending = self.agenda.open(Way::Out).len() as u64;
+        let pending =
+            self.agenda.open(Way::Out).len() as u64 + self.count_problems(|it| it.is_unpublished());
         let bootstrap = self.bootstrap_report(held_deletes);
         let reconciled_at = self.reconciled_at();
         let stale_after =
@@ -152,7 +154,7 @@ impl Answering<'_> {
 
     fn skipped_report(&self) -> (Vec<PathNote>, u64) {
         const LAZY: &str = "a lazy repository; its files are fetched on demand";
-        let local = || self.problems().filter(|it| !it.problem.is_held());
+        let local = || self.problems().filter(|it| !it.problem.is_held() && !it.is_unpublished());
         let remote =
             self.names.skipped().iter().map(|(path, reason)| (path.clone(), reason.as_str()));
         let lazy = self.gaps.lazy_repos().iter().map(|repo| (repo.clone(), LAZY));

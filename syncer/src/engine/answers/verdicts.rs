@@ -59,8 +59,11 @@ impl Answering<'_> {
         let reconcile = matches!(goal, Goal::Reconcile { .. });
         let is_missing =
             |it: &Troubled<'_>| it.problem.is_held() || it.problem.kind == ProblemKind::DiskRefused;
-        let blocking: Vec<_> =
-            self.problems().filter(|it| it.unsent || (reconcile && is_missing(it))).collect();
+        let blocks = |it: &Troubled<'_>| match reconcile {
+            true => (it.unsent && !it.is_unpublished()) || is_missing(it),
+            false => it.unsent,
+        };
+        let blocking: Vec<_> = self.problems().filter(blocks).collect();
         let Troubled { path, problem, .. } = blocking.first()?;
         let verdict = match goal {
             Goal::Drain => Verdict::Unfinished,
@@ -91,11 +94,17 @@ impl Answering<'_> {
             .chain(self.copies.open().iter().map(|it| &*it.copy))
             .collect();
         let message = match (goal, only_here.first()) {
+            _ if self.problems().any(|it| it.is_unpublished()) => {
+                "the mirror has the service's changes, and its own are under review".into()
+            }
             (Goal::Reconcile { .. }, None) => "the mirror is in sync".into(),
             (_, Some(first)) => format!(
                 "all that may be sent is stored, with {} left out, such as {first}",
                 counted(only_here.len(), "path")
             ),
+            _ if let Some(path) = self.scanner.some_ignored() => {
+                format!("all is stored but what the ignore rules keep local, such as {path}")
+            }
             _ => "the service has every local file".into(),
         };
         let mut outcome = self.outcome(Verdict::Done, message);

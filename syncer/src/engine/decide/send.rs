@@ -25,7 +25,7 @@ pub(super) fn upload(view: &PathView<'_>, context: &Context) -> Decision {
     if case.base.is_none() && !facts.witnessed && context.awaits_rules {
         return Decision::Wait(Gate::Rules);
     }
-    await_turn(view).unwrap_or(Decision::Upload)
+    await_review(context).or_else(|| await_turn(view)).unwrap_or(Decision::Upload)
 }
 
 pub(super) fn delete(view: &PathView<'_>, context: &Context) -> Decision {
@@ -51,6 +51,8 @@ pub(super) fn delete(view: &PathView<'_>, context: &Context) -> Decision {
         Some(Ruling::Moved(..)) if is_claimed && context.mode.pulls() => {
             Some(Decision::Restore { denied: false })
         }
+        // Both names are published together.
+        _ if context.review => await_review(context),
         // The service has no rename. Were the delete to go first, a refused create would leave no name.
         Some(Ruling::Moved(_, NewName::Unsent)) => Some(Decision::Wait(Gate::OtherName)),
         Some(Ruling::Moved(_, NewName::Unannounced)) => Some(Decision::Wait(Gate::Feed)),
@@ -65,6 +67,11 @@ pub(super) fn delete(view: &PathView<'_>, context: &Context) -> Decision {
         _ => context.deletes_paused.map(Decision::WaitUntil),
     };
     waiting.or_else(|| await_turn(view)).unwrap_or(Decision::Delete)
+}
+
+fn await_review(context: &Context) -> Option<Decision> {
+    let reason = "it is under review; `relayfile-mount publish` sends it, and `restore` drops it";
+    context.review.then(|| Decision::Park(Problem::new(ProblemKind::Unpublished, reason), None))
 }
 
 fn await_turn(view: &PathView<'_>) -> Option<Decision> {

@@ -54,6 +54,7 @@ fn decided(sides: &str, changes: &[Change], now: Instant) -> Decision {
     let context = Context {
         now: Now { instant: now, wall: Timestamp::UNIX_EPOCH },
         mode: SyncMode::Mirror,
+        review: false,
         listed: true,
         features_due: None,
         awaits_rules: false,
@@ -94,6 +95,8 @@ const LEFTOVER: Change = |it| it.trust = Trust::Leftover;
 const PENDING: Change = |it| it.facts.departure = Some(Ruling::Pending);
 const CLEARED: Change = |it| it.facts.departure = Some(Ruling::Cleared);
 const HELD: Change = |it| (it.facts.departure, it.row.held) = (Some(Ruling::Held), true);
+const PROTECTED: Change = |it| (it.facts.departure, it.row.held) = (Some(Ruling::Protected), true);
+const REVIEW: Change = |it| it.context.review = true;
 const MOVING: Change = |it| it.facts.departure = Some(Ruling::Moved(new_name(), NewName::Unsent));
 const MOVED: Change = |it| it.facts.departure = Some(Ruling::Moved(new_name(), NewName::Stored));
 const CERTAIN: Change = |it| it.facts.follows = Some(new_name());
@@ -140,6 +143,10 @@ fn each_case_has_its_step() {
         ("a delete",                           "aa-", &[CLEARED], Delete),
         ("a mass delete",                      "aa-", &[HELD], park(ProblemKind::HeldLocal)),
         ("a peer's delete",                    "-aa", &[CLEARED], Remove),
+        ("a protected file's delete",          "aa-", &[PROTECTED], park(ProblemKind::HeldLocal)),
+        ("an edit under review",               "aab", &[REVIEW, STALE], park(ProblemKind::Unpublished)),
+        ("an old name under review",           "aa-", &[REVIEW, MOVING], park(ProblemKind::Unpublished)),
+        ("a peer's edit under review",         "bac", &[REVIEW, FETCHED], Merge),
         ("a peer's mass delete",               "-aa", &[HELD], park(ProblemKind::HeldRemote)),
         ("our edit beats a delete",            "-ab", &[CLEARED], Upload),
         ("a peer's edit beats a delete",       "ba-", &[CLEARED], Download),

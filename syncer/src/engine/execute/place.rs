@@ -18,7 +18,7 @@ use relayfile_state::{
     row::{Content, Kind, Version},
 };
 
-pub use self::displaced::Grace;
+pub use self::displaced::{Grace, name_to_keep};
 use self::{
     displaced::{DisplacedFiles, Keep},
     swap::{Replacement, Swap},
@@ -26,7 +26,7 @@ use self::{
 use super::copies::{Copies, Copy};
 use crate::{
     engine::{
-        Ledger,
+        Ledger, Passage,
         chores::Chores,
         clock::Clock,
         departures::Departures,
@@ -110,7 +110,13 @@ impl Placer {
 impl Placing<'_> {
     /// Makes what both sides have the base.
     pub fn agree(&mut self, path: &RelPath, case: &Case) -> io::Result<()> {
+        if case.base != case.local {
+            self.ledger.witness(path, Passage::Replacing { local: None, base: case.base });
+        }
         self.keep_base_from_disk(path, case)?;
+        if case.base != case.local {
+            self.ledger.witness(path, Passage::arrival(&case.row, case.local, true));
+        }
         self.paths.agree(path, case.local, None);
         // After a crash, an edit of this file must not look like a rival of the remote version.
         if case.row.base.is_some() || case.row.intent.is_some() {
@@ -186,6 +192,7 @@ impl Placing<'_> {
         let local = Content { hash: merged.as_ref().map_or(base.hash, Hash::of), kind };
         let bytes = merged.map_or_else(|| remote.clone(), Bytes::from);
         let (remote, revision) = (remote.clone(), version.revision.clone());
+        self.witness_replacing(path, case);
         self.swap(
             path,
             case,
@@ -220,7 +227,12 @@ impl Placing<'_> {
             return Ok(standing);
         }
         let keep = self.keep_for(path, case, None);
+        self.witness_replacing(path, case);
         self.swap(path, case, None, keep)
+    }
+
+    fn witness_replacing(&mut self, path: &RelPath, Case { local, base, .. }: &Case) {
+        self.ledger.witness(path, Passage::Replacing { local: *local, base: *base });
     }
 
     /// Removes a file that may no longer be read. Its row stays, and so it is asked for again.
@@ -233,6 +245,7 @@ impl Placing<'_> {
             return Ok(standing);
         }
         tracing::warn!("{path} may no longer be read, so it is removed from the disk");
+        self.ledger.witness(path, Passage::Denied);
         self.paths.track(path, case.row.base_revision.clone());
         Ok(Standing::Again)
     }

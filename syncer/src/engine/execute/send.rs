@@ -2,6 +2,7 @@
 //!
 //! Each is noted before it leaves, and a repeat carries the first try's identity.
 
+mod publishing;
 mod replies;
 
 use std::{
@@ -20,12 +21,13 @@ use super::copies::Copies;
 use crate::{
     config::Config,
     engine::{
-        Ledger,
+        Ledger, Passage,
         chores::{Chores, Read},
         clock::{Clock, Tick},
         departures::Departures,
         names::Names,
         outlet::Outlet,
+        passage::replaced_by,
         paths::Paths,
         schedule::{
             agenda::{Agenda, Differences, Gate, Queue, Standing},
@@ -76,6 +78,7 @@ pub struct Sent {
     mode: Option<u16>,
     /// Whether it has been sent before.
     repeat: bool,
+    replaces: Option<Content>,
 }
 
 /// The sender, with what it changes.
@@ -273,11 +276,16 @@ impl Writing<'_> {
         let earlier =
             rivals.into_iter().flat_map(Sending::candidates).filter(|rival| *rival != content);
         let earlier = earlier.take(MAX_EARLIER).collect();
+        let replaces = replaced_by(row, content);
+        if let Some((hash, size)) = row.remote.version().and_then(|it| Some((it.hash?, it.size))) {
+            let (remote_path, is_delete) = (self.names.remote(&path), content.is_none());
+            self.ledger.witness(&path, Passage::Sending { remote_path, hash, size, is_delete });
+        }
         let sending = Sending { content, revision, key, sent_at: self.clock.wall(), earlier };
         self.paths.set_sending(&path, Some(sending.clone()));
         self.paths.journal(self.ledger, &path);
         self.agenda.take_off(&path, Way::Out);
-        Sent { path, sending, read_at, bytes: None, size: 0, mode: None, repeat }
+        Sent { path, sending, read_at, bytes: None, size: 0, mode: None, repeat, replaces }
     }
 }
 

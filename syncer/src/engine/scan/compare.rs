@@ -116,6 +116,7 @@ impl Scanning<'_> {
                     findings
                         .strays
                         .extend(providers::is_generated(&path).then(|| generated(&path)));
+                    self.scanner.ignored.get_or_insert(path);
                 }
                 Ok(path) if is_dir => {
                     self.set_users_dir(&path, true);

@@ -108,10 +108,16 @@ impl Calls {
         clock: &mut Clock,
         outlet: &mut Outlet,
     ) {
-        let id = clock.tick();
-        self.flights.insert(id, Flight { lane, job, epoch: self.epoch });
+        let id = self.enlist(lane, job, clock);
         outlet.count().calls += 1;
         outlet.emit(Effect::Call { id, call, urgent: !matches!(lane, Lane::Bulk | Lane::Delete) });
+    }
+
+    /// Expects a reply, to a call that somebody else makes.
+    pub fn enlist(&mut self, lane: Lane, job: Job, clock: &mut Clock) -> CallId {
+        let id = clock.tick();
+        self.flights.insert(id, Flight { lane, job, epoch: self.epoch });
+        id
     }
 
     /// Where every reply enters. One to a call from before a reset may describe either history, so

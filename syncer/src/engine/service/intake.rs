@@ -342,9 +342,14 @@ impl Intake<'_> {
         let lacking = self.paths.presume_unlisted(pass.number, newer_than, self.clock.tick());
         if pass.is_empty && first && !self.bootstrapped {
             let root = &self.config.root;
-            tracing::warn!(
-                "the remote root {root} is empty; check --remote-path, --workspace and the token"
-            );
+            match self.paths.below(&RelPath::root()).any(|(_, row)| row.local.content().is_some()) {
+                true => tracing::info!(
+                    "the remote root {root} is empty, so it gets this directory's files"
+                ),
+                false => tracing::warn!(
+                    "the remote root {root} is empty; unless it is new, check --remote-path, --workspace and the token"
+                ),
+            }
         }
         // A service with no files, or one that has announced nothing, has more likely forgotten these
         // than deleted them.

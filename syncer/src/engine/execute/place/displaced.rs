@@ -152,6 +152,11 @@ impl<'a> Label<'a> {
     }
 }
 
+/// A place aside for the file at `path`, from which a start after a crash makes it a conflict copy.
+pub fn name_to_keep(path: &RelPath) -> String {
+    format!("{TEMPORARY_DIR}/{}...{:x}", Hash::of(path.as_str()).short(), fastrand::u32(..))
+}
+
 impl Placing<'_> {
     pub(super) fn name_displaced(
         &mut self,

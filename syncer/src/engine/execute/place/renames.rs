@@ -12,6 +12,7 @@ use relayfile_state::{
 use super::Placing;
 use crate::{
     engine::{
+        Passage,
         names::link_stays_inside,
         paths::Case,
         schedule::agenda::{Gate, Standing},
@@ -96,6 +97,7 @@ impl Placing<'_> {
             return Ok(standing);
         }
         let keep = self.keep_merged(path, case).for_another_path(self.paths, path);
+        self.witness_replacing(to, &there);
         self.rewrite(to, (old.hash, &bytes), keep)?;
         tracing::info!("{path} was renamed to {to} here, so a peer's edit of it goes there");
         self.departures.require_write(to, self.clock.tick());
@@ -165,6 +167,7 @@ impl Placing<'_> {
             return Ok(self.look_again(path));
         }
         tracing::info!("a peer renamed {path} to {to}, so the local edit of it goes there");
+        self.ledger.witness(to, Passage::arrival(&there.row, case.base, false));
         self.ledger.save_base(to, base.map(Bytes::from));
         self.outlet.changed(path);
         self.placer.done.push((path.clone(), false));

@@ -12,6 +12,7 @@ use relayfile_state::{
 use super::{Copy, Keep, Placing};
 use crate::{
     engine::{
+        Passage,
         chores::Put,
         paths::Case,
         schedule::agenda::{Gate, Standing},
@@ -118,6 +119,10 @@ impl Placing<'_> {
                 // From here on, an edit is of the new file, even if a crash comes first.
                 let (base, intent) =
                     (new.as_ref().map(|new| new.base), Some(Box::new(swap.intent(true))));
+                // A file is also removed where it may not be read, and to make way for a rename.
+                if base.is_some() || case.is_remote_absent() {
+                    self.ledger.witness(path, Passage::arrival(&case.row, base, false));
+                }
                 self.ledger.note(&Note { path: path.clone(), base, intent, unflushed: true });
                 Ok(self.record_swap(path, &swap, stamp))
             }
@@ -184,6 +189,7 @@ impl Placing<'_> {
         }
         self.paths.set_sending(path, doubt);
         if is_there || was_there {
+            self.ledger.witness(path, Passage::arrival(&case.row, base, true));
             self.paths.agree(path, base, Some("0".into()));
         }
         Ok(Standing::Again)

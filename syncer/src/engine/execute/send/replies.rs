@@ -3,13 +3,14 @@
 use relayfile_state::{
     Hash, RelPath,
     bases::MAX_BASE_BYTES,
-    row::{Content, Kind, Remote, Sending, Version},
+    changes,
+    row::{Content, Kind, Remote, Revision, Sending, Version},
 };
 
 use super::{MAX_EARLIER, Sent, Writing};
 use crate::{
     engine::{
-        Effect,
+        Agreed, Effect, Passage,
         clock::Tick,
         decide::Landed,
         paths::Origin,
@@ -71,6 +72,7 @@ impl Writing<'_> {
                 );
             }
         }
+        self.witness(path, (sent.replaces, content), stored.revision.clone(), sent.repeat);
         self.paths.agree(path, content, Some(stored.revision.clone().unwrap_or_default()));
         if stored.remembered {
             self.paths.distrust_base(path, sent.repeat);
@@ -100,6 +102,17 @@ impl Writing<'_> {
             key,
             stored,
         });
+    }
+
+    fn witness(
+        &mut self,
+        path: &RelPath,
+        (before, after): (Option<Content>, Option<Content>),
+        revision: Option<Revision>,
+        is_recovered: bool,
+    ) {
+        let agreed = Agreed { from: changes::Origin::Local, before, after, revision, is_recovered };
+        self.ledger.witness(path, Passage::Agreed(agreed));
     }
 
     fn on_failure(&mut self, sent: &Sent, failure: &Failure) {
@@ -162,6 +175,10 @@ impl Writing<'_> {
         let Some(sending) = self.paths.row(path).sending().cloned() else { return };
         self.agenda.retries_mut().forgive(path, Way::Out);
         let texts = self.sender.unanswered.remove(path).unwrap_or_default();
+        let after = if let Landed::Write(content) = landed { Some(content) } else { None };
+        let row = self.paths.row(path);
+        let revision = row.remote.revision().filter(|_| same_bytes(row.remote.content(), after));
+        self.witness(path, (row.base, after), revision.cloned(), true);
         let Landed::Write(content) = landed else {
             self.paths.agree(path, None, None);
             // A write that was sent after the delete keeps its key, in case it landed too.

@@ -1,0 +1,121 @@
+//! `log`: the record of changes, from a mirror's owner or else from its state folder.
+
+use std::{path::Path, time::Duration};
+
+use futures_util::future::try_join_all;
+use jiff::Timestamp;
+use relayfile_state::{
+    RelPath,
+    changes::{Change, Entry, Page, Start, read_page},
+};
+use relayfile_syncer::patterns::Patterns;
+use serde::Serialize;
+use tokio::time::sleep;
+
+use super::{Context, print_json};
+use crate::{
+    args::LogArgs,
+    control::{Handover, Request},
+    disk,
+    exit::{Exit, Fault, Result},
+    link::Link,
+    output,
+};
+
+/// How often to look for a daemon that is not there yet.
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+
+#[derive(Serialize)]
+struct Record<'a> {
+    seq: u64,
+    time: Timestamp,
+    path: &'a RelPath,
+    #[serde(flatten)]
+    change: &'a Change,
+}
+
+pub async fn run(context: &Context, args: LogArgs) -> Result<Exit> {
+    let patterns = Patterns::new(&args.patterns).map_err(Fault::usage)?;
+    let start = match (args.after, args.since) {
+        (Some(seq), _) => Start::After(seq),
+        (_, Some(time)) => Start::Since(time),
+        _ if args.follow => Start::Now,
+        _ => Start::Oldest,
+    };
+    let mirrors = context.select(&[]).await?;
+    let several = mirrors.len() > 1;
+    if several && args.after.is_some() {
+        return Err(Fault::usage("each root has its own numbers; give --after one as --local-dir"));
+    }
+    let style = Style { json: args.format.json, several };
+    let picked = (!args.patterns.is_empty()).then_some(&patterns);
+    let readers = mirrors
+        .into_iter()
+        .map(|(target, _)| read(context.link(target), (start, args.follow), picked, style));
+    match context.stop.unless_requested(try_join_all(readers)).await {
+        Some(exits) => Ok(exits?.into_iter().max().unwrap_or_default()),
+        None if args.follow => Ok(Exit::Done),
+        None => Err(Fault::unfinished("interrupted by a signal")),
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Style {
+    json: bool,
+    several: bool,
+}
+
+async fn read(
+    link: Link,
+    (mut start, follow): (Start, bool),
+    patterns: Option<&Patterns>,
+    style: Style,
+) -> Result<Exit> {
+    let mut exit = Exit::Done;
+    loop {
+        let (mut page, is_live) = next_page(&link, start, follow).await?;
+        if page.missed {
+            tracing::warn!(
+                "missed some changes up to number {}, which are no longer recorded; look at the files themselves",
+                page.entries.first().map_or(page.last, |entry| entry.seq)
+            );
+            exit = Exit::Failed;
+        }
+        page.entries.retain(|entry| patterns.is_none_or(|it| it.matches(&entry.path)));
+        let (dir, entries) = (link.dir().to_owned(), page.entries);
+        disk::blocking(move || entries.iter().try_for_each(|it| print(&dir, it, style))).await?;
+        if (page.is_newest && !follow) || output::has_hung_up() {
+            return Ok(exit);
+        }
+        if page.is_newest && !is_live {
+            sleep(LOOK_EVERY).await;
+        }
+        start = Start::After(page.last);
+    }
+}
+
+/// Also says whether an owner gave it. A reader never takes the directory, so that a daemon can.
+async fn next_page(link: &Link, start: Start, waits: bool) -> Result<(Page, bool)> {
+    let failed = |why| Fault::failed(format!("cannot read the record of changes: {why}"));
+    let asked = link.guest().ask::<Result<Page, String>>(Request::Changes { start, waits });
+    if let Handover::Answered(page) = asked.await? {
+        return Ok((page.map_err(failed)?, true));
+    }
+    let folder = link.settings()?.config.state_folder();
+    let page = disk::blocking(move || read_page(&folder, start)).await;
+    Ok((page.map_err(|error| failed(error.to_string()))?, false))
+}
+
+fn print(dir: &Path, Entry { seq, time, path, change, .. }: &Entry, style: Style) -> Result<()> {
+    let Some(change) = change else { return Ok(()) };
+    if style.json {
+        return print_json(dir, Record { seq: *seq, time: *time, path, change });
+    }
+    let (from, verb) = (output::name(change.from), output::name(change.change));
+    output::line(format!("{seq} {time:.3} {from:<6} {verb} {}", shown(dir, path, style.several)))
+}
+
+/// With `several` mirrors, a path must say which it is in.
+pub fn shown(dir: &Path, path: &RelPath, several: bool) -> String {
+    if several { dir.join(path.as_path()).display().to_string() } else { path.to_string() }
+}

@@ -1,0 +1,133 @@
+//! `diff`, `publish` and `restore`: seeing what has been done in a mirror, and keeping or undoing it.
+
+use std::path::{Path, PathBuf};
+
+use relayfile_state::RelPath;
+use relayfile_syncer::{
+    Differences, Restoration, Restored,
+    patch::FilePatch,
+    request::{Outcome, counted},
+};
+
+use super::{
+    Context, conclude,
+    log::shown,
+    mirrors::{Target, rel_path},
+    print_json,
+};
+use crate::{
+    args::{DiffArgs, PublishArgs, RestoreArgs},
+    control::Request,
+    exit::{Exit, Fault, Result},
+    link::Link,
+    output,
+};
+
+/// A path that is never synced is a bad argument, and is refused before any mirror is touched.
+async fn select(context: &Context, paths: &[PathBuf]) -> Result<Vec<(Target, Vec<PathBuf>)>> {
+    let selection = context.select(paths).await?;
+    selection.iter().try_for_each(|(_, paths)| tops(paths).map(drop))?;
+    Ok(selection)
+}
+
+/// With no paths, the whole mirror.
+fn tops(paths: &[PathBuf]) -> Result<Vec<RelPath>> {
+    match paths {
+        [] => Ok(vec![RelPath::root()]),
+        paths => paths.iter().map(|path| rel_path(path)).collect(),
+    }
+}
+
+pub async fn publish(context: &Context, args: PublishArgs) -> Result<Exit> {
+    let patience = context.patience(args.work.timeout);
+    let publish = async |link: &mut Link, paths: Vec<PathBuf>| {
+        link.ask(Request::Publish(tops(&paths)?, patience)).await
+    };
+    conclude(context.on_each(select(context, &args.paths).await?, publish).await, args.work.format)
+}
+
+pub async fn restore(context: &Context, args: RestoreArgs) -> Result<Exit> {
+    let selection = select(context, &args.paths).await?;
+    let (several, mut exit) = (selection.len() > 1, Exit::Done);
+    for (target, paths) in selection {
+        let dir = target.dir.clone();
+        let request = Restoration { paths: tops(&paths)?, to: args.to, dry_run: args.dry_run };
+        let ask = async |link: &mut Link| link.ask(Request::Restore(request)).await;
+        let restored: Restored = context.link(target).run(&context.stop, ask).await?;
+        if args.format.json {
+            exit = exit.max(restored.outcome.verdict.into());
+            print_json(&dir, restored)?;
+            continue;
+        }
+        for file in restored.files {
+            let copy = file.copy.map(|copy| format!(" (what it had is in {copy})"));
+            let (change, path) = (output::name(file.change), shown(&dir, &file.path, several));
+            output::line(format!("{change} {path}{}", copy.unwrap_or_default()))?;
+        }
+        exit = exit.max(conclude(vec![(dir, restored.outcome)], args.format)?);
+    }
+    Ok(exit)
+}
+
+#[derive(Default)]
+struct Totals {
+    files: usize,
+    added: usize,
+    removed: usize,
+    unshown: usize,
+}
+
+pub async fn diff(context: &Context, args: DiffArgs) -> Result<Exit> {
+    let selection = select(context, &args.paths).await?;
+    let (several, mut totals) = (selection.len() > 1, Totals::default());
+    for (target, paths) in selection {
+        let show_all = async |link: &mut Link| {
+            let mut after = None;
+            loop {
+                let page: Result<Differences, Outcome> =
+                    link.ask(Request::Diff(tops(&paths)?, after)).await?;
+                let Differences { files, unshown, more_after } = page.map_err(Fault::of)?;
+                for file in files {
+                    totals.files += 1;
+                    totals.added += file.added.unwrap_or(0);
+                    totals.removed += file.removed.unwrap_or(0);
+                    show(link.dir(), file, &args, several)?;
+                }
+                unshown.iter().for_each(|it| tracing::warn!("{}: {}", it.path, it.reason));
+                totals.unshown += unshown.len();
+                if more_after.is_none() || output::has_hung_up() {
+                    return Ok(());
+                }
+                after = more_after;
+            }
+        };
+        context.link(target).run(&context.stop, show_all).await?;
+    }
+    let Totals { files, added, removed, unshown } = totals;
+    if args.stat && !args.format.json {
+        output::line(format!("{} changed, +{added} -{removed}", counted(files, "file")))?;
+    }
+    match unshown {
+        0 => Ok(Exit::Done),
+        _ => Err(Fault::failed(format!("the patch leaves out {}", counted(unshown, "change")))),
+    }
+}
+
+fn show(dir: &Path, mut file: FilePatch, args: &DiffArgs, several: bool) -> Result<()> {
+    if args.format.json {
+        if args.stat {
+            file.patch.clear();
+        }
+        return print_json(dir, file);
+    }
+    if !args.stat {
+        return output::patch(&file.patch);
+    }
+    let lines = file.added.zip(file.removed);
+    let lines = lines.map_or("binary".into(), |(added, removed)| format!("+{added} -{removed}"));
+    output::line(format!(
+        "{} {} ({lines})",
+        output::name(file.change),
+        shown(dir, &file.path, several)
+    ))
+}

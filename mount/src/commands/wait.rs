@@ -1,0 +1,101 @@
+//! `wait`: until some file matches.
+
+use std::{cell::RefCell, time::Duration};
+
+use futures_util::future::join_all;
+use relayfile_state::RelPath;
+use relayfile_syncer::request::Outcome;
+use tokio::time::sleep;
+
+use super::{Context, log::shown, mirrors::Target, print_json};
+use crate::{
+    args::WaitArgs,
+    control::Request,
+    exit::{Exit, Fault, Result},
+    link::Link,
+    output, settings,
+};
+
+/// How often to look for a mirror that has yet to start.
+const LOOK_EVERY: Duration = Duration::from_millis(50);
+/// With no daemon, how often this process asks the service itself. In between, a daemon can start.
+const ASK_EVERY: Duration = Duration::from_secs(1);
+
+/// The first file that any mirror has found, or else the last thing that stood in the way.
+type Finding = RefCell<Option<Result<()>>>;
+
+pub async fn run(context: &Context, args: WaitArgs) -> Result<Exit> {
+    let (limit, finding) = (settings::positive(args.timeout), Finding::default());
+    // A request to stop lets each mirror's engine, if it is in this process, end in order.
+    let deadline = async {
+        context.stop.unless_requested(sleep(limit.unwrap_or(Duration::MAX))).await;
+        context.stop.request();
+    };
+    let search = async {
+        search(context, &args, &finding).await;
+        context.stop.request();
+    };
+    tokio::join!(deadline, search);
+    let why = match finding.into_inner() {
+        Some(Err(fault)) if fault.exit == Exit::Unfinished => format!("; {fault}"),
+        Some(ended) => return ended.map(|()| Exit::Done),
+        None => String::new(),
+    };
+    Err(Fault::unfinished(format!("no file has matched {} yet{why}", args.patterns.join(" or "))))
+}
+
+async fn search(context: &Context, args: &WaitArgs, finding: &Finding) {
+    let mirrors = loop {
+        match context.select(&[]).await {
+            Ok(mirrors) => break mirrors,
+            Err(fault) => note(context, finding, Err(fault)),
+        }
+        if context.stop.unless_requested(sleep(LOOK_EVERY)).await.is_none() {
+            return;
+        }
+    };
+    finding.take();
+    let several = mirrors.len() > 1;
+    let watch = |(target, _)| watch(context, target, (args, several), finding);
+    join_all(mirrors.into_iter().map(watch)).await;
+}
+
+async fn watch(
+    context: &Context,
+    target: Target,
+    (args, several): (&WaitArgs, bool),
+    finding: &Finding,
+) {
+    let look = async |link: &mut Link| {
+        let request = Request::Find(args.patterns.clone(), context.patience(None));
+        let answer: Result<(Option<RelPath>, bool), Outcome> = link.ask(request).await?;
+        let (found, is_live) = answer.map_err(Fault::of)?;
+        if let Some(path) = found.filter(|_| !context.stop.is_requested()) {
+            let printed = match args.format.json {
+                true => print_json(link.dir(), serde_json::json!({ "path": path })),
+                false => output::line(shown(link.dir(), &path, several)),
+            };
+            note(context, finding, printed);
+        }
+        Ok(is_live)
+    };
+    while !context.stop.is_requested() {
+        match context.link(target.clone()).run(&context.stop, &look).await {
+            Ok(true) => continue,
+            Ok(false) => {}
+            Err(fault) => note(context, finding, Err(fault)),
+        }
+        context.stop.unless_requested(sleep(ASK_EVERY)).await;
+    }
+}
+
+/// Anything but a fault that may pass ends the wait.
+fn note(context: &Context, finding: &Finding, ended: Result<()>) {
+    if context.stop.is_requested() {
+        return;
+    }
+    if !ended.as_ref().is_err_and(|fault| fault.exit == Exit::Unfinished) {
+        context.stop.request();
+    }
+    finding.replace(Some(ended));
+}

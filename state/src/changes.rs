@@ -1,0 +1,292 @@
+//! The record of changes: lines of JSON, appended to numbered files in the state folder.
+//!
+//! Each file opens with a [`Head`], so a reader finds its place without reading what came before. An
+//! append is one `write`, which outlives the process. A line that is torn or damaged is passed over,
+//! and the gap in the numbers tells the reader.
+
+#[cfg(test)]
+mod tests;
+
+use std::{
+    fs::{self, File},
+    io::{self, BufRead, BufReader, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{Hash, RelPath, row::Content};
+
+/// Carries the format's version.
+pub const PREFIX: &str = "changes-v1-";
+/// About 700 entries, which is the most that a reader has to read for nothing.
+const FILE_BYTES: u64 = 256 << 10;
+const MAX_FILES: usize = 256;
+
+/// A moment at which a path became something else.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    /// One more than the last entry's if there is a `change`, and otherwise the same.
+    pub seq: u64,
+    /// When it took effect.
+    pub time: Timestamp,
+    /// When the disk began to show it, which for a local change is earlier.
+    pub made: Timestamp,
+    pub path: RelPath,
+    /// What the disk showed until then, and with which permission bits if those are known.
+    pub before: Option<Content>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mode: Option<u16>,
+    /// Missing where only one side had it: for an unsent edit that was merged or dropped.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub change: Option<Change>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Change {
+    pub change: Verb,
+    pub from: Origin,
+    pub revision: Option<String>,
+    pub hash: Option<Hash>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verb {
+    Created,
+    Updated,
+    Deleted,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Origin {
+    Local,
+    Remote,
+}
+
+/// The first line of a file.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+struct Head {
+    /// The last number that earlier files used.
+    after: u64,
+    began: Timestamp,
+}
+
+/// Where a reader begins.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Start {
+    Oldest,
+    Now,
+    After(u64),
+    Since(Timestamp),
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Page {
+    pub entries: Vec<Entry>,
+    /// The next page starts after this number.
+    pub last: u64,
+    pub is_newest: bool,
+    /// Whether changes that were asked for are no longer recorded.
+    pub missed: bool,
+}
+
+pub struct Writer {
+    folder: PathBuf,
+    seq: u64,
+    /// The newest file's number, and the file with its length while it may be appended to.
+    number: u64,
+    file: Option<(File, u64)>,
+}
+
+impl Writer {
+    /// Reads only the newest file.
+    pub fn open(folder: &Path, now: Timestamp) -> io::Result<Self> {
+        let files = files(folder)?;
+        let number = files.last().map_or(0, |(number, _)| *number);
+        let mut writer = Self { folder: folder.to_owned(), seq: 0, number, file: None };
+        for (newer, (_, path)) in files.iter().rev().enumerate() {
+            let text = fs::read(path)?;
+            let Some(seq) = last_seq(&text) else { continue };
+            // What a file beyond repair held is not known, so none of its numbers may be used again.
+            writer.seq = seq + newer as u64 * FILE_BYTES;
+            if newer == 0 && text.ends_with(b"\n") && head(&text).is_some() {
+                writer.file = Some((File::options().append(true).open(path)?, text.len() as u64));
+            }
+            break;
+        }
+        if files.is_empty() {
+            writer.begin_file(now)?;
+        }
+        Ok(writer)
+    }
+
+    pub fn seq(&self) -> u64 {
+        self.seq
+    }
+
+    /// Numbers the entry. One that cannot be written has still used its number.
+    pub fn append(&mut self, mut entry: Entry) -> io::Result<()> {
+        let is_full = self.file.as_ref().is_none_or(|(_, length)| *length >= FILE_BYTES);
+        let begun = if is_full { self.begin_file(entry.time) } else { Ok(()) };
+        self.seq += u64::from(entry.change.is_some());
+        entry.seq = self.seq;
+        begun.and_then(|()| self.write_line(&entry))
+    }
+
+    /// Removes the files that have only entries from before `time`, and any beyond the limit.
+    pub fn trim(&self, time: Timestamp) -> io::Result<()> {
+        let files = files(&self.folder)?;
+        for (index, pair) in files.windows(2).enumerate() {
+            let is_old = || read_head(&pair[1].1).is_some_and(|next| next.began < time);
+            if files.len() - index <= MAX_FILES && !is_old() {
+                break;
+            }
+            fs::remove_file(&pair[0].1)?;
+        }
+        Ok(())
+    }
+
+    fn begin_file(&mut self, now: Timestamp) -> io::Result<()> {
+        let path = self.folder.join(format!("{PREFIX}{:010}", self.number + 1));
+        let mut options = File::options();
+        let file = options.write(true).create(true).truncate(true).mode(0o600).open(path)?;
+        self.file = Some((file, 0));
+        self.write_line(&Head { after: self.seq, began: now })?;
+        self.number += 1;
+        self.trim(Timestamp::MIN)
+    }
+
+    /// After a failure the file may end in half a line, so the next entry begins another.
+    fn write_line(&mut self, value: &impl Serialize) -> io::Result<()> {
+        let mut line = serde_json::to_vec(value)?;
+        line.push(b'\n');
+        let (mut file, length) = self.file.take().ok_or(io::ErrorKind::NotFound)?;
+        file.write_all(&line)?;
+        self.file = Some((file, length + line.len() as u64));
+        Ok(())
+    }
+}
+
+/// The changes from `start` to the end of the file that has the first of them.
+pub fn read_page(folder: &Path, start: Start) -> io::Result<Page> {
+    let files = files(folder)?;
+    let (first, reaches_back) = find(&files, start);
+    let mut page = Page { is_newest: true, missed: !reaches_back, ..Page::default() };
+    for (index, (_, path)) in files.iter().enumerate().skip(first) {
+        let text = read_if_present(path)?;
+        let is_wanted = |entry: &Entry| match start {
+            Start::Oldest => true,
+            Start::Now => false,
+            Start::After(seq) => entry.seq > seq,
+            Start::Since(time) => entry.time >= time,
+        };
+        let listed = entries(&text).rev().filter(|entry| entry.change.is_some());
+        page.entries = listed.take_while(is_wanted).collect();
+        page.entries.reverse();
+        page.last = last_seq(&text).unwrap_or(page.last);
+        page.is_newest = index + 1 == files.len();
+        if !page.entries.is_empty() {
+            break;
+        }
+    }
+    let asked = if let Start::After(seq) = start { Some(seq) } else { None };
+    let seqs = asked.into_iter().chain(page.entries.iter().map(|entry| entry.seq));
+    page.missed |= has_gap(seqs.chain([page.last]));
+    Ok(page)
+}
+
+/// What is recorded of the time since some moment.
+#[derive(Debug, Default)]
+pub struct Span {
+    pub entries: Vec<Entry>,
+    /// When the record begins, if that is after the moment.
+    pub begins: Option<Timestamp>,
+    /// Whether changes since the moment were recorded, and are no longer.
+    pub missed: bool,
+}
+
+pub fn read_since(folder: &Path, time: Timestamp) -> io::Result<Span> {
+    let files = files(folder)?;
+    let (first, reaches_back) = find(&files, Start::Since(time));
+    let mut span = Span { missed: !reaches_back, ..Span::default() };
+    // The last number before the moment.
+    let mut reached = None;
+    for (index, (_, path)) in files.iter().enumerate().skip(first) {
+        let text = read_if_present(path)?;
+        if let Some(head) = head(&text).filter(|_| index == first) {
+            span.begins = Some(head.began).filter(|began| *began > time);
+            reached = Some(head.after);
+        }
+        for entry in entries(&text) {
+            match entry.time < time && span.entries.is_empty() {
+                true => reached = Some(entry.seq),
+                false => span.entries.push(entry),
+            }
+        }
+    }
+    span.missed |= has_gap(reached.into_iter().chain(span.entries.iter().map(|it| it.seq)));
+    Ok(span)
+}
+
+fn has_gap(seqs: impl Iterator<Item = u64> + Clone) -> bool {
+    seqs.clone().zip(seqs.skip(1)).any(|(one, next)| next < one || next - one > 1)
+}
+
+/// The file in which `start` lies, and whether the record has lost nothing since then.
+fn find(files: &[(u64, PathBuf)], start: Start) -> (usize, bool) {
+    let found = files.iter().rposition(|(_, path)| match start {
+        Start::Oldest => false,
+        Start::Now => read_head(path).is_some(),
+        Start::After(seq) => read_head(path).is_some_and(|head| head.after <= seq),
+        Start::Since(time) => read_head(path).is_some_and(|head| head.began < time),
+    });
+    let is_whole = || {
+        let is_first = |path| read_head(path).is_some_and(|head| head.after == 0);
+        files.first().is_none_or(|(_, path)| is_first(path))
+    };
+    (found.unwrap_or(0), found.is_some() || start == Start::Oldest || is_whole())
+}
+
+/// By number.
+fn files(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        let name = entry.file_name();
+        let number = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.parse().ok());
+        files.extend(number.map(|number| (number, entry.path())));
+    }
+    files.sort();
+    Ok(files)
+}
+
+/// The writer may have trimmed it since it was listed.
+fn read_if_present(path: &Path) -> io::Result<Vec<u8>> {
+    match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        read => read,
+    }
+}
+
+fn read_head(path: &Path) -> Option<Head> {
+    let mut line = Vec::new();
+    BufReader::with_capacity(256, File::open(path).ok()?).read_until(b'\n', &mut line).ok()?;
+    head(&line)
+}
+
+fn head(text: &[u8]) -> Option<Head> {
+    serde_json::from_slice(&text[..memchr::memchr(b'\n', text)?]).ok()
+}
+
+fn entries(text: &[u8]) -> impl DoubleEndedIterator<Item = Entry> {
+    text.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok())
+}
+
+fn last_seq(text: &[u8]) -> Option<u64> {
+    entries(text).next_back().map(|entry| entry.seq).or_else(|| Some(head(text)?.after))
+}

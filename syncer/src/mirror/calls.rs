@@ -1,0 +1,58 @@
+//! The way of every call to the service, and what comes before a write.
+
+use futures_util::{StreamExt, stream};
+
+use super::Shared;
+use crate::remote::{Call, Failure, Fetched, Reply, Sink, off_runtime};
+
+/// Each is held in memory until it is kept.
+const RESCUES: usize = 4;
+
+impl Shared {
+    pub(super) async fn perform(
+        &self,
+        call: Call,
+        urgent: bool,
+        sink: &impl Sink,
+    ) -> Result<Reply, Failure> {
+        self.prepare(&call, urgent, sink).await;
+        self.ask(call, urgent, sink).await
+    }
+
+    /// Warns of what should not be sent, and fetches the versions that the call would destroy and that
+    /// only the service has. One that cannot be had does not hold the write up.
+    pub(super) async fn prepare(&self, call: &Call, urgent: bool, sink: &impl Sink) {
+        if let Call::Write(uploads) = call {
+            let (cautions, uploads) = (self.cautions.clone(), uploads.clone());
+            off_runtime(move || cautions.lock().consider(&uploads)).await;
+        }
+        let rescue = |path: String| async move {
+            match self.fetch(path.clone(), urgent, sink).await {
+                Ok(fetched) => self.history.clone().rescue(fetched).await,
+                Err(failure) => {
+                    tracing::info!("the history will lack the old version of {path}: {failure}")
+                }
+            }
+        };
+        stream::iter(self.history.take_doomed(call)).for_each_concurrent(RESCUES, rescue).await;
+    }
+
+    pub(super) async fn fetch(
+        &self,
+        path: String,
+        urgent: bool,
+        sink: &impl Sink,
+    ) -> Result<Fetched, Failure> {
+        match self.ask(Call::Read { path }, urgent, sink).await? {
+            Reply::Files(mut files) => files.pop().ok_or_else(Failure::mismatched)?,
+            _ => Err(Failure::mismatched()),
+        }
+    }
+
+    async fn ask(&self, call: Call, urgent: bool, sink: &impl Sink) -> Result<Reply, Failure> {
+        match &self.repository {
+            Some(repository) => repository.perform(call, urgent, sink).await,
+            None => self.exporter.perform(call, urgent, sink).await,
+        }
+    }
+}

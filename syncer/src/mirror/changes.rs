@@ -1,0 +1,152 @@
+//! Following a mirror: catching up with the service, reading its changes, and waiting for a file.
+
+use std::{
+    io,
+    time::{Duration, Instant},
+};
+
+use relayfile_state::{
+    RelPath,
+    changes::{Page, Start, read_page},
+};
+use tokio::{
+    sync::oneshot,
+    time::{sleep, timeout},
+};
+
+use super::{Mirror, Stopped, unfinished};
+use crate::{
+    engine::Engine,
+    patterns::Patterns,
+    remote::off_runtime,
+    request::{Goal, Outcome, Patience, Verdict},
+};
+
+/// A mount's kernel that takes longer than this to forget a file is waited for no more.
+const SETTLE_LIMIT: Duration = Duration::from_secs(2);
+const FETCH_PATIENCE: Duration = Duration::from_secs(5);
+const POLL_EVERY: Duration = Duration::from_millis(10);
+/// However large the tree, looking for a file takes at most one part in so many of the time.
+const LOOKING_SHARE: u32 = 20;
+
+#[doc(hidden)]
+impl Mirror {
+    /// Finishes the bootstrap, and fetches what the service has changed up to now. A local change that
+    /// cannot be sent does not fail it.
+    pub async fn catch_up(&self, patience: Patience) -> Outcome {
+        let began = Instant::now();
+        let left = || Patience {
+            total: patience.total.map(|total| total.saturating_sub(began.elapsed())),
+            ..patience
+        };
+        let is_ready = || self.reports.borrow().is_ready();
+        if !is_ready() {
+            let outcome = self.reach(Goal::Reconcile { full: false }, patience).await;
+            if outcome.verdict == Verdict::Done || !is_ready() {
+                return outcome;
+            }
+        }
+        let mut outcome = self.reach(Goal::Paths(Vec::new()), left()).await;
+        let unfetched = match self.read(|engine| engine.unfetched()).await {
+            Ok(unfetched) => unfetched,
+            Err(why) => return unfinished(why),
+        };
+        if outcome.verdict == Verdict::Done && !unfetched.is_empty() {
+            outcome = self.reach(Goal::Paths(unfetched), left()).await;
+            // A file that was deleted, or that no mirror can hold, is as current as it can be.
+            if outcome.verdict == Verdict::Failed {
+                outcome = Outcome::new(Verdict::Done, "the mirror is current".into());
+            }
+        }
+        self.settle_cache().await;
+        outcome
+    }
+
+    /// Waits up to `wait` if there are no changes yet. The mirror's users see each one that it returns.
+    pub async fn changes(&self, start: Start, wait: Duration) -> io::Result<Page> {
+        if let Start::After(seq) = start {
+            timeout(wait, self.shared.history.newest().wait_for(|it| *it != seq)).await.ok();
+        }
+        let folder = self.config().state_folder();
+        let page = off_runtime(move || read_page(&folder, start)).await;
+        self.settle_cache().await;
+        page
+    }
+
+    /// The first file that matches and can be read, if there is one within `wait`.
+    pub async fn find(&self, patterns: Patterns, wait: Duration) -> io::Result<Option<RelPath>> {
+        let deadline = Instant::now() + wait;
+        loop {
+            let began = Instant::now();
+            let (known, patterns) = (self.read(settled_files).await?, patterns.clone());
+            let found = off_runtime(move || {
+                let matches = known.into_iter().filter(|(path, _)| patterns.matches(path));
+                matches.min_by_key(|(_, is_on_disk)| !is_on_disk)
+            });
+            match found.await {
+                Some((path, true)) => {
+                    self.settle_cache().await;
+                    return Ok(Some(path));
+                }
+                Some((path, false)) => {
+                    let idle = Some(FETCH_PATIENCE);
+                    let patience = Patience { idle, bootstrap_idle: idle, ..Patience::default() };
+                    self.reach(Goal::Paths(vec![path.clone()]), patience).await;
+                    if self.is_on_disk(path).await? {
+                        continue;
+                    }
+                }
+                None => {}
+            }
+            let now = Instant::now();
+            if now >= deadline {
+                return Ok(None);
+            }
+            sleep((began.elapsed() * LOOKING_SHARE).max(POLL_EVERY).min(deadline - now)).await;
+        }
+    }
+
+    async fn is_on_disk(&self, path: RelPath) -> Result<bool, Stopped> {
+        self.read(move |engine| {
+            engine.rows(&path).any(|(_, row)| row.base.and(row.local.content()).is_some())
+        })
+        .await
+    }
+
+    /// Returns once the engine has looked at every file since this was called. It sends nothing for that.
+    pub(super) async fn scan(&self) -> Result<(), Outcome> {
+        self.write_back(Patience::default()).await?;
+        let mark = self.read(Engine::request_scan).await.map_err(unfinished)?;
+        loop {
+            match self.read(move |engine| engine.has_scanned(mark)).await.map_err(unfinished)? {
+                Some(Ok(())) => return Ok(()),
+                Some(Err(why)) => return Err(Outcome::new(Verdict::Unfinished, why)),
+                None => sleep(POLL_EVERY).await,
+            }
+        }
+    }
+
+    /// Waits until a FUSE mount shows the changes that it has been told of.
+    pub(super) async fn settle_cache(&self) {
+        if let Some(cache) = self.shared.cache.get() {
+            let (done, settled) = oneshot::channel();
+            cache.settle(done);
+            timeout(SETTLE_LIMIT, settled).await.ok();
+        }
+    }
+}
+
+/// Every file but those that are still being written here, and whether it is on disk.
+fn settled_files(engine: &mut Engine) -> Vec<(RelPath, bool)> {
+    let (root, engine) = (RelPath::root(), &*engine);
+    let files = engine.rows(&root).filter_map(|(path, row)| {
+        let is_whole = || row.base.is_some() || engine.is_parked(path);
+        match row.local.content() {
+            Some(_) => is_whole().then(|| (path.clone(), true)),
+            None => {
+                (row.is_only_remote() && !engine.is_parked(path)).then(|| (path.clone(), false))
+            }
+        }
+    });
+    files.collect()
+}

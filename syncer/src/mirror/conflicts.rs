@@ -1,0 +1,137 @@
+//! Conflicts that outlive the sandbox: the local version is put beside the file, and so is sent.
+
+use std::{io, time::Instant};
+
+use relayfile_state::{MAX_NAME_BYTES, RelPath, changes::Verb};
+
+use super::{Mirror, unfinished};
+use crate::{
+    local::{Directory, Disk},
+    remote::off_runtime,
+    request::{Conflict, Goal, Outcome, Patience, Verdict},
+};
+
+/// Of the local version's hash, which tells one conflict on a file from another.
+const HASH_DIGITS: usize = 8;
+const MAX_EXTENSION_BYTES: usize = 16;
+
+#[doc(hidden)]
+impl Mirror {
+    /// Settles it on this side, like [`Mirror::resolve`].
+    pub async fn keep_both(&self, conflict: Conflict) -> Outcome {
+        let _turn = self.shared.moved_copies.lock().await;
+        let open = match self.unresolved().await {
+            Ok(unresolved) => unresolved.conflicts,
+            Err(why) => return unfinished(why),
+        };
+        // Somebody else has just settled it.
+        if !open.contains(&conflict) {
+            return Outcome::new(Verdict::Done, format!("{} is settled", conflict.path));
+        }
+        self.move_beside(conflict).await
+    }
+
+    /// Like [`Mirror::reach`], and also for the local versions that have lost a conflict by then.
+    pub async fn reach_keeping_both(&self, goal: Goal, mut patience: Patience) -> Outcome {
+        loop {
+            let (began, moves) = (Instant::now(), *self.shared.moved_copies.lock().await);
+            let outcome = self.reach_once(goal.clone(), patience).await;
+            // A daemon may itself have moved a copy after the goal's scan, and before its verdict.
+            if self.keep_both_of_all().await == moves || outcome.verdict == Verdict::Unfinished {
+                return outcome;
+            }
+            patience.total = patience.total.map(|total| total.saturating_sub(began.elapsed()));
+        }
+    }
+
+    /// For every conflict with a peer. Returns how many copies this run has moved.
+    async fn keep_both_of_all(&self) -> u64 {
+        let mut moves = self.shared.moved_copies.lock().await;
+        let open = self.unresolved().await.unwrap_or_default().conflicts;
+        for conflict in open.into_iter().filter(|conflict| !conflict.is_invalid()) {
+            let Outcome { verdict, message, .. } = self.move_beside(conflict).await;
+            *moves += u64::from(verdict == Verdict::Done);
+            tracing::warn!("{message}");
+        }
+        *moves
+    }
+
+    /// Keeps both sides of each conflict as it arises, until the engine stops.
+    pub(super) async fn keep_both_from_now(self) {
+        let (mut reports, mut left) = (self.reports(), 0);
+        while reports.changed().await.is_ok() {
+            let open = reports.borrow_and_update().pending_conflicts;
+            if open > left {
+                self.keep_both_of_all().await;
+                left = self.unresolved().await.unwrap_or_default().conflicts.len() as u64;
+            }
+            left = left.min(open);
+        }
+    }
+
+    async fn move_beside(&self, conflict: Conflict) -> Outcome {
+        let path = conflict.path.clone();
+        match self.try_to_move_beside(conflict).await {
+            Ok(name) => {
+                Outcome::new(Verdict::Done, format!("the local version of {path} is now {name}"))
+            }
+            Err(error) => Outcome::new(
+                Verdict::Failed,
+                format!("cannot keep both versions of {path}: {error}; settle it with `resolve`"),
+            ),
+        }
+    }
+
+    async fn try_to_move_beside(&self, conflict: Conflict) -> io::Result<RelPath> {
+        if conflict.is_invalid() {
+            return Err(io::Error::other("its provider's schema refused the local one"));
+        }
+        let (root, permissions) = (self.root().clone(), self.config().permissions);
+        let copy = conflict.copy.clone();
+        let (mut disk, hash) = off_runtime(move || {
+            let mut disk = Directory::new(root, permissions, None)?;
+            disk.read(&copy).map(|reading| (disk, reading.content.hash.to_string()))
+        })
+        .await?;
+        let name = conflict_name(conflict.path.name(), &hash[..HASH_DIGITS]);
+        let beside = conflict.path.parent().join(&name).map_err(io::Error::other)?;
+        let asked = beside.clone();
+        if let Some(rule) = self.read(move |engine| engine.keeps_local(&asked)).await? {
+            return Err(io::Error::other(format!("{beside} would not be sent, since {rule}")));
+        }
+        let to = beside.clone();
+        off_runtime(move || match disk.rename(&conflict.copy, to.as_str()) {
+            // The same bytes lost an earlier conflict too.
+            Err(error)
+                if error.kind() == io::ErrorKind::AlreadyExists
+                    && disk.read(to.as_str())?.content == disk.read(&conflict.copy)?.content =>
+            {
+                disk.remove_file(&conflict.copy)
+            }
+            moved => moved,
+        })
+        .await?;
+        self.shared.cache.get().inspect(|cache| cache.announce(&beside, Verb::Created));
+        Ok(beside)
+    }
+}
+
+/// `notes.conflict-1a2b3c4d.md`, for `notes.md`.
+fn conflict_name(name: &str, mark: &str) -> String {
+    let dot = name.rfind('.').filter(|at| *at > 0 && name.len() - at <= MAX_EXTENSION_BYTES);
+    let (stem, extension) = name.split_at(dot.unwrap_or(name.len()));
+    let tail = format!(".conflict-{mark}{extension}");
+    format!("{}{tail}", &stem[..stem.floor_char_boundary(MAX_NAME_BYTES - tail.len())])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_conflict_name_keeps_the_extension_and_fits_a_directory() {
+        let names = ["a.tar.gz", ".env", "Makefile"].map(|name| conflict_name(name, "1f"));
+        assert_eq!(names, ["a.tar.conflict-1f.gz", ".env.conflict-1f", "Makefile.conflict-1f"]);
+        assert!(conflict_name(&format!("{}.md", "é".repeat(126)), "1f").len() <= MAX_NAME_BYTES);
+    }
+}

@@ -1,0 +1,172 @@
+//! History, and `restore`.
+
+use std::{collections::BTreeMap, fs, os::unix::fs::PermissionsExt, path::PathBuf};
+
+use jiff::Timestamp;
+use relayfile_fixtures::{Fault, Profile};
+
+use super::{daemon, faces};
+use crate::scene::{Scene, fetches, files_below, wait_until};
+
+const LOGO: [u8; 4] = [0x89, 0xff, 0, 1];
+
+fn project() -> Scene {
+    let files = [("utils/a.ts", &b"a\n"[..]), ("utils/logo.png", &LOGO), ("keep.md", b"k\n")];
+    Scene::seeded(Profile::Go, files.map(|(name, bytes)| (name.into(), bytes.into())))
+}
+
+fn now() -> String {
+    Timestamp::now().to_string()
+}
+
+fn stored(scene: &Scene) -> BTreeMap<String, Vec<u8>> {
+    let bytes = |name: &str| scene.service.get(&scene.remote_path(name)).unwrap();
+    scene.remote_files().into_iter().map(|name| (name.clone(), bytes(&name))).collect()
+}
+
+fn versions(scene: &Scene) -> Vec<PathBuf> {
+    let names = files_below(&scene.state_dir).into_iter().filter(|it| it.contains("history-v1/"));
+    names.map(|name| scene.state_dir.join(name)).collect()
+}
+
+#[test]
+fn our_own_mistake_is_undone_and_the_undoing_too() {
+    for face in faces() {
+        let scene = project();
+        let _mount = daemon(&scene, face, &[]);
+        let (before, mut wanted) = (now(), stored(&scene));
+        scene.shell("rm -r utils; mkdir utils; echo junk > utils/junk.md; echo wanted > keep.md");
+        scene.run(&["flush"]).exits(0);
+        let (after, mistaken) = (now(), stored(&scene));
+
+        scene
+            .run(&["restore", "--dry-run", "--to", &before, "utils"])
+            .exits(0)
+            .says("would restore 3");
+        scene.shell("test -e utils/junk.md");
+        scene.run(&["restore", "--to", &before, "utils"]).exits(0).says("deleted utils/junk.md");
+        scene.shell("test -e utils/a.ts; test ! -e utils/junk.md");
+        scene.run(&["flush"]).exits(0);
+        wanted.insert("keep.md".into(), "wanted\n".into());
+        assert_eq!(stored(&scene), wanted);
+
+        scene.run(&["restore", "--to", &after, "."]).exits(0);
+        scene.run(&["flush"]).exits(0);
+        assert_eq!(stored(&scene), mistaken);
+    }
+}
+
+#[test]
+fn a_peers_delete_is_undone_without_a_daemon_and_a_private_file_stays_private() {
+    let scene = project();
+    scene.put("utils/large", vec![0xff; 600 << 10]);
+    scene.sync();
+    scene.shell("chmod 600 utils/a.ts");
+    let (before, wanted) = (now(), stored(&scene));
+    ["a.ts", "logo.png", "large"]
+        .iter()
+        .for_each(|name| scene.delete_remote(&format!("utils/{name}")));
+    scene.run(&["restore", "--to", &before, "utils"]).exits(0).says("restored 3 files");
+    scene.run(&["flush"]).exits(0);
+    assert_eq!(stored(&scene), wanted);
+    assert_eq!(scene.path("utils/a.ts").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+}
+
+#[test]
+fn restoring_to_any_earlier_moment_gives_that_moments_bytes() {
+    let (scene, mut rng) = (project(), fastrand::Rng::with_seed(14));
+    let _mount = daemon(&scene, &[], &[]);
+    let mut moments = Vec::new();
+    for step in 0..16_u8 {
+        moments.push((now(), stored(&scene)));
+        let names = scene.remote_files();
+        let (old, new) =
+            (rng.choice(&names).cloned(), format!("d{}/f{}", rng.u8(..2), rng.u8(..3)));
+        let bytes = [b'a' + step, if rng.bool() { 0 } else { b'\n' }];
+        match (rng.u8(..6), old) {
+            (0, Some(old)) => fs::remove_file(scene.path(&old)).unwrap(),
+            (1, Some(old)) => scene.delete_remote(&old),
+            (2, Some(old)) => {
+                fs::rename(scene.path(&old), scene.path(&format!("moved{step}"))).unwrap()
+            }
+            (3, _) => scene.put(&new, bytes),
+            (4, Some(old)) => scene.write(&old, bytes),
+            _ => scene.write(&new, bytes),
+        }
+        scene.sync();
+    }
+    rng.shuffle(&mut moments);
+    for (time, files) in moments {
+        scene.run(&["restore", "--to", &time, "."]).exits(0);
+        scene.sync();
+        assert_eq!(stored(&scene), files, "at {time}");
+    }
+}
+
+#[test]
+fn unsent_bytes_are_copied_before_they_are_dropped_and_can_be_restored() {
+    let scene = project();
+    scene.sync();
+    scene.shell("echo precious > keep.md; echo new > new.md; sleep 0.05");
+    let before = now();
+    scene.run(&["restore", "."]).exits(0).says("updated keep.md").says("deleted new.md");
+    assert_eq!((scene.read("keep.md").unwrap(), scene.has("new.md")), ("k\n".into(), false));
+    assert_eq!(scene.shell("cat .relay/conflicts/resolved/dropped-*/*").stdout, "precious\nnew\n");
+    assert_eq!(scene.service.writes().len(), 0);
+    scene.run(&["restore", "--to", &before, "."]).exits(0);
+    assert_eq!(scene.shell("cat keep.md new.md").stdout, "precious\nnew\n");
+}
+
+#[test]
+fn what_history_lacks_is_named_and_sync_goes_on() {
+    type Harm = fn(&Scene);
+    let damage: Harm = |scene| versions(scene).iter().for_each(|it| fs::write(it, "x").unwrap());
+    for (size, harm) in [("0", (|_| ()) as Harm), ("1M", damage)] {
+        let scene = project();
+        let _mount = daemon(&scene, &[], &["--history-max-size", size]);
+        let before = now();
+        scene.shell("rm utils/logo.png; echo junk > utils/junk");
+        scene.run(&["flush"]).exits(0);
+        harm(&scene);
+        scene
+            .run(&["restore", "--to", &before, "utils", "typo"])
+            .exits(1)
+            .says("utils/logo.png")
+            .says("typo");
+        assert!(!scene.has("utils/junk"));
+    }
+}
+
+#[test]
+fn history_stays_within_its_size_and_a_rename_or_a_text_save_fetches_nothing() {
+    let scene = project();
+    let _mount = daemon(&scene, &[], &["--history-max-size", "64K"]);
+    let fetched = || scene.service.requests().iter().filter(|it| fetches(it)).count();
+    let before = fetched();
+    scene.shell("mv utils/logo.png logo.png");
+    for letter in 'a'..='h' {
+        scene.write("keep.md", letter.to_string().repeat(20 << 10));
+        scene.run(&["flush"]).exits(0);
+    }
+    let sizes = versions(&scene).into_iter().map(|it| it.metadata().unwrap().len());
+    assert_eq!((sizes.sum::<u64>(), fetched()), (60 << 10, before));
+}
+
+#[test]
+fn the_versions_of_a_file_that_is_denied_are_forgotten() {
+    let scene = Scene::with(&[("secret", "first"), ("other", "1")]);
+    let _mount = daemon(&scene, &[], &["--websocket=false"]);
+    let before = now();
+    scene.put("secret", "second");
+    scene.sync();
+    assert_eq!(versions(&scene).len(), 1);
+    let path = scene.remote_path("secret");
+    let is_secret =
+        move |request: &relayfile_fixtures::Request| fetches(request) && request.mentions(&path);
+    scene.service.fail_when(is_secret, Fault::refuse(403, "denied"));
+    scene.put("secret", "third");
+    scene.once(&[]);
+    wait_until("it is gone, with its past", || !scene.has("secret") && versions(&scene).is_empty());
+    scene.run(&["restore", "--to", &before, "secret"]).exits(1);
+    assert!(!scene.has("secret"));
+}

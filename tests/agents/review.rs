@@ -1,0 +1,166 @@
+//! `--review`, `diff` and `publish`.
+
+use std::fs;
+
+use relayfile_fixtures::{Config, Fault, Gate, Profile, Request, Route};
+
+use super::{begin, daemon, faces, objects};
+use crate::scene::{Process, Scene, require_program, wait_until};
+
+const LINES: &str = "1\n2\n3\n4\n5\n6\n7\n8\n";
+
+/// Under review, with an edit, a delete, a new file and a rename.
+fn edited(profile: Profile) -> Scene {
+    let files = [("a", LINES), ("gone", "g\n"), ("old", "moved\n")];
+    let scene = Scene::seeded(profile, files.map(|(name, text)| (name.into(), text.into())));
+    scene.once(&["--review"]).exits(0);
+    scene.shell("sed -i s/1/mine/ a; rm gone; echo new > new; mv old renamed");
+    scene
+}
+
+fn commits(request: &Request) -> bool {
+    request.route == Route::CommitFork
+}
+
+fn await_commit(scene: &Scene) {
+    wait_until("the commit is asked for", || scene.service.requests().iter().any(commits));
+}
+
+#[track_caller]
+fn assert_published_once(scene: &Scene) {
+    scene.run(&["flush"]).exits(0);
+    scene.assert_mirrored();
+    assert_eq!(scene.remote_files(), ["a", "new", "renamed"]);
+    assert_eq!((scene.service.writes().len(), scene.conflict_copies().len()), (5, 0));
+    let log = objects(&scene.run(&["log", "--json"]).exits(0).stdout);
+    assert_eq!(log.iter().filter(|record| record["from"] == "local").count(), 5);
+}
+
+#[test]
+fn nothing_is_sent_until_it_is_published_while_a_peers_edits_merge() {
+    for face in faces() {
+        let scene = edited(Profile::Go);
+        let _mount = daemon(&scene, face, &["--review"]);
+        scene.shell("echo bad > bad");
+        scene.run(&["restore", "bad"]).exits(0);
+        scene.put("a", LINES.replace('8', "theirs"));
+        wait_until("it is merged", || scene.shell("cat a").stdout.ends_with("theirs\n"));
+        scene.run(&["flush"]).exits(1).says("publish");
+        scene.run(&["diff", "--stat"]).exits(0).says("updated a (+1 -1)").says("5 files changed");
+        assert_eq!(
+            (scene.service.writes().len(), &scene.state()["pendingWriteback"]),
+            (0, &5.into())
+        );
+        scene.run(&["publish", "new"]).exits(0).says("published 1 change\n");
+        assert_eq!(scene.service.writes().len(), 1);
+        scene.run(&["publish"]).exits(0).says("published 4 changes\n");
+        assert_published_once(&scene);
+    }
+}
+
+#[test]
+fn git_applies_the_diff_whatever_the_names_and_the_bytes() {
+    if !require_program("git") {
+        return;
+    }
+    let names = ["plain", "sp ace", "line\nbreak", "q\"uo\\te\t", "é日", "-dash"];
+    let contents: [&[u8]; 7] =
+        [b"", b"one\n", b"no end", b"crlf\r\n\r\n-- a\n", b"\0\xff\x01", b"caf\xe9\n", &[7; 999]];
+    let mut rng = fastrand::Rng::with_seed(14);
+    let paths: Vec<_> = (0..12).flat_map(|dir| names.map(|name| format!("{dir}/{name}"))).collect();
+    let mut pick = || rng.choice(contents).filter(|_| rng.u8(..4) > 0);
+    let seed: Vec<_> = paths.iter().filter_map(|it| Some((it.clone(), pick()?.to_vec()))).collect();
+    let scene = Scene::seeded(Config { symlinks: true, ..Profile::Go.into() }, seed);
+    scene.put("script", "#!/bin/sh\n");
+    scene.put("linked", "a file\n");
+    scene.once(&["--review"]).exits(0);
+    scene.shell("cp -r . ../before; chmod +x script; ln -sf script linked");
+    for path in &paths {
+        match pick() {
+            Some(bytes) => scene.write(path, bytes),
+            None => drop(fs::remove_file(scene.path(path))),
+        }
+    }
+    fs::write(scene.outside("patch"), scene.run(&["diff"]).exits(0).stdout).unwrap();
+    scene.shell("(cd ../before; git apply ../patch; test -x script); diff -r --no-dereference -x .relay . ../before");
+}
+
+#[test]
+fn without_forks_it_goes_file_by_file_and_says_so() {
+    let scene = edited(Profile::Hosted);
+    scene.run(&["publish"]).exits(0).says("file by file");
+    assert_published_once(&scene);
+}
+
+#[test]
+fn a_peer_that_gets_in_first_is_merged_or_stops_all_of_it() {
+    for (line, code) in [('8', 0), ('1', 1)] {
+        let (scene, gate) = (edited(Profile::Go), Gate::default());
+        scene.service.fail_when(commits, Fault::Hang(gate.clone()));
+        let publishing = begin(&scene, &["publish"]);
+        await_commit(&scene);
+        scene.put("a", LINES.replace(line, "theirs"));
+        gate.open();
+        publishing.wait().exits(code);
+        assert!(scene.keeps("mine") && scene.remote("a").unwrap().contains("theirs"));
+        match code {
+            0 => assert_published_once(&scene),
+            _ => assert_eq!(scene.service.writes().len(), 0),
+        }
+    }
+}
+
+#[test]
+fn one_file_that_is_refused_keeps_all_of_it_back() {
+    let scene = edited(Profile::Go);
+    scene.write("large", vec![b'x'; 2 << 20]);
+    scene.run(&["publish"]).exits(1).says("nothing is published").says("large");
+    assert_eq!(scene.service.writes().len(), 0);
+    scene.shell("rm large");
+    scene.run(&["publish"]).exits(0);
+    assert_published_once(&scene);
+}
+
+#[test]
+fn a_commit_whose_request_or_reply_is_lost_is_published_once() {
+    for fault in [Fault::DropBefore, Fault::DropAfter] {
+        let (scene, mut fault) = (edited(Profile::Go), Some(fault));
+        scene.service.intercept(move |request| fault.take_if(|_| commits(request)));
+        scene.run(&["publish"]).exits(0).says("published 5 changes");
+        assert_published_once(&scene);
+    }
+}
+
+#[test]
+fn a_kill_midway_leaves_all_or_nothing_and_a_later_edit_is_no_conflict() {
+    for (hold, landed) in [(Fault::Hang as fn(_) -> _, 0), (Fault::Late, 5)] {
+        let (scene, mut fault) = (edited(Profile::Go), Some(hold(Gate::default())));
+        scene.service.intercept(move |request| fault.take_if(|_| commits(request)));
+        let publishing = begin(&scene, &["publish"]);
+        await_commit(&scene);
+        wait_until("the service has acted", || scene.service.writes().len() == landed);
+        publishing.crash();
+        scene.write("new", "edited since\n");
+        scene.once(&["--review"]).exits(0);
+        assert_eq!(scene.service.writes().len(), landed);
+        scene.run(&["publish"]).exits(0);
+        scene.run(&["flush"]).exits(0);
+        assert_eq!(scene.remote("new").unwrap(), "edited since\n");
+        scene.assert_mirrored();
+    }
+}
+
+#[test]
+fn a_run_under_review_fails_while_its_work_is_unpublished_and_refuses_a_daemon_that_sends() {
+    let scene = Scene::with(&[]);
+    let run = || {
+        let mut command = scene.mount_command(&["run", "--review"]);
+        Process::run(command.args(["touch", "work"]))
+    };
+    run().exits(1).says("publish");
+    scene.run(&["restore", "work"]).exits(0);
+    let _mount = daemon(&scene, &[], &[]);
+    run().exits(1).says("without --review");
+    scene.run(&["publish"]).exits(1).says("not under --review");
+    assert_eq!((scene.has("work"), scene.service.writes().len()), (false, 0));
+}

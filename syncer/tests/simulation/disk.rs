@@ -1,250 +1,281 @@
-//! A directory in memory, with inodes, open writers, a watcher that drops events, and a user who
-//! may save a file in the instant before the engine replaces it.
+//! A directory tree in memory, as its users see it: inodes that survive a rename, an open writer,
+//! data that is not flushed yet, and a watcher that knows only the directories it was shown.
+
+mod engine;
 
 use std::{
-    cell::RefCell,
     collections::{BTreeMap, BTreeSet},
-    io::{self, ErrorKind},
-    rc::Rc,
+    ops::Bound,
 };
 
-use relayfile_state::{
-    Hash, RelPath,
-    row::{Content, Kind, Stamp},
+use relayfile_state::{RelPath, row::Stamp};
+use relayfile_syncer::local::{Hint, Node, Touch};
+
+pub use self::engine::{Faults, MemoryDisk};
+use crate::{
+    paths::{self, ancestors, is_private, is_within},
+    service::Mark,
+    text::{LineId, Text},
 };
-use relayfile_syncer::{
-    local::{Disk, Entries, Hint, NewFile, NewMode, Node, Reading, Touch},
-    remote::Body,
-};
+
+pub type InodeId = usize;
 
 #[derive(Default)]
 pub struct Files {
     inodes: Vec<Inode>,
-    names: BTreeMap<String, usize>,
+    /// By inode, the number that `stat` gives for it.
+    numbers: Vec<u64>,
+    pub reuses_numbers: bool,
+    names: BTreeMap<String, InodeId>,
     clock: i64,
+    /// By inode, the path that each directory had when it was last watched. The top has no inode.
+    watches: BTreeMap<Option<InodeId>, String>,
     pub hints: Vec<Hint>,
-    /// The inode that the user holds open for appending.
-    pub writer: Option<usize>,
-    pub hides_writers: bool,
-    /// A line to append just before the engine next moves a file away; and where that happened.
-    pub racing_line: Option<String>,
-    pub raced: Vec<(String, String)>,
-    /// How many more writes the process lives for.
-    pub life: Option<u32>,
+    /// The file that the user holds open, and the path at which it was opened or last written.
+    pub writer: Option<(InodeId, String)>,
+    working_dir: Option<InodeId>,
+    pub faults: Faults,
+    pub news: Vec<News>,
 }
 
-struct Inode {
-    text: String,
-    changed: i64,
+enum Inode {
+    /// With when a user made it, if one did.
+    Dir {
+        by_user: Option<Mark>,
+    },
+    File {
+        text: Text,
+        flushed: Option<Text>,
+        mtime: i64,
+        ctime: i64,
+    },
+}
+
+/// What has happened that the judge must hear of.
+#[derive(Debug)]
+pub enum News {
+    /// This content has lost a place where it was.
+    Dropped(Text),
+    /// The engine put this at a path, or cleared it.
+    Placed(String, Option<Text>),
+    /// It renamed a file in the mirror.
+    Moved(String, String),
+    /// The user saved this line at a path just before the engine changed it.
+    Raced(String, LineId),
+    /// With when the user made it, unless it is the working directory.
+    RemovedUsersDir(String, Option<Mark>),
+    Failed,
 }
 
 impl Files {
-    pub fn text(&self, path: &str) -> Option<&str> {
-        self.names.get(path).map(|inode| self.inodes[*inode].text.as_str())
+    pub fn text(&self, path: &str) -> Option<&Text> {
+        self.text_of(self.inode(path)?)
     }
 
-    pub fn all(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.names.iter().map(|(path, inode)| (path.as_str(), self.inodes[*inode].text.as_str()))
+    pub fn inode(&self, path: &str) -> Option<InodeId> {
+        self.names.get(path).copied()
     }
 
-    pub fn write(&mut self, path: &str, text: String, by_rename: bool) {
-        match self.names.get(path).filter(|_| !by_rename) {
-            Some(&inode) => self.set(inode, text),
-            None => self.link(path, text),
-        }
-        self.hint(path, if by_rename { Touch::RenamedIn } else { Touch::Closed });
-    }
-
-    pub fn open(&mut self, path: &str) {
-        self.writer = self.names.get(path).copied();
-    }
-
-    /// Returns the name that the open file has by now; nothing, if the user has unlinked it.
-    pub fn append_to_open(&mut self, line: &str) -> Option<String> {
-        let inode = self.writer?;
-        self.set(inode, format!("{}{line}", self.inodes[inode].text));
-        let path =
-            self.names.iter().find(|(_, other)| **other == inode).map(|(path, _)| path.clone());
-        path.iter().for_each(|path| self.hint(path, Touch::Writing));
-        Some(path.unwrap_or_default())
-    }
-
-    /// A user who removes or replaces a file also closes it.
-    pub fn close(&mut self, path: &str) {
-        self.writer.take_if(|inode| self.names.get(path) == Some(inode));
-    }
-
-    pub fn remove(&mut self, path: &str) -> Option<usize> {
-        self.hint(path, Touch::Other);
-        self.names.remove(path)
-    }
-
-    pub fn rename(&mut self, from: &str, to: &str) {
-        if let Some(inode) = self.remove(from) {
-            self.names.insert(to.into(), inode);
-            self.hint(to, Touch::RenamedIn);
+    pub fn text_of(&self, inode: InodeId) -> Option<&Text> {
+        match &self.inodes[inode] {
+            Inode::File { text, .. } => Some(text),
+            Inode::Dir { .. } => None,
         }
     }
 
-    pub fn wipe(&mut self) {
-        (self.names, self.writer) = Default::default();
+    pub fn name_of(&self, inode: InodeId) -> Option<&str> {
+        self.names.iter().find(|(_, other)| **other == inode).map(|(path, _)| path.as_str())
     }
 
-    /// Spends one write of the process's life, and says whether it was still alive for it.
-    pub fn lives_on(&mut self) -> bool {
-        let alive = self.life != Some(0);
-        self.life = self.life.map(|left| left.saturating_sub(1));
-        alive
+    /// The files and symlinks at and below `top`, those in `.relay/` included.
+    pub fn within<'a>(&'a self, top: &'a str) -> impl Iterator<Item = (&'a str, &'a Text)> {
+        self.entries(top).filter_map(|(path, inode)| Some((path, self.text_of(inode)?)))
     }
 
-    fn link(&mut self, path: &str, text: String) {
-        self.clock += 1;
-        self.names.insert(path.into(), self.inodes.len());
-        self.inodes.push(Inode { text, changed: self.clock });
+    pub fn mirrored(&self) -> impl Iterator<Item = (&str, &Text)> {
+        self.within("").filter(|(path, _)| !is_private(path))
     }
 
-    fn set(&mut self, inode: usize, text: String) {
-        self.clock += 1;
-        self.inodes[inode] = Inode { text, changed: self.clock };
-    }
-
-    fn hint(&mut self, path: &str, touch: Touch) {
-        self.hints.extend(RelPath::new(path).map(|path| Hint::File(path, touch)));
-    }
-
-    fn stamp(&self, path: &str) -> Option<Stamp> {
-        let inode = *self.names.get(path)?;
-        let Inode { text, changed } = &self.inodes[inode];
-        Some(Stamp {
-            inode: inode as u64,
-            size: text.len() as u64,
-            mtime: *changed,
-            ctime: *changed,
-        })
-    }
-
-    fn below<'a>(&'a self, dir: &str) -> impl Iterator<Item = &'a str> {
-        let prefix = if dir.is_empty() { String::new() } else { format!("{dir}/") };
-        self.names.range(prefix.clone()..).map_while(move |(path, _)| path.strip_prefix(&prefix))
-    }
-
-    fn node(&self, path: &str) -> Node {
-        match self.stamp(path) {
-            Some(stamp) => Node::File(stamp),
-            None if self.below(path).next().is_some() => Node::Dir,
+    pub fn node(&self, path: &str) -> Node {
+        match self.inode(path).map(|inode| (inode, &self.inodes[inode])) {
+            Some((inode, Inode::File { text, mtime, ctime, .. })) => {
+                let (inode, size) = (self.numbers[inode], text.bytes().len() as u64);
+                let stamp = Stamp { inode, size, mtime: *mtime, ctime: *ctime };
+                if text.is_link() { Node::Symlink(stamp) } else { Node::File(stamp) }
+            }
+            Some(_) => Node::Dir,
+            None if path.is_empty() => Node::Dir,
+            None if self.file_above(path).is_some() => Node::UnderFile,
             None => Node::Absent,
         }
     }
 
-    /// The engine's moves go through here: a dead process makes none, and the user may get in first.
-    fn displace(&mut self, from: &str, to: &str) -> io::Result<()> {
-        self.check_new(to)?;
-        let text = self.text(from).ok_or(ErrorKind::NotFound)?.to_owned();
-        if let Some(line) = self.racing_line.take_if(|_| !from.starts_with(".relay/")) {
-            self.write(from, text + &line, false);
-            self.raced.push((from.into(), line));
+    /// Like `mkdir -p`. Returns whether the directory is there.
+    pub fn make_dirs(&mut self, dir: &str, by_user: Option<Mark>) -> bool {
+        if self.node(dir) == Node::Absent {
+            self.make_dirs(paths::parent(dir), by_user);
+            self.link(dir, Inode::Dir { by_user });
+            self.hint(dir, None);
         }
-        self.rename(from, to);
-        Ok(())
+        self.node(dir) == Node::Dir
     }
 
-    fn check_new(&mut self, path: &str) -> io::Result<()> {
-        match self.lives_on() {
-            false => Err(io::Error::other("the process has died")),
-            true if self.node(path) != Node::Absent => Err(ErrorKind::AlreadyExists.into()),
-            true => Ok(()),
+    pub fn enter(&mut self, dir: &str) {
+        self.working_dir = self.inode(dir).filter(|_| self.node(dir) == Node::Dir);
+    }
+
+    /// Writes to the file that is there, or else as [`Self::replace`] does. Users flush what they save.
+    pub fn write(&mut self, path: &str, text: Text) {
+        match self.inode(path) {
+            Some(inode) => self.set(inode, text),
+            None => self.link_file(path, text),
+        }
+        self.flush(path);
+        self.hint(path, Some(Touch::Writing));
+        self.hint(path, Some(Touch::Closed));
+    }
+
+    /// Renames a new, unflushed file into place. Its directory must be there.
+    pub fn replace(&mut self, path: &str, text: Text) {
+        self.link_file(path, text);
+        self.hint(path, Some(Touch::RenamedIn));
+    }
+
+    /// Writes through an open file, whatever has become of its name, and flushes nothing.
+    pub fn write_open(&mut self, inode: InodeId, text: Text) {
+        self.set(inode, text.clone());
+        match self.name_of(inode).map(String::from) {
+            Some(path) => self.hint(&path, Some(Touch::Writing)),
+            None => self.news.push(News::Dropped(text)),
         }
     }
 
-    fn install(&mut self, path: &str, file: &NewFile<'_>) -> Option<Stamp> {
-        self.write(path, String::from_utf8_lossy(file.bytes).into(), true);
-        self.stamp(path)
-    }
-}
-
-pub struct MemoryDisk(pub Rc<RefCell<Files>>);
-
-impl Disk for MemoryDisk {
-    fn stat(&mut self, path: &str) -> io::Result<Node> {
-        Ok(self.0.borrow().node(path))
-    }
-
-    fn list(&mut self, dir: &str) -> io::Result<Entries> {
-        let files = self.0.borrow();
-        let names: BTreeSet<_> =
-            files.below(dir).filter_map(|tail| tail.split('/').next()).collect();
-        Ok(names
-            .into_iter()
-            .map(|name| (name.into(), files.node(format!("{dir}/{name}").trim_start_matches('/'))))
-            .collect())
-    }
-
-    fn watch_and_list(&mut self, dirs: &[RelPath]) -> Vec<io::Result<Entries>> {
-        dirs.iter().map(|dir| self.list(dir.as_str())).collect()
-    }
-
-    fn read(&mut self, path: &str) -> io::Result<Reading> {
-        let files = self.0.borrow();
-        let text = files.text(path).ok_or(ErrorKind::NotFound)?;
-        let content = Content { hash: Hash::of(text), kind: Kind::File };
-        Ok(Reading {
-            content,
-            stamp: files.stamp(path),
-            mode: 0o644,
-            body: Body::Bytes(text.to_owned().into()),
-        })
-    }
-
-    fn has_writer(&mut self, path: &str) -> Option<bool> {
-        let files = self.0.borrow();
-        Some(
-            !files.hides_writers
-                && files.writer.is_some()
-                && files.writer == files.names.get(path).copied(),
-        )
-    }
-
-    fn create(&mut self, path: &str, file: &NewFile<'_>) -> io::Result<Option<Stamp>> {
-        let mut files = self.0.borrow_mut();
-        files.check_new(path).map(|()| files.install(path, file))
-    }
-
-    fn exchange(
-        &mut self,
-        path: &str,
-        file: &NewFile<'_>,
-        displaced: &str,
-    ) -> io::Result<Option<Stamp>> {
-        let mut files = self.0.borrow_mut();
-        files.displace(path, displaced).map(|()| files.install(path, file))
-    }
-
-    fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {
-        self.0.borrow_mut().displace(from, to)
-    }
-
-    fn remove_file(&mut self, path: &str) -> io::Result<()> {
-        let mut files = self.0.borrow_mut();
-        if files.lives_on() {
-            files.remove(path);
+    /// Closes the open file, if it is at or below `top`.
+    pub fn close(&mut self, top: &str) {
+        let name = self.writer.as_ref().and_then(|(inode, _)| self.name_of(*inode));
+        let name = name.unwrap_or_default().to_owned();
+        if is_within(&name, top) && self.writer.take().is_some() && !name.is_empty() {
+            self.hint(&name, Some(Touch::Closed));
         }
-        Ok(())
     }
 
-    /// Directories exist only as the parents of files.
-    fn make_dir(&mut self, _path: &str) -> io::Result<()> {
-        Ok(())
+    /// Like `rm -r`.
+    pub fn remove(&mut self, top: &str) {
+        let doomed: Vec<_> = self.entries(top).map(|(path, _)| path.to_owned()).collect();
+        for path in doomed.iter().rev() {
+            self.hint(path, self.text(path).map(|_| Touch::Other));
+            self.unlink(path);
+        }
     }
 
-    fn remove_dir_if_empty(&mut self, path: &str) -> bool {
-        self.0.borrow().node(path) == Node::Absent
+    /// Replaces what is at `to`, whose directory must be there.
+    pub fn rename(&mut self, from: &str, to: &str) {
+        let is_file = self.text(from).is_some();
+        self.hint(from, is_file.then_some(Touch::Other));
+        self.unlink(to);
+        let moving: Vec<_> =
+            self.entries(from).map(|(path, inode)| (path.to_owned(), inode)).collect();
+        for (path, inode) in moving {
+            self.names.remove(&path);
+            self.names.insert(paths::moved(&path, from, to), inode);
+        }
+        self.clock += 1;
+        if let Some(Inode::File { ctime, .. }) = self.inode(to).map(|it| &mut self.inodes[it]) {
+            *ctime = self.clock;
+        }
+        self.hint(to, is_file.then_some(Touch::RenamedIn));
     }
 
-    fn set_mode(&mut self, _path: &str, _mode: NewMode) -> io::Result<()> {
-        Err(ErrorKind::Unsupported.into())
+    /// Makes the data at and below `top` survive a power cut. Names always do.
+    pub fn flush(&mut self, top: &str) {
+        for inode in self.entries(top).map(|(_, inode)| inode).collect::<Vec<_>>() {
+            if let Inode::File { text, flushed, .. } = &mut self.inodes[inode] {
+                *flushed = Some(text.clone());
+            }
+        }
     }
 
-    fn attributes(&self, _mode: NewMode) -> (u32, u32, u32) {
-        (0o644, 0, 0)
+    /// Takes each file back to what was flushed. Returns those that changed, with what they had.
+    pub fn tear(&mut self) -> Vec<(String, Text)> {
+        let mut torn = Vec::new();
+        for (path, inode) in self.names.clone() {
+            if let Inode::File { text, flushed, .. } = &self.inodes[inode]
+                && flushed.as_ref() != Some(text)
+                && !text.is_link()
+            {
+                torn.push((path, text.clone()));
+                self.set(inode, flushed.clone().unwrap_or_else(|| Text::of(&[])));
+            }
+        }
+        torn
+    }
+
+    pub fn wipe(&mut self) {
+        *self = Self { clock: self.clock, ..Self::default() };
+    }
+
+    /// The process has ended, and its watcher with it.
+    pub fn unwatch(&mut self) {
+        self.watches.clear();
+        self.hints.clear();
+    }
+
+    fn entries<'a>(&'a self, top: &'a str) -> impl Iterator<Item = (&'a str, InodeId)> {
+        let from_top = self.names.range::<str, _>((Bound::Included(top), Bound::Unbounded));
+        from_top
+            .take_while(move |(path, _)| path.starts_with(top))
+            .filter(move |(path, _)| is_within(path, top))
+            .map(|(path, inode)| (path.as_str(), *inode))
+    }
+
+    fn file_above(&self, path: &str) -> Option<&Text> {
+        ancestors(path).find_map(|dir| self.text(dir))
+    }
+
+    fn link_file(&mut self, path: &str, text: Text) {
+        self.clock += 1;
+        self.link(path, Inode::File { text, flushed: None, mtime: self.clock, ctime: self.clock });
+    }
+
+    fn link(&mut self, path: &str, inode: Inode) {
+        let number =
+            if self.reuses_numbers { self.free_number() } else { self.inodes.len() as u64 + 1 };
+        self.numbers.push(number);
+        self.unlink(path);
+        self.names.insert(path.into(), self.inodes.len());
+        self.inodes.push(inode);
+    }
+
+    fn free_number(&self) -> u64 {
+        let in_use = self.names.values().chain(self.writer.iter().map(|(inode, _)| inode));
+        let taken: BTreeSet<_> = in_use.map(|inode| self.numbers[*inode]).collect();
+        (1..).find(|number| !taken.contains(number)).expect("there are few files")
+    }
+
+    fn unlink(&mut self, path: &str) {
+        self.news.extend(self.text(path).cloned().map(News::Dropped));
+        self.names.remove(path);
+    }
+
+    fn set(&mut self, inode: InodeId, new: Text) {
+        self.clock += 1;
+        if let Inode::File { text, mtime, ctime, .. } = &mut self.inodes[inode] {
+            self.news.push(News::Dropped(std::mem::replace(text, new)));
+            (*mtime, *ctime) = (self.clock, self.clock);
+        }
+    }
+
+    /// With no touch, it is about a directory.
+    fn hint(&mut self, path: &str, touch: Option<Touch>) {
+        let (dir, name) = path.rsplit_once('/').unwrap_or(("", path));
+        if !is_private(path)
+            && let Some(watched) = self.watches.get(&self.inode(dir))
+            && let Ok(path) = RelPath::new(&paths::join(watched, name))
+        {
+            self.hints.push(match touch {
+                Some(touch) => Hint::File(path, touch),
+                None => Hint::Tree(path),
+            });
+        }
     }
 }

@@ -1,115 +1,227 @@
-//! The properties. Every save adds a line that is unique, so each can be followed to the end.
+//! The promises, checked as each thing happens.
+//!
+//! The judge is told what users do, and watches the disks and the service. It never asks the engine
+//! what it knows, only what it claims.
+//!
+//! | Module | Judges |
+//! |---|---|
+//! | `lines` | That no saved line is lost or doubled |
+//! | `writes` | Each change that a mount makes, on the service and on its disk |
+//! | `claims` | Ready, the answers to goals, holds, and what the FUSE face shows |
+//! | `convergence` | Whether a mirror and the service have come to agree |
+
+mod claims;
+mod convergence;
+mod lines;
+mod writes;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use relayfile_state::Hash;
+
+use self::lines::Lines;
+pub use self::{claims::Asked, writes::Motive};
 use crate::{
-    mount::{Moment, Mount},
-    service::Service,
+    disk::{Files, InodeId},
+    mount::Mount,
+    paths::{RULES_FILE, is_ignored, is_within},
+    service::{Author, Mark, Service},
+    setup::{Given, Setup},
+    text::{LineId, Text},
+    verdict::Branch,
+    world::MOUNTS,
 };
 
-pub type Verdict = Result<(), String>;
+/// Everything that holds files.
+#[derive(Clone, Copy)]
+pub struct Scene<'a> {
+    pub service: &'a Service,
+    pub mounts: &'a [Mount],
+}
 
 #[derive(Default)]
 pub struct Judge {
-    /// Lines that were saved, and that no user has since seen and removed.
-    owed: BTreeSet<String>,
-    /// The mount in which each line's file was first renamed.
-    renamers: BTreeMap<String, usize>,
-    lines: u64,
-    /// Writes that were applied: mount, path, text, and the save that led to it.
-    applied: BTreeSet<(usize, String, Option<String>, u64)>,
+    setup: Setup,
+    lines: Lines,
+    records: [Record; MOUNTS],
+    /// Counts what users do.
+    acts: u64,
+    /// How many files they have deleted.
+    deletions: usize,
+    has_rules_file: bool,
+    service_was_empty: bool,
+    /// Whether writes have been forbidden, so that a mount may have undone its user's delete.
+    pub has_denials: bool,
+    /// Whether there has been a reset, wipe, power cut or clone, after which a mount may doubt any file.
+    shaken: bool,
+    pub reached: BTreeSet<Branch>,
+}
+
+/// What one mount's user has done, path by path, since the mirror last agreed with the service.
+#[derive(Clone, Default)]
+struct Record {
+    /// When its first process started.
+    born: Option<Mark>,
+    is_clone: bool,
+    /// When the two last agreed on each path, and the file that was there.
+    agreed: BTreeMap<String, (Mark, Option<InodeId>)>,
+    /// The user's last act on each.
+    touched: BTreeMap<String, u64>,
+    /// The paths that files were renamed away from.
+    vacated: BTreeSet<String>,
+    /// For each file that was renamed unfetched, by its new path: its first one, and the act.
+    gap_moves: BTreeMap<String, (String, u64)>,
+    /// Writes that were sent, and never applied: the path and the content.
+    offered: BTreeSet<(String, Option<Hash>)>,
+    /// Where a write that was given up landed after a later one, and so came like a peer's.
+    overtaken: BTreeSet<String>,
+    /// Writes that were applied: the path, the content, and the act that led to it.
+    applied: BTreeSet<(String, Option<Hash>, Option<u64>)>,
 }
 
 impl Judge {
-    pub fn new_line(&mut self) -> String {
-        self.lines += 1;
-        format!("line {}\n", self.lines)
+    pub fn new(setup: Setup) -> Self {
+        Self { setup, ..Self::default() }
     }
 
-    /// A user made `old` into `new`.
-    pub fn saved(&mut self, old: Option<&str>, new: Option<&str>) {
-        let [old, new] =
-            [old, new].map(|text| text.unwrap_or_default().lines().collect::<BTreeSet<_>>());
-        self.owed.retain(|line| !old.contains(line.as_str()) || new.contains(line.as_str()));
-        self.owed.extend(new.difference(&old).map(|line| line.to_string()));
+    pub fn new_line(&mut self, author: Author) -> LineId {
+        self.lines.new_line(author)
     }
 
-    /// The service has no rename. When two users move one file, each deletes a name that the other
-    /// may have moved it to, so its lines are no longer owed.
-    pub fn renamed(&mut self, mount: usize, text: Option<&str>) {
-        for line in text.unwrap_or_default().lines() {
-            if *self.renamers.entry(line.into()).or_insert(mount) != mount {
-                self.owed.remove(line);
+    /// Somebody saw `old` at the path, and made it `new`.
+    pub fn saved(&mut self, by: Author, path: &str, old: Option<&Text>, new: Option<&Text>) {
+        self.lines.saved(path, old, new);
+        self.deletions += usize::from(old.is_some() && new.is_none());
+        self.has_rules_file |= path == RULES_FILE;
+        if let Author::Mount(at) = by {
+            self.touch(at, path);
+        }
+    }
+
+    /// A user renamed a file with this text over whatever was at `to`.
+    pub fn renamed(
+        &mut self,
+        at: usize,
+        from: &str,
+        to: &str,
+        text: &Text,
+        replaced: Option<&Text>,
+    ) {
+        self.lines.renamed(from, to, text, replaced);
+        // As in git, a move to an ignored name is a delete.
+        let leaves = is_ignored(to, true);
+        if leaves {
+            self.lines.may_leave_service(text.lines().iter().copied());
+        }
+        self.deletions += usize::from(leaves || replaced.is_some());
+        self.records[at].vacated.insert(from.into());
+        self.touch(at, from);
+        self.touch(at, to);
+    }
+
+    /// A user unlinked a file unseen, and so meant to be rid of whichever version that was.
+    pub fn unlinked_gap(&mut self, service: &Service, at: usize, path: &str) {
+        let moved = self.records[at].gap_moves.remove(path);
+        let source = moved.as_ref().map_or(path, |(source, _)| source);
+        for text in service.states(source, 0).flatten() {
+            self.lines.saved(source, Some(text), None);
+        }
+        self.deletions += 1;
+        self.touch(at, source);
+        self.touch(at, path);
+        self.reached.insert(Branch::GapUnlinked);
+    }
+
+    pub fn renamed_gap(&mut self, service: &Service, at: usize, from: &str, to: &str) {
+        let moved = self.records[at].gap_moves.remove(from);
+        // After any other act on it, there may have been no gap to move.
+        let is_sure = self.records[at].touched.get(from) <= moved.as_ref().map(|(_, act)| act);
+        let source = moved.map_or_else(|| from.to_owned(), |(source, _)| source);
+        let text = service.text(&source).cloned().unwrap_or_else(|| Text::of(&[]));
+        self.renamed(at, from, to, &text, None);
+        self.records[at].gap_moves.insert(to.into(), (source, if is_sure { self.acts } else { 0 }));
+    }
+
+    /// The paths at and below `top` that may be unfetched files.
+    pub fn gaps_within(&self, scene: Scene<'_>, at: usize, top: &str) -> BTreeSet<String> {
+        let files = scene.mounts[at].files.borrow();
+        let is_gap = |path: &&str| is_within(path, top) && files.text(path).is_none();
+        let known = scene.service.since(0).iter().map(|change| change.path.as_str());
+        known.chain(self.gap_destinations(at)).filter(is_gap).map(String::from).collect()
+    }
+
+    /// The paths that unfetched files were renamed to.
+    pub fn gap_destinations(&self, at: usize) -> impl Iterator<Item = &str> {
+        self.records[at].gap_moves.keys().map(String::as_str)
+    }
+
+    /// A user has ruled on these held deletes, which is a change of each.
+    pub fn ruled_on(&mut self, at: usize, paths: impl Iterator<Item = String>) {
+        for path in paths {
+            self.records[at].agreed.remove(&path);
+            self.records[at].vacated.remove(&path);
+            self.touch(at, &path);
+        }
+    }
+
+    pub fn started(&mut self, service: &Service, at: usize) {
+        self.records[at].born.get_or_insert(service.mark());
+    }
+
+    pub fn service_was_reset(&mut self, scene: Scene<'_>) {
+        self.lines.write_off(scene, false);
+        (0..MOUNTS).for_each(|at| self.shake(at));
+    }
+
+    /// The directory was emptied, and what only it held is the user's loss.
+    pub fn wiped(&mut self, scene: Scene<'_>, at: usize) {
+        self.lines.write_off(scene, true);
+        self.records[at] = Record::default();
+        self.shake(at);
+    }
+
+    /// With its journal gone, a mount cannot tell its last steps at `noted` from its user's edits.
+    pub fn lost_power(&mut self, scene: Scene<'_>, at: usize, noted: &[String]) {
+        self.lines.write_off(scene, false);
+        noted.iter().for_each(|path| self.touch(at, path));
+        self.shake(at);
+    }
+
+    /// A line that was not flushed is gone, as if its writer had removed it.
+    pub fn tore(&mut self, at: usize, path: &str, before: &Text, after: Option<&Text>) {
+        self.lines.tore(before, after);
+        if self.records[at].touched.contains_key(path) {
+            self.touch(at, path);
+        }
+        self.reached.insert(Branch::TornFile);
+    }
+
+    /// Each of the two now has a user who made the unsent edits.
+    pub fn cloned(&mut self, files: &Files, from: usize, to: usize) {
+        self.records[to] = Record { is_clone: true, ..self.records[from].clone() };
+        for (path, text) in files.mirrored() {
+            if self.records[to].touched.contains_key(path) {
+                self.lines.brought_again(path, text);
             }
         }
+        self.shaken = true;
     }
 
-    /// `save` is the step of the user's last change to the path when the write was sent.
-    pub fn applied(
-        &mut self,
-        mount: usize,
-        (path, text): (String, Option<String>),
-        save: Option<u64>,
-    ) -> Verdict {
-        let Some(save) = save else {
-            return Err(format!("mount {mount} wrote {path}, which its user never touched"));
-        };
-        match self.applied.replace((mount, path, text, save)) {
-            Some(write) => Err(format!("a write was applied twice: {write:?}")),
-            None => Ok(()),
-        }
+    fn shake(&mut self, at: usize) {
+        let record = &mut self.records[at];
+        record.agreed.clear();
+        record.vacated.clear();
+        record.applied.clear();
+        self.shaken = true;
     }
 
-    pub fn nothing_is_lost(&self, service: &Service, mounts: &[Mount]) -> Verdict {
-        let mut kept: BTreeSet<_> =
-            service.files.values().flat_map(|(_, text)| text.lines().map(String::from)).collect();
-        for mount in mounts {
-            let files = mount.files.borrow();
-            let copies = files.all().filter(|(path, _)| path.starts_with(".relay/conflicts/"));
-            kept.extend(copies.flat_map(|(_, text)| text.lines().map(String::from)));
-        }
-        self.owed.difference(&kept).next().map_or(Ok(()), |line| Err(format!("{line} was lost")))
+    fn touch(&mut self, at: usize, path: &str) {
+        self.acts += 1;
+        self.records[at].touched.insert(path.into(), self.acts);
     }
-}
 
-/// For a claim to be ready: whatever neither side has changed since `began` is the same on both.
-pub fn is_mirrored(service: &Service, mount: &Mount, began: Moment, paths: &[String]) -> Verdict {
-    let still = |path: &&String| {
-        !service.history[began.changes..].iter().any(|(changed, _)| changed == *path)
-    };
-    let files = mount.files.borrow();
-    let wrong = paths
-        .iter()
-        .filter(still)
-        .find(|path| !mount.touched.contains_key(*path) && files.text(path) != service.text(path));
-    wrong.map_or(Ok(()), |path| Err(format!("ready was claimed while {path} was wrong")))
-}
-
-/// For a claim to be flushed: the service has had every line of each file that was saved before `began`.
-pub fn is_delivered(service: &Service, mount: &Mount, began: Moment) -> Verdict {
-    let was_stored = |line: &str| {
-        service
-            .history
-            .iter()
-            .flat_map(|(_, text)| text)
-            .any(|text| text.lines().any(|other| other == line))
-    };
-    let files = mount.files.borrow();
-    let mut earlier = files
-        .all()
-        .filter(|(path, _)| !path.starts_with(".relay/") && !mount.touched_since(path, began.step));
-    let unsent = earlier.find(|(_, text)| !text.lines().all(was_stored));
-    unsent.map_or(Ok(()), |(path, _)| Err(format!("a flush succeeded while {path} was unsent")))
-}
-
-pub fn has_converged(service: &Service, mount: &Mount) -> bool {
-    let files = mount.files.borrow();
-    let mirror = files.all().filter(|(path, _)| !path.starts_with(".relay/conflicts/"));
-    let same =
-        mirror.eq(service.files.iter().map(|(path, (_, text))| (path.as_str(), text.as_str())));
-    same && mount.process.as_ref().map(|process| process.engine.report()).is_some_and(|report| {
-        report.is_ready()
-            && report.pending_writeback + report.pending_downloads == 0
-            && report.last_error.is_none()
-    })
+    /// Whether a rule, or a service without symlinks, may keep this file from being sent.
+    fn may_stay_local(&self, path: &str, text: &Text) -> bool {
+        is_ignored(path, self.has_rules_file) || (text.is_link() && !self.setup.is(Given::Symlinks))
+    }
 }

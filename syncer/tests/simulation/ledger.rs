@@ -1,6 +1,11 @@
-//! A state folder in memory. A commit takes effect only when the scheduler says so.
+//! A state folder in memory. A commit takes effect only when a step says so, and only what is
+//! committed is sure to survive a power cut.
 
-use std::{cell::RefCell, collections::BTreeMap, rc::Rc};
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+};
 
 use bytes::Bytes;
 use relayfile_state::{
@@ -12,7 +17,10 @@ use relayfile_state::{
 };
 use relayfile_syncer::engine::{Ledger, Past};
 
-use crate::disk::Files;
+use crate::{
+    disk::Files,
+    setup::{Safeguard, Setup},
+};
 
 #[derive(Default)]
 pub struct Stored {
@@ -21,8 +29,8 @@ pub struct Stored {
     /// Each with the generation that it comes after.
     notes: Vec<(u64, Note)>,
     bases: BTreeMap<RelPath, Bytes>,
+    users_dirs: BTreeSet<RelPath>,
     committing: Option<Batch>,
-    pub drops_notes: bool,
 }
 
 impl Stored {
@@ -30,9 +38,12 @@ impl Stored {
         self.committing.is_some()
     }
 
-    pub fn finish_commit(&mut self) {
+    pub fn finish_commit(&mut self, files: &mut Files, setup: Setup) {
         let Some(Batch { meta, rows, .. }) = self.committing.take() else { return };
         for (path, row) in rows {
+            if setup.keeps(Safeguard::FlushFirst) && files.text(path.as_str()).is_some() {
+                files.flush(path.as_str());
+            }
             match row {
                 Some(row) => self.rows.insert(path, row),
                 None => self.rows.remove(&path),
@@ -48,6 +59,15 @@ impl Stored {
         self.meta = Meta { suspicion: Some(Suspicion::OldDirectory), ..Meta::default() };
     }
 
+    /// Returns the paths of the steps that only the journal knew of.
+    pub fn cut_power(&mut self, surviving_notes: usize) -> Vec<String> {
+        let noted = self.notes.iter().map(|(_, note)| note.path.to_string()).collect();
+        self.notes.truncate(surviving_notes);
+        self.notes.retain(|(_, note)| !note.unflushed);
+        self.bases.clear();
+        noted
+    }
+
     pub fn reopen(&mut self) -> Past {
         self.committing = None;
         self.notes.iter_mut().for_each(|(after, _)| *after = self.meta.epoch.generation);
@@ -60,45 +80,52 @@ impl Stored {
     }
 }
 
-pub struct MemoryLedger(pub Rc<RefCell<Stored>>, pub Rc<RefCell<Files>>);
+pub struct MemoryLedger {
+    pub stored: Rc<RefCell<Stored>>,
+    /// For the process's life, which its writes spend.
+    pub files: Rc<RefCell<Files>>,
+    pub setup: Setup,
+}
 
 impl Ledger for MemoryLedger {
     fn note(&mut self, note: &Note) {
-        let mut stored = self.0.borrow_mut();
-        if self.1.borrow_mut().lives_on() && !stored.drops_notes {
-            let after = stored
-                .committing
-                .as_ref()
-                .map_or(&stored.meta, |batch| &batch.meta)
-                .epoch
-                .generation;
+        let mut stored = self.stored.borrow_mut();
+        if self.files.borrow_mut().faults.lives_on() && self.setup.keeps(Safeguard::Journal) {
+            let newest = stored.committing.as_ref().map_or(&stored.meta, |batch| &batch.meta);
+            let after = newest.epoch.generation;
             stored.notes.push((after, note.clone()));
         }
     }
 
     fn commit(&mut self, batch: Batch) {
-        assert!(
-            self.0.borrow_mut().committing.replace(batch).is_none(),
-            "one commit is under way at a time"
-        );
+        let earlier = self.stored.borrow_mut().committing.replace(batch);
+        assert!(earlier.is_none(), "one commit is under way at a time");
     }
 
     fn save_base(&mut self, path: &RelPath, bytes: Option<Bytes>) {
-        if self.1.borrow_mut().lives_on() {
-            self.0.borrow_mut().bases.insert(path.clone(), bytes.unwrap_or_default());
+        if self.files.borrow_mut().faults.lives_on() {
+            self.stored.borrow_mut().bases.insert(path.clone(), bytes.unwrap_or_default());
         }
     }
 
     fn load_base(&mut self, path: &RelPath, hash: Hash) -> Option<Vec<u8>> {
-        self.0
-            .borrow()
-            .bases
-            .get(path)
-            .filter(|bytes| Hash::of(bytes) == hash)
-            .map(|bytes| bytes.to_vec())
+        let stored = self.stored.borrow();
+        stored.bases.get(path).filter(|bytes| Hash::of(bytes) == hash).map(|bytes| bytes.to_vec())
     }
 
     fn was_uprooted(&mut self) -> bool {
         false
+    }
+
+    fn note_directory(&mut self, dir: &RelPath, is_users: bool) {
+        if !self.files.borrow().faults.has_died() {
+            let dirs = &mut self.stored.borrow_mut().users_dirs;
+            dirs.remove(dir);
+            dirs.extend(is_users.then(|| dir.clone()));
+        }
+    }
+
+    fn users_directories(&mut self) -> Vec<RelPath> {
+        self.stored.borrow().users_dirs.iter().cloned().collect()
     }
 }

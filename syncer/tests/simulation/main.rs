@@ -1,77 +1,111 @@
-//! The real engine under a seeded scheduler: two or three mounts, a model service and a paused clock.
+//! The real engine in up to four sandboxes, against a model service, under a judge.
 //!
-//! A seed decides every edit, the order of every message, and each lost reply, dropped socket and
-//! crash. `SIMULATION_SEEDS=0..100000` runs more of them; a single seed also prints its history.
+//! `generator` draws steps from a seed, `world` takes them, and `judge` checks the promises as it does.
+//! A failure is shrunk and printed as a `trace`. One that is saved in `traces/` is replayed from then on.
+//!
+//! | Variable | Does |
+//! |---|---|
+//! | `SIMULATION_SEEDS=0..200000` | Runs these seeds. A single one also prints all that happens |
+//! | `SIMULATION_SHRINK=40` | Shrinks so many failures of each property, in place of 4 |
+//! | `SIMULATION_SAVE=DIR` | Saves the shrunken traces there |
+//! | `SIMULATION_TRACE=FILE` | Replays this trace in place of the kept ones, and prints all that happens |
 
+mod campaign;
 mod disk;
+mod generator;
 mod judge;
 mod ledger;
 mod mount;
+mod paths;
 mod service;
+mod setup;
+mod shrink;
+mod text;
+mod trace;
+mod verdict;
 mod world;
 
-use std::ops::Range;
+use std::{
+    env, fs,
+    ops::Range,
+    path::{Path, PathBuf},
+};
 
-use world::{Safeguards, World};
+use parking_lot::Mutex;
 
-const DEFAULT_SEEDS: Range<u64> = 0..400;
+use crate::{
+    campaign::{Findings, in_parallel},
+    setup::Safeguard,
+    trace::{Step, Trace},
+    verdict::Branch,
+    world::World,
+};
+
+const DEFAULT_SEEDS: Range<u64> = 0..3000;
 
 fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("SIMULATION_SEEDS") else { return DEFAULT_SEEDS };
+    let Ok(text) = env::var("SIMULATION_SEEDS") else { return DEFAULT_SEEDS };
     let number = |text: &str| text.parse::<u64>().expect("SIMULATION_SEEDS is N or FROM..TO");
     text.split_once("..")
         .map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
 }
 
-fn failures(seeds: Range<u64>, safeguards: Safeguards) -> impl Iterator<Item = String> {
-    let verbose = seeds.end - seeds.start == 1;
-    seeds.filter_map(move |seed| {
-        Some(format!("seed {seed}: {}", World::new(seed, safeguards, verbose).run().err()?))
-    })
-}
-
 #[test]
-fn mounts_converge_and_lose_nothing_and_never_lie() {
-    let failures: Vec<_> = failures(seeds(), Safeguards::ALL).take(20).collect();
-    assert!(failures.is_empty(), "{}", failures.join("\n"));
-}
-
-#[test]
-fn seeds_that_once_found_a_fault_hold() {
-    for (seed, fault) in [
-        (1160, "with no feed, a late event met a row that had been forgotten"),
-        (1638, "the inline content of an old event was placed as a newer revision"),
-        (1850, "a read from before a lost cursor outlived the listing after it"),
-        (2883, "a cursor that expired between a page and its anchor was taken for a reset"),
-        (2992, "with no feed, late events outlived the listing after them"),
-        (2997, "a file created after a wipe was taken for an edit of the one before"),
-        (3974, "an old event was trusted over a guess that a newer reply had led to"),
-        (8581, "a crash while placing forgot a write in doubt"),
-        (20833, "a write lost its key to an earlier delete that was also in doubt"),
-        (25110, "events expired unseen while there was no cursor"),
-        (46065, "a restart forgot a write in doubt, which then landed"),
-    ] {
-        assert_eq!(World::new(seed, Safeguards::ALL, false).run().err(), None, "{fault}");
+fn seeds_keep_every_promise_and_reach_every_branch() {
+    let seeds = seeds();
+    let findings = Findings::of(seeds.clone());
+    println!("runs that reached each branch: {:?}", findings.reached);
+    let most = env::var("SIMULATION_SHRINK")
+        .map_or(4, |it| it.parse().expect("SIMULATION_SHRINK is a number"));
+    let failures =
+        findings.describe_failures(most, env::var_os("SIMULATION_SAVE").as_ref().map(Path::new));
+    assert!(failures.is_empty(), "\n{failures}");
+    if seeds.count() >= DEFAULT_SEEDS.count() {
+        let missed: Vec<_> =
+            Branch::ALL.iter().filter(|it| !findings.reached.contains_key(it)).collect();
+        assert!(missed.is_empty(), "no run reached {missed:?}");
     }
 }
 
 #[test]
-fn a_seed_always_plays_out_the_same_way() {
-    let run = || World::new(7, Safeguards::ALL, false).run();
-    assert_eq!(run(), run());
+fn kept_traces_hold() {
+    let chosen = env::var_os("SIMULATION_TRACE").map(PathBuf::from);
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/simulation/traces");
+    let kept = || fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    let files: Vec<_> = chosen.clone().map_or_else(kept, |file| vec![file]);
+    let failure = |file: &PathBuf| {
+        let trace: Trace = fs::read_to_string(file).unwrap().parse().unwrap();
+        let fault = World::replay(&trace.0, chosen.is_some()).verdict.err()?;
+        Some(format!("{}: {:?}: {}", file.file_name()?.display(), fault.property, fault.detail))
+    };
+    let mut failures: Vec<_> = files.iter().filter_map(failure).collect();
+    failures.sort();
+    assert!(!files.is_empty() && failures.is_empty(), "\n{}", failures.join("\n"));
 }
 
+#[test]
+fn the_text_of_a_run_replays_it_exactly() {
+    for seed in 0..40 {
+        let run = generator::run(seed, None, false);
+        let trace: Trace = run.trace.to_string().parse().unwrap();
+        assert_eq!(World::replay(&trace.0, false), run, "seed {seed}");
+    }
+}
+
+/// Some run must fail without the safeguard, and pass with it.
 #[test]
 fn removing_any_safeguard_is_noticed() {
-    for (safeguards, symptom) in [
-        (Safeguards { preconditions: false, ..Safeguards::ALL }, "was lost"),
-        (Safeguards { identities: false, ..Safeguards::ALL }, "applied twice"),
-        (Safeguards { journal: false, ..Safeguards::ALL }, "never touched"),
-        (Safeguards { writer_check: false, ..Safeguards::ALL }, "was lost"),
-    ] {
-        assert!(
-            failures(0..5000, safeguards).any(|failure| failure.contains(symptom)),
-            "{safeguards:?}"
-        );
-    }
+    let unnoticed = Mutex::new(Vec::new());
+    in_parallel(Safeguard::ALL.len(), |number| {
+        let safeguard = Safeguard::ALL[number];
+        let noticed = DEFAULT_SEEDS.clone().find_map(|seed| {
+            let mut run = generator::run(seed, Some(safeguard), false);
+            let fault = run.verdict.err()?;
+            run.trace.0.retain(|step| *step != Step::Without(safeguard));
+            World::replay(&run.trace.0, false).verdict.is_ok().then_some((seed, fault))
+        });
+        println!("without {safeguard:?}: {noticed:?}");
+        unnoticed.lock().extend(noticed.is_none().then_some(safeguard));
+    });
+    assert_eq!(unnoticed.into_inner(), []);
 }

@@ -1,46 +1,58 @@
 //! One simulated sandbox: its disk and state, which outlive a crash, and its process, which does not.
 
-use std::{cell::RefCell, collections::BTreeMap, rc::Rc, sync::LazyLock, time::Duration};
+use std::{
+    cell::RefCell,
+    collections::VecDeque,
+    rc::Rc,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use relayfile_state::RemoteRoot;
 use relayfile_syncer::{
     config::{Config, Face},
-    engine::{Engine, Now},
+    engine::{Chore, Done, Engine, Now},
     local::Rules,
-    request::{Goal, Outcome},
+    remote::Grants,
+    request::Outcome,
 };
 use tokio::sync::oneshot;
 
 use crate::{
     disk::{Files, MemoryDisk},
+    judge::Asked,
     ledger::{MemoryLedger, Stored},
+    service::Mark,
+    setup::{Given, Setup},
+    text::Text,
+    trace::Mode,
 };
+
+/// How often a daemon polls.
+pub const INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Mount {
     pub files: Rc<RefCell<Files>>,
     pub stored: Rc<RefCell<Stored>>,
     pub process: Option<Process>,
-    /// The step at which the user last changed each path.
-    pub touched: BTreeMap<String, u64>,
+    /// Whether a user or a process has ever been in it.
+    pub is_used: bool,
+    pub has_narrow_token: bool,
 }
 
 pub struct Process {
     pub engine: Engine,
-    /// Tells its calls from those of earlier processes.
-    pub started: Moment,
-    pub face: Face,
-    pub live: bool,
+    pub mode: Mode,
+    pub started: Mark,
     pub was_ready: bool,
     pub socket: Socket,
-    pub goal: Option<(Goal, Moment, oneshot::Receiver<Outcome>)>,
-}
-
-/// A step of the scheduler, and how many changes the service had made by then.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Moment {
-    pub step: u64,
-    pub changes: usize,
+    pub is_socket_stalled: bool,
+    /// Those that wait for the worker, and its results that the engine has yet to hear.
+    pub chores: VecDeque<Chore>,
+    pub done: VecDeque<Done>,
+    pub is_worker_stalled: bool,
+    pub goal: Option<(Asked, oneshot::Receiver<Outcome>)>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -51,57 +63,73 @@ pub enum Socket {
     Open(usize),
 }
 
+impl Mode {
+    pub fn is_live(self) -> bool {
+        matches!(self, Self::Daemon | Self::Fuse)
+    }
+}
+
 impl Mount {
-    pub fn start(&mut self, now: Now, started: Moment, rng: &mut fastrand::Rng, daemon: bool) {
+    pub fn start(&mut self, mode: Mode, setup: Setup, now: Now, started: Mark, seed: u64) {
         static RULES: LazyLock<Rules> = LazyLock::new(|| Rules::new(&[], false).unwrap());
+        let root = RemoteRoot::new(&setup.remote("")).unwrap();
         let config = Config {
-            live: daemon || rng.u8(..5) > 0,
-            face: if rng.u8(..4) == 0 { Face::Fuse } else { Face::Plain },
-            websocket: rng.u8(..4) > 0,
-            interval: Duration::from_secs(5),
-            audit_interval: Some(Duration::from_secs(if rng.bool() { 4 } else { 3600 })),
+            live: mode.is_live(),
+            face: if mode == Mode::Fuse { Face::Fuse } else { Face::Plain },
+            websocket: !setup.is(Given::NoSocket),
+            interval: INTERVAL,
+            audit_interval: setup.is(Given::Audits).then_some(Duration::from_secs(4)),
             files_per_cycle: Some(3),
-            ..Config::new(
-                "ws".into(),
-                RemoteRoot::new("/").unwrap(),
-                "/mirror".into(),
-                "/state".into(),
-            )
+            ..Config::new("ws".into(), root, "/mirror".into(), "/state".into())
         };
-        let (face, live) = (config.face, config.live);
-        let mut files = self.files.borrow_mut();
-        (files.life, files.hints) = (None, Vec::new());
-        drop(files);
-        let (disk, ledger) =
-            (MemoryDisk(self.files.clone()), MemoryLedger(self.stored.clone(), self.files.clone()));
+        let disk = Box::new(self.disk(setup, mode.is_live() && !setup.is(Given::NoWatcher)));
+        let ledger = Box::new(MemoryLedger {
+            stored: self.stored.clone(),
+            files: self.files.clone(),
+            setup,
+        });
+        self.files.borrow_mut().reuses_numbers = setup.is(Given::ReusedInodes);
         let past = self.stored.borrow_mut().reopen();
-        let mut engine = Engine::new(
-            config,
-            RULES.clone(),
-            Box::new(disk),
-            Box::new(ledger),
-            past,
-            now,
-            rng.u64(..),
-        );
+        let mut engine = Engine::new(config, RULES.clone(), disk, ledger, past, now, seed);
+        engine.set_grants(self.grants(setup));
         engine.begin();
+        if setup.is(Given::AllChores) || setup.is(Given::SomeChores) {
+            engine.delegate(if setup.is(Given::AllChores) {
+                0
+            } else {
+                Text::of(&[0; 3]).bytes().len() as u64
+            });
+        }
         let was_ready = engine.is_bootstrapped();
         self.process = Some(Process {
             engine,
+            mode,
             started,
-            face,
-            live,
             was_ready,
             socket: Socket::Closed,
+            is_socket_stalled: false,
+            chores: VecDeque::new(),
+            done: VecDeque::new(),
+            is_worker_stalled: false,
             goal: None,
         });
+        self.is_used = true;
     }
 
-    pub fn holds_deletes(&self) -> bool {
-        self.process.as_ref().is_some_and(|process| process.engine.report().held_deletes.remote > 0)
+    pub fn disk(&self, setup: Setup, has_watcher: bool) -> MemoryDisk {
+        MemoryDisk { files: self.files.clone(), setup, has_watcher }
     }
 
-    pub fn touched_since(&self, path: &str, step: u64) -> bool {
-        self.touched.get(path).is_some_and(|at| *at >= step)
+    pub fn grants(&self, setup: Setup) -> Arc<Grants> {
+        let writable = if self.has_narrow_token { "d/**" } else { "**" };
+        let scope = |action, paths| format!("relayfile:fs:{action}:{}", setup.remote(paths));
+        Arc::new(match self.has_narrow_token || setup.is(Given::Scoped) {
+            true => Grants::of_scopes(vec![scope("read", "**"), scope("write", writable)]),
+            false => Grants::default(),
+        })
+    }
+
+    pub fn mode(&self) -> Option<Mode> {
+        self.process.as_ref().map(|process| process.mode)
     }
 }

@@ -1,342 +1,205 @@
-//! The scheduler. Each step is one thing that could happen next, chosen by the seed.
+//! The real engine in a few sandboxes, a model service, and a clock that moves only when told.
+//!
+//! A world takes steps, and has the judge look at everything that each leads to. The same steps
+//! always lead to the same things.
 
-mod network;
+mod clock;
+mod face;
+mod incidents;
+mod sandboxes;
 mod users;
+mod wire;
 
-use std::time::{Duration, Instant};
-
-use jiff::Timestamp;
-use relayfile_syncer::{
-    engine::{Effect, Engine, Now},
-    request::{Goal, Patience, Resolution, Verdict},
+use std::{
+    collections::BTreeSet,
+    fmt,
+    panic::{AssertUnwindSafe, catch_unwind},
+    time::Duration,
 };
-use tokio::sync::oneshot;
 
-use self::network::Message;
+use relayfile_syncer::engine::{Effect, Engine};
+
+use self::{face::Face, wire::Wire};
 use crate::{
-    judge::{self, Judge},
-    mount::{Moment, Mount, Socket},
-    service::{Profile, Service},
+    judge::{Judge, Scene},
+    mount::{Mount, Socket},
+    service::Service,
+    setup::Setup,
+    trace::{Step, Trace},
+    verdict::{Branch, Property, Verdict},
 };
 
-const STEPS: u64 = 500;
-/// Once the faults have stopped, everything must settle by itself within this long.
-const SETTLING_TIME: Duration = Duration::from_secs(120);
-
-/// Each can be removed, to show that the properties notice.
-#[derive(Debug, Clone, Copy)]
-pub struct Safeguards {
-    pub preconditions: bool,
-    pub identities: bool,
-    pub journal: bool,
-    pub writer_check: bool,
-}
-
-impl Safeguards {
-    pub const ALL: Self =
-        Self { preconditions: true, identities: true, journal: true, writer_check: true };
-}
+/// The last is for a clone.
+pub const MOUNTS: usize = 4;
 
 pub struct World {
-    rng: fastrand::Rng,
+    setup: Setup,
     verbose: bool,
-    step: u64,
-    epoch: Instant,
+    /// The steps so far.
+    trace: Trace,
     elapsed: Duration,
+    /// How many processes have been started.
+    starts: u64,
     service: Service,
-    mounts: Vec<Mount>,
-    messages: Vec<Message>,
+    mounts: [Mount; MOUNTS],
+    faces: [Face; MOUNTS],
+    wire: Wire,
     judge: Judge,
-    paths: Vec<String>,
-    /// Whether each path has one writer, who then must never meet a conflict.
-    partitioned: bool,
-    faulty: bool,
 }
 
+/// How a run went.
+#[derive(Debug, PartialEq)]
+pub struct Run {
+    pub trace: Trace,
+    pub verdict: Verdict,
+    pub reached: BTreeSet<Branch>,
+    /// How many changes the service saw, and how long it all took.
+    pub extent: (usize, Duration),
+}
+
+/// Borrows only what the judge looks at, so that the judge itself can be borrowed beside it.
+macro_rules! scene {
+    ($world:expr) => {
+        $crate::judge::Scene { service: &$world.service, mounts: &$world.mounts }
+    };
+}
+use scene;
+
 impl World {
-    pub fn new(seed: u64, safeguards: Safeguards, verbose: bool) -> Self {
-        let mut rng = fastrand::Rng::with_seed(seed);
-        let profile = Profile {
-            export: rng.bool(),
-            bulk_read: rng.bool(),
-            feed: rng.u8(..6) > 0,
-            lists_hashes: rng.u8(..6) > 0,
-        };
-        let mounts: Vec<_> = (0..rng.usize(2..=3)).map(|_| Mount::default()).collect();
-        for mount in &mounts {
-            mount.files.borrow_mut().hides_writers = !safeguards.writer_check;
-            mount.stored.borrow_mut().drops_notes = !safeguards.journal;
-        }
-        let paths = ["a", "d/b", "c", "d/e/f/g", "d/h", "i", "d/j", "k/l", "k/m", "n", "o", "p"];
-        let world = Self {
-            paths: paths[..rng.usize(2..=paths.len())]
-                .iter()
-                .map(|path| path.to_string())
-                .collect(),
-            partitioned: rng.u8(..4) == 0,
-            service: Service::new(profile, safeguards),
-            rng,
+    /// Takes the steps that `next` gives until there is none or one breaks a promise, and then lets
+    /// everything settle.
+    pub fn play(
+        setup: Setup,
+        verbose: bool,
+        mut next: impl FnMut(Scene<'_>) -> Option<Step>,
+    ) -> Run {
+        let mut world = Self::new(setup, verbose);
+        let played = catch_unwind(AssertUnwindSafe(|| {
+            while let Some(step) = next(scene!(world)) {
+                world.take(step)?;
+            }
+            world.settle()?;
+            world.check_expectations()
+        }));
+        let verdict = played.unwrap_or_else(|panic| {
+            let message = panic.downcast_ref::<String>().map(String::as_str);
+            Property::Unsound.broken(message.or(panic.downcast_ref().copied()).unwrap_or("a panic"))
+        });
+        let extent = (world.service.mark(), world.elapsed);
+        Run { trace: world.trace, verdict, reached: world.judge.reached, extent }
+    }
+
+    pub fn replay(steps: &[Step], verbose: bool) -> Run {
+        let mut rest = steps.iter().cloned();
+        Self::play(Setup::of(steps), verbose, |_| rest.next())
+    }
+
+    fn new(setup: Setup, verbose: bool) -> Self {
+        Self {
+            setup,
             verbose,
-            step: 0,
-            epoch: Instant::now(),
+            trace: Trace::default(),
             elapsed: Duration::ZERO,
-            mounts,
-            messages: Vec::new(),
-            judge: Judge::default(),
-            faulty: true,
-        };
-        world.log(format_args!("{profile:?}, partitioned: {}", world.partitioned));
-        world
+            starts: 0,
+            service: Service::new(setup),
+            mounts: Default::default(),
+            faces: Default::default(),
+            wire: Wire::default(),
+            judge: Judge::new(setup),
+        }
     }
 
-    /// Returns the service's history, which sums up the run.
-    pub fn run(mut self) -> Result<Vec<(String, Option<String>)>, String> {
-        self.seed_service();
-        while self.step < STEPS {
-            self.step += 1;
-            self.take_step()?;
-        }
-        self.settle()?;
-        self.judge.nothing_is_lost(&self.service, &self.mounts)?;
-        for (at, mount) in
-            self.mounts.iter().enumerate().filter(|_| self.partitioned && !self.service.was_empty)
-        {
-            if let Some((copy, _)) =
-                mount.files.borrow().all().find(|(path, _)| path.starts_with(".relay/"))
-            {
-                return Err(format!("a path's only writer met a conflict: mount {at}, {copy}"));
+    fn take(&mut self, step: Step) -> Verdict {
+        self.log(format_args!("== {step}"));
+        self.trace.0.push(step.clone());
+        match step {
+            Step::Given(_) | Step::Without(_) | Step::Expect(_) => Ok(()),
+            Step::User(at, act) => self.act(at, &act),
+            Step::Face(at, call) => self.call_face(at, call),
+            Step::Mount(at, event) => self.befall(at, event),
+            Step::Wire(at, fate, route) => {
+                self.wire.doom(at, fate, route);
+                Ok(())
             }
+            Step::Service(incident) => self.disturb_service(incident),
+            Step::Wait(time) => self.wait(Duration::from_millis(time)),
+            Step::Run(at, time) => self.work(at..at + 1, Duration::from_millis(time)),
+            Step::Sync(time) => self.work(0..MOUNTS, Duration::from_millis(time)),
         }
-        Ok(self.service.history)
     }
 
-    fn take_step(&mut self) -> judge::Verdict {
-        let at = self.rng.usize(..self.mounts.len());
-        match self.rng.u8(..100) {
-            _ if self.mounts[at].process.is_none() && self.rng.u8(..4) == 0 => {
-                self.start(at, false)
+    fn check_expectations(&self) -> Verdict {
+        self.trace.0.iter().try_for_each(|step| match step {
+            Step::Expect(branch) if !self.judge.reached.contains(branch) => {
+                Property::Unmet.broken(format!("{branch:?} was not reached"))
             }
-            0..48 => self.move_a_message(),
-            48..58 => self.serve_socket(at),
-            58..66 => self.deliver_hints(at),
-            66..71 => self.finish_commit(at),
-            71..84 => {
-                let longest = if self.rng.u8(..10) == 0 { 3000 } else { 150 };
-                let wait = Duration::from_millis(self.rng.u64(..longest));
-                self.pass_time(wait)
-            }
-            84..94 => self.use_mount(at),
-            94..96 => self.use_service(),
-            96..98 => self.set_goal(at),
-            _ => self.disrupt(at),
-        }
+            _ => Ok(()),
+        })
     }
 
-    fn disrupt(&mut self, at: usize) -> judge::Verdict {
-        match self.rng.u8(..12) {
-            0..4 => self.crash(at),
-            4..8 => self.mounts[at].files.borrow_mut().life = Some(self.rng.u32(1..6)),
-            8..10 => return self.drop_socket(at),
-            10 => {
-                self.service.expired = self
-                    .service
-                    .history
-                    .len()
-                    .saturating_sub(self.rng.usize(1..4))
-                    .max(self.service.expired)
-            }
-            _ => self.wipe(at),
-        }
-        Ok(())
-    }
-
-    /// With no more faults, and nobody asking for anything.
-    fn settle(&mut self) -> judge::Verdict {
-        self.log(format_args!("settling"));
-        self.faulty = false;
-        let deadline = self.elapsed + SETTLING_TIME;
-        for at in 0..self.mounts.len() {
-            let mut files = self.mounts[at].files.borrow_mut();
-            (files.writer, files.racing_line, files.life) = (None, None, None);
-            drop(files);
-            if self.mounts[at].process.as_ref().is_none_or(|process| !process.live) {
-                self.start(at, true)?;
-            }
-        }
-        while !(self.messages.is_empty()
-            && self.mounts.iter().all(|mount| judge::has_converged(&self.service, mount)))
-        {
-            if self.elapsed > deadline {
-                let stuck = self
-                    .mounts
-                    .iter()
-                    .position(|mount| !judge::has_converged(&self.service, mount));
-                let differs = |at: usize| {
-                    self.paths.iter().find(|path| {
-                        self.mounts[at].files.borrow().text(path) != self.service.text(path)
-                    })
-                };
-                return Err(format!(
-                    "mount {stuck:?} never converged; it differs at {:?}",
-                    stuck.and_then(differs)
-                ));
-            }
-            self.pass_time(Duration::from_millis(400))?;
-            self.deliver_everything()?;
-            if self.service.was_empty {
-                (0..self.mounts.len()).try_for_each(|at| self.confirm_deletes(at))?;
-            }
-        }
-        Ok(())
-    }
-
-    fn confirm_deletes(&mut self, at: usize) -> judge::Verdict {
-        if !self.mounts[at].holds_deletes() {
-            return Ok(());
-        }
-        let (answer, _answered) = oneshot::channel();
-        self.tell(at, |engine| engine.resolve(&Resolution::ConfirmDeletes, answer))
-    }
-
-    fn deliver_everything(&mut self) -> judge::Verdict {
-        for _ in 0..STEPS {
-            self.step += 1;
-            for at in 0..self.mounts.len() {
-                self.serve_socket(at)
-                    .and_then(|()| self.deliver_hints(at))
-                    .and_then(|()| self.finish_commit(at))?;
-            }
-            if self.messages.is_empty() {
-                return Ok(());
-            }
-            self.move_a_message()?;
-        }
-        Err("the mounts call the service in a loop".into())
-    }
-
-    fn start(&mut self, at: usize, daemon: bool) -> judge::Verdict {
-        self.log(format_args!("mount {at} starts"));
-        let (now, moment) = (self.now(), self.moment());
-        self.mounts[at].start(now, moment, &mut self.rng, daemon);
-        self.tell(at, |_| {})
-    }
-
-    fn crash(&mut self, at: usize) {
-        self.log(format_args!("mount {at} crashes"));
-        self.mounts[at].process = None;
-    }
-
-    fn set_goal(&mut self, at: usize) -> judge::Verdict {
-        let goals = [
-            Goal::Flush { strict: true },
-            Goal::Drain,
-            Goal::Reconcile { full: false },
-            Goal::Reconcile { full: true },
-        ];
-        let (goal, moment) = (goals[self.rng.usize(..goals.len())].clone(), self.moment());
-        self.log(format_args!("mount {at} is asked for {goal:?}"));
-        let Some(process) =
-            self.mounts[at].process.as_mut().filter(|process| process.goal.is_none())
-        else {
-            return Ok(());
-        };
-        let (answer, answered) = oneshot::channel();
-        process.goal = Some((goal.clone(), moment, answered));
-        self.tell(at, |engine| engine.reach(goal, Patience::default(), answer))
-    }
-
-    fn deliver_hints(&mut self, at: usize) -> judge::Verdict {
-        let mut hints = std::mem::take(&mut self.mounts[at].files.borrow_mut().hints);
-        hints.retain(|_| self.rng.u8(..8) > 0);
-        if hints.is_empty() || self.mounts[at].process.as_ref().is_none_or(|process| !process.live)
-        {
-            return Ok(());
-        }
-        self.log(format_args!("mount {at} hears {hints:?}"));
-        self.tell(at, |engine| engine.on_hints(hints))
-    }
-
-    fn finish_commit(&mut self, at: usize) -> judge::Verdict {
-        if self.mounts[at].process.is_none() || !self.mounts[at].stored.borrow().is_committing() {
-            return Ok(());
-        }
-        self.log(format_args!("mount {at} commits"));
-        self.mounts[at].stored.borrow_mut().finish_commit();
-        self.tell(at, |engine| engine.on_commit(Ok(())))
-    }
-
-    /// An engine is woken only if it asked to be, so a missing timer shows.
-    fn pass_time(&mut self, wait: Duration) -> judge::Verdict {
-        self.elapsed += wait;
-        for at in 0..self.mounts.len() {
-            let wake =
-                self.mounts[at].process.as_ref().and_then(|process| process.engine.next_wake());
-            if wake.is_some_and(|wake| wake <= self.now().instant) {
-                self.tell(at, |_| {})?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Gives an engine some news and one turn, and judges whatever it then claims.
-    fn tell(&mut self, at: usize, news: impl FnOnce(&mut Engine)) -> judge::Verdict {
+    /// Gives an engine some news and one turn, and judges whatever it then does and claims.
+    fn tell(&mut self, at: usize, news: impl FnOnce(&mut Engine)) -> Verdict {
         let now = self.now();
         let Some(process) = &mut self.mounts[at].process else { return Ok(()) };
         process.engine.set_time(now);
         news(&mut process.engine);
-        let effects = process.engine.advance();
-        self.note_races(at);
-        if self.mounts[at].files.borrow().life == Some(0) {
-            self.crash(at);
+        let (effects, audit) = (process.engine.advance(), process.engine.audit());
+        process.chores.extend(process.engine.take_chores());
+        self.judge_disk(at)?;
+        if self.has_died(at) {
             return Ok(());
         }
+        audit.or_else(|fault| Property::Unsound.broken(format!("in mount {at}, {fault}")))?;
         for effect in effects {
             match (effect, &mut self.mounts[at].process) {
-                (Effect::Call { id, call, .. }, _) => self.send(at, id, call),
+                (Effect::Call { id, call, .. }, _) => self.send(at, id, call)?,
                 (Effect::Listen { cursor }, Some(process)) => {
                     process.socket = Socket::Connecting(cursor)
                 }
-                (Effect::Answer(to, outcome), _) => to.send(outcome).unwrap(),
+                // Whoever settles a conflict does not wait for the answer.
+                (Effect::Answer(to, outcome), _) => drop(to.send(outcome)),
                 _ => {}
             }
         }
-        self.judge_claims(at)
+        self.judge_claims(at)?;
+        self.advance_face(at)
     }
 
-    fn judge_claims(&mut self, at: usize) -> judge::Verdict {
+    /// Ends a process that has had its last write.
+    fn has_died(&mut self, at: usize) -> bool {
+        let has_died = self.mounts[at].files.borrow().faults.has_died();
+        if has_died {
+            self.judge.reached.insert(Branch::DiedMidway);
+            self.crash(at);
+        }
+        has_died
+    }
+
+    fn judge_disk(&mut self, at: usize) -> Verdict {
+        let news = std::mem::take(&mut self.mounts[at].files.borrow_mut().news);
+        news.iter().for_each(|news| self.log(format_args!("disk {at}: {news:?}")));
+        self.judge.disk_changed(scene!(self), at, &news)
+    }
+
+    fn judge_claims(&mut self, at: usize) -> Verdict {
         let Some(process) = &mut self.mounts[at].process else { return Ok(()) };
-        let became_ready =
-            !std::mem::replace(&mut process.was_ready, process.engine.is_bootstrapped())
-                && process.was_ready;
-        let outcome = process.goal.as_mut().and_then(|(.., answered)| answered.try_recv().ok());
-        let reached = process
-            .goal
-            .take_if(|_| outcome.is_some())
-            .filter(|_| outcome.is_some_and(|outcome| outcome.verdict == Verdict::Done));
-        let (started, mount) = (process.started, &self.mounts[at]);
-        // A file whose deletion is held is on the disk on purpose.
-        if became_ready && !mount.holds_deletes() {
-            judge::is_mirrored(&self.service, mount, started, &self.paths)?;
+        let (report, started) = (process.engine.report(), process.started);
+        let was_ready = std::mem::replace(&mut process.was_ready, process.engine.is_bootstrapped());
+        let outcome = process.goal.as_mut().and_then(|(_, answered)| answered.try_recv().ok());
+        let answered = process.goal.take_if(|_| outcome.is_some()).zip(outcome);
+        self.judge.check_report(&self.service, at, &report)?;
+        if report.is_ready() && !was_ready {
+            self.log(format_args!("mount {at} is ready"));
+            self.judge.check_ready(scene!(self), at, started, &report)?;
         }
-        let Some((goal, began, _)) = reached else { return Ok(()) };
-        self.log(format_args!("mount {at} has reached {goal:?}"));
-        if matches!(goal, Goal::Reconcile { .. }) {
-            judge::is_mirrored(&self.service, mount, began, &self.paths)?;
-        }
-        judge::is_delivered(&self.service, mount, began)
+        let Some(((asked, _), outcome)) = answered else { return Ok(()) };
+        self.log(format_args!("mount {at} answers {outcome:?}"));
+        self.judge.check_answer(scene!(self), at, &asked, (&outcome, &report), self.wire.strays(at))
     }
 
-    fn now(&self) -> Now {
-        Now { instant: self.epoch + self.elapsed, wall: Timestamp::UNIX_EPOCH + self.elapsed }
-    }
-
-    fn moment(&self) -> Moment {
-        Moment { step: self.step, changes: self.service.history.len() }
-    }
-
-    fn log(&self, line: std::fmt::Arguments<'_>) {
+    fn log(&self, line: fmt::Arguments<'_>) {
         if self.verbose {
-            println!("{:>4} {:>8.3} {line}", self.step, self.elapsed.as_secs_f64());
+            println!("{:>8.3} {line}", self.elapsed.as_secs_f64());
         }
     }
 }

@@ -1,167 +1,144 @@
-//! What agents do in their mirrors, and what providers do on the service.
+//! What users do on a mirror's disk, with ordinary system calls.
 
-use relayfile_state::RelPath;
-use relayfile_syncer::config::Face;
-use tokio::sync::oneshot;
+use relayfile_syncer::local::Node;
 
 use super::World;
-use crate::judge::Verdict;
+use crate::{
+    paths::{self, RULES_FILE, is_private, is_within, parent},
+    service::Author,
+    text::Text,
+    trace::{Act, Edit},
+    verdict::Verdict,
+};
 
 impl World {
-    pub(super) fn seed_service(&mut self) {
-        for path in self.paths.clone() {
-            if self.rng.u8(..4) > 0 {
-                let text: String = (0..3).map(|_| self.judge.new_line()).collect();
-                self.judge.saved(None, Some(&text));
-                self.service.change(&path, Some(text));
-            }
-        }
-    }
-
-    /// A path that `writer` may change. The service is the writer after the last mount.
-    fn pick_path(&mut self, writer: usize) -> Option<String> {
-        let allowed = (0..self.paths.len())
-            .filter(|n| !self.partitioned || n % (self.mounts.len() + 1) == writer);
-        self.rng.choice(allowed.collect::<Vec<_>>()).map(|n| self.paths[n].clone())
-    }
-
-    /// The file after an append, a new first line, a rewrite or a delete.
-    fn edit(&mut self, old: Option<&str>) -> Option<String> {
-        let (line, text) = (self.judge.new_line(), old.unwrap_or_default());
-        let new = match self.rng.u8(..10) {
-            0..4 => Some(format!("{text}{line}")),
-            4..6 => Some(line + text.split_once('\n').map_or("", |(_, rest)| rest)),
-            6..8 => Some(line),
-            _ => None,
-        };
-        self.judge.saved(old, new.as_deref());
-        new
-    }
-
-    pub(super) fn use_service(&mut self) -> Verdict {
-        let Some(path) = self.pick_path(self.mounts.len()) else { return Ok(()) };
-        let old = self.service.text(&path).map(String::from);
-        let new = self.edit(old.as_deref());
-        self.log(format_args!("a provider makes {path} {new:?}"));
-        if old != new {
-            self.service.change(&path, new);
-        }
-        Ok(())
-    }
-
-    pub(super) fn use_mount(&mut self, at: usize) -> Verdict {
-        let (Some(path), Some(other)) = (self.pick_path(at), self.pick_path(at)) else {
+    pub(super) fn act(&mut self, at: usize, act: &Act) -> Verdict {
+        // The kernel keeps directories locked while a change in them is under way.
+        if self.faces[at].is_changing() {
             return Ok(());
-        };
-        let shared = self.mounts[at].files.clone();
-        let old = shared.borrow().text(&path).map(String::from);
-        match self.rng.u8(..16) {
-            0..3 if old.is_none() => return self.use_gap(at, &path, &other),
-            // A path's only writer knows what is in it, and does not write before it has arrived.
-            _ if self.partitioned && !self.has_arrived(at) => {}
-            0..2 if path != other => self.rename(at, &path, &other),
-            2 => {
-                self.log(format_args!("user {at} opens {path}"));
-                shared.borrow_mut().open(&path);
-                self.touch(at, &path);
+        }
+        self.mounts[at].is_used = true;
+        let files = self.mounts[at].files.clone();
+        match act {
+            Act::Write(top, edit) => self.edit_all(at, top, *edit, true),
+            Act::Save(top, edit) => self.edit_all(at, top, *edit, false),
+            Act::Copy(from, to) => {
+                let text = files.borrow().text(from).cloned();
+                text.into_iter().for_each(|text| self.put(at, to, text, false));
             }
-            3..=5 if shared.borrow().writer.is_some() => self.append_to_open(at),
-            6 if !self.partitioned => shared.borrow_mut().racing_line = Some(self.judge.new_line()),
-            _ => {
-                let new = self.edit(old.as_deref());
-                self.log(format_args!("user {at} makes {path} {new:?}"));
-                let mut files = shared.borrow_mut();
-                files.close(&path);
-                match new {
-                    Some(text) => files.write(&path, text, self.rng.bool()),
-                    None => _ = files.remove(&path),
+            Act::Rename(from, to) => self.rename(at, from, to),
+            Act::Remove(top) => self.remove(at, top),
+            Act::Mkdir(dir) => drop(files.borrow_mut().make_dirs(dir, Some(self.service.mark()))),
+            Act::Enter(dir) => files.borrow_mut().enter(dir),
+            Act::Link(path) => {
+                let target = Text::link(self.judge.new_line(Author::Mount(at)));
+                self.put(at, path, target, false);
+            }
+            Act::Ignore => self.put(at, RULES_FILE, Text::new(b"*.log\n", false), false),
+            Act::Open(path) => {
+                let mut files = files.borrow_mut();
+                if matches!(files.node(path), Node::File(_)) {
+                    files.close("");
+                    files.writer = files.inode(path).map(|inode| (inode, path.clone()));
                 }
-                self.touch(at, &path);
+            }
+            Act::Log => self.append_to_open(at),
+            Act::Close => files.borrow_mut().close(""),
+            Act::Race => {
+                files.borrow_mut().faults.racing = Some(self.judge.new_line(Author::Mount(at)))
             }
         }
-        Ok(())
+        self.judge_disk(at)
     }
 
-    fn has_arrived(&self, at: usize) -> bool {
-        let mount = &self.mounts[at];
-        !mount.touched.is_empty() || mount.process.as_ref().is_some_and(|process| process.was_ready)
+    fn files_within(&self, at: usize, top: &str) -> Vec<(String, Text)> {
+        let files = self.mounts[at].files.borrow();
+        files.within(top).map(|(path, text)| (path.to_owned(), text.clone())).collect()
     }
 
-    fn rename(&mut self, at: usize, from: &str, to: &str) {
-        self.log(format_args!("user {at} renames {from} to {to}"));
-        let mut files = self.mounts[at].files.borrow_mut();
-        self.judge.saved(files.text(to), None);
-        self.judge.renamed(at, files.text(from));
-        files.close(to);
-        files.rename(from, to);
-        drop(files);
-        [from, to].iter().for_each(|path| self.touch(at, path));
+    pub(super) fn edit_all(&mut self, at: usize, top: &str, edit: Edit, in_place: bool) {
+        let mut files: Vec<_> =
+            self.files_within(at, top).into_iter().map(|(path, old)| (path, Some(old))).collect();
+        if files.is_empty() {
+            files.push((top.into(), None));
+        }
+        for (path, old) in files {
+            let new = Text::edited(old.as_ref(), edit, self.judge.new_line(Author::Mount(at)));
+            self.put(at, &path, new, in_place && !old.is_some_and(|old| old.is_link()));
+        }
     }
 
-    fn append_to_open(&mut self, at: usize) {
-        let line = self.judge.new_line();
-        let Some(path) = self.mounts[at].files.borrow_mut().append_to_open(&line) else { return };
-        self.log(format_args!("user {at} appends {line:?} to the open {path}"));
-        self.judge.saved(None, Some(&line));
-        self.touch(at, &path);
-    }
-
-    /// Through FUSE, a file can be unlinked or renamed before it is fetched.
-    fn use_gap(&mut self, at: usize, path: &str, other: &str) -> Verdict {
-        let free = self.mounts[at].files.borrow().text(other).is_none();
-        if self.partitioned
-            || !free
-            || self.mounts[at].process.as_ref().is_none_or(|process| process.face != Face::Fuse)
+    fn put(&mut self, at: usize, path: &str, new: Text, in_place: bool) {
+        let shared = self.mounts[at].files.clone();
+        let mut files = shared.borrow_mut();
+        if files.node(path) == Node::Dir
+            || !files.make_dirs(parent(path), Some(self.service.mark()))
         {
-            return Ok(());
-        }
-        self.log(format_args!(
-            "user {at} renames the unfetched {path} to {other}, or unlinks it if they are one"
-        ));
-        // Whichever version was unlinked or replaced, the user meant to be rid of it.
-        let doomed = self.service.history.iter().filter(|(changed, _)| {
-            changed == other || self.mounts[at].touched.contains_key(changed)
-        });
-        doomed.for_each(|(_, text)| self.judge.saved(text.as_deref(), None));
-        [path, other].iter().for_each(|path| self.touch(at, path));
-        let [from, to] = [path, other].map(|path| RelPath::new(path).unwrap());
-        let (answer, _answered) = oneshot::channel();
-        self.tell(at, |engine| {
-            if from == to {
-                _ = engine.discard_gap(&from)
-            } else {
-                engine.move_gaps(from, to, answer)
-            }
-        })
-    }
-
-    /// The directory is emptied while nothing runs. What had not been stored is the user's loss.
-    pub(super) fn wipe(&mut self, at: usize) {
-        if self.partitioned {
             return;
         }
-        self.crash(at);
-        self.log(format_args!("mount {at} is wiped"));
-        let mount = &mut self.mounts[at];
-        let mut files = mount.files.borrow_mut();
-        let at_risk = files
-            .all()
-            .filter(|(path, _)| path.starts_with(".relay/") || mount.touched.contains_key(*path));
-        at_risk.for_each(|(_, text)| self.judge.saved(Some(text), None));
-        files.wipe();
-        mount.touched.clear();
-        mount.stored.borrow_mut().suspect_directory();
-    }
-
-    pub(super) fn note_races(&mut self, at: usize) {
-        for (path, line) in std::mem::take(&mut self.mounts[at].files.clone().borrow_mut().raced) {
-            self.log(format_args!("user {at} appends {line:?} to {path} just as it is moved"));
-            self.judge.saved(None, Some(&line));
-            self.touch(at, &path);
+        self.log(format_args!("user {at} makes {path} {new:?}"));
+        self.judge.saved(Author::Mount(at), path, files.text(path), Some(&new));
+        if in_place {
+            files.write(path, new);
+        } else {
+            files.close(path);
+            files.replace(path, new);
+            files.flush(path);
         }
     }
 
-    fn touch(&mut self, at: usize, path: &str) {
-        self.mounts[at].touched.insert(path.into(), self.step);
+    pub(super) fn remove(&mut self, at: usize, top: &str) {
+        for (path, text) in self.files_within(at, top) {
+            self.judge.saved(Author::Mount(at), &path, Some(&text), None);
+        }
+        let mut files = self.mounts[at].files.borrow_mut();
+        files.close(top);
+        files.remove(top);
+    }
+
+    pub(super) fn can_rename(&self, at: usize, from: &str, to: &str) -> bool {
+        let files = self.mounts[at].files.borrow();
+        let fits = match (files.node(from), files.node(to)) {
+            (Node::Absent | Node::UnderFile, _) | (_, Node::UnderFile) => false,
+            (_, Node::Absent) => true,
+            (Node::Dir, Node::Dir) => files.children(to).next().is_none(),
+            (source, target) => source != Node::Dir && target != Node::Dir,
+        };
+        fits && !is_within(to, from)
+    }
+
+    /// Users flush what they rename.
+    pub(super) fn rename(&mut self, at: usize, from: &str, to: &str) {
+        if !self.can_rename(at, from, to) {
+            return;
+        }
+        let moving = self.files_within(at, from);
+        let mut files = self.mounts[at].files.borrow_mut();
+        for (path, text) in moving {
+            let new = paths::moved(&path, from, to);
+            self.judge.renamed(at, &path, &new, &text, files.text(&new));
+        }
+        files.make_dirs(parent(to), Some(self.service.mark()));
+        files.close(to);
+        files.flush(from);
+        files.rename(from, to);
+        let open = files
+            .writer
+            .as_ref()
+            .and_then(|(inode, _)| Some((*inode, files.name_of(*inode)?.to_owned())));
+        if let Some(writer) = open.filter(|(_, path)| is_within(path, to)) {
+            files.writer = Some(writer);
+        }
+    }
+
+    /// A line that goes to a displaced file is an edit of the path that the file had.
+    fn append_to_open(&mut self, at: usize) {
+        let mut files = self.mounts[at].files.borrow_mut();
+        let Some((inode, opened_at)) = files.writer.clone() else { return };
+        let path = files.name_of(inode).filter(|path| !is_private(path)).unwrap_or(&opened_at);
+        let line = self.judge.new_line(Author::Mount(at));
+        self.judge.logged(at, path, line);
+        let text = Text::edited(files.text_of(inode), Edit::Append, line);
+        files.write_open(inode, text);
     }
 }

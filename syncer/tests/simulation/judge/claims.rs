@@ -1,0 +1,234 @@
+//! Judging what a mount says: that it is ready, that a goal is reached, that deletes must be held, and
+//! that a file is not there.
+//!
+//! A claim must be true of each file as the service had it at some moment between the question and the
+//! answer. A file that the answer names as left out is no lie.
+
+use std::collections::BTreeSet;
+
+use relayfile_state::report::Report;
+use relayfile_syncer::request::{self, Goal, Outcome};
+
+use super::{Judge, Scene};
+use crate::{
+    paths::{QUIET_COPIES, SETTLED_COPIES, ancestors, are_nested, is_open_conflict, is_within},
+    service::{Author, Mark, Service},
+    setup::Given,
+    text::{LineId, Text},
+    verdict::{Branch, Property, Verdict},
+};
+
+/// So few deletes are never held.
+const FEW: usize = 20;
+
+/// A goal, and how things stood when it was asked for.
+pub struct Asked {
+    pub goal: Goal,
+    mark: Mark,
+    acts: u64,
+    /// The lines that the mirror's files had, each at a path where it was owed.
+    saved: Vec<(String, LineId)>,
+}
+
+impl Judge {
+    pub fn ask(&self, scene: Scene<'_>, at: usize, goal: Goal) -> Asked {
+        let files = scene.mounts[at].files.borrow();
+        let sendable = files.mirrored().filter(|(path, text)| !self.may_stay_local(path, text));
+        let lines =
+            sendable.flat_map(|(path, text)| text.lines().iter().map(move |it| (path, *it)));
+        let owed = lines.filter(|(path, line)| self.lines[*line].is_owed_at(path));
+        let saved = owed.map(|(path, line)| (path.to_owned(), line)).collect();
+        Asked { goal, mark: scene.service.mark(), acts: self.acts, saved }
+    }
+
+    pub fn check_ready(
+        &self,
+        scene: Scene<'_>,
+        at: usize,
+        since: Mark,
+        report: &Report,
+    ) -> Verdict {
+        let named = report.skipped_paths.iter().map(|note| self.setup.local(&note.path)).collect();
+        // A file whose removal is held is on the disk on purpose.
+        let holds = report.held_deletes.remote > 0;
+        let mut wrong = self.wrong_paths(scene, at, since, named).into_iter();
+        match wrong
+            .find(|path| !(holds && scene.service.states(path, since).any(|it| it.is_none())))
+        {
+            Some(path) => {
+                Property::FalseReady.broken(format!("mount {at} is ready, with {path} wrong"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// `strays` is how many calls of this mount a proxy has answered with 404.
+    pub fn check_answer(
+        &mut self,
+        scene: Scene<'_>,
+        at: usize,
+        asked: &Asked,
+        (outcome, report): (&Outcome, &Report),
+        strays: u32,
+    ) -> Verdict {
+        let Asked { goal, mark, .. } = asked;
+        let said = format!("mount {at} answered {goal:?} with \"{}\"", outcome.message);
+        match outcome.verdict {
+            request::Verdict::Done => {}
+            request::Verdict::Unfinished => return Ok(()),
+            _ if !outcome.paths.is_empty() || strays > 1 => return Ok(()),
+            _ => return Property::FalseFailure.broken(said),
+        }
+        let named: Vec<_> = outcome.warnings.iter().map(|note| note.path.as_str()).collect();
+        let is_asked_for = |path: &String| match goal {
+            Goal::Paths(tops) => {
+                let is_there = scene.service.states(path, *mark).all(|state| state.is_some());
+                is_there && tops.iter().any(|top| is_within(path, top.as_str()))
+            }
+            _ => true,
+        };
+        if matches!(goal, Goal::Reconcile { .. } | Goal::Paths(_))
+            && let Some(path) =
+                self.wrong_paths(scene, at, *mark, named.clone()).into_iter().find(is_asked_for)
+        {
+            return Property::FalseReady.broken(format!("{said}, with {path} wrong"));
+        }
+        if matches!(goal, Goal::Paths(_)) {
+            self.reached.insert(Branch::PathsFetched);
+            return Ok(());
+        }
+        if let Some((path, line)) = self.unsent_line(scene, at, asked, &named, report) {
+            return Property::FalseFlush.broken(format!("{said}, without line {line} of {path}"));
+        }
+        if let Some(path) = self.unsent_delete(scene, at, asked) {
+            return Property::FalseFlush.broken(format!("{said}, with {path} not deleted"));
+        }
+        let is_flush = matches!(goal, Goal::Flush { .. });
+        self.reached
+            .extend((is_flush && scene.service.resets > 0).then_some(Branch::FlushedAfterReset));
+        Ok(())
+    }
+
+    /// The paths that the user has left alone, and that are in no state the service has had since `mark`.
+    fn wrong_paths(
+        &self,
+        scene: Scene<'_>,
+        at: usize,
+        mark: Mark,
+        named: Vec<&str>,
+    ) -> Vec<String> {
+        let files = scene.mounts[at].files.borrow();
+        let paths: BTreeSet<_> =
+            scene.service.files().chain(files.mirrored()).map(|it| it.0).collect();
+        // An edit that has followed a rename is at a path which the user never touched.
+        let is_edited = |text: &Text| text.lines().iter().any(|line| !self.lines[*line].was_stored);
+        let is_wrong = |path: &&str| {
+            let local = files.text(path);
+            !self.records[at].touched.contains_key(*path)
+                && !scene.service.states(path, mark).any(|remote| remote == local)
+                && !local.is_some_and(is_edited)
+                && !named.iter().any(|top| !top.is_empty() && is_within(path, top))
+        };
+        paths.into_iter().filter(is_wrong).map(String::from).collect()
+    }
+
+    fn unsent_line<'a>(
+        &self,
+        scene: Scene<'_>,
+        at: usize,
+        asked: &'a Asked,
+        named: &[&str],
+        report: &Report,
+    ) -> Option<&'a (String, LineId)> {
+        let files = scene.mounts[at].files.borrow();
+        let earlier = scene.service.since(asked.mark).iter().flat_map(|change| &change.old);
+        let stored: BTreeSet<_> =
+            scene.service.files().map(|it| it.1).chain(earlier).flat_map(Text::lines).collect();
+        asked.saved.iter().find(|(path, id)| {
+            let line = &self.lines[*id];
+            let mut copies = files.within(".relay").filter(|(_, text)| text.has(*id));
+            // A drain asks the service nothing, so it speaks only of what was sent.
+            // With no feed, a restore looks like a peer's change, and its quiet copy may be yet to come.
+            let is_being_replaced = self.setup.is(Given::Scoped) && report.pending_downloads > 0;
+            let was_sent = line.was_stored && (asked.goal == Goal::Drain || is_being_replaced);
+            let is_set_aside = copies.any(|(copy, _)| match is_open_conflict(copy) {
+                true => asked.goal != Goal::Flush { strict: true },
+                false => {
+                    line.was_stored && is_within(copy, QUIET_COPIES)
+                        || is_within(copy, SETTLED_COPIES)
+                }
+            });
+            let is_left_out = is_set_aside
+                || named.contains(&path.as_str())
+                || files.text(path).is_some_and(|text| self.may_stay_local(path, text));
+            line.is_owed_at(path) && !stored.contains(id) && !was_sent && !is_left_out
+        })
+    }
+
+    /// A renamed file whose new name has lost a conflict keeps its old one.
+    fn unsent_delete(&self, scene: Scene<'_>, at: usize, asked: &Asked) -> Option<&String> {
+        let has_conflict =
+            scene.mounts[at].files.borrow().within(".relay").any(|it| is_open_conflict(it.0));
+        let record = &self.records[at];
+        let earlier = record.touched.iter().filter(|(_, act)| **act <= asked.acts);
+        earlier.map(|(path, _)| path).find(|path| {
+            let is_renamed = record.vacated.contains(*path);
+            let is_overtaken = is_renamed && (has_conflict || self.acts > asked.acts);
+            self.awaits_delete(scene, at, path) && !is_overtaken
+        })
+    }
+
+    /// Whether the user has removed the very version that the service still has.
+    pub(super) fn awaits_delete(&self, scene: Scene<'_>, at: usize, path: &str) -> bool {
+        let Some((mark, Some(_))) = self.records[at].agreed.get(path) else { return false };
+        !self.has_denials
+            && scene.mounts[at].files.borrow().text(path).is_none()
+            && scene.service.changes_of(path, *mark).next().is_none()
+    }
+
+    /// A service that has no files left may as well have forgotten them, however few they were.
+    pub fn check_report(&mut self, service: &Service, at: usize, report: &Report) -> Verdict {
+        let held = report.held_deletes;
+        self.reached.extend((report.counters.merges > 0).then_some(Branch::Merge));
+        self.reached.extend((held.local > 0).then_some(Branch::HeldLocal));
+        self.reached.extend((held.remote > 0).then_some(Branch::HeldRemote));
+        let may_have_forgotten =
+            service.resets > 0 || (self.service_was_empty && self.deletions > 0);
+        if self.deletions > FEW || (held.local == 0 && (held.remote == 0 || may_have_forgotten)) {
+            return Ok(());
+        }
+        let detail = format!("mount {at} has {held:?}, after {} deletes", self.deletions);
+        Property::NeedlessHold.broken(detail)
+    }
+
+    /// The FUSE face has shown nothing at `top`, nor below it.
+    pub fn check_hidden(&self, scene: Scene<'_>, at: usize, top: &str) -> Verdict {
+        match self.must_show(scene, at).into_iter().find(|path| is_within(path, top)) {
+            Some(path) => Property::Hidden.broken(format!("mount {at} does not show {path}")),
+            None => Ok(()),
+        }
+    }
+
+    /// The files that have been on the service since before the mount began, under their present names.
+    pub fn must_show(&self, scene: Scene<'_>, at: usize) -> Vec<String> {
+        let (record, service) = (&self.records[at], scene.service);
+        let Some(born) = record.born.filter(|_| !self.shaken) else { return Vec::new() };
+        let is_steady = |path: &str| service.states(path, born).all(|state| state.is_some());
+        let is_untouched_since = |path: &str, act: u64| {
+            let touches = ancestors(path).chain([path]).filter_map(|it| record.touched.get(it));
+            let below = record.touched.keys().map(String::as_str);
+            let mut others = service.since(0).iter().map(|it| it.path.as_str()).chain(below);
+            touches.max().is_none_or(|last| *last <= act) && !others.any(|it| are_nested(it, path))
+        };
+        let unmoved = service.files().map(|(path, _)| (path, path, 0));
+        let moved =
+            record.gap_moves.iter().map(|(to, (from, act))| (to.as_str(), from.as_str(), *act));
+        let is_undeleted = |path: &str| {
+            !service.changes_of(path, born).any(|it| it.new.is_none() && it.by != Author::Mount(at))
+        };
+        let shown = unmoved.chain(moved).filter(|(path, source, act)| {
+            is_steady(source) && is_undeleted(path) && is_untouched_since(path, *act)
+        });
+        shown.map(|(path, ..)| path.to_owned()).collect()
+    }
+}

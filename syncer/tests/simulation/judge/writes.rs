@@ -1,0 +1,256 @@
+//! Judging each change that a mount makes, on the service and on its own disk.
+
+use std::collections::BTreeMap;
+
+use relayfile_state::Hash;
+use relayfile_syncer::remote::{Call, Upload};
+
+use super::{Judge, Scene};
+use crate::{
+    disk::News,
+    paths::{QUIET_COPIES, are_nested, is_ignored, is_open_conflict, is_private, is_within},
+    service::{Author, Change, Mark, Service},
+    text::{LineId, Text, only_in},
+    verdict::{Branch, Property, Verdict},
+};
+
+/// What the user had done to a path when a write of it left the mount.
+#[derive(Default)]
+pub struct Motive {
+    act: Option<u64>,
+    /// For a delete, where the file is now, if the user renamed it and a mount can tell.
+    new_name: Option<String>,
+}
+
+impl Judge {
+    pub fn motives(
+        &mut self,
+        scene: Scene<'_>,
+        at: usize,
+        call: &Call,
+    ) -> BTreeMap<String, Motive> {
+        if let Call::Write(uploads) = call {
+            let offer =
+                |it: &Upload| (self.setup.local(&it.path).to_owned(), it.body.held().map(Hash::of));
+            self.records[at].offered.extend(uploads.iter().map(offer));
+        }
+        let motive = |remote: &str, is_delete| {
+            let path = self.setup.local(remote);
+            let act = self.records[at].touched.get(path).copied();
+            (
+                path.to_owned(),
+                Motive { act, new_name: self.new_name(scene, at, path).filter(|_| is_delete) },
+            )
+        };
+        match call {
+            Call::Write(uploads) => uploads.iter().map(|it| motive(&it.path, false)).collect(),
+            Call::Delete { path, .. } => [motive(path, true)].into(),
+            _ => BTreeMap::new(),
+        }
+    }
+
+    /// It has the old file's inode, or is in the mirror with its content.
+    fn new_name(&self, scene: Scene<'_>, at: usize, old: &str) -> Option<String> {
+        let (record, files) = (&self.records[at], scene.mounts[at].files.borrow());
+        let stored = scene.service.text(old).filter(|_| record.vacated.contains(old))?;
+        let inode = record.agreed.get(old).and_then(|(_, inode)| *inode);
+        let mut candidates = files.within("").filter(|(path, text)| {
+            let is_shown = !is_private(path) || is_open_conflict(path);
+            let name = self.setup.origin_of(path).unwrap_or(path);
+            let is_apart = name != old && !are_nested(name, old);
+            is_shown && is_apart && !self.may_stay_local(path, text)
+        });
+        let found = candidates.find(|(path, text)| {
+            (*text == stored && !is_private(path)) || files.inode(path) == inode
+        });
+        found.map(|(path, _)| path.to_owned())
+    }
+
+    /// Takes in the service's changes since `mark`, which one call or incident made.
+    pub fn service_changed(
+        &mut self,
+        scene: Scene<'_>,
+        mark: Mark,
+        motives: &BTreeMap<String, Motive>,
+    ) -> Verdict {
+        for change in scene.service.since(mark) {
+            if let Author::Mount(at) = change.by {
+                let motive = &motives[&change.path];
+                self.check_prompted(scene.service, at, change, motive)?;
+                self.check_named(scene.service, change, motive)?;
+                self.records[at]
+                    .offered
+                    .remove(&(change.path.clone(), change.new.as_ref().map(Text::hash)));
+                self.count_branches(at, change);
+            }
+            self.lines.stored(change);
+            self.service_was_empty |= scene.service.files().next().is_none();
+            change.new.iter().try_for_each(|new| self.lines.check_single(&change.path, new))?;
+            if change.by != Author::Reset {
+                change.old.iter().try_for_each(|old| self.lines.check_kept(scene, old))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn check_prompted(
+        &mut self,
+        service: &Service,
+        at: usize,
+        change: &Change,
+        motive: &Motive,
+    ) -> Verdict {
+        let Change { path, old, new, .. } = change;
+        let is_own = |line: LineId| {
+            self.lines[line].author == Author::Mount(at) || self.records[at].is_clone
+        };
+        let follows_rename = only_in(new.as_ref(), old.as_ref())
+            .any(|line| is_own(line) && self.lines[line].times_brought(path) == 0);
+        // What a service has lost, a mount may give back.
+        let gives_back = new.is_some() && service.resets > 0;
+        // A mount whose write went unanswered cannot tell it from a peer's write of the same bytes.
+        let takes_back =
+            self.records[at].offered.contains(&(path.clone(), old.as_ref().map(Text::hash)));
+        if motive.act.is_none() && !follows_rename && !gives_back && !takes_back {
+            let detail = format!("mount {at} made {path} {new:?}, which its user had left alone");
+            return Property::Unprompted.broken(detail);
+        }
+        let is_new_name = service.changes_of(path, 0).all(|it| it.by == change.by);
+        if is_ignored(path, false) && is_new_name {
+            return Property::Unprompted
+                .broken(format!("mount {at} sent {path}, which is ignored"));
+        }
+        let record = &mut self.records[at];
+        if record.applied.iter().any(|(other, _, act)| other == path && *act > motive.act) {
+            record.overtaken.insert(path.clone());
+        }
+        // A rename onto a file with the same bytes claims that name by writing them again.
+        if old != new
+            && !self.records[at].applied.insert((
+                path.clone(),
+                new.as_ref().map(Text::hash),
+                motive.act,
+            ))
+        {
+            return Property::AppliedTwice.broken(format!("mount {at} made {path} {new:?} twice"));
+        }
+        Ok(())
+    }
+
+    fn check_named(&mut self, service: &Service, change: &Change, motive: &Motive) -> Verdict {
+        let mut dropped = only_in(change.old.as_ref(), change.new.as_ref());
+        let Some(new_name) = &motive.new_name else {
+            self.lines.may_leave_service(dropped);
+            return Ok(());
+        };
+        let is_nameless = |line: LineId| {
+            let must_stay = self.lines[line].is_owed() && !self.lines[line].may_leave;
+            must_stay && !service.files().any(|(_, text)| text.has(line))
+        };
+        if !dropped.any(is_nameless) {
+            return Ok(());
+        }
+        Property::Nameless
+            .broken(format!("{} became {new_name}, and the service has neither", change.path))
+    }
+
+    fn count_branches(&mut self, at: usize, Change { path, old, new, .. }: &Change) {
+        let record = &self.records[at];
+        self.reached.extend(record.is_clone.then_some(Branch::CloneWrote));
+        for line in only_in(new.as_ref(), old.as_ref()) {
+            let line = &self.lines[line];
+            self.reached
+                .extend((line.has_raced && !line.was_stored).then_some(Branch::CarriedAppend));
+            if line.times_brought(path) == 0 && record.gap_moves.is_empty() {
+                self.reached.insert(match line.was_stored {
+                    true => Branch::FollowedLocalRename,
+                    false => Branch::FollowedRemoteRename,
+                });
+            }
+        }
+    }
+
+    /// A user wrote this line through an open file.
+    pub fn logged(&mut self, at: usize, path: &str, line: LineId) {
+        self.saved(Author::Mount(at), path, None, Some(&Text::of(&[line])));
+        self.lines[line].is_unflushed = true;
+    }
+
+    pub fn disk_changed(&mut self, scene: Scene<'_>, at: usize, news: &[News]) -> Verdict {
+        for news in news {
+            if let News::Raced(path, line) = news {
+                self.saved(Author::Mount(at), path, None, Some(&Text::of(&[*line])));
+            }
+        }
+        news.iter().try_for_each(|news| match news {
+            News::Dropped(text) => self.lines.check_kept(scene, text),
+            News::Placed(path, Some(text)) => self.check_placed(scene.service, at, path, text),
+            News::RemovedUsersDir(dir, made) => {
+                self.check_dir_may_go(scene.service, at, dir, *made)
+            }
+            News::Raced(_, line) => {
+                self.lines[*line].has_raced = true;
+                Ok(())
+            }
+            News::Failed => {
+                self.reached.insert(Branch::DiskError);
+                Ok(())
+            }
+            News::Moved(from, to) => {
+                if self.records[at].touched.contains_key(from) {
+                    self.touch(at, to);
+                }
+                Ok(())
+            }
+            News::Placed(_, None) => Ok(()),
+        })
+    }
+
+    fn check_placed(&mut self, service: &Service, at: usize, path: &str, text: &Text) -> Verdict {
+        self.reached.extend(is_within(path, QUIET_COPIES).then_some(Branch::QuietCopy));
+        // What the mount has brought to a path once more, it may send once more.
+        self.records[at]
+            .applied
+            .retain(|(other, hash, _)| other != path || *hash != Some(text.hash()));
+        if !is_open_conflict(path) {
+            return self.lines.check_single(path, text);
+        }
+        self.reached.insert(Branch::ConflictCopy);
+        let record = &self.records[at];
+        let had_rival = |path: &String| {
+            let agreed = record.agreed.get(path).map_or(0, |(mark, _)| *mark);
+            record.overtaken.contains(path)
+                || service.changes_of(path, agreed).any(|change| change.by != Author::Mount(at))
+        };
+        let mut places = text.lines().iter().flat_map(|line| &self.lines[*line].brought);
+        let follows_rename = !record.vacated.is_empty() && record.vacated.iter().any(had_rival);
+        if self.shaken
+            || self.has_denials
+            || text.lines().is_empty()
+            || follows_rename
+            || places.any(had_rival)
+        {
+            return Ok(());
+        }
+        Property::NeedlessConflict.broken(format!("mount {at} was the only writer, yet has {path}"))
+    }
+
+    /// A directory that a user made, or works in, may go only to make room for a file.
+    /// One that is made where the service has had files already is the service's.
+    fn check_dir_may_go(
+        &self,
+        service: &Service,
+        at: usize,
+        dir: &str,
+        made: Option<Mark>,
+    ) -> Verdict {
+        if service.since(0)[..made.unwrap_or(0)].iter().any(|change| is_within(&change.path, dir)) {
+            return Ok(());
+        }
+        let files = service.since(0).iter().map(|change| change.path.as_str());
+        if files.chain(self.gap_destinations(at)).any(|file| is_within(dir, file)) {
+            return Ok(());
+        }
+        Property::DirectoryRemoved.broken(format!("mount {at} removed {dir}, which was its user's"))
+    }
+}

@@ -1,0 +1,126 @@
+//! What holds for a whole run: the kind of service and sandbox, and a safeguard that is missing.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{paths::COPIES, trace::Step};
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Given {
+    NoExport,
+    NoBulkRead,
+    /// Listings and events carry no hashes.
+    Hashless,
+    /// The socket's events carry no content.
+    BareEvents,
+    /// The service can hold symlinks.
+    Symlinks,
+    /// Tokens are for `/w` alone, which closes the feed to them.
+    Scoped,
+    NoWatcher,
+    NoSocket,
+    /// The disk gives no stamp for a file that it has just placed, as where times are coarse.
+    CoarseTimes,
+    /// It can see a writer, but never rule one out, as on a container's volume.
+    UnsureOfWriters,
+    /// It replaces a file by two renames, as on NFS, and a user can save between them.
+    NoExchange,
+    /// It gives a freed inode's number to the next new file, as ext4 does.
+    ReusedInodes,
+    /// Files of any size, or of three lines or more, are read, placed and merged off the engine's thread.
+    AllChores,
+    SomeChores,
+    /// At the end every file is removed, and the engines must forget them all.
+    Emptied,
+    /// Mounts list the whole tree every few seconds.
+    Audits,
+    /// Deletes that are still held at the end are undone, and not confirmed.
+    Restoring,
+}
+
+/// Something outside the engine that its promises rest on. Each can be removed, to show that the
+/// judge notices.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Safeguard {
+    /// The service refuses a write, or a delete, of a revision that has been replaced.
+    WritePreconditions,
+    DeletePreconditions,
+    /// It applies a write once, however often its key comes.
+    Identities,
+    /// It tells an event from another with the same id.
+    Timestamps,
+    /// A page of the feed says whether more follow.
+    Paging,
+    /// The disk says when a file is open for writing.
+    Leases,
+    /// It keeps the file that an exchange displaces.
+    Exchange,
+    /// It refuses to create a file over another.
+    NoReplace,
+    /// The ledger keeps notes between commits.
+    Journal,
+    /// It flushes files before it commits their rows.
+    FlushFirst,
+    /// It notices that the directory was wiped.
+    Lineage,
+}
+
+impl Safeguard {
+    pub const ALL: [Self; 11] = [
+        Self::WritePreconditions,
+        Self::DeletePreconditions,
+        Self::Identities,
+        Self::Timestamps,
+        Self::Paging,
+        Self::Leases,
+        Self::Exchange,
+        Self::NoReplace,
+        Self::Journal,
+        Self::FlushFirst,
+        Self::Lineage,
+    ];
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Setup {
+    given: u32,
+    without: Option<Safeguard>,
+}
+
+impl Setup {
+    pub fn of(steps: &[Step]) -> Self {
+        steps.iter().fold(Self::default(), |setup, step| match step {
+            Step::Given(given) => Self { given: setup.given | 1 << *given as u32, ..setup },
+            Step::Without(safeguard) => Self { without: Some(*safeguard), ..setup },
+            _ => setup,
+        })
+    }
+
+    pub fn is(self, given: Given) -> bool {
+        self.given & 1 << given as u32 != 0
+    }
+
+    pub fn keeps(self, safeguard: Safeguard) -> bool {
+        self.without != Some(safeguard)
+    }
+
+    /// The service's name for a path in the mirrors.
+    pub fn remote(self, path: &str) -> String {
+        format!("{}/{path}", self.root())
+    }
+
+    pub fn local(self, remote: &str) -> &str {
+        remote[self.root().len()..].trim_start_matches('/')
+    }
+
+    /// The path that a conflict copy, `<remote path>.<revision>.local`, is of.
+    pub fn origin_of(self, copy: &str) -> Option<&str> {
+        Some(self.local(copy.strip_prefix(COPIES)?.rsplitn(3, '.').nth(2)?))
+    }
+
+    /// With no final slash.
+    pub fn root(self) -> &'static str {
+        if self.is(Given::Scoped) { "/w" } else { "" }
+    }
+}

@@ -1,0 +1,105 @@
+//! What a run can show: a broken promise, and the rare branches that it reached.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Property {
+    /// A saved line that no user has removed is nowhere.
+    Lost,
+    /// A file has a line twice.
+    Doubled,
+    AppliedTwice,
+    /// A mount changed the service where its user had changed nothing, or had given up.
+    Unprompted,
+    /// A renamed file's old name was deleted while it had no other on the service.
+    Nameless,
+    FalseReady,
+    FalseFlush,
+    /// A goal failed for good, with nothing in its way.
+    FalseFailure,
+    /// The FUSE face hid a file.
+    Hidden,
+    NeedlessHold,
+    NeedlessConflict,
+    DirectoryRemoved,
+    /// A run that was asked only for paths sent something.
+    FetchSent,
+    /// With the faults over, a mount stayed different from the service, or left a caller waiting.
+    Stuck,
+    /// A mount kept working while no time passed.
+    Spinning,
+    /// The engine's own audit failed, or it panicked.
+    Unsound,
+    /// An engine still had entries, long after every file had gone.
+    Leaked,
+    /// A trace did not reach a branch that it expects.
+    Unmet,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Fault {
+    pub property: Property,
+    pub detail: String,
+}
+
+pub type Verdict = Result<(), Fault>;
+
+impl Property {
+    pub fn broken(self, detail: impl Into<String>) -> Verdict {
+        Err(Fault { property: self, detail: detail.into() })
+    }
+}
+
+macro_rules! branches {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        /// Something rare that can be seen from outside the engine.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        #[serde(rename_all = "kebab-case")]
+        pub enum Branch {
+            $($(#[$doc])* $name,)*
+        }
+
+        impl Branch {
+            pub const ALL: &[Self] = &[$(Self::$name,)*];
+        }
+    };
+}
+
+branches! {
+    Merge,
+    ConflictCopy,
+    ConflictSettled,
+    /// A copy in `.relay/replaced/`.
+    QuietCopy,
+    HeldLocal,
+    HeldRemote,
+    /// A ready mount that follows the feed listed the tree again after a reset.
+    ResetNoticed,
+    FlushedAfterReset,
+    ReplyOutlivedReset,
+    CursorExpired,
+    RepeatedKey,
+    /// A write was applied after its caller had given up.
+    LateLanding,
+    /// A mount took a peer's edit to the name that its own user had given the file.
+    FollowedLocalRename,
+    /// A mount took its user's edit to the name that a peer had given the file.
+    FollowedRemoteRename,
+    /// A line that was saved as its file was being replaced reached the service.
+    CarriedAppend,
+    Denied,
+    TooLarge,
+    BlankListing,
+    /// A run ended with a file on one side where the other has a directory.
+    Obstructed,
+    KeptIgnored,
+    ChoreDone,DiedMidway,
+    DiskError,
+    TornFile,
+    CloneWrote,
+    GapFetched,
+    GapUnlinked,
+    GapMoved,
+    RenameCancelled,
+    PathsFetched,
+}

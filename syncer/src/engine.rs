@@ -209,7 +209,7 @@ impl Engine {
         self.advance_goals();
         self.start_calls();
         self.checkpoint_if_due();
-        self.chores.end_turn();
+        self.chores.end_turn(&self.agenda);
         if self.outlet.last_error().is_some() && !self.is_failing() {
             self.outlet.forget_error();
         }
@@ -283,8 +283,9 @@ impl Engine {
 
     fn consider(&mut self, path: &RelPath, news: &News) {
         // One change of a path at a time. Its end has the path considered again.
-        if self.agenda.is_in_flight(path, Way::Out) || self.placer.is_busy_with(path) {
-            return self.scanning().put_off(path);
+        let is_being_sent = self.agenda.is_in_flight(path, Way::Out);
+        if is_being_sent || self.placer.is_busy_with(path) {
+            return self.scanning().put_off(path, is_being_sent);
         }
         let mut steps = (0..MAX_STEPS).map(|_| {
             let standing =
@@ -305,7 +306,7 @@ impl Engine {
 
     fn step(&mut self, path: &RelPath, news: &News) -> io::Result<Standing> {
         if self.is_prepared(path) {
-            self.scanning().put_off(path);
+            self.scanning().put_off(path, false);
             return Ok(Standing::Behind(Gate::Ticket));
         }
         let (node, change) = match self.is_plainly_missing(path, news) {
@@ -377,7 +378,12 @@ impl Engine {
         }
         let pause = self.agenda.retries().pause(path, Way::In, now);
         let withdrawn = is_withdrawn(case, pause.as_ref(), self.config.sync_mode);
-        self.departures.track(path, (case, withdrawn), &mut self.paths, &mut self.agenda, now)
+        let ruling =
+            self.departures.track(path, (case, withdrawn), &mut self.paths, &mut self.agenda, now);
+        // Its new name may have lost a conflict before the two were paired, or in an earlier run.
+        let is_copy =
+            row.local == Local::Absent && self.copies.has_inode(self.paths.sight(path).inode());
+        ruling.map(|it| if it == Ruling::Cleared && is_copy { Ruling::Displaced } else { it })
     }
 
     fn execute(
@@ -476,7 +482,12 @@ impl Engine {
     /// A fault of the path parks it. A fault of the disk keeps it open, so that nothing claims to be done.
     fn on_disk_error(&mut self, path: &RelPath, error: &io::Error) -> Standing {
         self.paths.hint(path, None);
-        if let Some(problem) = fault_of_path(error, self.paths.row(path).local) {
+        // Where a remote file is yet to be placed, the disk keeps it out, whatever else it may hold there.
+        let row = self.paths.row(path);
+        let is_missing = row.base.is_none() && row.remote.version().is_some();
+        if let Some(problem) =
+            fault_of_path(error, if is_missing { Local::Absent } else { row.local })
+        {
             self.agenda.retries_mut().refuse(path, Way::In, problem, &self.clock);
         } else {
             self.agenda.retries_mut().fail(path, Way::In, 0, &mut self.clock);

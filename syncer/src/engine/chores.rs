@@ -13,6 +13,7 @@ use bytes::Bytes;
 use relayfile_state::{Hash, RelPath, row::Stamp};
 
 use super::clock::{Clock, Tick};
+use super::schedule::agenda::{Agenda, Queue};
 use crate::{
     local::{Disk, NewFile, NewMode, Reading},
     merge::merge,
@@ -119,7 +120,7 @@ pub struct Chores {
     /// By file: its stamp and the tick when the read was asked for.
     reading: BTreeMap<String, (Stamp, Tick)>,
     merging: BTreeSet<RelPath>,
-    /// Results last for one turn, so that none outlives the file that it describes.
+    /// Results last only until [`Self::end_turn`], so that none outlives the file that it describes.
     read: BTreeMap<String, (Stamp, Tick, io::Result<Reading>)>,
     merged: BTreeMap<RelPath, (Texts, Option<Vec<u8>>)>,
 }
@@ -227,8 +228,14 @@ impl Chores {
         }
     }
 
-    pub fn end_turn(&mut self) {
-        self.read.clear();
-        self.merged.clear();
+    /// A path that waits for the service keeps its results. Were they made again once it has answered,
+    /// the answer would be too old by then to act on. So does a queued upload that takes no memory.
+    pub fn end_turn(&mut self, agenda: &Agenda) {
+        self.read.retain(|file, (.., reading)| {
+            let (Ok(path), Ok(reading)) = (RelPath::new(file), reading) else { return false };
+            let is_queued = agenda.queue(Queue::Upload).contains(&path);
+            agenda.awaits_service(&path) || (is_queued && reading.body.held().is_none())
+        });
+        self.merged.retain(|path, _| agenda.awaits_service(path));
     }
 }

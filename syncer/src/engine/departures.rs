@@ -291,7 +291,9 @@ impl Departures {
             Side::Local => !case.is_remote_absent(),
             Side::Remote => case.local == case.base,
         };
-        if deletes && watch.pending.contains(path) {
+        if !deletes && side == Side::Remote {
+            watch.brake.forget(path);
+        } else if deletes && watch.pending.contains(path) {
             // A service that has forgotten its files has not deleted them, however few they are.
             let forgotten = side == Side::Remote && case.trust == Trust::EarlierHistory;
             watch.brake.count((path, base.hash), tree, (forgotten, watch.pending.len() > 1), now);

@@ -126,7 +126,7 @@ pub fn track_announced(config: &Config, paths: &mut Paths, path: &RelPath) {
 }
 
 pub fn is_unfetched(row: &Row) -> bool {
-    row.is_only_remote() && row.moving_to().is_none()
+    row.is_only_remote() && row.moving_to().is_none() && row.sending().is_none()
 }
 
 /// Whether the FUSE face shows a file below `dir`, now that `removed` is gone from there.

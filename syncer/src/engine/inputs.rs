@@ -128,6 +128,7 @@ impl Engine {
         for finding in self.service.take_findings() {
             match finding {
                 Finding::Reset => {
+                    self.goals.on_reset(self.clock.tick());
                     self.departures.on_reset();
                     self.placer.on_reset(now);
                 }

@@ -263,7 +263,7 @@ impl Scanning<'_> {
                 // It may hold a new file, or the new name of one, so nothing may count it as seen.
                 Err(error) if !compare::is_lasting(&error) => {
                     self.outlet.report_disk_error(&format!("cannot list {dir}/"), &error);
-                    if self.scanner.failed.iter().all(|(_, other)| other != dir) {
+                    if self.scanner.failed.iter().all(|(at, other)| other != dir || at > since) {
                         self.scanner.failed.insert((*since, dir.clone()));
                     }
                     self.scanner.retry_at.get_or_insert(self.clock.after(RETRY_GAP));

@@ -77,7 +77,8 @@ impl Brake {
     ) {
         let present = trees[0].present;
         self.0.take_if(|burst| {
-            !others_wait && !burst.vanished.contains_key(path) && burst.is_over(present, now)
+            let is_over = burst.has_turned_over() || (!others_wait && burst.is_over(present, now));
+            is_over && !burst.vanished.contains_key(path)
         });
         let burst = self.0.get_or_insert_with(|| Burst {
             files: trees.map(|tree| tree.synced),
@@ -150,10 +151,13 @@ impl Brake {
 }
 
 impl Burst {
-    /// It is also over once the tree has grown back, or has turned over without shrinking much.
+    /// Steady work has replaced the tree's files twice over, without shrinking it much.
+    fn has_turned_over(&self) -> bool {
+        !self.holding && self.vanished.len() as u64 > 2 * self.files[0] + FEW as u64
+    }
+
+    /// It is also over once the tree has grown back.
     fn is_over(&self, present: u64, now: Instant) -> bool {
-        let turned_over = self.vanished.len() as u64 > 2 * self.files[0] + FEW as u64;
-        now >= self.last + BURST_GAP
-            || (!self.holding && (present + 1 >= self.files[0] || turned_over))
+        now >= self.last + BURST_GAP || (!self.holding && present + 1 >= self.files[0])
     }
 }

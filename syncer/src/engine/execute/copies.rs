@@ -53,16 +53,22 @@ impl Conflict {
 pub struct Copies {
     root: RemoteRoot,
     open: BTreeSet<Conflict>,
+    /// Of the open copies.
+    inodes: BTreeSet<u64>,
     pruned_at: Option<Instant>,
 }
 
 impl Copies {
     pub fn new(root: RemoteRoot) -> Self {
-        Self { root, open: BTreeSet::new(), pruned_at: None }
+        Self { root, open: BTreeSet::new(), inodes: BTreeSet::new(), pruned_at: None }
     }
 
     pub fn open(&self) -> &BTreeSet<Conflict> {
         &self.open
+    }
+
+    pub fn has_inode(&self, inode: Option<u64>) -> bool {
+        inode.is_some_and(|inode| self.inodes.contains(&inode))
     }
 
     pub fn of(&self, path: &RelPath) -> impl Iterator<Item = &Conflict> + use<'_> {
@@ -110,6 +116,7 @@ impl Copies {
                 "conflict on {path}: the local version is kept as {copy}; settle it with `relayfile-mount resolve`"
             ),
         }
+        self.inodes.extend(disk.stat(&copy).ok().and_then(inode_of));
         self.open.insert(Conflict { path: path.clone(), copy });
         Ok(())
     }
@@ -129,6 +136,9 @@ impl Copies {
     /// Returns whether they could be read.
     pub fn recount(&mut self, disk: &mut dyn Disk, outlet: &mut Outlet) -> bool {
         let found = files_below(disk, CONFLICTS_DIR, outlet);
+        if let Some(files) = &found {
+            self.inodes = files.iter().filter_map(|(_, node)| inode_of(*node)).collect();
+        }
         let conflict =
             |(copy, _): (String, Node)| Some(Conflict { path: self.path_of(&copy)?, copy });
         let open = found.map(|files| files.into_iter().filter_map(conflict).collect());
@@ -173,6 +183,7 @@ impl Copies {
             disk.rename(copy, path.as_str())?;
         }
         self.open.remove(conflict);
+        self.recount(disk, outlet);
         Ok(())
     }
 
@@ -192,6 +203,11 @@ impl Copies {
             }
         }
     }
+}
+
+fn inode_of(node: Node) -> Option<u64> {
+    let (Node::File(stamp) | Node::Symlink(stamp)) = node else { return None };
+    Some(stamp.inode)
 }
 
 fn files_below(disk: &mut dyn Disk, top: &str, outlet: &mut Outlet) -> Option<Vec<(String, Node)>> {

@@ -56,7 +56,7 @@ impl Paths {
                 sight.ahead = 0;
             }
             // The echo of a write that we have already followed with another.
-            if sight.ahead > 0 && !row.unconfirmed && trail.is_own(&revision) {
+            if sight.ahead > 0 && !row.unconfirmed && trail.is_own(&revision, &remote) {
                 return;
             }
             // The same bytes again may be a change of mode, which an event need not spell out.
@@ -80,8 +80,9 @@ impl Paths {
         let same = is_same(&self.row(path).remote, &remote);
         let now = clock.tick();
         let trail = self.trails.get(path);
-        let announced =
-            trail.zip(revision.as_ref()).is_some_and(|(trail, it)| trail.has_announced(it));
+        let announced = trail
+            .zip(revision.as_ref())
+            .is_some_and(|(trail, it)| trail.has_announced(it, &remote));
         let may_be_lost = !vantage.following || trail.is_some_and(Trail::awaits_own_event);
         let expects_event = vantage.following && (vantage.unbroken || origin.is_own());
         if expects_event && !same && !announced {
@@ -93,7 +94,7 @@ impl Paths {
             return false;
         }
         if origin.is_own() {
-            self.trails.entry(path.clone()).or_default().note_own(revision.clone(), now);
+            self.trails.entry(path.clone()).or_default().note_own(revision.clone(), &remote, now);
         }
         let trail = self.trails.get_mut(path);
         self.table.update(path, |row, sight| {
@@ -117,7 +118,8 @@ impl Paths {
                 row.unvouched |= may_be_lost && !origin.is_own() && went_back(row, &remote);
             }
             if newest || same {
-                adopt(row, sight, remote, same || announced || expects_event || origin.is_own());
+                let vouched = same || (announced && vantage.unbroken) || expects_event;
+                adopt(row, sight, remote, vouched || origin.is_own());
             }
             newest || same
         })
@@ -128,7 +130,10 @@ impl Paths {
         let is_wrong =
             |known: &Version| known.revision == listed.revision && known.hash != listed.hash;
         if listed.hash.is_some() && self.row(path).remote.version().is_some_and(is_wrong) {
-            self.table.update(path, |row, _| row.remote = Remote::File(listed.clone()));
+            // Or the service has started over, and given the revision to other bytes.
+            self.table.update(path, |row, sight| {
+                (row.remote, sight.unannounced) = (Remote::File(listed.clone()), true)
+            });
         }
     }
 
@@ -188,8 +193,8 @@ impl Paths {
                     sight.unannounced |= !same_bytes(row.remote.content(), row.base);
                     if expected.needs_a_look(&row.remote) {
                         (row.unconfirmed, sight.rechecked, sight.seen) = (true, true, now);
-                        row.unvouched |= expected.is_own() && row.base.is_some();
                     }
+                    row.unvouched |= expected.is_own_write_of(row.base);
                 });
                 missed.push(path.clone());
             }

@@ -51,9 +51,14 @@ impl Paths {
             let outdated =
                 row.remote != Remote::Unknown && !same_bytes(row.remote.content(), expected);
             row.unconfirmed |= was_tracked && outdated;
-            if row.base != base {
-                row.unvouched = false;
-                row.base_revision = if base.is_some() { "0" } else { "" }.into();
+            row.unvouched &= row.base == base;
+            // The same bytes may have been written again since, under a revision that no note has.
+            if base.is_some() || row.base.is_some() {
+                let sent_on = match intent.as_deref() {
+                    Some(Intent::Send(sending)) => sending.revision.clone(),
+                    _ => None,
+                };
+                row.base_revision = base.map(|_| sent_on.unwrap_or("0".into())).unwrap_or_default();
             }
             (row.base, row.intent) = (base, intent);
         });

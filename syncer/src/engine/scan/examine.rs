@@ -46,8 +46,20 @@ impl Scanning<'_> {
     }
 
     /// For a path that cannot be examined now, and will be when its step ends.
-    pub fn put_off(&mut self, path: &RelPath) {
-        self.scanner.unread.remove(path);
+    /// A change of it counts as unread until then, so that flushes and deletes wait for it. The same
+    /// file that `is_being_sent` need not: it is unsent already, and is no half of a rename.
+    pub fn put_off(&mut self, path: &RelPath, is_being_sent: bool) {
+        let sight = self.paths.sight(path);
+        let inode = sight.inode().filter(|_| self.paths.row(path).local != Local::Absent);
+        let mut is_replaced = || match self.disk.stat(path.as_str()) {
+            Ok(Node::File(stamp) | Node::Symlink(stamp)) => Some(stamp.inode) != inode,
+            found => found.is_err(),
+        };
+        if sight.hinted && (!is_being_sent || is_replaced()) {
+            self.scanner.unread.entry(path.clone()).or_insert_with(|| (self.clock.tick(), false));
+        } else {
+            self.scanner.unread.remove(path);
+        }
     }
 
     fn identify(&mut self, path: &RelPath) -> Poll<io::Result<(Node, Local)>> {
@@ -112,7 +124,8 @@ impl Scanning<'_> {
         if change.left {
             self.agenda.clear_way(path);
         }
-        if change.arrived && self.paths.row(path).trees()[..2] == [None, None] {
+        let row = self.paths.row(path);
+        if change.arrived && row.base.is_none() && row.intent.is_none() {
             self.set_users_dir(&path.parent(), true);
         }
         change

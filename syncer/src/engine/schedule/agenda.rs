@@ -212,6 +212,16 @@ impl Agenda {
             || [Queue::Upload, Queue::Delete].iter().any(|queue| self.queue(*queue).contains(path))
     }
 
+    /// Whether a local change waits for a drain of the feed, or for a read of its path.
+    pub fn awaits_service(&self, path: &RelPath) -> bool {
+        let mut sets = self
+            .gated
+            .get(&Gate::Feed)
+            .into_iter()
+            .chain([self.queue(Queue::Read), self.in_flight(Way::In)]);
+        self.is_unsent(path) && sets.any(|set| set.contains(path))
+    }
+
     pub fn dequeue(&mut self, queue: Queue, path: &RelPath) {
         self.queues[queue as usize].remove(path);
     }

@@ -69,6 +69,13 @@ impl Goals {
         });
     }
 
+    /// What the goals had seen of the service no longer holds, so they observe it again.
+    pub fn on_reset(&mut self, now: Tick) {
+        for round in &mut self.0 {
+            (round.began, round.stage) = (now, Stage::Observing(now));
+        }
+    }
+
     pub fn take(&mut self) -> Vec<Round> {
         std::mem::take(&mut self.0)
     }

@@ -11,7 +11,7 @@ use crate::{
         paths::Origin,
         problem::{Problem, ProblemKind},
         schedule::{
-            agenda::{News, Queue},
+            agenda::{Gate, News, Queue},
             calls::{Job, Lane, failure_of},
             retries::Way,
         },
@@ -106,7 +106,9 @@ impl Fetching<'_> {
     }
 
     fn has_memory_for(&self, size: u64) -> bool {
-        let sizes = self.agenda.in_flight(Way::In).iter().map(|path| self.listed_size(path));
+        // A chore holds its file until it has placed it.
+        let held = self.agenda.in_flight(Way::In).iter().chain(self.agenda.behind(Gate::Chore));
+        let sizes = held.map(|path| self.listed_size(path));
         let in_flight = sizes.fold(0, u64::saturating_add);
         in_flight == 0 || in_flight.saturating_add(size) <= BYTES_IN_FLIGHT
     }

@@ -6,7 +6,7 @@
 //! begins with `q` if even the old bytes are to be kept, as a quiet copy.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     io,
     task::Poll,
     time::{Duration, Instant},
@@ -199,6 +199,7 @@ impl Placing<'_> {
         let aside = self.name_displaced(path, (old, Some(Hash::of(bytes))), keep);
         let new = NewFile { bytes, symlink: false, mode: NewMode::default() };
         let exchanged = self.disk.exchange(path.as_str(), &new, &aside);
+        let keep = if exchanged.is_ok() { keep } else { Keep::As(Copy::Conflict) };
         self.paths.forget_stamp(path);
         self.outlet.changed(path);
         self.hold_displaced(path, aside, (old, keep), self.paths.row(path).base_revision.clone());
@@ -210,11 +211,12 @@ impl Placing<'_> {
         self.placer.displaced.recover_at = listed.is_err().then(|| self.clock.after(GRACE));
         let entries =
             listed.map_err(|error| self.outlet.report_disk_error("cannot list .relay/tmp", &error));
+        let known: BTreeSet<_> =
+            self.placer.displaced.files.keys().map(|(_, it)| it.clone()).collect();
         for (name, _) in entries.unwrap_or_default() {
             let file = format!("{TEMPORARY_DIR}/{}", name.to_string_lossy());
-            let Placer { displaced, swaps, .. } = &self.placer;
-            let is_known = displaced.files.keys().any(|(_, it)| *it == file)
-                || swaps.values().any(|it| it.sets_aside(&file));
+            let is_known =
+                known.contains(&file) || self.placer.swaps.values().any(|it| it.sets_aside(&file));
             if let Some(label) = Label::of(&file).filter(|_| !is_known) {
                 let keep = if label.quiet { Keep::As(Copy::Quiet) } else { Keep::No };
                 let (revision, since) = ("unknown".into(), self.clock.instant());

@@ -9,10 +9,11 @@ use relayfile_state::{
     row::{Intent, Kind, Local, Version},
 };
 
-use super::Placing;
+use super::{Placing, displaced::Keep};
 use crate::{
     engine::{
         Passage,
+        execute::copies::Copy,
         names::link_stays_inside,
         paths::Case,
         schedule::agenda::{Gate, Standing},
@@ -96,7 +97,10 @@ impl Placing<'_> {
         if let Some(standing) = self.await_writer(to, &there) {
             return Ok(standing);
         }
-        let keep = self.keep_merged(path, case).for_another_path(self.paths, path);
+        let mut keep = self.keep_merged(path, case).for_another_path(self.paths, path);
+        if !self.is_edit_of(path, case, remote) {
+            keep.never_drop();
+        }
         self.witness_replacing(to, &there);
         self.rewrite(to, (old.hash, &bytes), keep)?;
         tracing::info!("{path} was renamed to {to} here, so a peer's edit of it goes there");
@@ -106,6 +110,12 @@ impl Placing<'_> {
         self.ledger.save_base(path, Some(remote.clone()));
         self.hand_over(path, to);
         Ok(Standing::Again)
+    }
+
+    /// Two mirrors rotate one log. The new log, under the old name, is no edit of the renamed one.
+    fn is_edit_of(&mut self, path: &RelPath, case: &Case, text: &Bytes) -> bool {
+        let base = case.base.and_then(|base| self.base_text(path, base.hash, [text, text]));
+        base.is_some_and(|base| resembles(&base, text))
     }
 
     /// A new file can get the inode of one that was just deleted, so the texts must be alike too.
@@ -138,12 +148,15 @@ impl Placing<'_> {
             (there.row.local, node),
             (Local::File { .. }, Node::File(_) | Node::Symlink(_)) | (Local::Absent, Node::Absent)
         );
-        if !is_as_known || self.placer.is_busy_with(to) {
+        let is_edit =
+            self.read_text(path.as_str())?.is_some_and(|it| self.is_edit_of(path, case, &it));
+        if !is_as_known || self.placer.is_busy_with(to) || (!is_edit && there.local.is_none()) {
             self.departures.give_up_following(path);
             return Ok(Standing::Again);
         }
         if there.local.is_some() {
-            let keep = self.keep_for(to, &there, None);
+            let keep =
+                if is_edit { self.keep_for(to, &there, None) } else { Keep::As(Copy::Quiet) };
             let removed = self.swap(to, &there, None, keep);
             self.placer.done.clear();
             self.agenda.push(to);

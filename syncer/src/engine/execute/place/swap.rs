@@ -113,7 +113,7 @@ impl Placing<'_> {
         swap: Swap,
         outcome: io::Result<Option<Stamp>>,
     ) -> io::Result<Standing> {
-        let Swap { case, new, .. } = &swap;
+        let (Swap { case, new, .. }, failed) = (&swap, outcome.is_err());
         let standing = match outcome {
             Ok(stamp) => {
                 // From here on, an edit is of the new file, even if a crash comes first.
@@ -132,15 +132,19 @@ impl Placing<'_> {
                 if shows_a_change(&error, case) { Ok(self.look_again(path)) } else { Err(error) }
             }
         };
-        // Even a failed exchange may have moved the old file.
+        // Even a failed exchange may have moved the old file, whose edits are then nowhere else.
         if let Some((aside, old)) = swap.aside.clone().zip(case.local) {
-            self.hold_displaced(path, aside, (old.hash, swap.keep), case.row.base_revision.clone());
+            let is_only_copy = failed && !same_bytes(case.local, case.base);
+            let keep = if is_only_copy { Keep::As(Copy::Conflict) } else { swap.keep };
+            self.hold_displaced(path, aside, (old.hash, keep), case.row.base_revision.clone());
         }
         standing
     }
 
     fn record_swap(&mut self, path: &RelPath, swap: &Swap, stamp: Option<Stamp>) -> Standing {
         let new = swap.new.as_ref();
+        // First, so that a new file with no stamp does not get the old one's inode.
+        self.paths.set_local(path, Local::Absent);
         self.paths.set_local(
             path,
             new.map_or(Local::Absent, |new| Local::File { content: new.local, stamp }),

@@ -36,9 +36,10 @@ impl Origin {
 /// It is kept until no report that old can arrive.
 #[derive(Debug, Default)]
 pub struct Trail {
-    announced: VecDeque<Revision>,
+    /// A service that has started over gives a revision again, to other bytes.
+    announced: VecDeque<(Revision, Option<Hash>)>,
     /// Of our own writes.
-    own: VecDeque<Revision>,
+    own: VecDeque<(Revision, Option<Hash>)>,
     /// The revision from the latest reply: once it is announced, the feed has caught up.
     ahead: Option<Revision>,
     expected: Vec<Expected>,
@@ -74,6 +75,11 @@ impl Expected {
         self.origin.is_own()
     }
 
+    pub fn is_own_write_of(&self, content: Option<Content>) -> bool {
+        let written = self.version.as_ref().filter(|_| self.is_own()).zip(content);
+        written.is_some_and(|((_, hash), content)| hash.is_none_or(|hash| hash == content.hash))
+    }
+
     /// Whether the row still rests on it. A listing is there to find what has no event, so what it
     /// found is not read twice.
     pub fn needs_a_look(&self, remote: &Remote) -> bool {
@@ -85,7 +91,11 @@ impl Trail {
     /// `in_step` says that the feed has caught up with the row.
     pub fn of(row: &Row, in_step: bool) -> Self {
         let revision = row.remote.revision().cloned().filter(|_| !row.unconfirmed);
-        let announced = revision.iter().filter(|_| in_step).cloned().collect();
+        let announced = revision
+            .iter()
+            .filter(|_| in_step)
+            .map(|it| (it.clone(), hash_of(&row.remote)))
+            .collect();
         Self { announced, ahead: revision, ..Self::default() }
     }
 
@@ -99,7 +109,7 @@ impl Trail {
     pub fn announce(&mut self, row: &Row, remote: &Remote, revision: &Revision, now: Tick) -> bool {
         self.touched = now;
         self.note_landing(row, remote, revision);
-        remember(&mut self.announced, revision.clone());
+        remember(&mut self.announced, (revision.clone(), hash_of(remote)));
         self.expected.extract_if(.., |expected| expected.is(remote)).count() > 0
     }
 
@@ -133,8 +143,10 @@ impl Trail {
         overdue.filter(|it| it.origin != Origin::Listing { announced: true }).collect()
     }
 
-    pub fn note_own(&mut self, revision: Option<Revision>, now: Tick) {
-        revision.into_iter().for_each(|revision| remember(&mut self.own, revision));
+    pub fn note_own(&mut self, revision: Option<Revision>, remote: &Remote, now: Tick) {
+        revision
+            .into_iter()
+            .for_each(|revision| remember(&mut self.own, (revision, hash_of(remote))));
         (self.landed, self.touched) = (None, now);
     }
 
@@ -147,16 +159,16 @@ impl Trail {
         self.ahead.as_ref() == Some(revision)
     }
 
-    pub fn has_announced(&self, revision: &Revision) -> bool {
-        self.announced.contains(revision)
+    pub fn has_announced(&self, revision: &Revision, remote: &Remote) -> bool {
+        has(&self.announced, revision, remote)
     }
 
     pub fn has_events(&self) -> bool {
         !self.announced.is_empty()
     }
 
-    pub fn is_own(&self, revision: &Revision) -> bool {
-        self.own.contains(revision)
+    pub fn is_own(&self, revision: &Revision, remote: &Remote) -> bool {
+        has(&self.own, revision, remote)
     }
 
     pub fn landed(&self) -> Option<Content> {
@@ -180,7 +192,16 @@ impl Trail {
     }
 }
 
-fn remember(revisions: &mut VecDeque<Revision>, revision: Revision) {
+fn has(list: &VecDeque<(Revision, Option<Hash>)>, revision: &Revision, remote: &Remote) -> bool {
+    let fits = |hash: Option<Hash>| hash.zip(hash_of(remote)).is_none_or(|(a, b)| a == b);
+    list.iter().any(|(it, hash)| it == revision && fits(*hash))
+}
+
+fn hash_of(remote: &Remote) -> Option<Hash> {
+    remote.version()?.hash
+}
+
+fn remember<T>(revisions: &mut VecDeque<T>, revision: T) {
     if revisions.len() == LENGTH {
         revisions.pop_front();
     }

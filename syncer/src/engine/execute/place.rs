@@ -94,7 +94,7 @@ impl Placer {
         self.displaced.on_reset(now);
     }
 
-    /// No event will show why these paths changed; with none, why any did.
+    /// No event will show why these paths changed, so what they replaced is kept. `None` means every path.
     pub fn on_unannounced(&mut self, paths: Option<&[RelPath]>) {
         let is_meant = |path: &RelPath| paths.is_none_or(|paths| paths.binary_search(path).is_ok());
         let swapping = self.swaps.iter_mut().filter(|(path, _)| is_meant(path));

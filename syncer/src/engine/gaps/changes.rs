@@ -83,7 +83,7 @@ impl Showing<'_> {
         self.fetching.agenda.push_all([source.clone(), path.clone()]);
     }
 
-    /// What comes from a path that the engine cannot name is given as coming from `to` itself.
+    /// A file whose name is not UTF-8 can be renamed over a gap too. `from` is then given as `to`.
     pub(super) fn prepare(&mut self, from: &RelPath, to: &RelPath) -> Option<io::Result<Ticket>> {
         let node = match self.disk.stat(from.as_str()) {
             Ok(node) => node,

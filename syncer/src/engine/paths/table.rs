@@ -18,7 +18,7 @@ const STEPS_PER_SEARCH: usize = 16;
 
 #[derive(Debug, Default)]
 struct Entry {
-    /// As the index gave it: a copy would leave as much memory again in holes.
+    /// The box that the index allocated. Copying rows out of theirs would double the peak of memory.
     row: Box<Row>,
     sight: Sight,
     dirty: bool,

@@ -370,7 +370,7 @@ impl Pass {
         );
     }
 
-    /// Not after events, one of which may have brought a name that the pass came too early for.
+    /// A skipped name that the pass did not meet is gone, unless an event brought it during the pass.
     fn forget_stale_skips(&self, names: &mut Names) {
         let is_stale = |path: &&String| !self.eventful && !self.skipped.contains(*path);
         for path in names.skipped().keys().filter(is_stale).cloned().collect::<Vec<_>>() {

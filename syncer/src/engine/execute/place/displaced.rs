@@ -52,7 +52,8 @@ impl Keep {
         }
     }
 
-    /// For a file that does not lie at `path`, whose events it could therefore not wait for.
+    /// A displaced file waits only for events at its own path. If the edit that replaces it came from
+    /// another `path`, and no event has shown that edit yet, the file is kept for good.
     pub fn for_another_path(mut self, paths: &Paths, path: &RelPath) -> Self {
         if paths.awaits_event(path, Tick::MAX) {
             self.never_drop();

@@ -50,7 +50,7 @@ impl Placing<'_> {
             };
             merged = result;
         }
-        // Our lines may be on the service already, by a write whose reply was lost or whose note was.
+        // The service may have our lines already: a reply was lost, or a power cut took the journal.
         let may_be_stored = case.row.sending().is_some() || self.paths.sight(path).inherited;
         merged.take_if(|merged| may_be_stored && repeats_a_line(&local, remote, merged));
         let keep = match merged {

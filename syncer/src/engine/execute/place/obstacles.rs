@@ -33,7 +33,8 @@ impl Placing<'_> {
         Ok(Some(Standing::Parked(Problem::new(ProblemKind::Obstructed, reason))))
     }
 
-    /// Spares a listing of `dir` for each file that is removed from it. They go in order, so the last is asked first.
+    /// A peer replaces a directory with a file, which is tried again each time that one of the directory's
+    /// files goes. This answers without a listing, from the end, since they go from the start.
     fn tracks_files_below(&self, dir: &RelPath) -> bool {
         self.paths.below(dir).rev().any(|(_, row)| row.base.is_some() && row.local != Local::Absent)
     }

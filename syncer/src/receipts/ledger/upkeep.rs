@@ -8,6 +8,8 @@ use crate::{
     receipts::outbox::{self, Folder, Record},
 };
 
+const PATH_BYTES: usize = 100;
+
 /// Gives a failure its record in `failed/` and its marker, if there is room. A receipt always moves.
 pub fn mark(root: &Root, delivery: &mut Delivery, markers: &mut usize) -> io::Result<()> {
     if delivery.stage == Stage::Failed && *markers >= MAX_RECORDS && !delivery.has_receipt {
@@ -98,8 +100,10 @@ impl Ledger {
     }
 
     pub fn tidy(&mut self) -> io::Result<()> {
-        if self.paths.len() > MAX_PATHS {
-            self.give_up_oldest();
+        // It is memory that must be bounded, so a long name counts as several.
+        let weight: usize = self.paths.keys().map(|path| 1 + path.len() / PATH_BYTES).sum();
+        if weight > MAX_PATHS {
+            self.give_up_oldest(weight);
         }
         if self.counted.is_some() {
             return Ok(());
@@ -126,9 +130,9 @@ impl Ledger {
     }
 
     /// A tenth at a time, so that this is rare. What has a file in the outbox stays.
-    fn give_up_oldest(&mut self) {
+    fn give_up_oldest(&mut self, weight: usize) {
         let mut times: Vec<_> = self.all().map(|it| it.record.first_seen_at).collect();
-        let surplus = times.len() - MAX_PATHS * 9 / 10;
+        let surplus = times.len() * (weight - MAX_PATHS * 9 / 10) / weight;
         let cutoff = *times.select_nth_unstable(surplus).1;
         let before = self.lost;
         self.paths.retain(|_, all| {
@@ -140,7 +144,7 @@ impl Ledger {
         });
         self.unsaved = true;
         tracing::warn!(
-            "over {MAX_PATHS} paths wait for their providers, so the oldest {} are no longer followed",
+            "too many paths wait for their providers, so the oldest {} are no longer followed",
             self.lost - before
         );
     }

@@ -97,7 +97,7 @@ impl Chore {
 }
 
 impl Put {
-    fn run(&self, disk: &mut dyn Disk) -> io::Result<Option<Stamp>> {
+    pub fn run(&self, disk: &mut dyn Disk) -> io::Result<Option<Stamp>> {
         let file = NewFile { bytes: &self.bytes, symlink: self.symlink, mode: self.mode };
         match &self.aside {
             Some(aside) => disk.exchange(self.path.as_str(), &file, aside),

@@ -77,8 +77,7 @@ impl Brake {
     ) {
         let present = trees[0].present;
         self.0.take_if(|burst| {
-            let is_over = burst.has_turned_over() || (!others_wait && burst.is_over(present, now));
-            is_over && !burst.vanished.contains_key(path)
+            !others_wait && burst.is_over(present, now) && !burst.vanished.contains_key(path)
         });
         let burst = self.0.get_or_insert_with(|| Burst {
             files: trees.map(|tree| tree.synced),
@@ -146,16 +145,15 @@ impl Brake {
         let holding = is_too_much(&Vec::from_iter(burst.vanished.keys()))
             && is_too_much(&Vec::from_iter(&unexplained(&burst.vanished)));
         burst.holding = holding;
+        // A spool whose files come and go for ever is one burst, which must not remember them all.
+        if !holding && burst.vanished.len() as u64 > 2 * burst.files[0] + FEW as u64 {
+            burst.vanished.retain(|path, _| is_open(path));
+        }
         holding
     }
 }
 
 impl Burst {
-    /// Steady work has replaced the tree's files twice over, without shrinking it much.
-    fn has_turned_over(&self) -> bool {
-        !self.holding && self.vanished.len() as u64 > 2 * self.files[0] + FEW as u64
-    }
-
     /// It is also over once the tree has grown back.
     fn is_over(&self, present: u64, now: Instant) -> bool {
         now >= self.last + BURST_GAP || (!self.holding && present + 1 >= self.files[0])

@@ -17,7 +17,7 @@ use relayfile_state::{
     row::{Revision, Stamp},
 };
 
-use super::{Copy, Placer, Placing};
+use super::{Copy, Placer, Placing, Swap};
 use crate::{
     engine::{clock::Tick, paths::Paths},
     local::{NewFile, NewMode, Node, TEMPORARY_DIR},
@@ -82,8 +82,9 @@ pub struct DisplacedFiles {
 
 #[derive(Debug)]
 struct Displaced {
-    /// With the bytes that it was planned to have. Not known for one that an earlier run left behind.
-    origin: Option<(RelPath, Hash)>,
+    path: RelPath,
+    /// The bytes that it was planned to have. Not known for one that an earlier run left behind.
+    planned: Option<Hash>,
     keep: Keep,
     revision: Revision,
     since: Instant,
@@ -107,10 +108,7 @@ impl DisplacedFiles {
     }
 
     pub fn never_drop(&mut self, is_meant: impl Fn(&RelPath) -> bool) {
-        let meant = self
-            .files
-            .values_mut()
-            .filter(|it| it.origin.as_ref().is_some_and(|(path, _)| is_meant(path)));
+        let meant = self.files.values_mut().filter(|it| is_meant(&it.path));
         meant.for_each(|displaced| displaced.keep.never_drop());
     }
 }
@@ -182,10 +180,10 @@ impl Placing<'_> {
         (planned, keep): (Hash, Keep),
         revision: Revision,
     ) {
-        let (origin, since) = (Some((path.clone(), planned)), self.clock.instant());
+        let (path, planned, since) = (path.clone(), Some(planned), self.clock.instant());
         self.inspect(
             file,
-            Displaced { origin, keep, revision, since, checked: None, stuck: true },
+            Displaced { path, planned, keep, revision, since, checked: None, stuck: true },
             Grace::Given,
         );
     }
@@ -212,21 +210,40 @@ impl Placing<'_> {
         self.placer.displaced.recover_at = listed.is_err().then(|| self.clock.after(GRACE));
         let entries =
             listed.map_err(|error| self.outlet.report_disk_error("cannot list .relay/tmp", &error));
-        let known: BTreeSet<_> =
-            self.placer.displaced.files.keys().map(|(_, it)| it.clone()).collect();
-        for (name, _) in entries.unwrap_or_default() {
-            let file = format!("{TEMPORARY_DIR}/{}", name.to_string_lossy());
-            let is_known =
-                known.contains(&file) || self.placer.swaps.values().any(|it| it.sets_aside(&file));
-            if let Some(label) = Label::of(&file).filter(|_| !is_known) {
-                let keep = if label.quiet { Keep::As(Copy::Quiet) } else { Keep::No };
-                let (revision, since) = ("unknown".into(), self.clock.instant());
-                self.inspect(
-                    file,
-                    Displaced { origin: None, keep, revision, since, checked: None, stuck: true },
-                    Grace::Given,
-                );
-            }
+        let Placer { displaced, swaps, .. } = &self.placer;
+        let known = displaced
+            .files
+            .keys()
+            .map(|(_, file)| file)
+            .chain(swaps.values().filter_map(Swap::aside));
+        let known: BTreeSet<_> = known.collect();
+        let names = entries.unwrap_or_default().into_iter().map(|(name, _)| name);
+        let mut files: Vec<_> =
+            names.map(|name| format!("{TEMPORARY_DIR}/{}", name.to_string_lossy())).collect();
+        files.retain(|file| Label::of(file).is_some() && !known.contains(file));
+        let root = RelPath::root();
+        let rows = self.paths.below(&root).filter(|_| !files.is_empty());
+        let origins: BTreeMap<_, _> =
+            rows.map(|(path, _)| (Hash::of(path.as_str()).short(), path.clone())).collect();
+        for file in files {
+            let Some(label) = Label::of(&file) else { continue };
+            let path = origins
+                .get(label.path)
+                .cloned()
+                .or_else(|| RelPath::new(UNKNOWN_ORIGIN).ok())
+                .unwrap_or_default();
+            let keep = if label.quiet { Keep::As(Copy::Quiet) } else { Keep::No };
+            let (revision, since) = ("unknown".into(), self.clock.instant());
+            let displaced = Displaced {
+                path,
+                planned: None,
+                keep,
+                revision,
+                since,
+                checked: None,
+                stuck: true,
+            };
+            self.inspect(file, displaced, Grace::Given);
         }
     }
 
@@ -304,7 +321,7 @@ impl Placing<'_> {
                 (!is_safe).then_some(Copy::Quiet)
             }
             // A writer that opened the file just as it moved is given the grace period to close it.
-            (None, _) if has_writer == Some(true) && in_grace && displaced.origin.is_some() => {
+            (None, _) if has_writer == Some(true) && in_grace && displaced.planned.is_some() => {
                 return Ok(false);
             }
             (None, _)
@@ -317,18 +334,24 @@ impl Placing<'_> {
             (None, _) => Some(Copy::Conflict),
         };
         let Some(copy) = copy else { return self.disk.remove_file(file).map(|()| true) };
-        let path = displaced.origin.clone().map_or_else(|| self.origin_of(file), |(path, _)| path);
-        self.copies.keep(self.disk, (&path, &displaced.revision), file, copy, self.clock.now())?;
+
+        self.copies.keep(
+            self.disk,
+            (&displaced.path, &displaced.revision),
+            file,
+            copy,
+            self.clock.now(),
+        )?;
         Ok(true)
     }
 
     fn may_go(&self, displaced: &Displaced) -> bool {
-        match (displaced.keep, &displaced.origin) {
-            (Keep::Until { announced, flushed }, Some((path, _))) => {
-                !self.paths.awaits_event(path, announced)
+        match displaced.keep {
+            Keep::Until { announced, flushed } => {
+                !self.paths.awaits_event(&displaced.path, announced)
                     && flushed < Some(self.placer.displaced.commits.0)
             }
-            (keep, _) => keep == Keep::No,
+            keep => keep == Keep::No,
         }
     }
 
@@ -358,16 +381,15 @@ impl Placing<'_> {
     /// Lines that were appended to a log in the instant that it was replaced go on to the new file, as
     /// the edit that they are. Returns whether that is what `file` holds.
     fn carry_over_append(&mut self, file: &str, displaced: &Displaced) -> io::Result<bool> {
-        let Some((path, planned)) =
-            displaced.origin.as_ref().filter(|(it, _)| !self.placer.is_busy_with(it))
-        else {
+        let path = &displaced.path;
+        let Some(planned) = displaced.planned.filter(|_| !self.placer.is_busy_with(path)) else {
             return Ok(false);
         };
         let Some((old, current)) = self.read_text(file)?.zip(self.read_text(path.as_str())?) else {
             return Ok(false);
         };
         let Some(merged) =
-            leading_lines(&old, *planned).and_then(|base| merge(base, &old, &current))
+            leading_lines(&old, planned).and_then(|base| merge(base, &old, &current))
         else {
             return Ok(false);
         };
@@ -390,13 +412,5 @@ impl Placing<'_> {
         }
         self.hold_displaced(path, relabelled, (Hash::of(&old), keep), displaced.revision.clone());
         Ok(true)
-    }
-
-    fn origin_of(&self, file: &str) -> RelPath {
-        let labelled = Label::of(file).and_then(|label| {
-            let mut paths = self.paths.below(&RelPath::root()).map(|(path, _)| path);
-            paths.find(|path| Hash::of(path.as_str()).short() == label.path).cloned()
-        });
-        labelled.or_else(|| RelPath::new(UNKNOWN_ORIGIN).ok()).unwrap_or_default()
     }
 }

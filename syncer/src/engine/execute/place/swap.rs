@@ -22,6 +22,10 @@ use crate::{
     plan::same_bytes,
 };
 
+/// Where the link is faster than the disk, files would pile up in memory. With this many bytes waiting
+/// for chores, the engine writes the next file itself, and so holds the transfers back.
+const MAX_BACKLOG: usize = 32 << 20;
+
 /// A file to put at a path, and the remote version that it stands for.
 #[derive(Debug)]
 pub struct Replacement {
@@ -50,8 +54,12 @@ impl Swap {
         (self.keep, self.outlived_history) = (Keep::As(Copy::Conflict), true);
     }
 
-    pub fn sets_aside(&self, file: &str) -> bool {
-        self.aside.as_deref() == Some(file)
+    fn size(&self) -> usize {
+        self.new.as_ref().map_or(0, |new| new.bytes.len())
+    }
+
+    pub fn aside(&self) -> Option<&String> {
+        self.aside.as_ref()
     }
 
     fn intent(&self, done: bool) -> Intent {
@@ -84,7 +92,10 @@ impl Placing<'_> {
                 let (bytes, symlink) = (bytes.clone(), local.kind == Kind::Symlink);
                 let put =
                     Put { path: path.clone(), bytes, symlink, mode: *mode, aside: aside.clone() };
-                self.chores.put(self.disk, put)
+                match self.placer.swaps.values().map(Swap::size).sum::<usize>() > MAX_BACKLOG {
+                    true => Poll::Ready(put.run(self.disk)),
+                    false => self.chores.put(self.disk, put),
+                }
             }
             (None, Some(aside)) => {
                 Poll::Ready(self.disk.rename(path.as_str(), aside).map(|()| None))

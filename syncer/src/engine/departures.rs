@@ -23,6 +23,7 @@ use self::{
     brake::{Brake, Tree},
     pairs::Pairs,
 };
+use super::schedule::retries::Way;
 use super::{
     clock::{Clock, Tick},
     paths::{Case, Census, Paths, Trust},
@@ -339,9 +340,22 @@ impl Departures {
     pub fn review(&mut self, side: Side, review: &mut Review<'_>) {
         let (now, share) = (review.clock.instant(), self.max_share);
         let tree = self.tree(side, review.paths);
-        let ripe = self.find_ripe(side, review);
+        let mut ripe = self.find_ripe(side, review);
         let watch = self.side_mut(side);
         ripe.iter().for_each(|path| watch.pairs.pair_by_any(path));
+        review.agenda.push_all(ripe.iter().filter_map(|path| watch.pairs.reclaim(path)));
+        // A path is not examined while its write is under way, and the file may have gone back there.
+        let sending = review
+            .agenda
+            .in_flight(Way::Out)
+            .iter()
+            .filter(|it| review.paths.row(it).local != Local::Absent);
+        let sending: BTreeSet<_> =
+            sending.filter_map(|it| review.paths.sight(it).inode()).collect();
+        ripe.retain(|path| {
+            let is_there = review.paths.sight(path).inode().is_some_and(|it| sending.contains(&it));
+            side == Side::Remote || !is_there || watch.pairs.new_name(path).is_some()
+        });
         let (moved, others): (Vec<_>, Vec<_>) =
             ripe.into_iter().partition(|path| watch.pairs.is_exact(path));
         moved.iter().for_each(|path| watch.brake.forget(path));

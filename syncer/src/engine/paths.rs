@@ -103,7 +103,7 @@ impl Paths {
             path: path.clone(),
             base: *base,
             intent: intent.clone(),
-            unflushed: false,
+            unflushed: self.sight(path).placed,
         });
     }
 
@@ -183,7 +183,7 @@ impl Paths {
         });
     }
 
-    /// The engine has itself put `local` at the path, or has just read it there.
+    /// The engine has just read `local` at the path.
     pub fn set_local(&mut self, path: &RelPath, local: Local) {
         self.table.update(path, |row, sight| {
             row.local = local;
@@ -194,6 +194,15 @@ impl Paths {
                 Local::Absent | Local::Opaque => None,
             });
         });
+    }
+
+    /// The engine has put `local` at the path, in the place of any other file.
+    pub fn note_placed(&mut self, path: &RelPath, local: Local) {
+        self.table.update(path, |_, sight| {
+            sight.placed = local != Local::Absent;
+            sight.set_inode(None);
+        });
+        self.set_local(path, local);
     }
 
     /// A rule keeps the file local, so it has no row.

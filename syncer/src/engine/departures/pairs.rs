@@ -43,7 +43,7 @@ impl Identity {
     }
 }
 
-/// The files that have no other half yet.
+/// Files by inode and by content.
 #[derive(Debug, Default)]
 struct Singles(BTreeSet<(Key, RelPath)>);
 
@@ -97,6 +97,7 @@ pub struct Pairs {
     departed: BTreeMap<RelPath, Departed>,
     single_arrivals: Singles,
     single_departures: Singles,
+    paired_arrivals: Singles,
 }
 
 impl Pairs {
@@ -179,6 +180,7 @@ impl Pairs {
     fn remove_arrival(&mut self, path: &RelPath) -> Option<RelPath> {
         let arrival = self.arrivals.remove(path)?;
         self.single_arrivals.remove(path, &arrival.identity);
+        self.paired_arrivals.remove(path, &arrival.identity);
         let old = arrival.old_name?;
         let departed = self.departed.get_mut(&old)?;
         departed.new_name = None;
@@ -204,6 +206,7 @@ impl Pairs {
         let new = departed.new_name?;
         let arrival = self.arrivals.get_mut(&new)?;
         arrival.old_name = None;
+        self.paired_arrivals.remove(&new, &arrival.identity);
         self.single_arrivals.insert(&new, &arrival.identity);
         Some(new)
     }
@@ -215,6 +218,21 @@ impl Pairs {
     pub fn pair_by_any(&mut self, old: &RelPath) {
         self.pair_by_inode(old);
         self.pair_by(old, |identity| Some(identity.by_content()));
+    }
+
+    /// After `mv a z; mv b z`, the second file can pass for a save of the first. So one that is still
+    /// single takes a new name that has its bytes from one that had others. Returns that other.
+    pub fn reclaim(&mut self, old: &RelPath) -> Option<RelPath> {
+        let key = self.departed.get(old)?.identity.by_content();
+        self.single_departures.0.get(&(key, old.clone()))?;
+        let new = self.paired_arrivals.find(key, old)?.clone();
+        let rival = self.old_name(&new)?.clone();
+        let departed =
+            self.departed.get_mut(&rival).filter(|it| it.identity.by_content() != key)?;
+        departed.new_name = None;
+        self.single_departures.insert(&rival, &departed.identity);
+        self.pair(old, &new);
+        Some(rival)
     }
 
     fn pair_by(&mut self, old: &RelPath, key: impl Fn(&Identity) -> Option<Key>) {
@@ -232,6 +250,7 @@ impl Pairs {
         };
         self.single_departures.remove(old, &departed.identity);
         self.single_arrivals.remove(new, &arrival.identity);
+        self.paired_arrivals.insert(new, &arrival.identity);
         departed.exact |= departed.identity.content.same_bytes(&arrival.identity.content);
         departed.same_inode |=
             departed.identity.inode.is_some() && departed.identity.inode == arrival.identity.inode;

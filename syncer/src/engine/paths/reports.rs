@@ -80,9 +80,11 @@ impl Paths {
         let same = is_same(&self.row(path).remote, &remote);
         let now = clock.tick();
         let trail = self.trails.get(path);
-        let announced = trail
-            .zip(revision.as_ref())
-            .is_some_and(|(trail, it)| trail.has_announced(it, &remote));
+        // Asked after the feed had moved on from a revision, only a restored service answers with it.
+        let is_fresh = sent > self.sight(path).seen && !origin.is_own();
+        let announced = trail.zip(revision.as_ref()).is_some_and(|(trail, it)| {
+            trail.has_announced(it, &remote) && (!is_fresh || trail.ends_at(it))
+        });
         let may_be_lost = !vantage.following || trail.is_some_and(Trail::awaits_own_event);
         let expects_event = vantage.following && (vantage.unbroken || origin.is_own());
         if expects_event && !same && !announced {
@@ -90,7 +92,14 @@ impl Paths {
         }
         // What a whole listing has shown since is not undone, even where it showed nothing.
         if sent < vantage.listed_from && !same {
-            self.presume(path, Remote::Unknown, now);
+            // A gap stays one meanwhile.
+            let row = self.row(path);
+            let guess = if row.is_only_remote() && !origin.is_own() {
+                row.remote.clone()
+            } else {
+                Remote::Unknown
+            };
+            self.presume(path, guess, now);
             return false;
         }
         if origin.is_own() {

@@ -42,7 +42,7 @@ impl Paths {
 
     /// The index may be older than the step in the note, on the remote side too.
     fn replay(&mut self, Note { path, base, intent, .. }: Note) {
-        self.table.update(&path, |row, _| {
+        self.table.update(&path, |row, sight| {
             let expected = match intent.as_deref() {
                 Some(Intent::Place { base, .. }) => *base,
                 _ => base,
@@ -51,6 +51,8 @@ impl Paths {
             let outdated =
                 row.remote != Remote::Unknown && !same_bytes(row.remote.content(), expected);
             row.unconfirmed |= was_tracked && outdated;
+            // So is the cursor, which would not show a restore that has undone the step.
+            sight.unannounced |= expected.is_some() && outdated;
             row.unvouched &= row.base == base;
             // The same bytes may have been written again since, under a revision that no note has.
             if base.is_some() || row.base.is_some() {

@@ -58,6 +58,8 @@ pub struct Sight {
     pub remembered: bool,
     pub refused: bool,
     pub is_new_name: bool,
+    /// Whether this process has put a file there, which a power cut may leave empty.
+    pub placed: bool,
 }
 
 impl Sight {
@@ -103,12 +105,13 @@ pub struct Table {
 
 impl Table {
     pub fn load(rows: impl Iterator<Item = (RelPath, Box<Row>, Sight)>) -> Self {
-        let mut totals = Totals::default();
+        let (mut totals, mut spent) = (Totals::default(), BTreeSet::new());
         let entry = |(path, row, sight): (RelPath, Box<Row>, Sight)| {
+            spent.extend(row.is_spent().then(|| path.clone()));
             totals.apply(&path, &row, u64::wrapping_add);
             (path, Box::new(Entry { row, sight, dirty: false }))
         };
-        Self { entries: rows.map(entry).collect(), totals, ..Self::default() }
+        Self { entries: rows.map(entry).collect(), totals, spent, ..Self::default() }
     }
 
     pub fn totals(&self) -> Totals {

@@ -11,9 +11,8 @@ use relayfile_syncer::request::{self, Goal, Outcome};
 
 use super::{Judge, Scene};
 use crate::{
-    paths::{QUIET_COPIES, SETTLED_COPIES, ancestors, are_nested, is_open_conflict, is_within},
+    paths::{SETTLED_COPIES, ancestors, are_nested, is_open_conflict, is_within},
     service::{Author, Mark, Service},
-    setup::Given,
     text::{LineId, Text},
     verdict::{Branch, Property, Verdict},
 };
@@ -148,15 +147,14 @@ impl Judge {
             let line = &self.lines[*id];
             let mut copies = files.within(".relay").filter(|(_, text)| text.has(*id));
             // A drain asks the service nothing, so it speaks only of what was sent.
-            // With no feed, a restore looks like a peer's change, and its quiet copy may be yet to come.
-            let is_being_replaced = self.setup.is(Given::Scoped) && report.pending_downloads > 0;
+            // A restore that no cursor shows looks like a peer's change, whose quiet copy may be yet to come.
+            let is_being_replaced = report.pending_downloads > 0
+                && report.pending_writeback == 0
+                && scene.service.resets > 0;
             let was_sent = line.was_stored && (asked.goal == Goal::Drain || is_being_replaced);
             let is_set_aside = copies.any(|(copy, _)| match is_open_conflict(copy) {
                 true => asked.goal != Goal::Flush { strict: true },
-                false => {
-                    line.was_stored && is_within(copy, QUIET_COPIES)
-                        || is_within(copy, SETTLED_COPIES)
-                }
+                false => line.was_stored || is_within(copy, SETTLED_COPIES),
             });
             let is_left_out = is_set_aside
                 || named.contains(&path.as_str())
@@ -165,15 +163,12 @@ impl Judge {
         })
     }
 
-    /// A renamed file whose new name has lost a conflict keeps its old one.
     fn unsent_delete(&self, scene: Scene<'_>, at: usize, asked: &Asked) -> Option<&String> {
-        let has_conflict =
-            scene.mounts[at].files.borrow().within(".relay").any(|it| is_open_conflict(it.0));
         let record = &self.records[at];
         let earlier = record.touched.iter().filter(|(_, act)| **act <= asked.acts);
         earlier.map(|(path, _)| path).find(|path| {
             let is_renamed = record.vacated.contains(*path);
-            let is_overtaken = is_renamed && (has_conflict || self.acts > asked.acts);
+            let is_overtaken = is_renamed && self.acts > asked.acts;
             self.awaits_delete(scene, at, path) && !is_overtaken
         })
     }
@@ -181,8 +176,12 @@ impl Judge {
     /// Whether the user has removed the very version that the service still has.
     pub(super) fn awaits_delete(&self, scene: Scene<'_>, at: usize, path: &str) -> bool {
         let Some((mark, Some(_))) = self.records[at].agreed.get(path) else { return false };
+        let files = scene.mounts[at].files.borrow();
+        // A file that may have been renamed to a name that lost a conflict keeps its old one.
+        let has_conflict = files.within(".relay").any(|it| is_open_conflict(it.0));
         !self.has_denials
-            && scene.mounts[at].files.borrow().text(path).is_none()
+            && !has_conflict
+            && files.text(path).is_none()
             && scene.service.changes_of(path, *mark).next().is_none()
     }
 

@@ -8,7 +8,7 @@ use relayfile_syncer::local::TEMPORARY_DIR;
 use super::Scene;
 use crate::{
     paths::{is_private, is_within},
-    service::{Author, Change},
+    service::{Author, Change, Service},
     text::{LineId, Text, only_in},
     verdict::{Property, Verdict},
 };
@@ -145,6 +145,19 @@ impl Lines {
         for line in only_in(new.as_ref(), None) {
             self[line].was_stored = true;
             self[line].left.retain(|left| left != path || *by == Author::Reset);
+        }
+    }
+
+    /// A mount has deleted a home of some lines, having carried them to another name.
+    pub fn follow_rename(&mut self, service: &Service, Change { path, old, new, by }: &Change) {
+        for id in
+            only_in(old.as_ref(), None).filter(|_| new.is_none() && matches!(by, Author::Mount(_)))
+        {
+            let other = service.files().find(|(_, text)| text.has(id));
+            if let Some((other, _)) = other.filter(|_| self[id].is_owed_at(path)) {
+                self[id].homes.retain(|home| home != path);
+                self[id].settle_at(other);
+            }
         }
     }
 

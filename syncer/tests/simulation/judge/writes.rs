@@ -84,6 +84,7 @@ impl Judge {
                 self.count_branches(at, change);
             }
             self.lines.stored(change);
+            self.lines.follow_rename(scene.service, change);
             self.service_was_empty |= scene.service.files().next().is_none();
             change.new.iter().try_for_each(|new| self.lines.check_single(&change.path, new))?;
             if change.by != Author::Reset {
@@ -106,6 +107,10 @@ impl Judge {
         };
         let follows_rename = only_in(new.as_ref(), old.as_ref())
             .any(|line| is_own(line) && self.lines[line].times_brought(path) == 0);
+        // The user has copied a file and removed it, which is a rename, and a peer has edited it.
+        let is_carried =
+            |other: &String| new.is_some() && other != path && service.text(other) == new.as_ref();
+        let follows_rename = follows_rename || self.records[at].touched.keys().any(is_carried);
         // What a service has lost, a mount may give back.
         let gives_back = new.is_some() && service.resets > 0;
         // A mount whose write went unanswered cannot tell it from a peer's write of the same bytes.

@@ -30,10 +30,10 @@ fn number(id: &str) -> usize {
 }
 
 impl Service {
-    /// With neither a feed nor hashes, nothing but its revision tells one version of a file from another.
+    /// With no hashes, nothing but its revision tells one version of a file from another.
     /// So such a service does not use one twice.
     fn revision(&self, number: usize) -> Revision {
-        let is_unique = self.setup.is(Given::Scoped) && self.setup.is(Given::Hashless);
+        let is_unique = self.setup.is(Given::Hashless);
         format!("rev_{}", if is_unique { self.history[number - 1] + 1 } else { number }).into()
     }
 

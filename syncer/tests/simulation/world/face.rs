@@ -240,12 +240,12 @@ impl World {
         is_onto_gap: bool,
     ) -> Verdict {
         let gaps = self.judge.gaps_within(scene!(self), at, from);
-        let is_on_disk = self.node(at, to) != Node::Absent;
+
         let fits_as_gap = ticket.is_gap() && self.node(at, to) != Node::Dir;
         if !fits_as_gap && !self.can_rename(at, from, to) {
             return Ok(());
         }
-        if is_onto_gap && !is_on_disk {
+        if is_onto_gap {
             self.judge.unlinked_gap(&self.service, at, to);
         }
         if ticket.is_gap() {

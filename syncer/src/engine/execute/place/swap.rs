@@ -154,9 +154,7 @@ impl Placing<'_> {
 
     fn record_swap(&mut self, path: &RelPath, swap: &Swap, stamp: Option<Stamp>) -> Standing {
         let new = swap.new.as_ref();
-        // First, so that a new file with no stamp does not get the old one's inode.
-        self.paths.set_local(path, Local::Absent);
-        self.paths.set_local(
+        self.paths.note_placed(
             path,
             new.map_or(Local::Absent, |new| Local::File { content: new.local, stamp }),
         );

@@ -163,6 +163,10 @@ impl Trail {
         has(&self.announced, revision, remote)
     }
 
+    pub fn ends_at(&self, revision: &Revision) -> bool {
+        self.announced.back().is_some_and(|(last, _)| last == revision)
+    }
+
     pub fn has_events(&self) -> bool {
         !self.announced.is_empty()
     }

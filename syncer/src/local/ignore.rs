@@ -165,7 +165,9 @@ impl Rules {
             outermost_first.into_iter().find(|(it, is_dir)| self.ignores_name(it, *is_dir))?;
         let rule = |rules: &Gitignore, tail: &str, place: &str| {
             let verdict = rules.matched(tail, is_dir);
-            verdict.inner().map(|glob| format!("the rule `{}` {place} matches it", glob.original()))
+            verdict
+                .inner()
+                .map(|glob| format!("the ignore rule `{}` {place} matches it", glob.original()))
         };
         let in_files = path.ancestors().chain([RelPath::root()]).find_map(|dir| {
             self.files.get(&dir)?.iter().find_map(|(rank, file)| {
@@ -318,7 +320,7 @@ mod tests {
             ("a/node_modules/b.log", "`node_modules` among the defaults"),
         ] {
             let why = rules.why_ignored(&RelPath::new(path).unwrap(), false).unwrap();
-            assert_eq!(why, format!("the rule {rule} matches it"));
+            assert_eq!(why, format!("the ignore rule {rule} matches it"));
         }
     }
 }

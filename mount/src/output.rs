@@ -6,6 +6,7 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
+use parking_lot::Mutex;
 use relayfile_state::report::{LIST_CAP, PathNote};
 use relayfile_syncer::request::{Outcome, Verdict};
 use serde::Serialize;
@@ -72,6 +73,12 @@ pub fn name(variant: impl Serialize) -> String {
 
 /// Logs the paths that an outcome names and then, since launchers quote the last lines, its failure.
 pub fn log_trouble(outcome: &Outcome) {
+    // Under `run`, the daemon's last drain meets again what the flush has just reported.
+    static LAST: Mutex<Option<Outcome>> = Mutex::new(None);
+    let told = Outcome { verdict: outcome.verdict.min(Verdict::Unfinished), ..outcome.clone() };
+    if LAST.lock().replace(told.clone()) == Some(told) {
+        return;
+    }
     for line in summarise(outcome.warnings.iter().chain(&outcome.paths)) {
         tracing::warn!("{line}");
     }

@@ -157,7 +157,7 @@ fn a_run_under_review_fails_while_its_work_is_unpublished_and_refuses_a_daemon_t
         let mut command = scene.mount_command(&["run", "--review"]);
         Process::run(command.args(["touch", "work"]))
     };
-    run().exits(1).says("publish");
+    assert_eq!(run().exits(1).says("publish").log.matches("not in sync").count(), 1);
     scene.run(&["restore", "work"]).exits(0);
     let _mount = daemon(&scene, &[], &[]);
     run().exits(1).says("without --review");

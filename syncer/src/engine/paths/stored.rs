@@ -7,7 +7,7 @@
 //! |---|---|
 //! | The inode of a file that has gone, by which its new name is found | A file with a stamp of size [`GONE`] |
 //! | The inode of a file with no stamp, or of a new name whose old one the service still has | A stamp of size [`UNREAD`] or [`NEW_NAME`] |
-//! | A base whose event has not come yet | `unconfirmed` |
+//! | A base whose event has not come yet | `unconfirmed`, and for our own write `unvouched` too |
 
 use relayfile_state::{
     RelPath,
@@ -28,9 +28,10 @@ impl Paths {
     pub fn load(rows: Vec<(RelPath, Box<Row>)>, notes: Vec<Note>, following: bool) -> Self {
         let mut paths = Self::default();
         let rows = rows.into_iter().map(|(path, mut row)| {
-            if following && row.unconfirmed && awaits_event(&row) {
+            if following && row.unconfirmed && is_base_awaited(&row) {
+                let is_own = std::mem::take(&mut row.unvouched);
                 row.unconfirmed = false;
-                paths.trails.insert(path.clone(), Trail::awaiting(&row.remote));
+                paths.trails.insert(path.clone(), Trail::awaiting(&row.remote, is_own));
             }
             let sight = unpack(&mut row);
             (path, row, sight)
@@ -79,19 +80,23 @@ impl Paths {
     pub fn take_dirty(&mut self) -> Vec<(RelPath, Option<Box<Row>>)> {
         self.table.take_dirty(|path, row, sight| {
             let mut row = Box::new(Row { local: pack_local(row, sight), ..row.clone() });
-            row.unconfirmed |= self.trails.get(&path).is_some_and(Trail::awaits_event);
+            let trail = self.trails.get(&path);
+            row.unconfirmed |= trail.is_some_and(Trail::awaits_event);
+            row.unvouched |= row.base.is_some()
+                && is_base_awaited(&row)
+                && trail.is_some_and(Trail::awaits_own_event);
             (path, (!row.is_spent()).then_some(row))
         })
     }
 }
 
-fn awaits_event(row: &Row) -> bool {
+fn is_base_awaited(row: &Row) -> bool {
     let is_base = match &row.remote {
         Remote::Unknown => false,
         Remote::Absent => row.base.is_none(),
         Remote::File(_) => row.base.is_some() && same_bytes(row.remote.content(), row.base),
     };
-    is_base && row.intent.is_none() && !row.unvouched
+    is_base && row.intent.is_none() && (row.base.is_some() || !row.unvouched)
 }
 
 fn pack_local(row: &Row, sight: &Sight) -> Local {

@@ -100,8 +100,9 @@ impl Trail {
     }
 
     /// For a row that was stored before its event came.
-    pub fn awaiting(remote: &Remote) -> Self {
-        let expected = vec![Expected::new(remote, Origin::Write(None), LOADED)];
+    pub fn awaiting(remote: &Remote, is_own: bool) -> Self {
+        let origin = if is_own { Origin::Write(None) } else { Origin::Read };
+        let expected = vec![Expected::new(remote, origin, LOADED)];
         Self { expected, ahead: remote.revision().cloned(), ..Self::default() }
     }
 

@@ -100,8 +100,10 @@ impl Ledger {
     }
 
     pub fn tidy(&mut self) -> io::Result<()> {
-        // It is memory that must be bounded, so a long name counts as several.
-        let weight: usize = self.paths.keys().map(|path| 1 + path.len() / PATH_BYTES).sum();
+        // It is memory that must be bounded, and a name is held, and saved, several times over. So a
+        // long one counts as several, and one of kilobytes as hundreds.
+        let weight: usize =
+            self.paths.keys().map(|path| 1 + (path.len() / PATH_BYTES).pow(2)).sum();
         if weight > MAX_PATHS {
             self.give_up_oldest(weight);
         }
@@ -132,7 +134,7 @@ impl Ledger {
     /// A tenth at a time, so that this is rare. What has a file in the outbox stays.
     fn give_up_oldest(&mut self, weight: usize) {
         let mut times: Vec<_> = self.all().map(|it| it.record.first_seen_at).collect();
-        let surplus = times.len() * (weight - MAX_PATHS * 9 / 10) / weight;
+        let surplus = (times.len() * (weight - MAX_PATHS * 9 / 10) / weight).min(times.len() - 1);
         let cutoff = *times.select_nth_unstable(surplus).1;
         let before = self.lost;
         self.paths.retain(|_, all| {

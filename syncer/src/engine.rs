@@ -198,6 +198,7 @@ impl Engine {
         self.work();
         if self.scanning().end_first_scan() {
             self.readiness.time("scan", now);
+            self.on_first_scan();
         }
         self.review_departures();
         self.placing().inspect_due();

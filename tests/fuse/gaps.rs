@@ -6,10 +6,10 @@ use std::process::Command;
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use nix::mount::MsFlags;
 use nix::sys::signal::Signal;
-use relayfile_fixtures::{Fault, Gate, Profile, Route, workspace};
+use relayfile_fixtures::{Fault, Gate, Profile, Request, Route, workspace};
 
 use super::{Beneath, mount, needs_fuse, unfetched, waits_on_mount};
-use crate::scene::{Process, Scene, require, wait_until};
+use crate::scene::{Process, ROOT, Scene, require, wait_until};
 
 /// Starts a script in the mount, and returns once it is in a call that waits there.
 fn waiting(scene: &Scene, script: &str) -> Process {
@@ -305,4 +305,18 @@ fn a_gap_that_cannot_be_emptied_stays_on_the_service() {
     scene.run(&["flush"]).exits(0);
     assert_eq!(scene.remote("a.md").as_deref(), Some("content"));
     assert_eq!(scene.read("a.md").unwrap(), "content");
+}
+
+#[test]
+fn a_path_into_a_small_tree_costs_no_listing_for_each_level() {
+    needs_fuse!();
+    let scene = Scene::with(&[("a/b/c/d/e", "deep")]);
+    let is_held = |request: &Request| {
+        let is_level = request.route == Route::Tree && request.param("depth") == Some("1");
+        request.route == Route::Events || (is_level && request.path() != ROOT)
+    };
+    scene.service.fail_when(is_held, Fault::Hang(Gate::default()));
+    let _daemon = scene.spawn(&["--fuse"]);
+    wait_until("it is mounted", || scene.is_mounted());
+    scene.shell("cat a/b/c/d/e").exits(0).says("deep");
 }

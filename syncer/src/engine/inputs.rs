@@ -138,10 +138,8 @@ impl Engine {
                         self.fetcher.wait_for_listing(now);
                     }
                     // After two short listings, an export is the second opinion.
-                    if ((first && self.wants_everything()) || doubtful)
-                        && self.fetching().export_everything()
-                    {
-                        self.service.list_by_export();
+                    if (first && self.wants_everything()) || doubtful {
+                        self.list_by_export();
                     }
                 }
                 Finding::ListingEnded if bootstrapping => {
@@ -152,6 +150,22 @@ impl Engine {
             }
         }
         self.work();
+    }
+
+    /// A service that is near can begin the listing before the directory is known to be empty.
+    pub(super) fn on_first_scan(&mut self) {
+        if self.service.is_first_listing()
+            && self.service.walker().is_some()
+            && self.wants_everything()
+        {
+            self.list_by_export();
+        }
+    }
+
+    fn list_by_export(&mut self) {
+        if self.fetching().export_everything() {
+            self.service.list_by_export();
+        }
     }
 
     /// Whether every file is to be fetched, so that no listing is needed to choose the transport.

@@ -120,7 +120,7 @@ impl Service {
             feed: Feed::new(meta),
             socket: Socket::new(config.live && config.websocket && pulls),
             listing: Listing::new(config.root.clone(), meta),
-            peeks: Peeks::default(),
+            peeks: Peeks::new(config.lazy_repos),
             broken_at: (!meta.listed || !meta.following || meta.cursor.is_none()).then_some(0),
             drained: (0, None),
             horizon: 0,

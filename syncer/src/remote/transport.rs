@@ -14,7 +14,7 @@ use std::{collections::HashSet, pin::pin, sync::Arc, time::Duration};
 
 use reqwest::{
     Method, RequestBuilder, Response, StatusCode, Url,
-    header::{AUTHORIZATION, CONTENT_LENGTH, HeaderValue},
+    header::{AUTHORIZATION, CONTENT_LENGTH, HeaderValue, UPGRADE},
 };
 use serde::de::DeserializeOwned;
 use tokio::{
@@ -181,9 +181,14 @@ impl<'a, S: Sink> Caller<'a, S> {
             |cause| Failure::new(FailureKind::Unreachable, SetupError::Http(cause).to_string());
         let line = transport.pools.line().map_err(unusable)?;
         line.keep_witness();
-        // The first call for `/health` opens the witness.
-        let client =
-            if request.is_about_the_workspace() { &line.pool.ordinary } else { &line.pool.witness };
+        let client = if headers.contains_key(UPGRADE) {
+            &line.single_use().map_err(unusable)?
+        } else if request.is_about_the_workspace() {
+            &line.pool.ordinary
+        } else {
+            // The first call for `/health` opens the witness.
+            &line.pool.witness
+        };
         let builder = client.request(request.method.clone(), url).headers(headers);
         let began = Instant::now();
         let response = self.transmit(builder, request, &line).await?;

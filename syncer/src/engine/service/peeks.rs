@@ -14,8 +14,13 @@ use crate::{
     remote::{Call, Failure, Page},
 };
 
+/// Below a directory with no more files, a subdirectory is likely to fit a page or two.
+const SMALL_TREE_FILES: u64 = 4000;
+
 #[derive(Debug, Default)]
 pub struct Peeks {
+    /// Whether the service may fill a directory only once it is visited, so that none is listed earlier.
+    is_lazy: bool,
     running: BTreeMap<(RelPath, Reach), (Walker, Children)>,
     /// With how far each reached.
     done: BTreeMap<RelPath, (Reach, Children)>,
@@ -26,12 +31,18 @@ struct Children {
     dirs: BTreeSet<RelPath>,
     /// The service can have a file and a directory at one path, and then names only the file.
     files: BTreeSet<RelPath>,
+    /// At any depth, where the service says.
+    total_files: Option<u64>,
 }
 
 impl Peeks {
+    pub fn new(is_lazy: bool) -> Self {
+        Self { is_lazy, ..Self::default() }
+    }
+
     pub fn knows(&self, dir: &RelPath, reach: Reach) -> bool {
         let is_settled_by = |above: RelPath| {
-            self.done.get(&above).is_some_and(|(got, Children { dirs, files })| {
+            self.done.get(&above).is_some_and(|(got, Children { dirs, files, .. })| {
                 let lacks = |child: RelPath| !dirs.contains(&child) && !files.contains(&child);
                 *got > Reach::Children || dir.step_from(&above).is_some_and(lacks)
             })
@@ -50,7 +61,22 @@ impl Peeks {
 
     pub fn begin(&mut self, dir: &RelPath, reach: Reach, remote_dir: &str) {
         let fresh = || (Walker::new(remote_dir, reach), Children::default());
+        let is_new = !self.running.contains_key(&(dir.clone(), reach));
         self.running.entry((dir.clone(), reach)).or_insert_with(fresh);
+        // A path is looked up one level a round trip, which all of a small tree spares.
+        if is_new
+            && self.is_in_small_tree(dir)
+            && self.running.keys().all(|key| key.1 == Reach::Children)
+        {
+            self.begin(dir, Reach::Tree, remote_dir);
+        }
+    }
+
+    fn is_in_small_tree(&self, dir: &RelPath) -> bool {
+        let parent = self.done.get(&dir.parent()).filter(|_| !dir.is_root() && !self.is_lazy);
+        parent
+            .and_then(|(_, children)| children.total_files)
+            .is_some_and(|total| total <= SMALL_TREE_FILES)
     }
 
     pub fn next_call(&mut self, now: Instant) -> Option<(Question, Call)> {
@@ -81,6 +107,7 @@ impl Peeks {
                 return Some(Err(failure));
             }
         };
+        children.total_files = page.total_files;
         for entry in page.entries.iter().filter(|_| reach == Reach::Children) {
             let kind =
                 if entry.version.is_none() { &mut children.dirs } else { &mut children.files };

@@ -106,6 +106,11 @@ impl Line {
         }
     }
 
+    /// For a connection that will not return to the pool, and so should not be taken from it.
+    pub fn single_use(&self) -> Result<Client, String> {
+        self.pools.dialer.client(Duration::ZERO)
+    }
+
     /// While the result is kept, its holder is a witness, and must await [`Self::outrun`].
     pub fn stand_witness(&self) -> Arc<()> {
         self.pool.sockets.clone()

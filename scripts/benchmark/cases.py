@@ -222,6 +222,7 @@ CASES = {
         lambda bench: ready(replace(bench, mbit=bench.mbit or MBIT), "go", REFERENCE_FILES, race=True),
     ),
     "saves": Case("a save from one mirror to another, beside upstream", saves),
+    "go": _ready("5,685 files on the Go profile", "go", REFERENCE_FILES),
     "hosted": _ready("5,685 files on the hosted profile", "hosted", REFERENCE_FILES),
     "bulk-only": _ready("5,685 files with no export route", "bulk-only", REFERENCE_FILES),
     "clone": Case("a real source tree as a cloned repository, beside the same under plain names", clone),

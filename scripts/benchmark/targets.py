@@ -24,6 +24,7 @@ from support.service import Service, fixture
 CONCURRENCY = 8
 BULK_FILES = 5000
 LARGE_FILES, LARGE_BYTES, LARGE_MBIT = 10, 8_000_000, 50
+HASHED_FILES, HASHED_BYTES, HASHING_REST_SECONDS = 20, 120_000_000, 0.5
 LOG_BYTES, LOG_LINES, LOG_SECONDS = 800_000, 100, 5
 IDLE_SECONDS = 30
 BULK_SECONDS = 600
@@ -120,10 +121,10 @@ def _import(bench: Bench) -> Iterator[Row]:
 
 
 @contextmanager
-def _sender(bench: Bench, service: Service) -> Iterator[tuple[Daemon, Callable[[], float]]]:
+def _sender(bench: Bench, service: Service, *more: str) -> Iterator[tuple[Daemon, Callable[[], float]]]:
     """A daemon, and a timed save from it to a second one, which mirrors only the directory of the saves."""
     service.write("saves/first", "")
-    options = ("--concurrency", str(CONCURRENCY), "--max-delete", "100%")
+    options = ("--concurrency", str(CONCURRENCY), "--max-delete", "100%", *more)
     with (
         measure.daemon(bench.built.mount, service, *options) as sender,
         measure.daemon(bench.built.mount, replace(service, root=f"{service.root}/saves")) as receiver,
@@ -188,6 +189,20 @@ def _large_uploads(bench: Bench) -> Iterator[Row]:
     yield _saves_row(case, times, 3 * bench.round_trip_ms)
 
 
+def _hashing(bench: Bench) -> Iterator[Row]:
+    """Each save follows a new sparse file by less than it takes to hash that."""
+    with bench.serve("go", 0) as service, _sender(bench, service, "--max-writeback-bytes", "0") as (sender, save):
+        times = []
+        for number in range(bench.scaled(HASHED_FILES)):
+            large = sender.mirror.directory / f"{number}.bin"
+            with large.open("wb") as file:
+                file.truncate(HASHED_BYTES)
+            times.append(save())
+            large.unlink()
+            time.sleep(HASHING_REST_SECONDS)
+    yield _saves_row(f"A small save while {HASHED_BYTES / 1e6:g} MB are hashed", times, bench.round_trip_ms + 20)
+
+
 def _growing_log(bench: Bench) -> Iterator[Row]:
     with replace(bench, mbit=MBIT).serve("go", 0) as service, measure.daemon(bench.built.mount, service) as sender:
         log = sender.mirror.directory / "agent.log"
@@ -232,6 +247,7 @@ PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "import": _import,
     "bulk": _bulk,
     "uploads": _large_uploads,
+    "hashing": _hashing,
     "log": _growing_log,
     "fuse": _fuse,
 }

@@ -205,6 +205,12 @@ impl Paths {
         self.set_local(path, local);
     }
 
+    /// The engine has edited the file, as a local program would.
+    pub fn note_rewritten(&mut self, path: &RelPath) {
+        self.table.update(path, |_, sight| sight.placed = true);
+        self.forget_stamp(path);
+    }
+
     /// A rule keeps the file local, so it has no row.
     pub fn ignore(&mut self, path: &RelPath) {
         self.table.update(path, |row, _| (row.local, row.unvouched) = (Local::Absent, false));

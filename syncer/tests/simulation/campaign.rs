@@ -61,10 +61,10 @@ impl Findings {
     pub fn describe_failures(&self, most: usize, folder: Option<&Path>) -> String {
         let mut summary = String::new();
         for (property, failures) in &self.failures {
-            let first = failures.iter().map(|(_, seed)| seed).min().expect("there is a failure");
-            writeln!(summary, "== {property:?}: {} runs, from seed {first}", failures.len())
-                .unwrap();
-            let seeds: Vec<_> = failures.iter().take(most).map(|(_, seed)| *seed).collect();
+            let mut seeds: Vec<_> = failures.iter().map(|(_, seed)| *seed).collect();
+            let some = &seeds[..seeds.len().min(20)];
+            writeln!(summary, "== {property:?}: {} runs, such as {some:?}", seeds.len()).unwrap();
+            seeds.truncate(most);
             for (seed, Run { trace, verdict, .. }) in smallest_of_each_kind(&seeds, *property) {
                 let detail = verdict.expect_err("it was shrunk as a failure").detail;
                 let text = format!("# {property:?}: {detail}\n{trace}");

@@ -34,6 +34,8 @@ pub struct Files {
     /// The file that the user holds open, and the path at which it was opened or last written.
     pub writer: Option<(InodeId, String)>,
     working_dir: Option<InodeId>,
+    /// How often the engine has called the disk since the judge last looked.
+    pub calls: u32,
     pub faults: Faults,
     pub news: Vec<News>,
 }

@@ -52,6 +52,8 @@ pub struct Judge {
     service_was_empty: bool,
     /// Whether writes have been forbidden, so that a mount may have undone its user's delete.
     pub has_denials: bool,
+    /// Whether reads have been, so that it may have taken a file off the disk that the service still has.
+    pub has_withdrawals: bool,
     /// Whether there has been a reset, wipe, power cut or clone, after which a mount may doubt any file.
     shaken: bool,
     pub reached: BTreeSet<Branch>,

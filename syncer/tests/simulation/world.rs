@@ -147,6 +147,12 @@ impl World {
         process.chores.extend(process.engine.take_chores());
         self.judge_disk(at)?;
         if self.has_died(at) {
+            // Its next start cannot tell whether these left.
+            for effect in &effects {
+                if let Effect::Call { call, .. } = effect {
+                    self.judge.motives(scene!(self), at, call);
+                }
+            }
             return Ok(());
         }
         audit.or_else(|fault| Property::Unsound.broken(format!("in mount {at}, {fault}")))?;
@@ -176,6 +182,7 @@ impl World {
     }
 
     fn judge_disk(&mut self, at: usize) -> Verdict {
+        self.mounts[at].files.borrow_mut().calls = 0;
         let news = std::mem::take(&mut self.mounts[at].files.borrow_mut().news);
         news.iter().for_each(|news| self.log(format_args!("disk {at}: {news:?}")));
         self.judge.disk_changed(scene!(self), at, &news)

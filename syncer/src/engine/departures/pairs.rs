@@ -88,6 +88,8 @@ struct Departed {
     /// Whether the new name has been seen with the very bytes, and with the very inode.
     exact: bool,
     same_inode: bool,
+    /// Whether the file that is at the new name now has its own inode, and not only an earlier one.
+    inode_matched: bool,
     lost: bool,
 }
 
@@ -189,8 +191,14 @@ impl Pairs {
     }
 
     pub fn add_departure(&mut self, path: &RelPath, identity: Identity) {
-        let departed =
-            Departed { identity, new_name: None, exact: false, same_inode: false, lost: false };
+        let departed = Departed {
+            identity,
+            new_name: None,
+            exact: false,
+            same_inode: false,
+            inode_matched: false,
+            lost: false,
+        };
         self.departed.insert(path.clone(), departed);
         // Empty files are too common to be taken for each other, and have nothing to lose.
         if identity.content.hash != Hash::of([]) {
@@ -221,14 +229,21 @@ impl Pairs {
     }
 
     /// After `mv a z; mv b z`, the second file can pass for a save of the first. So one that is still
-    /// single takes a new name that has its bytes from one that had others. Returns that other.
+    /// single takes a new name that has its inode or bytes from one that had others. Returns that other.
     pub fn reclaim(&mut self, old: &RelPath) -> Option<RelPath> {
-        let key = self.departed.get(old)?.identity.by_content();
-        self.single_departures.0.get(&(key, old.clone()))?;
-        let new = self.paired_arrivals.find(key, old)?.clone();
-        let rival = self.old_name(&new)?.clone();
-        let departed =
-            self.departed.get_mut(&rival).filter(|it| it.identity.by_content() != key)?;
+        let identity = self.departed.get(old)?.identity;
+        self.single_departures.0.get(&(identity.by_content(), old.clone()))?;
+        let (new, rival) = identity.keys().find_map(|key| {
+            let new = self.paired_arrivals.find(key, old)?;
+            let rival = self.old_name(new)?;
+            let departed = self.departed.get(rival)?;
+            let is_weaker = match key {
+                Key::Inode(..) => !departed.inode_matched,
+                Key::Content(..) => departed.identity.by_content() != key,
+            };
+            is_weaker.then(|| (new.clone(), rival.clone()))
+        })?;
+        let departed = self.departed.get_mut(&rival)?;
         departed.new_name = None;
         self.single_departures.insert(&rival, &departed.identity);
         self.pair(old, &new);
@@ -254,6 +269,7 @@ impl Pairs {
         departed.exact |= departed.identity.content.same_bytes(&arrival.identity.content);
         departed.same_inode |=
             departed.identity.inode.is_some() && departed.identity.inode == arrival.identity.inode;
+        departed.inode_matched = departed.identity.inode == arrival.identity.inode;
         departed.lost |= arrival.lost;
         // If the file is renamed once more, it is found by the inode that it has now.
         departed.identity.inode = arrival.identity.inode;

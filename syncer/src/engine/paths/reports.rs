@@ -100,6 +100,7 @@ impl Paths {
                 Remote::Unknown
             };
             self.presume(path, guess, now);
+            self.table.update(path, |_, sight| sight.unannounced |= origin.is_own());
             return false;
         }
         if origin.is_own() {
@@ -172,6 +173,7 @@ impl Paths {
         });
         for path in &lacking {
             self.presume(path, Remote::Absent, now);
+            self.trails.get_mut(path).into_iter().for_each(Trail::forget_own);
             self.table.update(path, |_, sight| sight.unannounced = true);
         }
         lacking

@@ -24,6 +24,9 @@ use crate::{
     trace::Edit,
 };
 
+/// More than any honest turn makes.
+const MAX_CALLS: u32 = 5000;
+
 #[derive(Default)]
 pub struct Faults {
     /// How many more writes the process lives for.
@@ -59,6 +62,8 @@ pub struct MemoryDisk {
 impl MemoryDisk {
     fn to_read(&self) -> io::Result<RefMut<'_, Files>> {
         let mut files = self.files.borrow_mut();
+        files.calls += 1;
+        assert!(files.calls < MAX_CALLS, "the engine's turn does not end");
         match &mut files.faults.failing {
             (_, 0) => {}
             (0, failures) => {

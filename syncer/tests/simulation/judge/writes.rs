@@ -231,6 +231,7 @@ impl Judge {
         let follows_rename = !record.vacated.is_empty() && record.vacated.iter().any(had_rival);
         if self.shaken
             || self.has_denials
+            || self.has_withdrawals
             || text.lines().is_empty()
             || follows_rename
             || places.any(had_rival)

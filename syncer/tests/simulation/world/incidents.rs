@@ -32,7 +32,10 @@ impl World {
             Incident::Restore(lost) => return self.restore_service(lost),
             Incident::Expire(kept) => self.service.expire(kept),
             Incident::Blank => self.service.blank_once(true),
-            Incident::DenyReads(top) => self.service.refusals.reads.push(top),
+            Incident::DenyReads(top) => {
+                self.judge.has_withdrawals = true;
+                self.service.refusals.reads.push(top);
+            }
             Incident::DenyWrites(top) => {
                 self.judge.has_denials = true;
                 self.service.refusals.writes.push(top);

@@ -199,7 +199,7 @@ impl Placing<'_> {
         let new = NewFile { bytes, symlink: false, mode: NewMode::default() };
         let exchanged = self.disk.exchange(path.as_str(), &new, &aside);
         let keep = if exchanged.is_ok() { keep } else { Keep::As(Copy::Conflict) };
-        self.paths.forget_stamp(path);
+        self.paths.note_rewritten(path);
         self.outlet.changed(path);
         self.hold_displaced(path, aside, (old, keep), self.paths.row(path).base_revision.clone());
         exchanged.map(drop)

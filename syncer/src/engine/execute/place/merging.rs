@@ -9,6 +9,7 @@ use super::{Copy, Keep, Placing};
 use crate::{
     engine::{
         chores::Texts,
+        clock::LOADED,
         paths::{Case, Trust},
         schedule::agenda::{Gate, Standing},
     },
@@ -51,7 +52,11 @@ impl Placing<'_> {
             merged = result;
         }
         // The service may have our lines already: a reply was lost, or a power cut took the journal.
-        let may_be_stored = case.row.sending().is_some() || self.paths.sight(path).inherited;
+        let sight = self.paths.sight(path);
+        let may_be_stored = case.row.sending().is_some()
+            || sight.inherited
+            || sight.is_new_name
+            || sight.reply_lost > LOADED;
         merged.take_if(|merged| may_be_stored && repeats_a_line(&local, remote, merged));
         let keep = match merged {
             Some(_) => self.keep_merged(path, case),

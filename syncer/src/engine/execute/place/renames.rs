@@ -97,10 +97,9 @@ impl Placing<'_> {
         if let Some(standing) = self.await_writer(to, &there) {
             return Ok(standing);
         }
-        let mut keep = self.keep_merged(path, case).for_another_path(self.paths, path);
-        if !self.is_edit_of(path, case, remote) {
-            keep.never_drop();
-        }
+        // The peer may have made a new file under the old name, and never have seen these bytes.
+        let mut keep = self.keep_merged(path, case);
+        keep.never_drop();
         self.witness_replacing(to, &there);
         self.rewrite(to, (old.hash, &bytes), keep)?;
         tracing::info!("{path} was renamed to {to} here, so a peer's edit of it goes there");

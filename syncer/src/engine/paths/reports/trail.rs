@@ -151,6 +151,11 @@ impl Trail {
         (self.landed, self.touched) = (None, now);
     }
 
+    /// The service has lost the file, and may give our revisions to a peer's writes of the same bytes.
+    pub fn forget_own(&mut self) {
+        self.own.clear();
+    }
+
     /// The row is ahead of the feed until `revision` is announced.
     pub fn run_ahead(&mut self, revision: Option<Revision>, now: Tick) {
         (self.ahead, self.touched) = (revision, now);

@@ -342,7 +342,10 @@ impl Engine {
     fn is_plainly_missing(&self, path: &RelPath, news: &News) -> bool {
         let row = self.paths.row(path);
         let into_empty_mirror = self.scanner.found_nothing() && !self.service.is_listed();
+        // A chore that is refused has lost the content, which would be fetched for it again.
+        let is_large = news.bytes_for(row).is_some_and(|it| self.chores.is_large(it.len() as u64));
         row.is_only_remote()
+            && !is_large
             && (news.bytes_for(row).is_some() || into_empty_mirror)
             && !self.paths.sight(path).hinted
             && self.agenda.problem(path).is_none()

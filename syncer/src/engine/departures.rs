@@ -244,6 +244,10 @@ impl Departures {
         self.side_mut(Side::Local).pairs.require_write(path, now);
     }
 
+    pub fn has_carried_to(&self, path: &RelPath) -> bool {
+        self.side(Side::Local).pairs.has_required_write(path)
+    }
+
     /// A remote version has taken the place of the file at `path`.
     pub fn note_replaced(&mut self, path: &RelPath) {
         self.side_mut(Side::Local).pairs.note_replaced(path);

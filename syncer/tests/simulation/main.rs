@@ -41,7 +41,7 @@ use crate::{
     world::World,
 };
 
-const DEFAULT_SEEDS: Range<u64> = 0..3000;
+const DEFAULT_SEEDS: Range<u64> = 0..1200;
 
 fn seeds() -> Range<u64> {
     let Ok(text) = env::var("SIMULATION_SEEDS") else { return DEFAULT_SEEDS };

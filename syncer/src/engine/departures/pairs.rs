@@ -288,6 +288,10 @@ impl Pairs {
         }
     }
 
+    pub fn has_required_write(&self, path: &RelPath) -> bool {
+        self.arrivals.get(path).is_some_and(|arrival| arrival.not_before > 0)
+    }
+
     pub fn note_replaced(&mut self, path: &RelPath) {
         if let Some(arrival) = self.arrivals.get_mut(path).filter(|it| it.stored.is_none()) {
             arrival.lost = true;

@@ -19,7 +19,7 @@ use relayfile_state::{
 
 use super::{Copy, Placer, Placing, Swap};
 use crate::{
-    engine::{clock::Tick, paths::Paths},
+    engine::clock::Tick,
     local::{NewFile, NewMode, Node, TEMPORARY_DIR},
     merge::{leading_lines, merge},
 };
@@ -50,15 +50,6 @@ impl Keep {
         if matches!(self, Self::Until { .. }) {
             *self = Self::As(Copy::Quiet);
         }
-    }
-
-    /// A displaced file waits only for events at its own path. If the edit that replaces it came from
-    /// another `path`, and no event has shown that edit yet, the file is kept for good.
-    pub fn for_another_path(mut self, paths: &Paths, path: &RelPath) -> Self {
-        if paths.awaits_event(path, Tick::MAX) {
-            self.never_drop();
-        }
-        self
     }
 }
 

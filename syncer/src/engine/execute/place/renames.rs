@@ -19,7 +19,7 @@ use crate::{
         schedule::agenda::{Gate, Standing},
     },
     local::{NewFile, Node},
-    merge::{merge, repeats_a_line, resembles},
+    merge::{leading_lines, merge, repeats_a_line, resembles},
     plan::same_bytes,
 };
 
@@ -82,6 +82,11 @@ impl Placing<'_> {
         let there = self.paths.case(to, node);
         if self.placer.is_busy_with(to) {
             return Ok(Standing::Behind(Gate::OtherName));
+        }
+        // One mirror renames `a` over `b`, and another `b` over `a`. Each would carry the other's write back for ever.
+        let is_append = case.base.is_some_and(|base| leading_lines(remote, base.hash).is_some());
+        if self.departures.has_carried_to(to) && !is_append {
+            return self.download(path, case, Some(remote));
         }
         let are_files = [case.remote, case.base, there.local]
             .iter()

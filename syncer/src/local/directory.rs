@@ -30,6 +30,8 @@ use crate::{config::Permissions, remote::Body};
 
 /// Larger files are hashed in passing, and sent from the disk.
 const MAX_HELD_BYTES: u64 = 4 << 20;
+/// A census is incomplete if processes keep starting while it is taken.
+const CENSUS_TRIES: usize = 5;
 const SECOND: i64 = 1_000_000_000;
 
 pub struct Directory {
@@ -158,7 +160,9 @@ impl Disk for Directory {
     }
 
     fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {
-        let is_free = || self.writers.hold(&self.root, from.as_ref()) == Some(false);
+        // A person may be waiting for this, so it gets censuses of its own, and not the rationed one.
+        let census = |_| Writers::default().hold(&self.root, from.as_ref());
+        let is_free = || (0..CENSUS_TRIES).find_map(census) == Some(false);
         self.staging.rename(from, to, is_free)
     }
 

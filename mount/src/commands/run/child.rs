@@ -3,14 +3,17 @@
 
 use std::{
     ffi::OsString,
-    io,
+    io::{self, IsTerminal},
     os::unix::process::ExitStatusExt,
     path::Path,
     process::{Command, ExitStatus},
     sync::atomic::{AtomicI32, Ordering},
 };
 
-use nix::errno::Errno;
+use nix::{
+    errno::Errno,
+    sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, raise, sigaction},
+};
 
 use crate::{
     disk,
@@ -24,8 +27,15 @@ const CREDENTIALS: [&str; 4] = [
     "RELAYFILE_MOUNT_TOKEN_FILE",
     "RELAYFILE_MOUNT_CREDS_FILE",
 ];
-const FORWARDED: [libc::c_int; 6] =
-    [libc::SIGTERM, libc::SIGINT, libc::SIGHUP, libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2];
+const FORWARDED: [libc::c_int; 7] = [
+    libc::SIGTERM,
+    libc::SIGINT,
+    libc::SIGHUP,
+    libc::SIGQUIT,
+    libc::SIGUSR1,
+    libc::SIGUSR2,
+    libc::SIGTSTP,
+];
 /// As a shell reports these.
 const NOT_RUNNABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
@@ -85,11 +95,16 @@ fn supervise(child: libc::pid_t) -> io::Result<u8> {
     if let due @ ..0 = RECIPIENT.swap(child, Ordering::SeqCst) {
         send(child, -due);
     }
+    // An interactive shell takes the terminal for itself, and a warning of ours must not then stop us.
+    set_action(Signal::SIGTTOU, &plain(SigHandler::SigIgn))?;
+    let has_terminal = io::stdin().is_terminal() || io::stderr().is_terminal();
+    let options = if has_terminal { libc::WUNTRACED } else { 0 };
     let awaited = if std::process::id() == 1 { -1 } else { child };
     let mut status = 0;
     loop {
         // SAFETY: `status` outlives the call. nix's wrapper fails on a real-time signal's number.
-        match Errno::result(unsafe { libc::waitpid(awaited, &raw mut status, 0) }) {
+        match Errno::result(unsafe { libc::waitpid(awaited, &raw mut status, options) }) {
+            Ok(ended) if ended == child && libc::WIFSTOPPED(status) => stop_too()?,
             Ok(ended) if ended == child => break,
             Ok(_) | Err(Errno::EINTR) => {}
             Err(error) => return Err(error.into()),
@@ -98,4 +113,22 @@ fn supervise(child: libc::pid_t) -> io::Result<u8> {
     RECIPIENT.store(0, Ordering::SeqCst);
     let status = ExitStatus::from_raw(status);
     Ok(status.code().unwrap_or(KILLED_BY + status.signal().unwrap_or(0)) as u8)
+}
+
+/// The user's shell waits for us, so we stop as Ctrl-Z would have us do. But only after the command has,
+/// which may first need the mount.
+fn stop_too() -> io::Result<()> {
+    let forwarding = set_action(Signal::SIGTSTP, &plain(SigHandler::SigDfl))?;
+    raise(Signal::SIGTSTP)?;
+    set_action(Signal::SIGTSTP, &forwarding).map(drop)
+}
+
+fn plain(handler: SigHandler) -> SigAction {
+    SigAction::new(handler, SaFlags::empty(), SigSet::empty())
+}
+
+/// Returns the earlier one.
+fn set_action(signal: Signal, action: &SigAction) -> io::Result<SigAction> {
+    // SAFETY: each action here has no handler, or is one that was in place before.
+    Ok(unsafe { sigaction(signal, action) }?)
 }

@@ -116,11 +116,11 @@ fn wait_prints_a_peers_file_once_it_can_be_read_with_or_without_a_daemon() {
 }
 
 #[test]
-fn inotify_in_the_mount_sees_a_peers_creates_and_edits_and_nothing_is_sent() {
+fn inotify_in_the_mount_sees_a_peers_creates_edits_and_deletes_and_nothing_is_sent() {
     if !require_fuse() {
         return;
     }
-    let scene = Scene::with(&[("a", "old")]);
+    let scene = Scene::with(&[("a", "old"), ("unseen", "u")]);
     let _mount = daemon(&scene, &["--fuse"], &[]);
     let watcher = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).unwrap();
     watcher.add_watch(&scene.dir, AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MODIFY).unwrap();
@@ -136,6 +136,21 @@ fn inotify_in_the_mount_sees_a_peers_creates_and_edits_and_nothing_is_sent() {
         });
         assert_eq!(scene.shell(&format!("cat {path}")).stdout, "new");
     }
+    let deletes = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).unwrap();
+    for dir in ["", "dir"] {
+        deletes.add_watch(&scene.path(dir), AddWatchFlags::IN_DELETE).unwrap();
+    }
+    // Nobody has looked at `unseen`, so the kernel does not know it.
+    ["a", "unseen", "dir/c"].iter().for_each(|path| scene.delete_remote(path));
+    let mut names = BTreeSet::new();
+    wait_until("each delete is heard of", || {
+        names
+            .extend(deletes.read_events().unwrap_or_default().into_iter().filter_map(|it| it.name));
+        names.iter().eq(["a", "c", "dir", "unseen"])
+    });
+    assert_eq!(scene.shell("ls; test ! -e a; test ! -e dir").stdout, "b\n");
+    scene.put("dir/c", "back");
+    scene.wait_local("dir/c", "back");
     scene.run(&["flush"]).exits(0);
     assert_eq!(scene.service.writes().len(), 0);
 }

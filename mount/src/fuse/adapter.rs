@@ -13,7 +13,7 @@ use fuser::{
 use nix::fcntl::OFlag;
 
 use super::{
-    announcer::Announcer,
+    announcer::{Announcer, Pretence},
     backing::{Attributes, Blueprint, Shape},
     call::{Call, Calls},
     dispatch::Dispatch,
@@ -71,10 +71,14 @@ impl Filesystem for Adapter {
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        if self.announcer.expects_free_name(request) {
-            return reply.error(fuser::Errno::ENOENT);
-        }
         let at = Name::new(parent, name);
+        match self.announcer.pretence(request) {
+            Some(Pretence::Free) => return reply.error(fuser::Errno::ENOENT),
+            Some(Pretence::Ghost(kind)) => {
+                return self.dispatch(request, reply).answer(self.tree.ghost(&at, kind), entry);
+            }
+            None => {}
+        }
         let lookup = move |tree: &Tree, call: &Call| tree.lookup(call, &at);
         self.dispatch(request, reply).locking(&[parent]).serve(lookup, entry);
     }
@@ -212,12 +216,18 @@ impl Filesystem for Adapter {
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let at = Name::new(parent, name);
+        if self.announcer.is_caller(request) {
+            return self.dispatch(request, reply).answer(self.tree.remove_ghost(&at), done);
+        }
         let unlink = move |tree: &Tree, call: &Call| tree.unlink(call, &at);
         self.dispatch(request, reply).locking(&[parent]).serve(unlink, done);
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let at = Name::new(parent, name);
+        if self.announcer.is_caller(request) {
+            return self.dispatch(request, reply).answer(self.tree.remove_ghost(&at), done);
+        }
         let remove_dir = move |tree: &Tree, call: &Call| tree.remove_dir(call, &at);
         self.dispatch(request, reply).locking(&[parent]).serve(remove_dir, done);
     }

@@ -1,30 +1,35 @@
-//! Lets inotify inside the mount see a peer's creates and edits.
+//! Lets inotify inside the mount see a peer's changes.
 //!
 //! The kernel tells watchers only of calls that it has made. So one thread repeats each change through
-//! the mount: it makes the name that is new, and touches the file. The adapter knows that thread, and
-//! answers as if it had done so, while the disk stays as it is and nothing is sent.
+//! the mount: it makes the name that is new, touches the file, or removes the name that is gone. The
+//! adapter knows that thread, and answers as if it had done so, while the disk stays as it is and nothing
+//! is sent.
 
 use std::{
     fs::File,
     io,
-    os::{fd::AsFd, unix::fs::MetadataExt},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
     path::{Path, PathBuf},
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU32, Ordering},
+        atomic::{AtomicU32, Ordering},
         mpsc::{self, Receiver, SyncSender},
     },
     thread,
 };
 
-use fuser::Request;
+use fuser::{FileType, Request};
 use nix::{
     sys::{
         stat::{Mode, SFlag, UtimensatFlags, fstat, mkdirat, mknodat, utimensat},
         time::TimeSpec,
     },
-    unistd::gettid,
+    unistd::{UnlinkatFlags, gettid, unlinkat},
 };
+use parking_lot::Mutex;
 use relayfile_syncer::local::Root;
 
 use super::inward::drop_descriptors;
@@ -37,14 +42,23 @@ pub enum News {
     Directory,
     File,
     Edit,
+    GoneFile,
+    GoneDirectory,
+}
+
+/// What the thread's lookups must find, for the kernel to go on with its call.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pretence {
+    Free,
+    /// Where the disk has nothing.
+    Ghost(FileType),
 }
 
 /// Shared with the adapter.
 #[derive(Default)]
 pub struct Announcer {
     thread: AtomicU32,
-    /// Set while the thread makes a name, which the kernel does only if a lookup finds it free.
-    is_making: AtomicBool,
+    pretence: Mutex<Option<Pretence>>,
 }
 
 impl Announcer {
@@ -52,8 +66,8 @@ impl Announcer {
         request.pid() != 0 && request.pid() == self.thread.load(Ordering::SeqCst)
     }
 
-    pub fn expects_free_name(&self, request: &Request) -> bool {
-        self.is_caller(request) && self.is_making.load(Ordering::SeqCst)
+    pub fn pretence(&self, request: &Request) -> Option<Pretence> {
+        self.is_caller(request).then(|| *self.pretence.lock())?
     }
 
     /// `backing` is the directory beneath the mount at `dir`. The thread ends with the sender.
@@ -90,19 +104,38 @@ impl Announcer {
     }
 
     fn repeat(&self, mount: &Root, path: &Path, news: News) -> nix::Result<()> {
-        let (dir, name) = mount.parent(path)?;
-        self.is_making.store(news != News::Edit, Ordering::SeqCst);
-        let made = match news {
-            News::Directory => mkdirat(&dir, name, Mode::empty()),
-            News::File => mknodat(&dir, name, SFlag::S_IFREG, Mode::empty(), 0),
-            News::Edit => Ok(()),
+        let make = |dir: &OwnedFd, name| mknodat(dir, name, SFlag::S_IFREG, Mode::empty(), 0);
+        let (kind, how) = match news {
+            News::GoneFile => (FileType::RegularFile, UnlinkatFlags::NoRemoveDir),
+            News::GoneDirectory => (FileType::Directory, UnlinkatFlags::RemoveDir),
+            News::Directory => {
+                let (dir, name) = mount.parent(path)?;
+                return self.pretend(Pretence::Free, || mkdirat(&dir, name, Mode::empty()));
+            }
+            News::File | News::Edit => {
+                let (dir, name) = mount.parent(path)?;
+                let made =
+                    (news == News::File).then(|| self.pretend(Pretence::Free, || make(&dir, name)));
+                // To inotify, a change of the modification time alone is a change of the content.
+                let (same, now) = (TimeSpec::UTIME_OMIT, TimeSpec::UTIME_NOW);
+                let touched = utimensat(&dir, name, &same, &now, UtimensatFlags::NoFollowSymlink);
+                return touched.and(made.unwrap_or(Ok(())));
+            }
         };
-        self.is_making.store(false, Ordering::SeqCst);
-        if news == News::Directory {
-            return made;
-        }
-        // To inotify, a change of the modification time alone is a change of the content.
-        let (same, now) = (TimeSpec::UTIME_OMIT, TimeSpec::UTIME_NOW);
-        utimensat(&dir, name, &same, &now, UtimensatFlags::NoFollowSymlink).and(made)
+        // The file's directories may have gone with it.
+        let (dir, name) =
+            self.pretend(Pretence::Ghost(FileType::Directory), || mount.parent(path))?;
+        self.pretend(Pretence::Ghost(kind), || {
+            // This fails, but has the kernel look again at a name that it has cached as absent.
+            make(&dir, name).ok();
+            unlinkat(&dir, name, how)
+        })
+    }
+
+    fn pretend<T>(&self, pretence: Pretence, call: impl FnOnce() -> T) -> T {
+        *self.pretence.lock() = Some(pretence);
+        let outcome = call();
+        *self.pretence.lock() = None;
+        outcome
     }
 }

@@ -2,7 +2,7 @@
 //! back what processes stored in shared maps.
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeSet, HashSet},
     io,
     path::PathBuf,
     sync::{
@@ -106,8 +106,8 @@ fn run(
 ) {
     // Outdated, and not dropped yet.
     let mut names: HashSet<Name> = HashSet::new();
-    // Both wait until those names are gone.
-    let (mut arrivals, mut settling) = (Vec::new(), Vec::new());
+    // These wait until those names are gone.
+    let (mut announced, mut gone_dirs, mut settling) = (Vec::new(), BTreeSet::new(), Vec::new());
     loop {
         let wait = if names.is_empty() { Duration::MAX } else { RETRY_DELAY };
         let first = match messages.recv_timeout(wait) {
@@ -121,9 +121,7 @@ fn run(
                     changed.insert(path);
                 }
                 Message::Announced(path, change) => {
-                    arrivals.extend(
-                        (change != Verb::Deleted).then(|| (path.clone(), change == Verb::Created)),
-                    );
+                    announced.push((path.clone(), change));
                     changed.insert(path);
                 }
                 Message::Settle(done) => settling.push(done),
@@ -138,15 +136,23 @@ fn run(
         let outdated = tree.review(&changed);
         outdated.inodes.into_iter().for_each(|ino| tree.drop_cache(ino));
         names.extend(outdated.names);
+        gone_dirs.extend(outdated.gone_dirs);
         // Queueing for a locked directory would hold up every lookup in it, and this thread too.
         names.extract_if(|at| !calls.is_locked(at.parent)).for_each(|at| tree.drop_name(&at));
         if names.is_empty() {
             settling.clear();
-            let mut news: Vec<_> = arrivals
+            let mut news: Vec<_> = announced
                 .drain(..)
-                .filter_map(|(path, is_new)| tree.news_of(&path, is_new))
+                .filter_map(|(path, change)| tree.news_of(&path, change))
                 .collect();
             news.dedup();
+            // Each after what was in it.
+            news.extend(
+                std::mem::take(&mut gone_dirs)
+                    .into_iter()
+                    .rev()
+                    .map(|dir| (dir, News::GoneDirectory)),
+            );
             // Waiting for the announcer would delay the invalidations that come next.
             news.into_iter().try_for_each(|news| watchers.try_send(news)).ok();
         }

@@ -4,6 +4,7 @@
 //! engine is asked only about what the disk lacks, and never under a lock.
 
 mod files;
+mod ghosts;
 mod lazy_repos;
 mod listing;
 mod names;

@@ -10,13 +10,15 @@ use relayfile_state::RelPath;
 use relayfile_syncer::providers::name_by_id;
 
 use super::{Tree, listing::cookie};
-use crate::fuse::{announcer::News, backing, nodes::Name};
+use crate::fuse::{backing, nodes::Name};
 
 /// What the kernel must drop.
 #[derive(Default)]
 pub struct Outdated {
     pub inodes: HashSet<INodeNo>,
     pub names: HashSet<Name>,
+    /// The directories that it knew, and that were removed past it.
+    pub gone_dirs: Vec<PathBuf>,
 }
 
 impl Tree {
@@ -68,22 +70,6 @@ impl Tree {
         outdated.inodes.insert(dir);
     }
 
-    /// What a watcher could be told of a file that has arrived. The kernel knows each directory that is
-    /// watched, so for a new file that is the first name on its way which the kernel does not know.
-    pub fn news_of(&self, path: &RelPath, is_new: bool) -> Option<(PathBuf, News)> {
-        let (mut nodes, mut dir, mut reached) = (self.nodes.lock(), INodeNo::ROOT, PathBuf::new());
-        for name in path.parent().as_path() {
-            reached.push(name);
-            match nodes.child(&Name::new(dir, name)).filter(|&it| nodes.directory(it).is_some()) {
-                Some(child) => dir = child,
-                None => return is_new.then_some((reached, News::Directory)),
-            }
-        }
-        // Making a name that the kernel knows would cut off whoever has it open.
-        let is_unknown = nodes.child(&Name::new(dir, path.name().as_ref())).is_none();
-        Some((path.as_path().into(), if is_new && is_unknown { News::File } else { News::Edit }))
-    }
-
     /// Returns the names that must be reviewed in turn.
     fn review_name(&self, at: &Name, outdated: &mut Outdated) -> Vec<Name> {
         let _paths = self.paths.read();
@@ -100,6 +86,9 @@ impl Tree {
         // What cannot be examined is dropped, and the next call meets the error.
         let found = backing::find(self.mirror.root(), &path).ok().flatten();
         let mut nodes = self.nodes.lock();
+        outdated
+            .gone_dirs
+            .extend((found.is_none() && nodes.directory(ino).is_some()).then_some(path));
         let Some(stat) = found.map(|found| found.stat).filter(|stat| nodes.claim(ino, stat)) else {
             if !was_gap {
                 nodes.touch(at.parent);

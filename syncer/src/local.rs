@@ -10,6 +10,7 @@ mod listing;
 mod moves;
 mod probe;
 mod root;
+mod spares;
 mod staging;
 
 pub use access::make_mirror;

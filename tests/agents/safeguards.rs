@@ -1,7 +1,7 @@
 //! `--protect`, conflicts that outlive the sandbox, and warnings about what is being sent.
 
-use super::{daemon, on_collision_course};
-use crate::scene::{Scene, wait_until};
+use super::{daemon, faces, on_collision_course};
+use crate::scene::{Scene, require_program, wait_until};
 
 #[test]
 fn a_protected_file_is_neither_deleted_nor_renamed_away_until_somebody_says_so() {
@@ -82,4 +82,26 @@ fn what_should_not_be_sent_is_sent_with_one_warning_of_each_kind() {
     scene.shell("mkdir node_modules; touch node_modules/x");
     scene.run(&["flush"]).exits(0).says("keep local, such as node_modules");
     scene.run(&["status", "node_modules/x"]).exits(0).says("`node_modules` among the defaults");
+}
+
+#[test]
+fn a_conflict_copy_outlasts_git_clean_and_still_fails_the_flush() {
+    if !require_program("git") {
+        return;
+    }
+    for face in faces().into_iter().map(Some).chain([None]) {
+        let scene = on_collision_course();
+        let _mount = face.map(|face| daemon(&scene, face, &["--history-max-size", "0"]));
+        scene.run(&["flush"]).exits(1);
+        for _ in 0..2 {
+            scene.shell("git init -q; git add -A; git clean -qfdx");
+            scene.run(&["flush"]).exits(1).says("conflict");
+            assert_eq!(scene.conflict_copies(), [b"mine\n"]);
+        }
+        // Removing the copy by itself still settles the conflict, and for good.
+        for script in ["rm -r .relay/conflicts", "git clean -qfdx"] {
+            scene.shell(script);
+            scene.run(&["flush"]).exits(0);
+        }
+    }
 }

@@ -24,6 +24,7 @@ use super::{
     Disk, Entries, NewFile, NewMode, Node, Reading, Root, Watcher,
     linux::{self, WorkingDirs, Writers},
     listing::{entries, side_by_side},
+    spares,
     staging::Staging,
 };
 use crate::{config::Permissions, remote::Body};
@@ -191,6 +192,14 @@ impl Disk for Directory {
 
     fn is_watched(&self) -> bool {
         self.watcher.as_ref().is_some_and(Watcher::is_complete)
+    }
+
+    fn spare(&mut self, copy: &str) -> io::Result<()> {
+        spares::add(&self.root.clone(), self, copy)
+    }
+
+    fn recall_spares(&mut self) -> io::Result<()> {
+        spares::recall(self)
     }
 
     fn is_in_use(&mut self, dir: &str) -> bool {

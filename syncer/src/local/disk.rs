@@ -67,6 +67,19 @@ pub trait Disk {
         false
     }
 
+    /// Gives a conflict copy a second name, which `git clean` leaves alone.
+    #[doc(hidden)]
+    fn spare(&mut self, _copy: &str) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Puts back the spared copies that went with the rest of `.relay/`, and lets go of those that
+    /// were removed by themselves.
+    #[doc(hidden)]
+    fn recall_spares(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Whether some process has this directory as its working directory.
     fn is_in_use(&mut self, _dir: &str) -> bool {
         false

@@ -184,6 +184,8 @@ impl Driver {
             if self.rooting.lost_files() {
                 self.rooting.wait_out_wipe();
                 self.publisher.forget();
+                // Counting the conflict copies puts them back.
+                self.engine.unresolved();
             }
             self.engine.set_time(now());
             self.engine.set_grants(self.shared.client.grants());

@@ -116,6 +116,7 @@ impl Copies {
                 "conflict on {path}: the local version is kept as {copy}; settle it with `relayfile-mount resolve`"
             ),
         }
+        spare(disk, &copy);
         self.inodes.extend(disk.stat(&copy).ok().and_then(inode_of));
         self.open.insert(Conflict { path: path.clone(), copy });
         Ok(())
@@ -135,8 +136,13 @@ impl Copies {
     /// Reads the open conflicts from the disk, where a user may have settled one by removing its copy.
     /// Returns whether they could be read.
     pub fn recount(&mut self, disk: &mut dyn Disk, outlet: &mut Outlet) -> bool {
+        if let Err(error) = disk.recall_spares() {
+            outlet.report_disk_error("cannot put back the conflict copies", &error);
+            return false;
+        }
         let found = files_below(disk, CONFLICTS_DIR, outlet);
         if let Some(files) = &found {
+            files.iter().for_each(|(copy, _)| spare(disk, copy));
             self.inodes = files.iter().filter_map(|(_, node)| inode_of(*node)).collect();
         }
         let conflict =
@@ -202,6 +208,13 @@ impl Copies {
                 outlet.report_disk_error(&format!("cannot remove {copy}"), &error);
             }
         }
+    }
+}
+
+/// The copy is whole without its spare, and the next count tries again.
+fn spare(disk: &mut dyn Disk, copy: &str) {
+    if let Err(error) = disk.spare(copy) {
+        tracing::debug!("{copy} would not outlast `git clean`: {error}");
     }
 }
 

@@ -5,6 +5,8 @@ mod restore;
 mod review;
 mod run;
 mod safeguards;
+mod terminal;
+mod users;
 
 use serde_json::Value;
 

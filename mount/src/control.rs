@@ -13,8 +13,8 @@ use std::{io, path::PathBuf, time::Duration};
 
 use relayfile_state::{RelPath, RemoteRoot, changes::Start};
 use relayfile_syncer::{
-    Restoration,
     config::SyncMode,
+    history::Restoration,
     request::{Conflict, Goal, Patience, Resolution},
 };
 use serde::{Deserialize, Serialize};

@@ -21,27 +21,39 @@ use crate::{Hash, RelPath, row::Content};
 
 /// Carries the format's version.
 pub const PREFIX: &str = "changes-v1-";
-/// About 700 entries, which is the most that a reader has to read for nothing.
+/// About 900 entries, which is the most that a reader has to read for nothing.
 const FILE_BYTES: u64 = 256 << 10;
 const MAX_FILES: usize = 256;
 
-/// A moment at which a path became something else.
+/// A moment at which a path became something else: on the disk, on the service, or on both.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     /// One more than the last entry's if there is a `change`, and otherwise the same.
     pub seq: u64,
     /// When it took effect.
     pub time: Timestamp,
-    /// When the disk began to show it, which for a local change is earlier.
-    pub made: Timestamp,
+    /// When the disk began to show it. Missing where only the service changed: for a write of ours.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub made: Option<Timestamp>,
     pub path: RelPath,
-    /// What the disk showed until then, and with which permission bits if those are known.
+    /// What the disk showed until then, and from then on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub before: Option<Content>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub after: Option<Content>,
+    /// The permission bits of `before`, if they are known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mode: Option<u16>,
-    /// Missing where only one side had it: for an unsent edit that was merged or dropped.
+    /// What `log` lists. Missing where only the disk changed, as for a save that is not sent yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub change: Option<Change>,
+}
+
+impl Entry {
+    /// One that says nothing yet. The writer gives it its number.
+    pub fn blank(path: RelPath, time: Timestamp) -> Self {
+        Self { seq: 0, time, made: None, path, before: None, after: None, mode: None, change: None }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -58,6 +70,18 @@ pub enum Verb {
     Created,
     Updated,
     Deleted,
+}
+
+impl Verb {
+    /// Nothing, if the two are the same.
+    pub fn between<T: PartialEq>(before: Option<T>, after: Option<T>) -> Option<Self> {
+        match (before, after) {
+            (before, after) if before == after => None,
+            (None, _) => Some(Self::Created),
+            (_, None) => Some(Self::Deleted),
+            _ => Some(Self::Updated),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -204,6 +228,8 @@ pub fn read_page(folder: &Path, start: Start) -> io::Result<Page> {
 #[derive(Debug, Default)]
 pub struct Span {
     pub entries: Vec<Entry>,
+    /// When it was last written to before the moment.
+    pub previous: Option<Timestamp>,
     /// When the record begins, if that is after the moment.
     pub begins: Option<Timestamp>,
     /// Whether changes since the moment were recorded, and are no longer.
@@ -220,11 +246,12 @@ pub fn read_since(folder: &Path, time: Timestamp) -> io::Result<Span> {
         let text = read_if_present(path)?;
         if let Some(head) = head(&text).filter(|_| index == first) {
             span.begins = Some(head.began).filter(|began| *began > time);
-            reached = Some(head.after);
+            (reached, span.previous) =
+                (Some(head.after), Some(head.began).filter(|it| *it <= time));
         }
         for entry in entries(&text) {
             match entry.time < time && span.entries.is_empty() {
-                true => reached = Some(entry.seq),
+                true => (reached, span.previous) = (Some(entry.seq), Some(entry.time)),
                 false => span.entries.push(entry),
             }
         }

@@ -1,4 +1,5 @@
-//! The versions of files that sync has replaced or removed: one file each, named by its hash.
+//! The versions of files that sync has replaced or removed: one file each, named `<hash>.<owner>`.
+//! The owner is a hash of the path that it was last kept for.
 //!
 //! A file's time is when it was last kept, and the oldest go first. Each read is checked against its
 //! name, so nothing here is flushed, and damage costs only the version that it hits.
@@ -15,7 +16,7 @@ use std::{
 
 use nix::sys::statvfs::statvfs;
 
-use crate::Hash;
+use crate::{Hash, RelPath};
 
 /// Carries the format's version.
 const DIR_NAME: &str = "history-v1";
@@ -23,6 +24,10 @@ const DIR_NAME: &str = "history-v1";
 const BLOCK_BYTES: u64 = 4 << 10;
 /// Left free for the mirror and its index.
 const RESERVE_BYTES: u64 = 64 << 20;
+/// Where room is short, a path that has more than a few versions may take one share of it.
+const FEW: usize = 2;
+const SHARES: u64 = 8;
+const PARTIAL: &str = "partial";
 
 pub struct Versions {
     dir: PathBuf,
@@ -33,7 +38,21 @@ pub struct Versions {
 
 #[derive(Default)]
 struct Stock {
-    kept: HashMap<Hash, (SystemTime, u64)>,
+    kept: HashMap<Hash, Kept>,
+    all: Pile,
+    by_owner: HashMap<String, Pile>,
+    /// The owners of more than [`FEW`] versions, by the bytes that those take.
+    busy: BTreeSet<(u64, String)>,
+}
+
+struct Kept {
+    owner: String,
+    time: SystemTime,
+    bytes: u64,
+}
+
+#[derive(Default)]
+struct Pile {
     by_age: BTreeSet<(SystemTime, Hash)>,
     bytes: u64,
 }
@@ -47,22 +66,23 @@ impl Versions {
         footprint(size) <= self.max_bytes
     }
 
-    /// Whether the version is kept. If so, it counts as kept just now.
-    pub fn renew(&self, hash: Hash) -> bool {
-        let now = SystemTime::now();
-        let renew = |file: File| file.set_modified(now).and_then(|()| file.metadata());
-        let Ok(found) = File::open(self.file(hash)).and_then(renew) else { return false };
-        self.with_stock(|stock| {
-            stock.add(hash, now, found.len());
-            Ok(())
-        })
-        .is_ok()
+    /// Whether the version is kept. If so, it counts as kept just now, for `path`.
+    pub fn renew(&self, path: &RelPath, hash: Hash) -> bool {
+        let (owner, time) = (owner(path), SystemTime::now());
+        let renewed = self.with_stock(|stock| {
+            let old = stock.kept.get(&hash).ok_or(io::ErrorKind::NotFound)?;
+            fs::rename(self.file(hash, &old.owner), self.file(hash, &owner))?;
+            let file = File::open(self.file(hash, &owner));
+            stock.add(hash, Kept { owner, time, bytes: old.bytes });
+            file?.set_modified(time)
+        });
+        renewed.is_ok()
     }
 
     /// Makes room for `bytes`, and keeps them. Does nothing if they could never fit.
-    pub fn put(&self, hash: Hash, bytes: &[u8]) -> io::Result<()> {
-        let size = bytes.len() as u64;
-        if !self.has_room_for(size) || self.renew(hash) {
+    pub fn put(&self, path: &RelPath, hash: Hash, bytes: &[u8]) -> io::Result<()> {
+        let size = footprint(bytes.len() as u64);
+        if size > self.max_bytes || self.renew(path, hash) {
             return Ok(());
         }
         DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
@@ -73,23 +93,25 @@ impl Versions {
         } else {
             disk.blocks_available().saturating_mul(disk.fragment_size())
         };
+        let file = self.file(hash, &owner(path));
         self.with_stock(|stock| {
-            let fits_disk = stock.bytes.saturating_add(free).saturating_sub(RESERVE_BYTES);
-            let room = self.max_bytes.min(fits_disk).checked_sub(footprint(size));
-            self.shrink(stock, room.ok_or(io::ErrorKind::StorageFull)?, SystemTime::UNIX_EPOCH)?;
-            stock.add(hash, SystemTime::now(), size);
+            let fits_disk = stock.all.bytes.saturating_add(free).saturating_sub(RESERVE_BYTES);
+            let room = self.max_bytes.min(fits_disk).checked_sub(size);
+            self.shrink(stock, room.ok_or(io::ErrorKind::StorageFull)?)?;
+            stock.add(hash, Kept { owner: owner(path), time: SystemTime::now(), bytes: size });
             Ok(())
         })?;
-        let partial = self.file(hash).with_extension("partial");
+        let partial = file.with_extension(PARTIAL);
         let mut options = File::options();
-        let file = options.write(true).create(true).truncate(true).mode(0o600).open(&partial);
-        file.and_then(|mut file| file.write_all(bytes))
-            .and_then(|()| fs::rename(&partial, self.file(hash)))
+        let made = options.write(true).create(true).truncate(true).mode(0o600).open(&partial);
+        made.and_then(|mut made| made.write_all(bytes))
+            .and_then(|()| fs::rename(&partial, file))
             .or_else(|error| remove(&partial).and(self.forget(hash)).and(Err(error)))
     }
 
     pub fn get(&self, hash: Hash) -> Option<Vec<u8>> {
-        let bytes = fs::read(self.file(hash)).ok()?;
+        let file = |stock: &mut Stock| stock.kept.get(&hash).map(|it| self.file(hash, &it.owner));
+        let bytes = fs::read(self.with_stock(|stock| Ok(file(stock))).ok()??).ok()?;
         if Hash::of(&bytes) == hash {
             return Some(bytes);
         }
@@ -98,29 +120,50 @@ impl Versions {
         None
     }
 
-    pub fn forget(&self, hash: Hash) -> io::Result<()> {
+    /// Drops every version that was last kept for `path`.
+    pub fn forget_path(&self, path: &RelPath) -> io::Result<()> {
+        let owner = owner(path);
         self.with_stock(|stock| {
-            stock.remove(hash);
-            remove(&self.file(hash))
+            while let Some((_, hash)) = stock.by_owner.get(&owner).and_then(Pile::oldest) {
+                self.discard(stock, hash)?;
+            }
+            Ok(())
         })
     }
 
     /// Drops what was kept before `time`, and whatever is over the limit.
     pub fn expire(&self, time: SystemTime) -> io::Result<()> {
-        self.with_stock(|stock| self.shrink(stock, self.max_bytes, time))
+        self.with_stock(|stock| {
+            while let Some((_, hash)) = stock.all.oldest().filter(|(kept_at, _)| *kept_at < time) {
+                self.discard(stock, hash)?;
+            }
+            self.shrink(stock, self.max_bytes)
+        })
     }
 
-    fn shrink(&self, stock: &mut Stock, bytes: u64, time: SystemTime) -> io::Result<()> {
-        while let Some(&(kept_at, hash)) = stock.by_age.first()
-            && (stock.bytes > bytes || kept_at < time)
-        {
-            remove(&self.file(hash))?;
-            stock.remove(hash);
+    fn forget(&self, hash: Hash) -> io::Result<()> {
+        self.with_stock(|stock| self.discard(stock, hash))
+    }
+
+    /// A log that grows all day would push every other file out, so a path that has many versions,
+    /// and more than its share, gives up its own first.
+    fn shrink(&self, stock: &mut Stock, bytes: u64) -> io::Result<()> {
+        while stock.all.bytes > bytes {
+            let hog = stock.busy.last().filter(|(taken, _)| *taken > bytes / SHARES);
+            let pile = hog.map_or(&stock.all, |(_, owner)| &stock.by_owner[owner]);
+            let Some((_, hash)) = pile.oldest() else { break };
+            self.discard(stock, hash)?;
         }
         Ok(())
     }
 
-    fn with_stock(&self, work: impl FnOnce(&mut Stock) -> io::Result<()>) -> io::Result<()> {
+    fn discard(&self, stock: &mut Stock, hash: Hash) -> io::Result<()> {
+        stock.kept.get(&hash).map_or(Ok(()), |kept| remove(&self.file(hash, &kept.owner)))?;
+        stock.remove(hash);
+        Ok(())
+    }
+
+    fn with_stock<T>(&self, work: impl FnOnce(&mut Stock) -> io::Result<T>) -> io::Result<T> {
         let mut stock = self.stock.lock().unwrap_or_else(PoisonError::into_inner);
         work(match &mut *stock {
             Some(stock) => stock,
@@ -137,35 +180,61 @@ impl Versions {
         };
         for entry in entries {
             let entry = entry?;
-            let found = entry.metadata()?;
-            match entry.file_name().to_str().and_then(|name| name.parse().ok()) {
+            let (name, found) = (entry.file_name(), entry.metadata()?);
+            let parts = name.to_str().and_then(|name| name.split_once('.'));
+            match parts.and_then(|(hash, owner)| Some((hash.parse().ok()?, owner))) {
                 _ if !found.is_file() => {}
-                Some(hash) => stock.add(hash, found.modified()?, found.len()),
-                None => remove(&entry.path())?,
+                Some((hash, owner)) if owner != PARTIAL && !stock.kept.contains_key(&hash) => {
+                    let (time, bytes) = (found.modified()?, footprint(found.len()));
+                    stock.add(hash, Kept { owner: owner.into(), time, bytes });
+                }
+                _ => remove(&entry.path())?,
             }
         }
         Ok(stock)
     }
 
-    fn file(&self, hash: Hash) -> PathBuf {
-        self.dir.join(hash.to_string())
+    fn file(&self, hash: Hash, owner: &str) -> PathBuf {
+        self.dir.join(format!("{hash}.{owner}"))
     }
 }
 
 impl Stock {
-    fn add(&mut self, hash: Hash, time: SystemTime, size: u64) {
+    fn add(&mut self, hash: Hash, kept: Kept) {
         self.remove(hash);
-        self.kept.insert(hash, (time, footprint(size)));
-        self.by_age.insert((time, hash));
-        self.bytes += footprint(size);
+        self.change_piles(&kept.owner, |pile| {
+            pile.by_age.insert((kept.time, hash));
+            pile.bytes += kept.bytes;
+        });
+        self.kept.insert(hash, kept);
     }
 
     fn remove(&mut self, hash: Hash) {
-        if let Some((time, bytes)) = self.kept.remove(&hash) {
-            self.by_age.remove(&(time, hash));
-            self.bytes -= bytes;
-        }
+        let Some(kept) = self.kept.remove(&hash) else { return };
+        self.change_piles(&kept.owner, |pile| {
+            pile.by_age.remove(&(kept.time, hash));
+            pile.bytes -= kept.bytes;
+        });
     }
+
+    fn change_piles(&mut self, owner: &str, change: impl Fn(&mut Pile)) {
+        let mut own = self.by_owner.remove(owner).unwrap_or_default();
+        self.busy.remove(&(own.bytes, owner.into()));
+        change(&mut self.all);
+        change(&mut own);
+        self.busy.extend((own.by_age.len() > FEW).then(|| (own.bytes, owner.into())));
+        self.by_owner.extend((own.bytes > 0).then(|| (owner.into(), own)));
+    }
+}
+
+impl Pile {
+    fn oldest(&self) -> Option<(SystemTime, Hash)> {
+        self.by_age.first().copied()
+    }
+}
+
+fn owner(path: &RelPath) -> String {
+    Hash::of(path.as_str()).short()
 }
 
 fn footprint(size: u64) -> u64 {
@@ -186,7 +255,11 @@ mod tests {
     use super::*;
 
     fn put(versions: &Versions, text: &str) {
-        versions.put(Hash::of(text), text.as_bytes()).unwrap();
+        put_for(versions, &text[..1], text);
+    }
+
+    fn put_for(versions: &Versions, path: &str, text: &str) {
+        versions.put(&RelPath::new(path).unwrap(), Hash::of(text), text.as_bytes()).unwrap();
     }
 
     fn kept(versions: &Versions) -> [bool; 3] {
@@ -199,11 +272,11 @@ mod tests {
         let dir = folder.path().join("history-v1");
         fs::create_dir(&dir).unwrap();
         fs::write(
-            dir.join("ca978112ca1bbdcafac231b39a23dc4da786eff8147c4e72b9807785afee48bb"),
+            dir.join("ca978112ca1bbdcafac231b39a23dc4da786eff8147c4e72b9807785afee48bb.ca978112ca1bbdcafac231b39a23dc4d"),
             "a",
         )
         .unwrap();
-        fs::write(dir.join(Hash::of("b").to_string()), "damaged").unwrap();
+        fs::write(dir.join(format!("{}.0", Hash::of("b"))), "damaged").unwrap();
         assert_eq!(kept(&Versions::new(folder.path(), 1 << 20)), [true, false, false]);
     }
 
@@ -213,11 +286,33 @@ mod tests {
         let versions = Versions::new(folder.path(), 2 * BLOCK_BYTES);
         ["a", "b", "a", "c", &"too large".repeat(1000)].iter().for_each(|it| put(&versions, it));
         assert_eq!(kept(&versions), [true, false, true]);
-        let mode = versions.file(Hash::of("a")).metadata().unwrap().permissions().mode();
+        let mode = versions
+            .file(Hash::of("a"), &Hash::of("a").short())
+            .metadata()
+            .unwrap()
+            .permissions()
+            .mode();
         assert_eq!(mode & 0o077, 0);
 
         let later = Versions::new(folder.path(), 2 * BLOCK_BYTES);
         later.expire(SystemTime::now()).unwrap();
         assert_eq!(kept(&later), [false; 3]);
+    }
+
+    #[test]
+    fn files_that_keep_changing_push_out_only_their_own_versions_across_restarts_too() {
+        let folder = tempfile::tempdir().unwrap();
+        let open = || Versions::new(folder.path(), 32 * BLOCK_BYTES);
+        ["a", "b"].iter().for_each(|text| put_for(&open(), "edited twice", text));
+        (0..200).for_each(|line| put_for(&open(), ["x.log", "y.log"][line % 2], &line.to_string()));
+        put(&open(), "c");
+        assert_eq!(kept(&open()), [true; 3]);
+        assert_eq!(
+            ["100", "198", "199"].map(|it| open().get(Hash::of(it)).is_some()),
+            [false, true, true]
+        );
+
+        open().forget_path(&RelPath::new("edited twice").unwrap()).unwrap();
+        assert_eq!(kept(&open()), [false, false, true]);
     }
 }

@@ -57,7 +57,7 @@ pub use self::{
     answers::Unsent,
     chores::{Chore, Done},
     gaps::Ticket,
-    passage::{Agreed, Passage},
+    passage::{Agreed, Passage, Shown},
 };
 use self::{
     decide::{Decision, PathView, decide, is_withdrawn},

@@ -1,15 +1,20 @@
 //! A mirror's past: the record of its changes, and the versions that they replaced.
 //!
+//! `chronicler` decides what is written down, and `restorer` goes back by it. Neither has a disk or a
+//! clock of its own, so the simulation runs both. This file and `archivist` keep it in the state folder.
+//!
 //! Sync never waits for room here and never fails for it. What cannot be written costs one warning,
 //! and `log` and `restore` then name what they lack.
 
+mod archivist;
 mod chronicler;
+mod restorer;
 
 use std::{
-    collections::{HashMap, HashSet},
-    fs::{self, File},
-    io::{self, Write},
-    os::unix::fs::{FileExt, OpenOptionsExt},
+    collections::HashMap,
+    fs::File,
+    io,
+    os::unix::fs::FileExt,
     path::PathBuf,
     sync::{
         Arc,
@@ -18,29 +23,33 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 use relayfile_state::{
     Hash, RelPath,
     changes::{self, Entry, Span, Writer},
     versions::Versions,
 };
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 
-pub use self::chronicler::{Chronicler, changed_at};
+pub(crate) use self::archivist::Archivist;
+pub use self::{
+    chronicler::{Archive, Chronicler},
+    restorer::{Past, Restoration, Restored, RestoredFile, Rows, Sources, restore},
+};
 use crate::{
     config::Config,
-    remote::{Body, Call, Fetched, off_runtime},
+    remote::{Body, Call, off_runtime},
 };
 
 const MAX_AGE: Duration = Duration::from_secs(7 * 24 * 3600);
 const UPKEEP_EVERY: Duration = Duration::from_secs(3600);
-/// Lets a start, or a burst of denials, pass first.
+/// Lets a start pass first.
 const UPKEEP_DELAY: Duration = Duration::from_millis(200);
-/// Lists, as lines of JSON, the paths whose versions are still to be forgotten.
-const DENIED_FILE: &str = "changes-denied-v1";
+/// The index is committed long before a change is this old.
+const UNCOMMITTED_AGE: SignedDuration = SignedDuration::from_secs(60);
 
-pub struct History {
+pub(crate) struct History {
     folder: PathBuf,
     /// Opened once the state folder is in place.
     writer: Mutex<Option<Writer>>,
@@ -49,11 +58,18 @@ pub struct History {
     newest: watch::Sender<u64>,
     /// Large files that have lost their names, and are yet to be copied.
     in_transit: Mutex<HashMap<Hash, Arc<File>>>,
-    /// The remote paths whose version is about to be destroyed, and is only on the service.
-    doomed: Mutex<HashSet<String>>,
-    denials: Mutex<()>,
-    has_denials: Notify,
+    /// By remote path.
+    doomed: Mutex<HashMap<String, Doomed>>,
     is_failing: AtomicBool,
+}
+
+/// A version that only the service has, and that a write is about to destroy.
+#[derive(Clone)]
+pub(crate) struct Doomed {
+    pub path: RelPath,
+    hash: Hash,
+    size: u64,
+    successor: Option<Body>,
 }
 
 impl History {
@@ -66,8 +82,6 @@ impl History {
             newest: watch::Sender::new(0),
             in_transit: Mutex::default(),
             doomed: Mutex::default(),
-            denials: Mutex::default(),
-            has_denials: Notify::new(),
             is_failing: AtomicBool::new(false),
         }
     }
@@ -80,82 +94,77 @@ impl History {
         self.newest.subscribe()
     }
 
+    /// The entries since `time`, after the last ones before it, which a crash may have kept from the index.
     pub fn since(&self, time: Timestamp) -> io::Result<Span> {
-        changes::read_since(&self.folder, time)
-    }
-
-    pub fn keep(&self, bytes: &[u8]) {
-        self.survive(self.versions.put(Hash::of(bytes), bytes));
-    }
-
-    pub fn keep_body(&self, hash: Hash, body: &Body) {
-        match body {
-            Body::Bytes(bytes) => self.keep(bytes),
-            Body::File { file, len } if self.versions.has_room_for(*len) => {
-                read_as(file, hash).inspect(|bytes| self.keep(bytes));
+        let span = changes::read_since(&self.folder, time)?;
+        match span.previous.and_then(|last| last.checked_sub(UNCOMMITTED_AGE).ok()) {
+            Some(earlier) => {
+                Ok(Span { entries: changes::read_since(&self.folder, earlier)?.entries, ..span })
             }
-            Body::File { .. } => {}
+            None => Ok(span),
         }
     }
 
-    pub fn version(&self, hash: Hash) -> Option<Vec<u8>> {
-        let in_transit = self.in_transit.lock().get(&hash).cloned();
-        in_transit.and_then(|file| read_as(&file, hash)).or_else(|| self.versions.get(hash))
+    pub fn keep(&self, path: &RelPath, bytes: &[u8]) {
+        self.survive(self.versions.put(path, Hash::of(bytes), bytes));
     }
 
-    /// The paths in `call` whose versions must be fetched and given to [`Self::rescue`] before it is made.
-    pub fn take_doomed(&self, call: &Call) -> Vec<String> {
+    /// Keeps the first `size` bytes of `body` if they have this hash, and says whether they did.
+    pub fn keep_body(&self, path: &RelPath, (hash, size): (Hash, u64), body: &Body) -> bool {
+        let bytes = match body {
+            _ if !self.versions.has_room_for(size) || size > body.size() => None,
+            Body::Bytes(bytes) => Some(bytes.slice(..size as usize)),
+            Body::File { file, .. } => read_start(file, size).map(Into::into),
+        };
+        let bytes = bytes.filter(|bytes| Hash::of(bytes) == hash);
+        bytes.map(|bytes| self.survive(self.versions.put(path, hash, &bytes))).is_some()
+    }
+
+    /// A file that was only appended to still has its old version, which then need not be fetched.
+    pub fn keep_from_successor(&self, Doomed { path, hash, size, successor }: &Doomed) -> bool {
+        successor.as_ref().is_some_and(|body| self.keep_body(path, (*hash, *size), body))
+    }
+
+    pub fn version(&self, hash: Hash) -> Option<Vec<u8>> {
+        self.in_transit(hash).or_else(|| self.versions.get(hash))
+    }
+
+    /// The versions that must be kept before `call` is made, by remote path.
+    pub fn take_doomed(&self, call: &Call) -> Vec<(String, Doomed)> {
         let mut doomed = self.doomed.lock();
+        let mut take = |path: &String, successor: Option<&Body>| {
+            let (path, version) = doomed.remove_entry(path)?;
+            Some((path, Doomed { successor: successor.cloned(), ..version }))
+        };
         match call {
-            Call::Write(uploads) => uploads.iter().filter_map(|it| doomed.take(&it.path)).collect(),
-            Call::Delete { path, .. } => Vec::from_iter(doomed.take(path)),
+            Call::Write(uploads) => {
+                uploads.iter().filter_map(|it| take(&it.path, Some(&it.body))).collect()
+            }
+            Call::Delete { path, .. } => Vec::from_iter(take(path, None)),
             _ => Vec::new(),
         }
     }
 
-    pub async fn rescue(self: Arc<Self>, fetched: Fetched) {
-        off_runtime(move || self.keep(&fetched.bytes)).await;
-    }
-
-    /// Drops what is too old, or was denied, for as long as it is awaited.
+    /// Drops what is too old, for as long as it is awaited.
     pub async fn keep_up(self: Arc<Self>) {
+        tokio::time::sleep(UPKEEP_DELAY).await;
         loop {
-            tokio::time::sleep(UPKEEP_DELAY).await;
             let history = self.clone();
-            off_runtime(move || history.tidy()).await;
-            tokio::time::timeout(UPKEEP_EVERY, self.has_denials.notified()).await.ok();
+            off_runtime(move || history.expire()).await;
+            tokio::time::sleep(UPKEEP_EVERY).await;
         }
     }
 
-    fn tidy(&self) {
-        self.forget_denied();
+    fn expire(&self) {
         let horizon = SystemTime::now().checked_sub(MAX_AGE).unwrap_or(SystemTime::UNIX_EPOCH);
         self.survive(self.versions.expire(horizon));
         self.with_writer(|writer| writer.trim(horizon.try_into().unwrap_or(Timestamp::MIN)));
     }
 
-    /// Notes the path for [`Self::forget_denied`], which reads the whole record and so takes many at once.
-    fn deny(&self, path: &RelPath) {
-        let _turn = self.denials.lock();
-        let mut options = File::options();
-        let file =
-            options.append(true).create(true).mode(0o600).open(self.folder.join(DENIED_FILE));
-        let line = format!("{}\n", serde_json::json!(path));
-        self.survive(file.and_then(|mut file| file.write_all(line.as_bytes())));
-        self.has_denials.notify_one();
-    }
-
-    pub fn forget_denied(&self) {
-        let (_turn, list) = (self.denials.lock(), self.folder.join(DENIED_FILE));
-        let Ok(text) = fs::read(&list) else { return };
-        let lines = text.split(|byte| *byte == b'\n');
-        let denied: HashSet<RelPath> =
-            lines.filter_map(|line| serde_json::from_slice(line).ok()).collect();
-        self.survive(self.since(Timestamp::MIN).and_then(|span| {
-            let entries = span.entries.iter().filter(|entry| denied.contains(&entry.path));
-            entries.filter_map(|it| it.before).try_for_each(|it| self.versions.forget(it.hash))?;
-            fs::remove_file(list)
-        }));
+    /// Nothing, if somebody has written to the file since it had this hash.
+    fn in_transit(&self, hash: Hash) -> Option<Vec<u8>> {
+        let file = self.in_transit.lock().get(&hash).cloned()?;
+        read_start(&file, file.metadata().ok()?.len()).filter(|bytes| Hash::of(bytes) == hash)
     }
 
     fn with_writer(&self, work: impl FnOnce(&mut Writer) -> io::Result<()>) {
@@ -184,9 +193,7 @@ impl History {
     }
 }
 
-/// Nothing, if somebody has written to the file since it had this hash.
-fn read_as(file: &File, hash: Hash) -> Option<Vec<u8>> {
-    let mut bytes = vec![0; file.metadata().ok()?.len().try_into().ok()?];
-    file.read_exact_at(&mut bytes, 0).ok()?;
-    (Hash::of(&bytes) == hash).then_some(bytes)
+fn read_start(file: &File, size: u64) -> Option<Vec<u8>> {
+    let mut bytes = vec![0; size.try_into().ok()?];
+    file.read_exact_at(&mut bytes, 0).ok().map(|()| bytes)
 }

@@ -8,7 +8,8 @@ mod bootstrap;
 pub mod config;
 pub mod engine;
 mod exporter;
-mod history;
+#[doc(hidden)]
+pub mod history;
 pub mod local;
 mod merge;
 mod mirror;
@@ -19,6 +20,8 @@ pub mod patterns;
 mod plan;
 #[doc(hidden)]
 pub mod providers;
+#[doc(hidden)]
+pub mod publication;
 pub mod receipts;
 pub mod remote;
 mod repository;
@@ -30,5 +33,5 @@ mod verify;
 
 pub use mirror::{Cache, Mirror, StartError, Stopped};
 #[doc(hidden)]
-pub use mirror::{Differences, Restoration, Restored};
+pub use mirror::{Differences, Viewer};
 pub use verify::verify;

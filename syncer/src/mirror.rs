@@ -8,6 +8,7 @@ mod cautions;
 mod changes;
 mod chores;
 mod conflicts;
+mod diff;
 mod driver;
 mod keeper;
 mod lineage;
@@ -39,11 +40,7 @@ use tokio::{
 };
 
 use self::driver::Inbox;
-pub use self::{
-    open::StartError,
-    restore::{Restoration, Restored},
-    review::Differences,
-};
+pub use self::{changes::Viewer, diff::Differences, open::StartError};
 use crate::{
     config::{Config, Safeguards},
     engine::{Engine, Ticket},
@@ -106,7 +103,7 @@ struct Shared {
     root: Root,
     history: Arc<History>,
     cautions: Arc<parking_lot::Mutex<cautions::Cautions>>,
-    /// Held across a publication.
+    /// Held across a publication or a restore, so that no half of one is in the other.
     publishing: tokio::sync::Mutex<()>,
     /// Counts the conflict copies that were put beside their files, and is held across each move.
     moved_copies: tokio::sync::Mutex<u64>,

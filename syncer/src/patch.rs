@@ -44,12 +44,7 @@ impl FilePatch {
             new.kind = Kind::File;
         }
         let (old, new) = (old.as_ref(), new.as_ref());
-        let change = match (old, new) {
-            _ if old == new => return None,
-            (None, _) => Verb::Created,
-            (_, None) => Verb::Deleted,
-            _ => Verb::Updated,
-        };
+        let change = Verb::between(old, new)?;
         let mut file =
             Self { path, change, added: Some(0), removed: Some(0), patch: String::new() };
         let is_link = |side: Option<&Side>| side.map(|side| side.kind == Kind::Symlink);

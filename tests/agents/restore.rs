@@ -170,3 +170,43 @@ fn the_versions_of_a_file_that_is_denied_are_forgotten() {
     scene.run(&["restore", "--to", &before, "secret"]).exits(1);
     assert!(!scene.has("secret"));
 }
+
+#[test]
+fn a_save_that_was_overwritten_unsent_is_named_and_an_unsent_delete_counts_from_when_it_was_made() {
+    let scene = project();
+    let _mount = daemon(&scene, &[], &["--review"]);
+    scene.shell("echo first > keep.md; rm utils/a.ts; echo one > log; sleep 0.05");
+    scene.run(&["diff"]).exits(0);
+    let between = now();
+    scene.shell("echo second > keep.md; echo two >> log; echo new > utils/b.ts");
+    scene.run(&["restore", "--to", &between, "."]).exits(1).says("keep.md: history has no copy");
+    assert_eq!(scene.shell("cat keep.md log; ls utils").stdout, "second\none\nlogo.png\n");
+}
+
+#[test]
+fn a_time_before_an_import_removes_none_of_it() {
+    let scene = Scene::with(&[]);
+    scene.shell("mkdir src; echo one > src/a; echo one > src/b; sleep 0.05");
+    scene.sync();
+    scene.shell("rm src/a");
+    scene.run(&["restore", "--to", "10m", "src"]).exits(0).says("history begins");
+    assert_eq!(scene.files(), ["src/a", "src/b"]);
+}
+
+#[test]
+fn a_growing_log_is_never_fetched_and_pushes_out_no_other_file() {
+    let scene = project();
+    let _mount = daemon(&scene, &[], &["--history-max-size", "512K"]);
+    let before = now();
+    scene.shell("rm utils/logo.png; head -c 30000 /dev/zero > binary.log");
+    scene.run(&["flush"]).exits(0);
+    let fetched = || scene.service.requests().iter().filter(|it| fetches(it)).count();
+    let fetched_before = fetched();
+    for _ in 0..20 {
+        scene.append("binary.log", "more");
+        scene.run(&["flush"]).exits(0);
+    }
+    assert_eq!(fetched(), fetched_before);
+    scene.run(&["restore", "--to", &before, "utils"]).exits(0);
+    assert_eq!(fs::read(scene.path("utils/logo.png")).unwrap(), LOGO);
+}

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use relayfile_state::RelPath;
 use relayfile_syncer::{
-    Differences, Restoration, Restored,
+    Differences,
+    history::{Restoration, Restored},
     patch::FilePatch,
     request::{Outcome, counted},
 };

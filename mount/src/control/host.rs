@@ -9,7 +9,7 @@ use nix::{
 use parking_lot::Mutex;
 use relayfile_state::RelPath;
 use relayfile_syncer::{
-    Mirror,
+    Mirror, Viewer,
     config::Face,
     patterns::Patterns,
     request::{Goal, Outcome, Patience, Verdict},
@@ -61,6 +61,14 @@ impl Host {
 
     /// Fails only if the engine has stopped.
     pub async fn answer(&self, request: Request) -> Result<Value> {
+        self.answer_to(request, None).await
+    }
+
+    pub(super) async fn answer_to(
+        &self,
+        request: Request,
+        viewer: Option<Viewer>,
+    ) -> Result<Value> {
         let mirror = &self.mirror;
         Ok(match request {
             Request::Tenure => json!(*self.tenure.lock()),
@@ -79,10 +87,13 @@ impl Host {
             Request::KeepBoth(conflict) => json!(mirror.keep_both(conflict).await),
             Request::Publish(paths, patience) => json!(mirror.publish(paths, patience).await),
             Request::Changes { start, waits } => {
-                let page = mirror.changes(start, if waits { WATCH } else { Duration::ZERO }).await;
+                let wait = if waits { WATCH } else { Duration::ZERO };
+                let page = mirror.changes(start, wait, viewer).await;
                 json!(page.map_err(|error| error.to_string()))
             }
-            Request::Find(patterns, patience) => json!(self.find(&patterns, patience).await),
+            Request::Find(patterns, patience) => {
+                json!(self.find(&patterns, patience, viewer).await)
+            }
             Request::Restore(restoration) => json!(mirror.restore(restoration).await),
             Request::Diff(paths, after) => json!(mirror.diff(paths, after).await),
             Request::Seal(terms) => json!(self.seal(terms).await),
@@ -103,6 +114,7 @@ impl Host {
         &self,
         patterns: &[String],
         patience: Patience,
+        viewer: Option<Viewer>,
     ) -> Result<(Option<RelPath>, bool), Outcome> {
         let patterns = Patterns::new(patterns).map_err(|why| Outcome::new(Verdict::Failed, why))?;
         let is_live = self.mirror.config().live;
@@ -113,7 +125,8 @@ impl Host {
             }
         }
         self.await_mount().await;
-        let found = self.mirror.find(patterns, if is_live { WATCH } else { Duration::ZERO }).await;
+        let wait = if is_live { WATCH } else { Duration::ZERO };
+        let found = self.mirror.find(patterns, wait, viewer).await;
         Ok((found.map_err(|error| Outcome::new(Verdict::Unfinished, error.to_string()))?, is_live))
     }
 
@@ -200,6 +213,11 @@ impl Peer {
         let user = stream.peer_cred()?;
         let is_known = user.pid() != Some(process::id().cast_signed());
         Ok(Self { user: is_known.then_some(user), is_private })
+    }
+
+    /// Nothing, for one who may see everything.
+    pub fn viewer(self) -> Option<Viewer> {
+        self.user.filter(|_| !self.is_trusted()).map(|it| Viewer { uid: it.uid(), gid: it.gid() })
     }
 
     /// Whether it is this user, or root.

@@ -131,7 +131,7 @@ async fn serve(host: &Host, stream: UnixStream, is_private: bool) -> io::Result<
     let mut stream = BufReader::new(stream);
     let call = decode(&receive(&mut stream, MAX_CALL_BYTES).await?);
     match call.and_then(|call| host.objection(&call, peer).map_or(Ok(call.request), Err)) {
-        Ok(request) => attend(host, request, stream.get_mut()).await,
+        Ok(request) => attend(host, request, peer, stream.get_mut()).await,
         Err(why) => send(&mut stream, &Frame::Refusal(why)).await,
     }
 }
@@ -148,7 +148,12 @@ fn decode(line: &[u8]) -> Result<Call, String> {
 }
 
 /// Works on `request`, showing the guest the log and the progress meanwhile. A guest that leaves cancels it.
-async fn attend(host: &Host, request: Request, stream: &mut UnixStream) -> io::Result<()> {
+async fn attend(
+    host: &Host,
+    request: Request,
+    peer: Peer,
+    stream: &mut UnixStream,
+) -> io::Result<()> {
     // Anybody may ask for this one, so it carries nothing else.
     if matches!(request, Request::Tenure) {
         return send(stream, &Frame::Answer(host.answer(request).await.map_err(io::Error::other)?))
@@ -158,7 +163,7 @@ async fn attend(host: &Host, request: Request, stream: &mut UnixStream) -> io::R
     let is_watching = matches!(request, Request::Changes { .. } | Request::Find(..));
     let mut lines = log::subscribe();
     let mut pulses = interval(PULSE_EVERY);
-    let mut work = std::pin::pin!(host.answer(request));
+    let mut work = std::pin::pin!(host.answer_to(request, peer.viewer()));
     let answer = loop {
         let frame = tokio::select! {
             answer = &mut work => break answer.map_err(io::Error::other)?,

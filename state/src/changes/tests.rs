@@ -11,8 +11,7 @@ fn append(folder: &Path, seconds: impl IntoIterator<Item = u64>) -> Writer {
         let change =
             Change { change: Verb::Created, from: Origin::Local, revision: None, hash: None };
         let (time, path) = (at(second), RelPath::new("line\nbreak").unwrap());
-        let (before, mode, change) = (None, None, Some(change));
-        writer.append(Entry { seq: 0, time, made: time, path, before, mode, change }).unwrap();
+        writer.append(Entry { change: Some(change), ..Entry::blank(path, time) }).unwrap();
     }
     writer
 }
@@ -37,7 +36,8 @@ fn the_first_format_is_read_and_continued() {
     fs::write(folder.path().join("changes-v1-0000000001"), include_str!("v1-sample")).unwrap();
     let span = read_since(folder.path(), Timestamp::MIN).unwrap();
     let befores: Vec<_> = span.entries.iter().map(|it| it.before.map(|it| it.hash)).collect();
-    assert_eq!(befores, [None, Some(Hash::of("a")), Some(Hash::of("a"))]);
+    assert_eq!(befores, [None, Some(Hash::of("a")), None]);
+    assert_eq!(span.entries[0].after, span.entries[1].before);
     assert_eq!((span.entries[1].mode, span.missed), (Some(0o600), false));
     append(folder.path(), [9]);
     assert_eq!(read(folder.path(), Start::Oldest), (vec![1, 2, 3], false));

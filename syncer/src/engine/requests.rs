@@ -333,7 +333,8 @@ impl Engine {
     }
 
     /// Why a new file at this path would stay local, if it would.
-    pub(crate) fn keeps_local(&self, path: &RelPath) -> Option<String> {
+    #[doc(hidden)]
+    pub fn keeps_local(&self, path: &RelPath) -> Option<String> {
         self.scanner.rules().why_ignored(path, false)
     }
 
@@ -344,6 +345,11 @@ impl Engine {
     #[doc(hidden)]
     pub fn unsent(&self, top: &RelPath) -> Vec<Unsent> {
         self.answering().unsent(top)
+    }
+
+    /// Where the file that left `path` is now, if it was renamed.
+    pub(crate) fn new_name(&self, path: &RelPath) -> Option<&RelPath> {
+        self.departures.other_name(path)
     }
 
     /// Begins the writes of these unpublished paths. The caller makes the calls, and gives

@@ -3,7 +3,10 @@
 use futures_util::{StreamExt, stream};
 
 use super::Shared;
-use crate::remote::{Call, Failure, Fetched, Reply, Sink, off_runtime};
+use crate::{
+    history::Doomed,
+    remote::{Call, Failure, Fetched, Reply, Sink, off_runtime},
+};
 
 /// Each is held in memory until it is kept.
 const RESCUES: usize = 4;
@@ -26,9 +29,16 @@ impl Shared {
             let (cautions, uploads) = (self.cautions.clone(), uploads.clone());
             off_runtime(move || cautions.lock().consider(&uploads)).await;
         }
-        let rescue = |path: String| async move {
+        let rescue = |(path, doomed): (String, Doomed)| async move {
+            let (history, version) = (self.history.clone(), doomed.clone());
+            if off_runtime(move || history.keep_from_successor(&version)).await {
+                return;
+            }
             match self.fetch(path.clone(), urgent, sink).await {
-                Ok(fetched) => self.history.clone().rescue(fetched).await,
+                Ok(Fetched { bytes, .. }) => {
+                    let history = self.history.clone();
+                    off_runtime(move || history.keep(&doomed.path, &bytes)).await;
+                }
                 Err(failure) => {
                     tracing::info!("the history will lack the old version of {path}: {failure}")
                 }

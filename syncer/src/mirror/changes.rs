@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use nix::errno::Errno;
 use relayfile_state::{
     RelPath,
     changes::{Page, Start, read_page},
@@ -17,6 +18,7 @@ use tokio::{
 use super::{Mirror, Stopped, unfinished};
 use crate::{
     engine::Engine,
+    local::Root,
     patterns::Patterns,
     remote::off_runtime,
     request::{Goal, Outcome, Patience, Verdict},
@@ -28,6 +30,27 @@ const FETCH_PATIENCE: Duration = Duration::from_secs(5);
 const POLL_EVERY: Duration = Duration::from_millis(10);
 /// However large the tree, looking for a file takes at most one part in so many of the time.
 const LOOKING_SHARE: u32 = 20;
+
+/// Another user, who is told only of the files that the modes let it read.
+#[derive(Debug, Clone, Copy)]
+pub struct Viewer {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Viewer {
+    /// What is not on the disk hides nothing. Blocks.
+    fn may_read(self, root: &Root, file: &RelPath) -> bool {
+        let allows = |path: &RelPath, wanted: u32| match root.stat(path.as_path()) {
+            Ok(found) if found.st_uid == self.uid => true,
+            Ok(found) if found.st_gid == self.gid => found.st_mode >> 3 & wanted == wanted,
+            Ok(found) => found.st_mode & wanted == wanted,
+            Err(error) => matches!(error, Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP),
+        };
+        let (read, enter) = (libc::S_IROTH, libc::S_IXOTH);
+        allows(file, read) && file.ancestors().all(|dir| allows(&dir, read | enter))
+    }
+}
 
 #[doc(hidden)]
 impl Mirror {
@@ -63,24 +86,42 @@ impl Mirror {
     }
 
     /// Waits up to `wait` if there are no changes yet. The mirror's users see each one that it returns.
-    pub async fn changes(&self, start: Start, wait: Duration) -> io::Result<Page> {
+    pub async fn changes(
+        &self,
+        start: Start,
+        wait: Duration,
+        viewer: Option<Viewer>,
+    ) -> io::Result<Page> {
         if let Start::After(seq) = start {
             timeout(wait, self.shared.history.newest().wait_for(|it| *it != seq)).await.ok();
         }
-        let folder = self.config().state_folder();
-        let page = off_runtime(move || read_page(&folder, start)).await;
+        let (folder, root) = (self.config().state_folder(), self.root().clone());
+        let page = off_runtime(move || {
+            let mut page = read_page(&folder, start)?;
+            page.entries.retain(|entry| viewer.is_none_or(|it| it.may_read(&root, &entry.path)));
+            Ok(page)
+        })
+        .await;
         self.settle_cache().await;
         page
     }
 
     /// The first file that matches and can be read, if there is one within `wait`.
-    pub async fn find(&self, patterns: Patterns, wait: Duration) -> io::Result<Option<RelPath>> {
+    pub async fn find(
+        &self,
+        patterns: Patterns,
+        wait: Duration,
+        viewer: Option<Viewer>,
+    ) -> io::Result<Option<RelPath>> {
         let deadline = Instant::now() + wait;
         loop {
             let began = Instant::now();
             let (known, patterns) = (self.read(settled_files).await?, patterns.clone());
+            let root = self.root().clone();
             let found = off_runtime(move || {
-                let matches = known.into_iter().filter(|(path, _)| patterns.matches(path));
+                let matches = known.into_iter().filter(|(path, _)| {
+                    patterns.matches(path) && viewer.is_none_or(|it| it.may_read(&root, path))
+                });
                 matches.min_by_key(|(_, is_on_disk)| !is_on_disk)
             });
             match found.await {

@@ -31,7 +31,7 @@ use super::{
 use crate::{
     config::Config,
     engine::{Engine, Ledger, Past},
-    history::Chronicler,
+    history::{Archivist, Chronicler},
     local::{Directory, Rules, Watcher},
     patterns::Patterns,
     upstream::{self, LastRun, Legacy},
@@ -136,10 +136,9 @@ pub(super) fn open(
         face.cache.get().inspect(|cache| cache.announce(path, change));
     });
     let Meta { epoch, bootstrapped, .. } = past.snapshot.meta;
-    let chronicler =
-        Chronicler::start(shared.history.clone(), config, root.clone(), bootstrapped, announce);
-    let mut keeper =
-        Keeper::start(committer, epoch, chronicler.map_err(&in_state)?).map_err(&in_state)?;
+    let archive = Archivist::start(shared.history.clone(), root.clone(), announce);
+    let chronicler = Chronicler::new(Box::new(archive.map_err(&in_state)?), config, bootstrapped);
+    let mut keeper = Keeper::start(committer, epoch, chronicler).map_err(&in_state)?;
     for (path, bytes) in bases {
         keeper.save_base(&path, Some(bytes));
     }

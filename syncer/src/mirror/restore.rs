@@ -1,64 +1,29 @@
-//! `restore`: making paths as they were, by changing the directory as a user would.
+//! Running a restore beside the engine: catching up first, and giving it the history and the service.
 
-mod editor;
-
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use jiff::Timestamp;
 use relayfile_state::{
     Hash, RelPath,
-    changes::{Span, Verb},
-    report::PathNote,
-    row::{Content, Local, Remote, Row},
+    changes::{Entry, Span, Verb},
+    row::Content,
 };
-use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
 
-use self::editor::Editor;
 use super::{Mirror, unfinished};
 use crate::{
-    history::changed_at,
-    plan::same_bytes,
+    history::{Past, Restoration, Restored, Sources, restore},
+    local::{Directory, Reading},
     remote::off_runtime,
-    request::{Outcome, Patience, Verdict, counted},
+    request::{Outcome, Patience, Verdict},
 };
 
 /// How long the service is waited for. History is worth having even when it is down.
-const CATCH_UP: std::time::Duration = std::time::Duration::from_secs(5);
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Restoration {
-    pub paths: Vec<RelPath>,
-    /// Nothing, for as the service has them.
-    pub to: Option<Timestamp>,
-    pub dry_run: bool,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Restored {
-    pub files: Vec<RestoredFile>,
-    #[serde(flatten)]
-    pub outcome: Outcome,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct RestoredFile {
-    pub path: RelPath,
-    pub change: Verb,
-    /// Where the unsent bytes that it replaced are now.
-    pub copy: Option<String>,
-}
-
-/// What a path is to become: nothing, or this content, with these permission bits if they are known.
-type Target = Option<(Content, Option<u16>)>;
-type Rows = BTreeMap<RelPath, Row>;
-
-impl From<Outcome> for Restored {
-    fn from(outcome: Outcome) -> Self {
-        Self { files: Vec::new(), outcome }
-    }
-}
+const CATCH_UP: Duration = Duration::from_secs(5);
 
 #[doc(hidden)]
 impl Mirror {
@@ -66,8 +31,8 @@ impl Mirror {
         self.try_to_restore(request).await.unwrap_or_else(Restored::from)
     }
 
-    async fn try_to_restore(&self, request: Restoration) -> Result<Restored, Outcome> {
-        let mut outcome = Outcome::new(Verdict::Done, String::new());
+    async fn try_to_restore(&self, mut request: Restoration) -> Result<Restored, Outcome> {
+        let _turn = self.shared.publishing.lock().await;
         let idle = Some(CATCH_UP);
         let current = self.catch_up(Patience { idle, bootstrap_idle: idle, ..Patience::default() });
         match current.await {
@@ -81,103 +46,55 @@ impl Mirror {
         let rows = self.read(|engine| {
             engine.rows(&RelPath::root()).map(|(path, row)| (path.clone(), row.clone())).collect()
         });
-        let (rows, mirror, asked): (Rows, _, _) =
-            (rows.await.map_err(unfinished)?, self.clone(), request.clone());
-        let (targets, rows) = off_runtime(move || (mirror.plan(&asked, &rows), rows)).await;
-        let (targets, unknown) = targets?;
-        outcome.paths = unknown;
-
-        let mut work = Work { mirror: self, holders: holders(&rows), rows: &rows, editor: None };
-        // Writes come first, since a renamed file is its own old name's copy. One that a file or
-        // directory was in the way of is tried again after the removals.
-        let (writes, removals): (Vec<_>, Vec<_>) =
-            targets.into_iter().partition(|it| it.1.is_some());
-        let (mut files, mut again) = (Vec::new(), Vec::new());
-        for (path, target) in writes {
-            match work.apply(&path, target, request.dry_run).await {
-                Ok(file) => files.push(file),
-                Err(_) => again.push((path, target)),
-            }
-        }
-        for (path, target) in removals.into_iter().chain(again) {
-            match work.apply(&path, target, request.dry_run).await {
-                Ok(file) => files.push(file),
-                Err(reason) => outcome.paths.push(note(&path, reason)),
-            }
-        }
+        let rows = rows.await.map_err(unfinished)?;
+        let entries = match &mut request.to {
+            Some(time) => self.entries_since(time).await?,
+            None => Vec::new(),
+        };
+        let now = Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ");
+        let past =
+            Past { rows, entries, dropped: format!(".relay/conflicts/resolved/dropped-{now}") };
+        let (mut disk, caller) = (self.directory().await?, Arc::new(()));
+        let mut sources = Supplier {
+            mirror: self.clone(),
+            runtime: Handle::current(),
+            caller: Arc::downgrade(&caller),
+        };
+        let restored = off_runtime(move || restore(&request, &past, &mut disk, &mut sources)).await;
+        // So that the index agrees with the record. The files are restored either way.
+        self.scan().await.ok();
         self.settle_cache().await;
-        files.sort_by(|one, other| one.path.cmp(&other.path));
-        let verb = if request.dry_run { "would restore" } else { "restored" };
-        outcome.message = format!("{verb} {}", counted(files.len(), "file"));
-        if !outcome.paths.is_empty() {
-            let left = counted(outcome.paths.len(), "path");
-            outcome.fail(Verdict::Failed, format!("{}, but not {left}", outcome.message));
-        }
-        Ok(Restored { files, outcome })
+        Ok(restored)
     }
 
-    /// The paths that must change, and those that nothing can be done for. Blocks.
-    fn plan(
-        &self,
-        Restoration { paths: tops, to, .. }: &Restoration,
-        rows: &Rows,
-    ) -> Result<(BTreeMap<RelPath, Target>, Vec<PathNote>), Outcome> {
-        let is_asked = |path: &RelPath| tops.iter().any(|top| path.starts_with(top));
-        let (mut targets, mut notes) = (BTreeMap::new(), Vec::new());
-        if let Some(time) = *to {
-            for entry in self.past_since(time)?.entries {
-                if entry.made > time && is_asked(&entry.path) {
-                    targets.entry(entry.path).or_insert(entry.before.map(|it| (it, entry.mode)));
-                }
-            }
-        }
-        for (path, row) in rows.iter().filter(|(path, row)| is_asked(path) && !row.is_only_remote())
-        {
-            let is_later = |time| changed_at(self.root(), path, row.base.is_none()) > time;
-            let is_unsent = !same_bytes(row.local.content(), row.base);
-            let wanted = match (*to, &row.remote) {
-                (Some(_), Remote::Absent) if row.held && !targets.contains_key(path) => {
-                    let reason =
-                        "a peer's delete of it is held; `resolve --restore-deletes` undoes that";
-                    notes.push(note(path, reason));
-                    continue;
-                }
-                (Some(time), _) if is_unsent && is_later(time) => row.base,
-                (Some(_), _) => row.local.content(),
-                (None, Remote::Absent) => None,
-                (None, remote) => remote.content().or(row.base),
-            };
-            targets.entry(path.clone()).or_insert(wanted.map(|it| (it, None)));
-        }
-        for top in tops.iter().filter(|top| !top.is_root()) {
-            if !rows.keys().chain(targets.keys()).any(|path| path.starts_with(top)) {
-                notes
-                    .push(note(top, "neither the service nor the history has had it in that time"));
-            }
-        }
-        targets.retain(|path, target: &mut Target| {
-            let local = rows.get(path).map_or(Local::Absent, |row| row.local);
-            !same_bytes(local.content(), target.map(|(content, _)| content))
-        });
-        Ok((targets, notes))
-    }
-
-    fn past_since(&self, time: Timestamp) -> Result<Span, Outcome> {
+    /// Moves `time` up to where the record begins.
+    async fn entries_since(&self, time: &mut Timestamp) -> Result<Vec<Entry>, Outcome> {
         let failed = |message| Outcome::new(Verdict::Failed, message);
-        self.shared.history.forget_denied();
-        let span = self.shared.history.since(time).map_err(|error| {
-            failed(format!("cannot read the record of changes: {error}; check --state-dir"))
-        })?;
-        if span.missed {
+        let (history, asked) = (self.shared.history.clone(), *time);
+        let Span { entries, begins, missed, .. } =
+            off_runtime(move || history.since(asked)).await.map_err(|error| {
+                failed(format!("cannot read the record of changes: {error}; check --state-dir"))
+            })?;
+        if missed {
             return Err(failed(format!(
                 "not every change since {time:.0} is still recorded, so nothing is restored; \
                  `log` shows those that are"
             )));
         }
-        if let Some(begins) = span.begins {
+        if let Some(begins) = begins {
             tracing::warn!("this mirror's history begins at {begins:.0}, so that is the time used");
+            *time = begins;
         }
-        Ok(span)
+        Ok(entries)
+    }
+
+    /// A way to the files that is not the engine's.
+    pub(super) async fn directory(&self) -> Result<Directory, Outcome> {
+        let (root, permissions) = (self.root().clone(), self.config().permissions);
+        let opened = off_runtime(move || Directory::new(root, permissions, None)).await;
+        opened.map_err(|error| {
+            Outcome::new(Verdict::Failed, format!("cannot use the mirror: {error}"))
+        })
     }
 
     /// The bytes of a version of `path`, if they are in the state folder.
@@ -191,66 +108,56 @@ impl Mirror {
     }
 }
 
-struct Work<'a> {
-    mirror: &'a Mirror,
-    rows: &'a Rows,
-    holders: HashMap<Hash, &'a RelPath>,
-    /// Made for the first change, and lent to another thread for each.
-    editor: Option<Editor>,
+/// Is used off the runtime, where it may wait for it.
+struct Supplier {
+    mirror: Mirror,
+    runtime: Handle,
+    /// Gone once nobody awaits the restore, which then changes no more files.
+    caller: Weak<()>,
 }
 
-impl Work<'_> {
-    async fn apply(
-        &mut self,
-        path: &RelPath,
-        target: Target,
-        dry_run: bool,
-    ) -> Result<RestoredFile, String> {
-        let row = self.rows.get(path).cloned().unwrap_or_default();
-        let (new, change) = match target {
-            Some((content, mode)) => {
-                let change = if row.local == Local::Absent { Verb::Created } else { Verb::Updated };
-                (Some((self.bytes(path, content.hash).await?, content.kind, mode)), change)
-            }
-            None => (None, Verb::Deleted),
-        };
-        let mut file = RestoredFile { path: path.clone(), change, copy: None };
-        if dry_run {
-            return Ok(file);
+impl Supplier {
+    fn remote(&self, path: &RelPath) -> String {
+        self.mirror.config().root.join(path.as_str())
+    }
+}
+
+impl Sources for Supplier {
+    fn version(&mut self, path: &RelPath, hash: Hash) -> Option<Bytes> {
+        self.runtime.block_on(self.mirror.kept_version(path, hash))
+    }
+
+    fn fetch(&mut self, path: &RelPath) -> Result<Bytes, String> {
+        let fetched = self.runtime.block_on(self.mirror.shared.fetch(self.remote(path), true, &()));
+        fetched.map(|file| file.bytes).map_err(|failure| failure.to_string())
+    }
+
+    fn objection(&mut self, path: &RelPath) -> Option<String> {
+        if self.caller.strong_count() == 0 {
+            return Some("the command was interrupted".into());
         }
-        let (editor, mirror, at) = (self.editor.take(), self.mirror.clone(), path.clone());
-        let changed = off_runtime(move || {
-            let mut editor = editor.map_or_else(|| Editor::new(&mirror), Ok)?;
-            editor.replace(&at, row.base, new).map(|copy| (editor, copy))
+        let may_read = self.mirror.client().grants().may_read(&self.remote(path));
+        (!may_read).then(|| "the token may no longer read it".into())
+    }
+
+    fn is_ignored(&mut self, path: &RelPath) -> bool {
+        let path = path.clone();
+        let rule = self.mirror.read(move |engine| engine.keeps_local(&path));
+        self.runtime.block_on(rule) != Ok(None)
+    }
+
+    fn changed(&mut self, path: &RelPath, old: Option<&Reading>, after: Option<Content>) {
+        let (shared, time) = (&self.mirror.shared, Timestamp::now());
+        old.map(|old| {
+            shared.history.keep_body(path, (old.content.hash, old.body.size()), &old.body)
         });
-        let (editor, copy) = changed.await.map_err(|error| format!("cannot change it: {error}"))?;
-        (self.editor, file.copy) = (Some(editor), copy);
-        self.mirror.shared.cache.get().inspect(|cache| cache.announce(path, change));
-        Ok(file)
+        let (before, mode) = old.map(|old| (old.content, old.mode)).unzip();
+        let blank = Entry::blank(path.clone(), time);
+        shared.history.append(Entry { made: Some(time), before, after, mode, ..blank });
+        shared
+            .cache
+            .get()
+            .zip(Verb::between(before, after))
+            .inspect(|(cache, change)| cache.announce(path, *change));
     }
-
-    async fn bytes(&self, path: &RelPath, hash: Hash) -> Result<Bytes, String> {
-        let (mirror, root) = (self.mirror, &self.mirror.config().root);
-        if !mirror.client().grants().may_read(&root.join(path.as_str())) {
-            return Err("the token may no longer read it".into());
-        }
-        let holder = self.holders.get(&hash).copied();
-        if let Some(bytes) = mirror.kept_version(holder.unwrap_or(path), hash).await {
-            return Ok(bytes);
-        }
-        let lost = "history has no copy of that version; see --history-max-size";
-        let fetched = mirror.shared.fetch(root.join(holder.ok_or(lost)?.as_str()), true, &()).await;
-        let bytes = fetched.map_err(|failure| format!("cannot fetch it: {failure}"))?.bytes;
-        (Hash::of(&bytes) == hash).then_some(bytes).ok_or(lost.into())
-    }
-}
-
-/// For each version that the service has now, a path that has it.
-fn holders(rows: &Rows) -> HashMap<Hash, &RelPath> {
-    let held = rows.iter().map(|(path, row)| Some((row.remote.content().or(row.base)?.hash, path)));
-    held.flatten().collect()
-}
-
-fn note(path: &RelPath, reason: impl Into<String>) -> PathNote {
-    PathNote { path: path.to_string(), reason: reason.into() }
 }

@@ -3,12 +3,14 @@
 //! Each seed draws a few themes, a few paths and a pace, and then only moves of those themes: a run
 //! that does little else meets the rare orders of what it does. Most runs are short.
 
+mod agents;
 mod themes;
 
 use std::collections::VecDeque;
 
 use fastrand::Rng;
 
+pub use self::agents::AGENT_SEEDS;
 use self::themes::{THEMES, Theme};
 use crate::{
     judge::Scene,
@@ -65,6 +67,9 @@ pub struct Generator {
 
 pub fn run(seed: u64, without: Option<Safeguard>, verbose: bool) -> Run {
     let mut generator = Generator::new(seed);
+    if seed >= AGENT_SEEDS {
+        generator.add_agents();
+    }
     generator.steps.extend(without.map(Step::Without));
     let setup = Setup::of(generator.steps.make_contiguous());
     World::play(setup, verbose, |scene| generator.next(scene))

@@ -55,7 +55,7 @@ pub struct Judge {
     /// Whether reads have been, so that it may have taken a file off the disk that the service still has.
     pub has_withdrawals: bool,
     /// Whether there has been a reset, wipe, power cut or clone, after which a mount may doubt any file.
-    shaken: bool,
+    pub shaken: bool,
     pub reached: BTreeSet<Branch>,
 }
 
@@ -166,6 +166,11 @@ impl Judge {
         }
     }
 
+    /// The mount cannot find out that its writes landed, if a peer has undone them since.
+    pub fn landed_unseen(&mut self, at: usize) {
+        self.records[at].applied.clear();
+    }
+
     pub fn started(&mut self, service: &Service, at: usize) {
         self.records[at].born.get_or_insert(service.mark());
     }
@@ -223,7 +228,7 @@ impl Judge {
     }
 
     /// Whether a rule, or a service without symlinks, may keep this file from being sent.
-    fn may_stay_local(&self, path: &str, text: &Text) -> bool {
+    pub fn may_stay_local(&self, path: &str, text: &Text) -> bool {
         is_ignored(path, self.has_rules_file) || (text.is_link() && !self.setup.is(Given::Symlinks))
     }
 }

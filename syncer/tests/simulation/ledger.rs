@@ -15,7 +15,10 @@ use relayfile_state::{
     meta::{Meta, Suspicion},
     row::Row,
 };
-use relayfile_syncer::engine::{Ledger, Past};
+use relayfile_syncer::{
+    engine::{Ledger, Passage, Past},
+    history::Chronicler,
+};
 
 use crate::{
     disk::Files,
@@ -34,6 +37,10 @@ pub struct Stored {
 }
 
 impl Stored {
+    pub fn base(&self, path: &RelPath, hash: Hash) -> Option<Vec<u8>> {
+        self.bases.get(path).filter(|bytes| Hash::of(bytes) == hash).map(|bytes| bytes.to_vec())
+    }
+
     pub fn is_committing(&self) -> bool {
         self.committing.is_some()
     }
@@ -85,6 +92,7 @@ pub struct MemoryLedger {
     /// For the process's life, which its writes spend.
     pub files: Rc<RefCell<Files>>,
     pub setup: Setup,
+    pub chronicler: Option<Chronicler>,
 }
 
 impl Ledger for MemoryLedger {
@@ -98,6 +106,7 @@ impl Ledger for MemoryLedger {
     }
 
     fn commit(&mut self, batch: Batch) {
+        self.chronicler.iter_mut().for_each(|it| it.set_bootstrapped(batch.meta.bootstrapped));
         let earlier = self.stored.borrow_mut().committing.replace(batch);
         assert!(earlier.is_none(), "one commit is under way at a time");
     }
@@ -109,8 +118,13 @@ impl Ledger for MemoryLedger {
     }
 
     fn load_base(&mut self, path: &RelPath, hash: Hash) -> Option<Vec<u8>> {
-        let stored = self.stored.borrow();
-        stored.bases.get(path).filter(|bytes| Hash::of(bytes) == hash).map(|bytes| bytes.to_vec())
+        self.stored.borrow().base(path, hash)
+    }
+
+    fn witness(&mut self, path: &RelPath, passage: Passage) {
+        if let Some(chronicler) = &mut self.chronicler {
+            chronicler.witness(path, passage, |hash| self.stored.borrow().base(path, hash));
+        }
     }
 
     fn was_uprooted(&mut self) -> bool {

@@ -10,6 +10,7 @@
 //! | `SIMULATION_SAVE=DIR` | Saves the shrunken traces there |
 //! | `SIMULATION_TRACE=FILE` | Replays this trace in place of the kept ones, and prints all that happens |
 
+mod annals;
 mod campaign;
 mod disk;
 mod generator;
@@ -35,6 +36,7 @@ use parking_lot::Mutex;
 
 use crate::{
     campaign::{Findings, in_parallel},
+    generator::AGENT_SEEDS,
     setup::Safeguard,
     trace::{Step, Trace},
     verdict::Branch,
@@ -43,16 +45,25 @@ use crate::{
 
 const DEFAULT_SEEDS: Range<u64> = 0..1200;
 
-fn seeds() -> Range<u64> {
-    let Ok(text) = env::var("SIMULATION_SEEDS") else { return DEFAULT_SEEDS };
+fn seeds() -> Option<Range<u64>> {
+    let text = env::var("SIMULATION_SEEDS").ok()?;
     let number = |text: &str| text.parse::<u64>().expect("SIMULATION_SEEDS is N or FROM..TO");
-    text.split_once("..")
-        .map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
+    let one = || number(&text)..number(&text) + 1;
+    Some(text.split_once("..").map_or_else(one, |(from, to)| number(from)..number(to)))
 }
 
 #[test]
 fn seeds_keep_every_promise_and_reach_every_branch() {
-    let seeds = seeds();
+    check_seeds(DEFAULT_SEEDS, |branch| branch < Branch::Published);
+}
+
+#[test]
+fn agents_review_publish_and_restore() {
+    check_seeds(AGENT_SEEDS..AGENT_SEEDS + 500, |branch| branch >= Branch::Published);
+}
+
+fn check_seeds(default: Range<u64>, must_reach: fn(Branch) -> bool) {
+    let seeds = seeds().unwrap_or(default.clone());
     let findings = Findings::of(seeds.clone());
     println!("runs that reached each branch: {:?}", findings.reached);
     let most = env::var("SIMULATION_SHRINK")
@@ -60,9 +71,11 @@ fn seeds_keep_every_promise_and_reach_every_branch() {
     let failures =
         findings.describe_failures(most, env::var_os("SIMULATION_SAVE").as_ref().map(Path::new));
     assert!(failures.is_empty(), "\n{failures}");
-    if seeds.count() >= DEFAULT_SEEDS.count() {
-        let missed: Vec<_> =
-            Branch::ALL.iter().filter(|it| !findings.reached.contains_key(it)).collect();
+    if seeds == default {
+        let missed: Vec<_> = Branch::ALL
+            .iter()
+            .filter(|it| must_reach(**it) && !findings.reached.contains_key(it))
+            .collect();
         assert!(missed.is_empty(), "no run reached {missed:?}");
     }
 }
@@ -85,7 +98,7 @@ fn kept_traces_hold() {
 
 #[test]
 fn the_text_of_a_run_replays_it_exactly() {
-    for seed in 0..40 {
+    for seed in (0..40).chain(AGENT_SEEDS..AGENT_SEEDS + 20) {
         let run = generator::run(seed, None, false);
         let trace: Trace = run.trace.to_string().parse().unwrap();
         assert_eq!(World::replay(&trace.0, false), run, "seed {seed}");

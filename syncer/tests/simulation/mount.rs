@@ -12,6 +12,7 @@ use relayfile_state::RemoteRoot;
 use relayfile_syncer::{
     config::{Config, Face},
     engine::{Chore, Done, Engine, Now},
+    history::Chronicler,
     local::Rules,
     remote::Grants,
     request::Outcome,
@@ -19,6 +20,7 @@ use relayfile_syncer::{
 use tokio::sync::oneshot;
 
 use crate::{
+    annals::{Annals, MemoryArchive},
     disk::{Files, MemoryDisk},
     judge::Asked,
     ledger::{MemoryLedger, Stored},
@@ -39,6 +41,8 @@ pub struct Mount {
     /// Whether a user or a process has ever been in it.
     pub is_used: bool,
     pub has_narrow_token: bool,
+    pub is_under_review: bool,
+    pub annals: Rc<RefCell<Annals>>,
 }
 
 pub struct Process {
@@ -83,15 +87,22 @@ impl Mount {
             ..Config::new("ws".into(), root, "/mirror".into(), "/state".into())
         };
         let disk = Box::new(self.disk(setup, mode.is_live() && !setup.is(Given::NoWatcher)));
+        let past = self.stored.borrow_mut().reopen();
+        let chronicler = setup.is(Given::History).then(|| {
+            let archive = MemoryArchive::new(self.annals.clone(), self.files.clone());
+            Chronicler::new(Box::new(archive), &config, past.snapshot.meta.bootstrapped)
+        });
         let ledger = Box::new(MemoryLedger {
+            chronicler,
             stored: self.stored.clone(),
             files: self.files.clone(),
             setup,
         });
         self.files.borrow_mut().reuses_numbers = setup.is(Given::ReusedInodes);
-        let past = self.stored.borrow_mut().reopen();
+
         let mut engine = Engine::new(config, RULES.clone(), disk, ledger, past, now, seed);
         engine.set_grants(self.grants(setup));
+        engine.set_safeguards(self.is_under_review, Default::default());
         engine.begin();
         if setup.is(Given::AllChores) || setup.is(Given::SomeChores) {
             engine.delegate(if setup.is(Given::AllChores) {

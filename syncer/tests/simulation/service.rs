@@ -27,14 +27,14 @@ pub enum Author {
     Reset,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Refusals {
     pub reads: Vec<String>,
     pub writes: Vec<String>,
     pub most_lines: Option<usize>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Service {
     setup: Setup,
     /// With the number of each one's revision.

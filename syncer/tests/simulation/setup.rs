@@ -36,6 +36,11 @@ pub enum Given {
     Audits,
     /// Deletes that are still held at the end are undone, and not confirmed.
     Restoring,
+    /// Mount 0 is under review until the faults stop.
+    Review,
+    NoForks,
+    /// Mounts keep a history, and may be restored.
+    History,
 }
 
 /// Something outside the engine that its promises rest on. Each can be removed, to show that the

@@ -116,6 +116,15 @@ pub enum Event {
     Ask(Question),
     AskPath(String),
     Resolve(Choice),
+    /// Begins to publish this path, or with `.` all. It goes on whenever the mount works.
+    Publish(String),
+    /// Decides what becomes of the next such request about a fork.
+    SpoilFork(Fate, ForkCall),
+    /// The mount looks at every file.
+    Scan,
+    /// Makes the path as it was so many steps ago, or as the service has it.
+    Restore(String, usize),
+    Discard(String),
     /// The watcher's hints arrive, or are dropped.
     Hear,
     Miss,
@@ -195,6 +204,14 @@ pub enum Route {
     Read,
     Write,
     Delete,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ForkCall {
+    Write,
+    Commit,
+    Discard,
 }
 
 /// What happens on the service with no mount's doing.

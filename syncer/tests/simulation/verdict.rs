@@ -24,6 +24,12 @@ pub enum Property {
     DirectoryRemoved,
     /// A run that was asked only for paths sent something.
     FetchSent,
+    /// A mount under review sent something that was not being published.
+    Unreviewed,
+    /// A publication left part of its work out, or landed though it said that it had not.
+    FalsePublish,
+    /// A restore gave other bytes than the moment had, or named a path that it could have restored.
+    FalseRestore,
     /// With the faults over, a mount stayed different from the service, or left a caller waiting.
     Stuck,
     /// A mount kept working while no time passed.
@@ -102,4 +108,15 @@ branches! {
     GapMoved,
     RenameCancelled,
     PathsFetched,
+    /// From here on, only in runs with agents.
+    Published,
+    PublishedSingly,
+    /// A peer wrote one of a fork's paths before its commit.
+    ForkOvertaken,
+    /// A commit landed, and its caller died or never heard.
+    CommitUnheard,
+    Restored,
+    /// A restore named a path whose version was never sent.
+    NamedUnrestorable,
+    DroppedUnsent,
 }

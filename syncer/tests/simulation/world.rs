@@ -6,6 +6,8 @@
 mod clock;
 mod face;
 mod incidents;
+mod publications;
+mod restores;
 mod sandboxes;
 mod users;
 mod wire;
@@ -19,12 +21,12 @@ use std::{
 
 use relayfile_syncer::engine::{Effect, Engine};
 
-use self::{face::Face, wire::Wire};
+use self::{face::Face, publications::Publications, wire::Wire};
 use crate::{
     judge::{Judge, Scene},
     mount::{Mount, Socket},
     service::Service,
-    setup::Setup,
+    setup::{Given, Setup},
     trace::{Step, Trace},
     verdict::{Branch, Property, Verdict},
 };
@@ -44,6 +46,7 @@ pub struct World {
     mounts: [Mount; MOUNTS],
     faces: [Face; MOUNTS],
     wire: Wire,
+    publications: Publications,
     judge: Judge,
 }
 
@@ -102,7 +105,11 @@ impl World {
             elapsed: Duration::ZERO,
             starts: 0,
             service: Service::new(setup),
-            mounts: Default::default(),
+            mounts: std::array::from_fn(|at| Mount {
+                is_under_review: at == 0 && setup.is(Given::Review),
+                ..Mount::default()
+            }),
+            publications: Publications::default(),
             faces: Default::default(),
             wire: Wire::default(),
             judge: Judge::new(setup),
@@ -112,6 +119,7 @@ impl World {
     fn take(&mut self, step: Step) -> Verdict {
         self.log(format_args!("== {step}"));
         self.trace.0.push(step.clone());
+        self.note_moment();
         match step {
             Step::Given(_) | Step::Without(_) | Step::Expect(_) => Ok(()),
             Step::User(at, act) => self.act(at, &act),
@@ -158,7 +166,10 @@ impl World {
         audit.or_else(|fault| Property::Unsound.broken(format!("in mount {at}, {fault}")))?;
         for effect in effects {
             match (effect, &mut self.mounts[at].process) {
-                (Effect::Call { id, call, .. }, _) => self.send(at, id, call)?,
+                (Effect::Call { id, call, .. }, _) => {
+                    self.check_reviewed(at, &call)?;
+                    self.send(at, id, call)?;
+                }
                 (Effect::Listen { cursor }, Some(process)) => {
                     process.socket = Socket::Connecting(cursor)
                 }
@@ -183,6 +194,7 @@ impl World {
 
     fn judge_disk(&mut self, at: usize) -> Verdict {
         self.mounts[at].files.borrow_mut().calls = 0;
+        self.keep_annals(at);
         let news = std::mem::take(&mut self.mounts[at].files.borrow_mut().news);
         news.iter().for_each(|news| self.log(format_args!("disk {at}: {news:?}")));
         self.judge.disk_changed(scene!(self), at, &news)

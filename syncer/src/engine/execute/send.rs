@@ -228,7 +228,11 @@ impl Writing<'_> {
     }
 
     fn begin_upload(&mut self, path: RelPath, Read { reading, began, .. }: Read) -> (Sent, Upload) {
-        self.paths.set_local(&path, Local::File { content: reading.content, stamp: reading.stamp });
+        let local = Local::File { content: reading.content, stamp: reading.stamp };
+        if let Some(seen) = Passage::seen(self.paths.row(&path).local, local) {
+            self.ledger.witness(&path, seen);
+        }
+        self.paths.set_local(&path, local);
         let content = self.paths.as_sent(reading.content);
         let symlink = content.kind == Kind::Symlink;
         let mode = (self.paths.modes_travel() && !symlink).then_some(reading.mode);

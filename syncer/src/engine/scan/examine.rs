@@ -10,6 +10,7 @@ use relayfile_state::{
 use super::Scanning;
 use crate::{
     engine::{
+        Passage,
         chores::Read,
         paths::LocalChange,
         problem::{Problem, ProblemKind},
@@ -108,7 +109,12 @@ impl Scanning<'_> {
             }
             _ => None,
         };
-        let watching = self.scanner.has_scanned();
+        let (watching, row) = (self.scanner.has_scanned(), self.paths.row(path));
+        if let Some(seen) = Passage::seen(row.local, local)
+            && (row.base.is_some() || !self.scanner.rules().ignores(path, false))
+        {
+            self.ledger.witness(path, seen);
+        }
         let change = self.paths.saw_local(path, (local, found), self.scanner.suspicion, watching);
         if local.content().is_none() {
             self.scanner.open_files.remove(path);

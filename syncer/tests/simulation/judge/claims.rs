@@ -96,6 +96,9 @@ impl Judge {
             self.reached.insert(Branch::PathsFetched);
             return Ok(());
         }
+        if matches!(goal, Goal::Reconcile { .. }) && scene.mounts[at].is_under_review {
+            return Ok(());
+        }
         if let Some((path, line)) = self.unsent_line(scene, at, asked, &named, report) {
             return Property::FalseFlush.broken(format!("{said}, without line {line} of {path}"));
         }

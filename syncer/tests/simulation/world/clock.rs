@@ -77,6 +77,7 @@ impl World {
                 is_busy |= self.deliver_hints(at)?
                     | self.serve_socket(at)?
                     | self.pass_message(at, 0)?
+                    | self.advance_publication(at)?
                     | self.report_chore(at)?
                     | self.run_chore(at)?
                     | self.finish_commit(at)?
@@ -118,9 +119,12 @@ impl World {
     }
 
     /// Whether a call of the mount's is on its way, or a caller of its own is waiting.
-    fn is_awaiting(&self, at: usize) -> bool {
+    pub(super) fn is_awaiting(&self, at: usize) -> bool {
         let has_goal = self.mounts[at].process.as_ref().is_some_and(|it| it.goal.is_some());
-        has_goal || self.wire.carries(at) || self.faces[at].is_busy()
+        has_goal
+            || self.wire.carries(at)
+            || self.faces[at].is_busy()
+            || self.publications.is_busy(at)
     }
 
     /// Ends the faults, and has a daemon run in every sandbox. What the service refuses must block
@@ -128,6 +132,7 @@ impl World {
     pub(super) fn settle(&mut self) -> Verdict {
         self.log(format_args!("== the faults stop"));
         self.wire.calm();
+        self.publications.calm();
         self.service.blank_once(false);
         for at in self.used_mounts() {
             self.mounts[at].files.borrow_mut().faults =
@@ -140,6 +145,7 @@ impl World {
                 self.befall(at, Event::Start(Mode::Daemon))?;
             }
         }
+        self.used_mounts().into_iter().try_for_each(|at| self.end_review(at))?;
         if self.service.refusals.any() || self.mounts.iter().any(|mount| mount.has_narrow_token) {
             self.converge(true)?;
             self.log(format_args!("== the refusals stop"));

@@ -51,6 +51,11 @@ impl World {
                 return self.ask(at, Goal::Paths(vec![RelPath::new(&path).unwrap()]));
             }
             Event::Resolve(choice) => return self.resolve(at, choice),
+            Event::Publish(top) => self.begin_publishing(at, &top),
+            Event::SpoilFork(fate, call) => self.publications.doom(at, fate, call),
+            Event::Scan => drop(self.scan(at)?),
+            Event::Restore(top, steps) => return self.restore(at, &top, Some(steps)),
+            Event::Discard(top) => return self.restore(at, &top, None),
             Event::Hear => drop(self.deliver_hints(at)?),
             Event::Miss => files.borrow_mut().hints.clear(),
             Event::Commit => drop(self.finish_commit(at)?),
@@ -77,6 +82,7 @@ impl World {
                     (process.is_socket_stalled, process.is_worker_stalled) = (false, false);
                 }
                 self.wire.release(at);
+                self.publications.release(at);
             }
         }
         Ok(())
@@ -123,6 +129,7 @@ impl World {
         self.mounts[at].process = None;
         self.faces[at] = Default::default();
         self.wire.orphan(at);
+        self.publications.orphan(at);
         let mut files = self.mounts[at].files.borrow_mut();
         files.unwatch();
         files.faults.life = None;
@@ -157,6 +164,7 @@ impl World {
         if self.mounts[to].is_used
             || self.mounts[from].process.is_none()
             || self.faces[from].is_busy()
+            || self.publications.is_busy(from)
         {
             return Ok(());
         }

@@ -53,7 +53,7 @@ enum Leg {
     Reply(Result<Reply, Failure>, Vec<Fetched>, u32),
 }
 
-fn lost() -> Failure {
+pub fn lost() -> Failure {
     Failure::new(FailureKind::Unreachable, "lost")
 }
 
@@ -122,6 +122,10 @@ impl Wire {
         let writes =
             self.messages.iter_mut().filter(|it| it.is_request() && it.route.changes_files());
         writes.for_each(|write| write.fate = Some(Fate::LoseRequest));
+    }
+
+    pub fn is_down(&self, at: usize, now: Duration) -> bool {
+        now < self.down_until[at]
     }
 
     pub fn share_downtime(&mut self, from: usize, to: usize) {
@@ -273,6 +277,7 @@ impl World {
         let Some(id) = caller else { return Ok(()) };
         let summary = reply.as_ref().map(drop).map_err(|failure| failure.kind);
         self.log(format_args!("mount {at} gets {id}: {summary:?}"));
+        let Some(reply) = self.publications.intercept(id, reply) else { return Ok(()) };
         self.tell(at, |engine| engine.on_reply(id, reply))
     }
 

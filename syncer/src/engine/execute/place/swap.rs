@@ -132,7 +132,10 @@ impl Placing<'_> {
                     (new.as_ref().map(|new| new.base), Some(Box::new(swap.intent(true))));
                 // A file is also removed where it may not be read, and to make way for a rename.
                 if base.is_some() || case.is_remote_absent() {
-                    self.ledger.witness(path, Passage::arrival(&case.row, base, false));
+                    let local = new.as_ref().map(|new| new.local);
+                    self.ledger.witness(path, Passage::placed(&case.row, base, local));
+                } else if let Some(seen) = Passage::seen(case.row.local, Local::Absent) {
+                    self.ledger.witness(path, seen);
                 }
                 self.ledger.note(&Note { path: path.clone(), base, intent, unflushed: true });
                 Ok(self.record_swap(path, &swap, stamp))

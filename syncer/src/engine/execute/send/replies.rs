@@ -111,7 +111,8 @@ impl Writing<'_> {
         revision: Option<Revision>,
         is_recovered: bool,
     ) {
-        let agreed = Agreed { from: changes::Origin::Local, before, after, revision, is_recovered };
+        let (from, shown) = (changes::Origin::Local, None);
+        let agreed = Agreed { from, before, after, revision, is_recovered, shown };
         self.ledger.witness(path, Passage::Agreed(agreed));
     }
 

@@ -8,11 +8,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use futures_util::{StreamExt, stream};
 use relayfile_state::RelPath;
 
+use super::Channel;
 use crate::{
-    Mirror,
-    remote::{Call, Client, Failure, FailureKind, Reply, Stored},
+    remote::{Call, Failure, FailureKind, Reply, Stored},
     request::{Outcome, Verdict},
-    survey::patiently,
 };
 
 pub enum Delivered {
@@ -28,20 +27,20 @@ pub enum Delivered {
 
 type Outcomes = Vec<Result<Stored, Failure>>;
 
-pub async fn deliver(mirror: &Mirror, paths: Vec<RelPath>) -> Delivered {
-    let fork = match open_fork(mirror).await {
+pub async fn deliver(channel: &impl Channel, paths: Vec<RelPath>) -> Delivered {
+    let fork = match channel.open_fork().await {
         Ok(fork) => fork,
         Err(failure) => return refused("nothing is published", &failure),
     };
-    let begun = mirror.read(move |engine| engine.begin_publishing(paths)).await;
-    let delivered = match begun.unwrap_or_else(|why| Err(why.to_string())) {
+    let begun = channel.ask(move |engine| engine.begin_publishing(paths)).await;
+    let delivered = match begun.unwrap_or_else(|stopped| Err(stopped.message)) {
         Ok((id, calls)) => {
             let (delivered, outcomes) = match &fork {
-                Ok(fork) => through_fork(mirror, fork, calls).await,
-                Err(why) => singly(mirror, calls, why).await,
+                Ok(fork) => through_fork(channel, fork, calls).await,
+                Err(why) => singly(channel, calls, why).await,
             };
-            let reply = Ok(Reply::Written(outcomes));
-            mirror.inbox.tell(move |engine| engine.on_reply(id, reply));
+            // An engine that has stopped finds out at its next start.
+            channel.ask(move |engine| engine.on_reply(id, Ok(Reply::Written(outcomes)))).await.ok();
             delivered
         }
         Err(why) => Delivered::Overtaken(why),
@@ -49,38 +48,22 @@ pub async fn deliver(mirror: &Mirror, paths: Vec<RelPath>) -> Delivered {
     // This also keeps a commit that is still on its way from landing later.
     if let Ok(fork) = fork
         && !matches!(delivered, Delivered::Whole)
-        && let Err(failure) = fork.discard_fork().await
+        && let Err(failure) = channel.discard(&fork).await
     {
         tracing::debug!("the fork is left to expire: {failure}");
     }
     delivered
 }
 
-/// A client whose writes go into a new fork, or why there can be none.
-async fn open_fork(mirror: &Mirror) -> Result<Result<Client, &'static str>, Failure> {
-    if mirror.shared.repository.is_some() {
-        return Ok(Err("a cloned repository has no forks"));
-    }
-    match patiently(|| mirror.client().open_fork()).await {
-        Ok(fork) => Ok(Ok(fork)),
-        Err(failure) => match failure.kind {
-            FailureKind::Unsupported | FailureKind::NotFound => Ok(Err("the service has no forks")),
-            FailureKind::Forbidden => Ok(Err("the token may not make a fork")),
-            _ => Err(failure),
-        },
-    }
-}
-
-async fn through_fork(mirror: &Mirror, fork: &Client, calls: Vec<Call>) -> (Delivered, Outcomes) {
+async fn through_fork<C: Channel>(
+    channel: &C,
+    fork: &C::Fork,
+    calls: Vec<Call>,
+) -> (Delivered, Outcomes) {
     let paths: Vec<_> = calls.iter().flat_map(paths_of).collect();
     let all = |outcome| vec![outcome; paths.len()];
     let unapplied = || all(Err(Failure::new(FailureKind::Changed, "its fork was not committed")));
-    let write = async |call: Call| {
-        mirror.shared.prepare(&call, true, &()).await;
-        // A fork is new to a service that has seen these keys in an earlier one.
-        fork.perform(fork.with_own_keys(call), true, &()).await
-    };
-    let staged = perform_all(mirror, calls, write).await;
+    let staged = perform_all(channel, Some(fork), calls).await;
     if let Some((index, Err(failure))) = staged.iter().enumerate().find(|(_, it)| it.is_err()) {
         let (path, mut outcomes) = (&paths[index], unapplied());
         let delivered = match failure.kind {
@@ -93,7 +76,7 @@ async fn through_fork(mirror: &Mirror, fork: &Client, calls: Vec<Call>) -> (Deli
         };
         return (delivered, outcomes);
     }
-    match fork.commit_fork().await {
+    match channel.commit(fork).await {
         Ok(()) => (Delivered::Whole, all(Ok(Stored::default()))),
         Err(failure) => match failure.kind {
             FailureKind::Conflict => {
@@ -112,13 +95,16 @@ async fn through_fork(mirror: &Mirror, fork: &Client, calls: Vec<Call>) -> (Deli
 }
 
 /// No old name is deleted unless every new one is stored.
-async fn singly(mirror: &Mirror, calls: Vec<Call>, why: &'static str) -> (Delivered, Outcomes) {
+async fn singly(
+    channel: &impl Channel,
+    calls: Vec<Call>,
+    why: &'static str,
+) -> (Delivered, Outcomes) {
     let paths: Vec<_> = calls.iter().flat_map(paths_of).collect();
     let (writes, deletes) = calls.into_iter().partition(|call| matches!(call, Call::Write(_)));
-    let send = async |call| mirror.shared.perform(call, true, &()).await;
-    let mut outcomes = perform_all(mirror, writes, send).await;
+    let mut outcomes = perform_all(channel, None, writes).await;
     if outcomes.iter().all(Result::is_ok) {
-        outcomes.extend(perform_all(mirror, deletes, send).await);
+        outcomes.extend(perform_all(channel, None, deletes).await);
     }
     outcomes.resize(paths.len(), Err(Failure::new(FailureKind::Changed, "it was not sent")));
     let stored = outcomes.iter().filter(|outcome| outcome.is_ok()).count();
@@ -134,19 +120,18 @@ async fn singly(mirror: &Mirror, calls: Vec<Call>, why: &'static str) -> (Delive
 }
 
 /// One outcome for each path, in order. After a failure of a whole call, no further one is made.
-async fn perform_all<F: Future<Output = Result<Reply, Failure>>>(
-    mirror: &Mirror,
+async fn perform_all<C: Channel>(
+    channel: &C,
+    fork: Option<&C::Fork>,
     calls: Vec<Call>,
-    perform: impl Fn(Call) -> F,
 ) -> Outcomes {
-    let has_failed = AtomicBool::new(false);
-    let (has_failed, perform) = (&has_failed, &perform);
+    let has_failed = &AtomicBool::new(false);
     let replies = stream::iter(calls).map(|call| async move {
         let count = paths_of(&call).len();
         if has_failed.load(Ordering::Relaxed) {
             return vec![Err(Failure::new(FailureKind::Changed, "it was not sent")); count];
         }
-        match perform(call).await {
+        match channel.perform(fork, call).await {
             Ok(Reply::Written(outcomes)) if outcomes.len() == count => outcomes,
             other => {
                 has_failed.store(true, Ordering::Relaxed);
@@ -154,7 +139,7 @@ async fn perform_all<F: Future<Output = Result<Reply, Failure>>>(
             }
         }
     });
-    replies.buffered(mirror.config().concurrency.max(1)).concat().await
+    replies.buffered(channel.width()).concat().await
 }
 
 fn paths_of(call: &Call) -> Vec<String> {

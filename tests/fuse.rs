@@ -25,13 +25,13 @@ macro_rules! needs_fuse {
         }
     };
 }
-use needs_fuse;
+pub(crate) use needs_fuse;
 
 /// With caches that never expire within a test, so that only an invalidation can refresh them.
 const FUSE: [&str; 4] = ["--mode", "fuse", "--fuse-content-ttl", "1h"];
 
 /// Returns once the mount is up, however far the bootstrap is.
-fn mount(scene: &Scene, arguments: &[&str]) -> Process {
+pub fn mount(scene: &Scene, arguments: &[&str]) -> Process {
     let mut daemon = scene.spawn(&[&FUSE, arguments].concat());
     wait_until("the mount is up", || {
         assert!(daemon.is_running(), "the daemon ended before it had mounted");
@@ -40,7 +40,7 @@ fn mount(scene: &Scene, arguments: &[&str]) -> Process {
     daemon
 }
 
-fn mount_ready(scene: &Scene, arguments: &[&str]) -> Process {
+pub fn mount_ready(scene: &Scene, arguments: &[&str]) -> Process {
     let daemon = mount(scene, arguments);
     scene.wait_ready();
     daemon
@@ -56,21 +56,21 @@ fn unfetched(files: &[(&str, &str)]) -> (Scene, Gate) {
 }
 
 /// The directory beneath the mount, as a process that was in it first still sees it.
-struct Beneath(File);
+pub struct Beneath(File);
 
 impl Beneath {
     /// Must come before the mount.
-    fn of(scene: &Scene) -> Self {
+    pub fn of(scene: &Scene) -> Self {
         Self(File::open(&scene.dir).unwrap())
     }
 
-    fn path(&self, name: &str) -> PathBuf {
+    pub fn path(&self, name: &str) -> PathBuf {
         format!("/proc/self/fd/{}/{name}", self.0.as_raw_fd()).into()
     }
 }
 
 /// Whether the process is in a call that waits for the mount.
-fn waits_on_mount(process: &Process) -> bool {
+pub fn waits_on_mount(process: &Process) -> bool {
     let channel =
         std::fs::read_to_string(format!("/proc/{}/wchan", process.pid())).unwrap_or_default();
     channel.contains("request_wait_answer") || channel.contains("fuse")

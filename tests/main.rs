@@ -11,6 +11,7 @@ mod down;
 mod features;
 mod fuse;
 mod guards;
+mod lazy;
 mod lost_replies;
 mod providers;
 mod ready;

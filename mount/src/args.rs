@@ -70,6 +70,11 @@ pub fn parse(
             "a command cannot be combined with a one-shot mode",
         ));
     }
+    // Other commands work on a mount that has its own flags.
+    let mounts = matches!(command, None | Some(Command::Run(_)));
+    if let Some(fault) = flags.cache_fault().filter(|_| mounts) {
+        return Err(parser.error(ErrorKind::ArgumentConflict, fault));
+    }
     Ok(Invocation { flags, command, typed, warnings })
 }
 

@@ -105,6 +105,9 @@ pub struct Expectation {
     /// Whether the guest counts on nothing being sent.
     #[serde(default)]
     pub review: bool,
+    /// What the guest counts on being left alone.
+    #[serde(default)]
+    pub exclude: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

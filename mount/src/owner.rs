@@ -147,8 +147,15 @@ impl Owner {
             let lock = ownership.relay().clone();
             let lease = Lease::of(&settings).map(|lease| lease.take()).transpose()?.flatten();
             let (config, safeguards) = (settings.config.clone(), settings.safeguards.clone());
-            let mirror = Mirror::start_with(config, safeguards, ownership, client, runtime)
-                .map_err(Fault::failed)?;
+            let mirror = Mirror::start_with(
+                config,
+                safeguards,
+                &settings.coverage,
+                ownership,
+                client,
+                runtime,
+            )
+            .map_err(Fault::failed)?;
             if role != Role::Command {
                 keep_for_commands(&settings);
             }

@@ -15,7 +15,7 @@ use std::{
 };
 
 use nix::unistd::geteuid;
-use relayfile_state::{RemoteRoot, report::Writer};
+use relayfile_state::{RemoteRoot, coverage::Coverage, report::Writer};
 use relayfile_syncer::{
     config::{Config, Permissions, Safeguards, SyncMode},
     request::Patience,
@@ -46,6 +46,8 @@ pub struct Settings {
     pub config: Config,
     #[serde(default)]
     pub safeguards: Safeguards,
+    #[serde(default)]
+    pub coverage: Coverage,
 }
 
 impl Settings {
@@ -78,7 +80,8 @@ impl Settings {
                 state_file: engines_state_file.clone(),
                 ..configure(defaults, flags, &service)
             };
-            Ok(Self { dir, service: service.clone(), config, safeguards: safeguards(flags) })
+            let (safeguards, coverage) = (safeguards(flags), coverage(flags));
+            Ok(Self { dir, service: service.clone(), config, safeguards, coverage })
         });
         settings.collect()
     }
@@ -151,6 +154,15 @@ fn safeguards(flags: &Flags) -> Safeguards {
     safeguards.keep_both = given.conflicts == Some(Conflicts::Both);
     safeguards.history_bytes = given.history_max_size.unwrap_or(safeguards.history_bytes);
     safeguards
+}
+
+fn coverage(flags: &Flags) -> Coverage {
+    let given = &flags.coverage;
+    Coverage {
+        lazy: given.lazy.clone(),
+        exclude: given.exclude.clone(),
+        cache_max_bytes: given.cache_max_size,
+    }
 }
 
 fn pace(defaults: Config, flags: &PaceFlags) -> Config {

@@ -4,6 +4,7 @@
 //! folder, never in the mirror, where SQLite's own path lookups would re-enter a FUSE mount.
 
 mod columns;
+mod supplement;
 
 use std::{
     collections::BTreeMap,
@@ -13,10 +14,12 @@ use std::{
 
 use rusqlite::{Connection, ErrorCode, OptionalExtension};
 
-use crate::{RelPath, meta::Meta, row::Row};
+use serde::{Deserialize, Serialize};
+
+use crate::{RelPath, coverage::Supplement, meta::Meta, row::Row};
 
 /// Step `n` takes an index from version `n` to `n + 1`. A released step never changes.
-const MIGRATIONS: [&str; 1] = [include_str!("index/v1.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("index/v1.sql"), include_str!("index/v2.sql")];
 pub const FORMAT_VERSION: u32 = MIGRATIONS.len() as u32;
 const FILE_NAME: &str = "index.db";
 
@@ -53,9 +56,22 @@ pub struct Batch {
     pub aliases: BTreeMap<String, String>,
 }
 
+/// Version 0.1.0 lists lazy repositories, and takes `listed` to say that it has. So it is told that
+/// nothing is listed, and the key that says otherwise does not outlive its first commit.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct StoredMeta {
+    #[serde(flatten)]
+    meta: Meta,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    listed_lazily: bool,
+}
+
 pub struct Index {
     connection: Connection,
     file: PathBuf,
+    version: u32,
+    supplement: Supplement,
 }
 
 impl Index {
@@ -77,7 +93,7 @@ impl Index {
 
     fn load(file: &Path) -> Result<(Self, Option<Snapshot>), IndexError> {
         let failed = |error| IndexError::Sqlite(file.to_owned(), error);
-        let mut connection = Connection::open(file).map_err(failed)?;
+        let connection = Connection::open(file).map_err(failed)?;
         // The owner is the only user, so no shared memory is needed. A commit lost to a power cut
         // is an ordinary crash, so none waits for the disk.
         let settings = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL";
@@ -88,32 +104,61 @@ impl Index {
         if version > FORMAT_VERSION {
             return Err(IndexError::Newer(file.to_owned(), version));
         }
-        migrate(&mut connection, version).map_err(failed)?;
-        let snapshot = read(&connection).map_err(failed)?;
-        Ok((Self { connection, file: file.to_owned() }, snapshot))
+        let mut index =
+            Self { connection, file: file.to_owned(), version, supplement: Supplement::default() };
+        index.migrate(1).map_err(failed)?;
+        if index.version > 1 {
+            index.supplement = supplement::read(&index.connection).map_err(failed)?;
+        }
+        let snapshot = read(&index.connection).map_err(failed)?;
+        Ok((index, snapshot))
+    }
+
+    /// What the tables of format 2 held when the index was opened.
+    #[doc(hidden)]
+    pub fn take_supplement(&mut self) -> Supplement {
+        std::mem::take(&mut self.supplement)
     }
 
     pub fn commit(&mut self, batch: &Batch) -> Result<(), IndexError> {
-        write(&mut self.connection, batch)
-            .map_err(|error| IndexError::Sqlite(self.file.clone(), error))
+        self.commit_with(batch, &Supplement::default())
     }
-}
 
-fn migrate(connection: &mut Connection, version: u32) -> rusqlite::Result<()> {
-    for (step, next) in MIGRATIONS.iter().zip(1..).skip(version as usize) {
-        let transaction = connection.transaction()?;
-        transaction.execute_batch(step)?;
-        transaction.pragma_update(None, "user_version", next)?;
-        transaction.commit()?;
+    /// With a `supplement`, the commit outlives a power cut: files are evicted on its word.
+    #[doc(hidden)]
+    pub fn commit_with(
+        &mut self,
+        batch: &Batch,
+        supplement: &Supplement,
+    ) -> Result<(), IndexError> {
+        let mut commit = || {
+            let is_plain = *supplement == Supplement::default();
+            self.migrate(if is_plain { 1 } else { 2 })?;
+            let flushing = if is_plain { "NORMAL" } else { "FULL" };
+            self.connection.pragma_update(None, "synchronous", flushing)?;
+            write(&mut self.connection, batch, supplement)
+        };
+        commit().map_err(|error| IndexError::Sqlite(self.file.clone(), error))
     }
-    Ok(())
+
+    fn migrate(&mut self, at_least: u32) -> rusqlite::Result<()> {
+        while self.version < at_least {
+            let transaction = self.connection.transaction()?;
+            transaction.execute_batch(MIGRATIONS[self.version as usize])?;
+            transaction.pragma_update(None, "user_version", self.version + 1)?;
+            transaction.commit()?;
+            self.version += 1;
+        }
+        Ok(())
+    }
 }
 
 fn read(connection: &Connection) -> rusqlite::Result<Option<Snapshot>> {
     let meta = connection
         .query_row("SELECT json FROM meta", [], |row| columns::json(row, 0))
         .optional()?;
-    let Some(meta) = meta.flatten() else { return Ok(None) };
+    let Some(StoredMeta { mut meta, listed_lazily }) = meta.flatten() else { return Ok(None) };
+    meta.listed |= listed_lazily;
     let pairs = |query| -> rusqlite::Result<_> {
         connection.prepare(query)?.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
     };
@@ -128,9 +173,13 @@ fn read(connection: &Connection) -> rusqlite::Result<Option<Snapshot>> {
     }))
 }
 
-fn write(connection: &mut Connection, batch: &Batch) -> rusqlite::Result<()> {
+fn write(connection: &mut Connection, batch: &Batch, more: &Supplement) -> rusqlite::Result<()> {
     let transaction = connection.transaction()?;
-    transaction.execute("REPLACE INTO meta VALUES (1, ?)", [columns::to_json(&batch.meta)?])?;
+    let Meta { lazy, listed, .. } = batch.meta;
+    let meta = Meta { listed: listed && !lazy, ..batch.meta.clone() };
+    let meta = columns::to_json(&StoredMeta { meta, listed_lazily: listed && lazy })?;
+    transaction.execute("REPLACE INTO meta VALUES (1, ?)", [meta])?;
+    supplement::write(&transaction, more)?;
     {
         let mut replace = transaction.prepare_cached(columns::REPLACE)?;
         let mut delete = transaction.prepare_cached("DELETE FROM rows WHERE path = ?")?;

@@ -5,6 +5,8 @@ pub mod bases;
 #[doc(hidden)]
 pub mod changes;
 #[doc(hidden)]
+pub mod coverage;
+#[doc(hidden)]
 pub mod directories;
 mod hash;
 pub mod identity;

@@ -24,6 +24,7 @@ use serde_json::{Map, Value};
 
 use crate::{
     RELAY_DIR,
+    coverage::CoverageReport,
     report::{self, Report},
 };
 
@@ -33,7 +34,8 @@ const MAX_RELAY_FILE_BYTES: u64 = 128 << 20;
 const RESERVE_NAME: &str = "reserve";
 const RESERVE_BYTES: usize = 128 << 10;
 /// Other tools add keys to `state.json`; these are the ones that are ours to drop.
-const OPTIONAL_KEYS: [&str; 11] = [
+const OPTIONAL_KEYS: [&str; 12] = [
+    "coverage",
     "lastReconcileAt",
     "lastSuccessfulReconcileAt",
     "staleAfter",
@@ -85,7 +87,20 @@ impl Ownership {
 
     /// Replaces `state.json`, whole, keeping the top-level keys that other tools added.
     pub fn publish(&mut self, report: &Report) -> io::Result<()> {
+        self.publish_with(report, None)
+    }
+
+    /// The same, for a mirror that may hold only part of its workspace.
+    #[doc(hidden)]
+    pub fn publish_with(
+        &mut self,
+        report: &Report,
+        coverage: Option<&CoverageReport>,
+    ) -> io::Result<()> {
         let mut state = self.foreign_keys();
+        if let Some(coverage) = coverage {
+            state.insert("coverage".into(), serde_json::to_value(coverage)?);
+        }
         if let Value::Object(ours) = serde_json::to_value(report)? {
             state.extend(ours);
         }

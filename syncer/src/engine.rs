@@ -16,11 +16,13 @@
 //! | Taking that step | `execute`, with `chores` for what is slow |
 //! | Queues, retries, goals and commits | `schedule` |
 //! | Files that are not fetched yet | `gaps` |
+//! | Lazy files that are on disk, and their eviction | `cache`, with `terms` for patterns that change |
 //! | Saying how things stand | `answers`, `outlet` for effects and errors, and `passage` for the history |
 //!
 //! This file has the turn and the step; `start`, `inputs` and `requests` have the rest of `Engine`.
 
 mod answers;
+mod cache;
 mod chores;
 mod clock;
 mod decide;
@@ -39,6 +41,7 @@ mod scan;
 mod schedule;
 mod service;
 mod start;
+mod terms;
 mod view;
 
 use std::{
@@ -49,12 +52,15 @@ use std::{
 
 use bytes::Bytes;
 use jiff::Timestamp;
-use relayfile_state::{Hash, RelPath, index::Batch, journal::Note, row::Local};
+use relayfile_state::{
+    Hash, RelPath, coverage::Supplement, index::Batch, journal::Note, row::Local,
+};
 use tokio::sync::oneshot;
 
 #[doc(hidden)]
 pub use self::{
     answers::Unsent,
+    cache::{Likenesses, Usher},
     chores::{Chore, Done},
     gaps::Ticket,
     passage::{Agreed, Passage, Shown},
@@ -71,16 +77,15 @@ use self::{
 };
 pub(crate) use self::{
     execute::place::name_to_keep,
-    gaps::is_lazy,
     names::{LEADS_OUTSIDE, Names, link_stays_inside},
 };
 pub use self::{service::SocketNews, start::Past};
 use crate::{
-    config::{Config, Face},
+    config::Config,
     local::{Disk, Node},
-    providers,
     remote::{Call, Stored},
     request::Outcome,
+    scope::Scope,
 };
 
 /// A step or two leads to another. More than this means that the disk keeps changing under them.
@@ -117,6 +122,18 @@ pub trait Ledger {
     /// The directories that are recorded as a user's.
     fn users_directories(&mut self) -> Vec<RelPath> {
         Vec::new()
+    }
+
+    /// What was committed beside the snapshot. It is asked once, at the start.
+    #[doc(hidden)]
+    fn supplement(&mut self) -> Supplement {
+        Supplement::default()
+    }
+
+    /// Like `commit`. Once it has succeeded, a `supplement` that is not empty must outlive a power cut.
+    #[doc(hidden)]
+    fn commit_with(&mut self, batch: Batch, _supplement: Supplement) {
+        self.commit(batch);
     }
 
     /// Hears what a history needs to know of the path.
@@ -156,6 +173,9 @@ pub enum Effect {
 
 pub struct Engine {
     config: Config,
+    scope: Scope,
+    amendments: terms::Amendments,
+    cache: cache::Cache,
     disk: Box<dyn Disk>,
     ledger: Box<dyn Ledger>,
     clock: clock::Clock,
@@ -204,6 +224,7 @@ impl Engine {
         self.placing().inspect_due();
         self.work();
         self.showing().serve_requests();
+        self.evicting().make_room(0);
         self.work();
         self.advance_readiness();
         self.advance_periodic();
@@ -228,6 +249,7 @@ impl Engine {
             self.calls.next_due(now),
             self.service.next_due(now),
             self.gaps.next_due(now),
+            self.cache.next_due(),
             self.fetcher.next_due(now),
             self.checkpoint.next_due(),
             self.periodic.next_due(),
@@ -256,7 +278,13 @@ impl Engine {
         if self.config.live || self.goals.wants_sending() {
             self.writing().start_calls();
         }
-        self.fetching().start_calls();
+        if self.cache.wants_marks() {
+            self.request_commit();
+        }
+        // A disk that takes no commit must not keep readers waiting.
+        if !self.cache.awaits_marks() || self.checkpoint.is_failing() {
+            self.fetching().start_calls();
+        }
     }
 
     fn is_failing(&self) -> bool {
@@ -372,7 +400,7 @@ impl Engine {
                 self.departures.note_arrival((Side::Local, path), local, &mut self.agenda, now);
             }
             let is_new =
-                case.base.is_none() && row.base_revision.is_empty() && !is_lazy(&self.config, path);
+                case.base.is_none() && row.base_revision.is_empty() && !self.scope.is_lazy(path);
             let remote = case.remote.map(|content| Identity { inode: None, content });
             if (is_new && remote.is_some() && self.readiness.is_bootstrapped())
                 || case.is_remote_absent()
@@ -431,6 +459,7 @@ impl Engine {
             (Decision::Download, _) => {
                 let may_place =
                     self.readiness.budget() != Some(0) || self.fetcher.is_demanded(path);
+                remote.into_iter().for_each(|content| self.make_room_for(path, content));
                 return self.placing().download(path, case, remote.filter(|_| may_place));
             }
             (Decision::Merge, Some(remote)) => {
@@ -470,15 +499,7 @@ impl Engine {
             if is_there && self.readiness.count_placed() {
                 self.request_commit();
             } else if !is_there {
-                let shows_gaps = self.config.face == Face::Fuse && self.has_gaps();
-                let stays = |dir: &RelPath| {
-                    self.scanner.is_users_dir(dir)
-                        || providers::is_provider_dir(&self.names.remote(dir))
-                        || (shows_gaps
-                            && gaps::shows_more(&self.paths, &self.departures, dir, &path))
-                };
-                let dirs: Vec<_> = path.ancestors().take_while(|dir| !stays(dir)).collect();
-                self.placing().remove_empty_dirs(&path, &dirs);
+                self.remove_dirs_above(&path);
             }
         }
     }
@@ -532,6 +553,7 @@ impl Engine {
             self.placer.note_settled(path);
             self.departures.note_settled(path, self.clock.instant());
         }
+        self.tell_cache(path, &standing);
         self.agenda.record(path, standing, differences, self.clock.tick());
         let old_name = self.departures.old_name(path).cloned();
         self.paths.set_new_name(path, old_name.is_some());

@@ -26,6 +26,8 @@ pub mod receipts;
 pub mod remote;
 mod repository;
 pub mod request;
+#[doc(hidden)]
+pub mod scope;
 pub mod seal;
 mod survey;
 pub mod upstream;
@@ -35,3 +37,5 @@ pub use mirror::{Cache, Mirror, StartError, Stopped};
 #[doc(hidden)]
 pub use mirror::{Differences, Viewer};
 pub use verify::verify;
+#[doc(hidden)]
+pub use verify::verify_within;

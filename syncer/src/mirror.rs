@@ -32,7 +32,13 @@ use std::{
     time::Duration,
 };
 
-use relayfile_state::{RelPath, changes::Verb, ownership::Ownership, report::Report};
+use relayfile_state::{
+    RelPath,
+    changes::Verb,
+    coverage::{Coverage, Likeness, Look},
+    ownership::Ownership,
+    report::Report,
+};
 use tokio::{
     runtime::Handle,
     sync::{oneshot, watch},
@@ -43,7 +49,7 @@ use self::driver::Inbox;
 pub use self::{changes::Viewer, diff::Differences, open::StartError};
 use crate::{
     config::{Config, Safeguards},
-    engine::{Engine, Ticket},
+    engine::{Engine, Likenesses, Ticket},
     exporter::Exporter,
     history::History,
     local::Root,
@@ -51,6 +57,7 @@ use crate::{
     remote::Client,
     repository::Repository,
     request::{Explanation, Gap, Goal, Outcome, Patience, Resolution, Unresolved, Verdict},
+    scope::Scope,
 };
 
 /// Why an engine has ended.
@@ -86,6 +93,13 @@ pub trait Cache: Send + Sync {
     /// Drops `done` once the users see every change that it has been told of.
     #[doc(hidden)]
     fn settle(&self, _done: oneshot::Sender<()>) {}
+
+    /// Unless the file is in use, runs `remove` while no user can reach it, with how it looks to them.
+    /// Returns whether it has gone.
+    #[doc(hidden)]
+    fn evict(&self, _path: &RelPath, _remove: &mut dyn FnMut(Look) -> bool) -> bool {
+        false
+    }
 }
 
 #[derive(Clone)]
@@ -99,6 +113,8 @@ pub struct Mirror {
 struct Shared {
     config: Config,
     safeguards: Safeguards,
+    /// Without the pins, which only the engine knows.
+    scope: Scope,
     client: Client,
     root: Root,
     history: Arc<History>,
@@ -117,6 +133,7 @@ struct Shared {
     cache: OnceLock<Box<dyn Cache>>,
     /// Set before [`Mirror::start`] returns.
     deliveries: OnceLock<Arc<Deliveries>>,
+    likenesses: OnceLock<Likenesses>,
 }
 
 impl Mirror {
@@ -127,18 +144,28 @@ impl Mirror {
         client: Client,
         runtime: Handle,
     ) -> Result<Self, StartError> {
-        Self::start_with(config, Safeguards::default(), ownership, client, runtime)
+        Self::start_with(
+            config,
+            Safeguards::default(),
+            &Coverage::default(),
+            ownership,
+            client,
+            runtime,
+        )
     }
 
-    /// Like [`Mirror::start`], which has the default safeguards.
+    /// Like [`Mirror::start`], which has the default safeguards and holds the whole workspace.
     pub fn start_with(
         config: Config,
         safeguards: Safeguards,
+        coverage: &Coverage,
         ownership: Ownership,
         client: Client,
         runtime: Handle,
     ) -> Result<Self, StartError> {
-        let mirror = driver::spawn((config, safeguards), ownership, client, runtime.clone())?;
+        let scope = Scope::new(&config, coverage).map_err(StartError::Rules)?;
+        let mirror =
+            driver::spawn((config, safeguards, scope), ownership, client, runtime.clone())?;
         if mirror.safeguards().keep_both && mirror.config().live {
             runtime.spawn(mirror.clone().keep_both_from_now());
         }
@@ -234,6 +261,11 @@ impl Mirror {
         &self.shared.safeguards
     }
 
+    #[doc(hidden)]
+    pub fn scope(&self) -> &Scope {
+        &self.shared.scope
+    }
+
     pub fn client(&self) -> &Client {
         &self.shared.client
     }
@@ -263,6 +295,24 @@ impl Mirror {
     /// Fetches the file ahead of all others, and its siblings next.
     pub async fn fetch(&self, path: RelPath) -> io::Result<()> {
         self.ask(|engine, answer| engine.fetch_gap(path, answer)).await?
+    }
+
+    /// A lazy file has been opened, which counts for eviction and for reading ahead.
+    #[doc(hidden)]
+    pub fn note_open(&self, path: RelPath) {
+        self.inbox.tell(move |engine| engine.note_open(&path));
+    }
+
+    /// How the file looked, if it has been evicted and is still to look so.
+    #[doc(hidden)]
+    pub fn likeness(&self, path: &RelPath) -> Option<Likeness> {
+        self.shared.likenesses.get()?.of(path)
+    }
+
+    /// Has these files and subtrees kept on disk and current, even where they are lazy.
+    #[doc(hidden)]
+    pub fn pin(&self, tops: Vec<RelPath>) {
+        self.inbox.tell(move |engine| tops.iter().for_each(|top| engine.pin(top)));
     }
 
     /// Records that an unfetched file was unlinked, or is about to be renamed over. False if it was no gap.

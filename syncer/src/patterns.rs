@@ -4,18 +4,23 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use relayfile_state::RelPath;
 
 #[derive(Debug, Clone)]
-pub struct Patterns(Gitignore);
+pub struct Patterns {
+    rules: Gitignore,
+    /// Matches any name in a directory of which some pattern matches everything.
+    dirs: Gitignore,
+    stems: Vec<Stem>,
+}
 
 impl Default for Patterns {
     fn default() -> Self {
-        Self(Gitignore::empty())
+        Self { rules: Gitignore::empty(), dirs: Gitignore::empty(), stems: Vec::new() }
     }
 }
 
 impl Patterns {
     /// The error names the pattern at fault.
     pub fn new(patterns: &[String]) -> Result<Self, String> {
-        let mut builder = GitignoreBuilder::new(".");
+        let (mut builder, mut dirs) = (GitignoreBuilder::new("."), GitignoreBuilder::new("."));
         builder.allow_unclosed_class(false);
         for pattern in patterns {
             if pattern.trim().is_empty() || pattern.starts_with('#') {
@@ -28,14 +33,88 @@ impl Patterns {
             let anchored = pattern.strip_prefix('.').filter(|rest| rest.starts_with('/'));
             let line = if pattern == "." { "*" } else { anchored.unwrap_or(pattern) };
             builder.add_line(None, line).map_err(|error| error.to_string())?;
+            let whole = match names_of(pattern) {
+                _ if pattern.starts_with('!') => continue,
+                (_, names) if names.is_empty() => "**".into(),
+                (true, names) => format!("/{}/", names.join("/")),
+                (false, names) => format!("{}/", names.join("/")),
+            };
+            dirs.add_line(None, &whole).map_err(|error| error.to_string())?;
         }
-        builder.build().map(Self).map_err(|error| error.to_string())
+        let [rules, dirs] = [builder, dirs].map(|it| it.build().map_err(|error| error.to_string()));
+        Ok(Self {
+            rules: rules?,
+            dirs: dirs?,
+            stems: patterns.iter().map(|pattern| Stem::of(pattern)).collect(),
+        })
     }
 
     /// A pattern that matches a directory matches all that is in it.
     pub fn matches(&self, file: &RelPath) -> bool {
-        !self.0.is_empty() && self.0.matched_path_or_any_parents(file.as_path(), false).is_ignore()
+        !self.is_empty()
+            && self.rules.matched_path_or_any_parents(file.as_path(), false).is_ignore()
     }
+
+    pub fn is_empty(&self) -> bool {
+        self.stems.is_empty()
+    }
+
+    /// Whether every file that the directory could hold matches.
+    pub fn covers(&self, dir: &RelPath) -> bool {
+        let is_in_match = |child: RelPath| {
+            self.dirs.matched_path_or_any_parents(child.as_path(), false).is_ignore()
+        };
+        !self.is_empty()
+            && dir.join("any").is_ok_and(is_in_match)
+            && !self.stems.iter().any(|stem| stem.is_exception && stem.is_in_line_with(dir))
+    }
+
+    /// Whether a pattern singles out directories below this one.
+    pub fn forks_at(&self, dir: &RelPath) -> bool {
+        let depth = dir.as_path().iter().count();
+        self.stems.iter().any(|stem| depth < stem.depth && stem.is_in_line_with(dir))
+    }
+
+    /// Whatever matches is at or below one of these.
+    pub fn tops(&self) -> impl Iterator<Item = &RelPath> {
+        self.stems.iter().filter(|stem| !stem.is_exception).map(|stem| &stem.top)
+    }
+}
+
+/// Where a pattern can match.
+#[derive(Debug, Clone)]
+struct Stem {
+    /// Its names before the first wildcard. It matches nothing but this and what is below.
+    top: RelPath,
+    /// How many names it has, without a final one that matches any.
+    depth: usize,
+    is_exception: bool,
+}
+
+impl Stem {
+    fn of(pattern: &str) -> Self {
+        let rule = pattern.strip_prefix('!');
+        let (is_anchored, names) = names_of(rule.unwrap_or(pattern));
+        let is_plain = |name: &&str| is_anchored && !name.contains(['*', '?', '[', '{', '\\']);
+        let plain: Vec<_> = names.iter().copied().take_while(is_plain).collect();
+        let top = RelPath::new(&plain.join("/")).unwrap_or_default();
+        Self { top, depth: names.len(), is_exception: rule.is_some() }
+    }
+
+    fn is_in_line_with(&self, dir: &RelPath) -> bool {
+        dir.starts_with(&self.top) || self.top.starts_with(dir)
+    }
+}
+
+/// Whether a pattern starts from the top, and its names without the final ones that match any.
+fn names_of(pattern: &str) -> (bool, Vec<&str>) {
+    let pattern = pattern.trim_end();
+    let is_anchored = pattern.trim_end_matches('/').contains('/');
+    let mut names: Vec<_> = pattern.split('/').filter(|it| !["", "."].contains(it)).collect();
+    if !pattern.ends_with('/') && names.pop_if(|it| ["*", "**"].contains(it)).is_some() {
+        names.pop_if(|it| *it == "**");
+    }
+    (is_anchored, names)
 }
 
 #[cfg(test)]

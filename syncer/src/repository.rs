@@ -29,11 +29,9 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use relayfile_state::report::{LIST_CAP, PathNote, Report};
 use tokio::time::timeout;
 
+pub use self::names::Contents;
 use self::{catalog::Catalog, manifest::Manifest, memory::Memory};
-pub use self::{
-    events::Listener,
-    names::{Contents, split_suffix},
-};
+pub use self::{events::Listener, names::split_suffix};
 use crate::{
     config::Config,
     remote::{Call, Client, Failure, FailureKind, Reply, Sink, off_runtime},

@@ -1,6 +1,10 @@
 //! What can be asked of a running mirror, and its answers. All of it can cross a control socket.
 
-use std::time::Duration;
+use std::{
+    ffi::OsStr,
+    hash::{DefaultHasher, Hash, Hasher},
+    time::Duration,
+};
 
 use relayfile_state::{
     RelPath,
@@ -134,6 +138,15 @@ pub struct Gap {
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
+}
+
+/// A name's position in the FUSE face's listings, which no other name's coming or going moves.
+/// Positive as an `off_t`, and after those of `.` and `..`.
+#[doc(hidden)]
+pub fn listing_position(name: &OsStr) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    name.hash(&mut hasher);
+    (hasher.finish() >> 1).max(3)
 }
 
 /// For messages: "1 file", "2 files", "3 conflict copies".

@@ -1,11 +1,12 @@
 //! `--checkpoint-and-seal`: has the service attest that it holds exactly what the directory does.
 //!
 //! The digest takes its hashes from the disk, and the service compares it with its own. So a stale
-//! or incomplete listing can only make the seal fail.
+//! or incomplete listing can only make the seal fail. For an excluded file, and a lazy one that is
+//! not on disk, the service's own hash stands in.
 
-use std::{io, time::Duration};
+use std::{collections::BTreeSet, io, time::Duration};
 
-use relayfile_state::{Hash, Hasher};
+use relayfile_state::{Hash, Hasher, RelPath};
 use serde_json::{Value, json};
 
 use crate::{
@@ -13,6 +14,7 @@ use crate::{
     local::{Directory, Disk, Root},
     remote::{Client, Failure, FailureKind, off_runtime},
     request::Verdict,
+    scope::Scope,
     survey::{self, Locator, Survey},
 };
 
@@ -53,10 +55,34 @@ pub async fn seal(
     generation: u64,
     ttl: Duration,
 ) -> Result<Value, SealError> {
-    let mut survey = Survey::take(config, client).await?;
-    hash_hidden_files(client, &mut survey).await?;
+    seal_within((config, &Scope::of(config)), root, client, session, generation, ttl).await
+}
+
+/// Like [`seal`], for a mirror that may hold only part of its workspace.
+#[doc(hidden)]
+pub async fn seal_within(
+    (config, scope): (&Config, &Scope),
+    root: &Root,
+    client: &Client,
+    session: &str,
+    generation: u64,
+    ttl: Duration,
+) -> Result<Value, SealError> {
+    let survey = Survey::take(config, client).await?;
+    let (top, scope, disk) = (config.root.clone(), scope.clone(), root.clone());
+    let (mut survey, hidden) = off_runtime(move || {
+        let is_left_out = |real| {
+            let path = top.strip(real).and_then(|tail| RelPath::new(tail).ok());
+            path.is_some_and(|path| scope.leaves_out(&path, &disk))
+        };
+        let hidden = survey.files.keys().filter(|it| survey.shown_as(it).is_none_or(is_left_out));
+        let hidden: BTreeSet<_> = hidden.cloned().collect();
+        (survey, hidden)
+    })
+    .await;
+    hash_hidden_files(client, &mut survey, &hidden).await?;
     let (settings, root) = (config.clone(), root.clone());
-    let digest = off_runtime(move || digest(&settings, root, &survey)).await?;
+    let digest = off_runtime(move || digest(&settings, root, &survey, &hidden)).await?;
     let mut claim = json!({
         "root": config.root, "sessionId": session, "generation": generation,
         "expectedDigest": digest, "ttlSeconds": ttl.as_secs(),
@@ -72,13 +98,16 @@ pub async fn seal(
     Err(Failure::new(FailureKind::Malformed, message).into())
 }
 
-/// The digest covers a clone's replaced copies too, which no disk has.
-async fn hash_hidden_files(client: &Client, survey: &mut Survey) -> Result<(), Failure> {
-    let unhashed = survey.files.iter().filter(|(_, version)| version.hash.is_none());
-    let hidden = unhashed.map(|(path, _)| path).filter(|path| survey.shown_as(path).is_none());
-    for path in hidden.cloned().collect::<Vec<_>>() {
-        let version = survey::read(client, &path).await??.version;
-        survey.files.insert(path, version);
+/// The digest covers what no disk has too, such as a clone's replaced copies.
+async fn hash_hidden_files(
+    client: &Client,
+    survey: &mut Survey,
+    hidden: &BTreeSet<String>,
+) -> Result<(), Failure> {
+    for path in hidden {
+        if let Some(version) = survey.files.get_mut(path).filter(|it| it.hash.is_none()) {
+            *version = survey::read(client, path).await??.version;
+        }
     }
     Ok(())
 }
@@ -93,7 +122,12 @@ fn answers(seal: &Value, claim: &Value, workspace: &str) -> bool {
 }
 
 /// The root, then each file's path, revision and hash; every field as `<length>:<text>` and a NUL.
-fn digest(config: &Config, root: Root, survey: &Survey) -> Result<String, SealError> {
+fn digest(
+    config: &Config,
+    root: Root,
+    survey: &Survey,
+    hidden: &BTreeSet<String>,
+) -> Result<String, SealError> {
     let unreadable = |path: &str, error| SealError::Unreadable(path.to_owned(), error);
     let mut disk = Directory::new(root, config.permissions, None)
         .map_err(|error| unreadable(config.root.as_str(), error))?;
@@ -102,7 +136,7 @@ fn digest(config: &Config, root: Root, survey: &Survey) -> Result<String, SealEr
     add(config.root.as_str());
     for (path, version) in &survey.files {
         let hash = match (survey.shown_as(path), version.hash) {
-            (None, Some(listed)) => listed,
+            (_, Some(listed)) if hidden.contains(path) => listed,
             (real, _) => {
                 let Some(place) = locator.locate(&mut disk, real.unwrap_or(path)) else { continue };
                 let reading =

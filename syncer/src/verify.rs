@@ -12,10 +12,11 @@ use relayfile_state::{
 
 use crate::{
     config::Config,
-    engine::{LEADS_OUTSIDE, is_lazy, link_stays_inside},
+    engine::{LEADS_OUTSIDE, link_stays_inside},
     local::{Directory, Disk, Node, Root, Rules},
     remote::{Client, Failure, off_runtime},
     request::{Outcome, Verdict, counted},
+    scope::Scope,
     survey::{self, Locator, Survey},
 };
 
@@ -29,7 +30,16 @@ struct RemoteFile {
 
 /// Done only if both sides have the same files. What cannot be mirrored at all is a warning.
 pub async fn verify(config: &Config, root: &Root, client: &Client) -> Outcome {
-    let (remote, left_out) = match remote_files(config, client).await {
+    verify_within((config, &Scope::of(config)), root, client).await
+}
+
+/// Like [`verify`]. A lazy file may be missing from the disk, and an excluded one is not looked at.
+pub async fn verify_within(
+    (config, scope): (&Config, &Scope),
+    root: &Root,
+    client: &Client,
+) -> Outcome {
+    let (remote, left_out) = match remote_files((config, scope), root, client).await {
         Ok(found) => found,
         Err(failure) => {
             return Outcome::new(
@@ -38,9 +48,10 @@ pub async fn verify(config: &Config, root: &Root, client: &Client) -> Outcome {
             );
         }
     };
-    let (config, root) = (config.clone(), root.clone());
-    let compared =
-        off_runtime(move || Comparison::new(config, root).map(|it| it.run(remote, left_out)));
+    let (config, scope, root) = (config.clone(), scope.clone(), root.clone());
+    let compared = off_runtime(move || {
+        Comparison::new(config, scope, root).map(|it| it.run(remote, left_out))
+    });
     compared.await.unwrap_or_else(|error| {
         Outcome::new(Verdict::Failed, format!("cannot read the mirror: {error}"))
     })
@@ -48,7 +59,8 @@ pub async fn verify(config: &Config, root: &Root, client: &Client) -> Outcome {
 
 /// By the paths that a mirror shows them as; and the stored names that it leaves out.
 async fn remote_files(
-    config: &Config,
+    (config, scope): (&Config, &Scope),
+    root: &Root,
     client: &Client,
 ) -> Result<(BTreeMap<String, Shown>, Vec<PathNote>), Failure> {
     let survey = Survey::take(config, client).await?;
@@ -57,6 +69,12 @@ async fn remote_files(
             Some((survey.shown_as(path)?.into(), path.clone(), listed.clone()))
         })
         .collect();
+    let (top, scope, root) = (config.root.clone(), scope.clone(), root.clone());
+    let is_held = move |(real, ..): &(String, _, _)| {
+        let path = top.strip(real).and_then(|tail| RelPath::new(tail).ok());
+        path.is_none_or(|path| !scope.leaves_out(&path, &root))
+    };
+    let files: Vec<_> = off_runtime(move || files.into_iter().filter(is_held).collect()).await;
     let show = |(real, path, listed): (String, String, Version)| async move {
         let shown = match listed.hash {
             Some(hash) if !listed.symlink => Ok(RemoteFile { hash, link_target: None }),
@@ -78,6 +96,7 @@ async fn read(client: &Client, path: &str) -> Result<Shown, Failure> {
 
 struct Comparison {
     config: Config,
+    scope: Scope,
     disk: Directory,
     rules: Rules,
     /// The service's files, by their place on disk.
@@ -97,10 +116,13 @@ enum Finding {
 }
 
 impl Comparison {
-    fn new(config: Config, root: Root) -> io::Result<Self> {
+    fn new(config: Config, scope: Scope, root: Root) -> io::Result<Self> {
         Ok(Self {
             disk: Directory::new(root, config.permissions, None)?,
-            rules: Rules::new(&config.ignore, config.gitignore).map_err(io::Error::other)?,
+            rules: Rules::new(&config.ignore, config.gitignore)
+                .map_err(io::Error::other)?
+                .within(&scope),
+            scope,
             config,
             expected: BTreeMap::new(),
             matching: 0,
@@ -164,7 +186,7 @@ impl Comparison {
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
                 Finding::Differs(format!("it cannot be read: {error}"))
             }
-            Err(_) if is_lazy(&self.config, path) || !self.config.sync_mode.pulls() => {
+            Err(_) if self.scope.is_lazy(path) || !self.config.sync_mode.pulls() => {
                 Finding::NotWanted
             }
             Err(_) => Finding::Differs("it is missing from the disk".into()),

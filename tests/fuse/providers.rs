@@ -143,8 +143,9 @@ fn the_first_look_into_a_lazy_repository_has_it_filled_with_or_without_events() 
 fn a_lazy_repository_does_not_wait_for_the_rest_of_the_bootstrap() {
     needs_fuse!();
     let scene = lazy_repo(false);
+    scene.put("slack/a.json", "{}");
     let is_whole = |request: &relayfile_fixtures::Request| {
-        let is_deep = request.param("path") == Some("/") && request.param("depth") != Some("1");
+        let is_deep = request.param("path") == Some("/slack");
         request.route == Route::Export || (request.route == Route::Tree && is_deep)
     };
     scene.service.fail_when(is_whole, Fault::Hang(Gate::default()));

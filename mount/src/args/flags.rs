@@ -42,6 +42,8 @@ pub struct Flags {
     pub sync: SyncFlags,
     #[command(flatten, next_help_heading = "Safeguards for an agent's work")]
     pub safeguards: SafeguardFlags,
+    #[command(flatten, next_help_heading = "Workspaces larger than the disk")]
+    pub coverage: CoverageFlags,
     #[command(flatten, next_help_heading = "FUSE and permissions")]
     pub face: FaceFlags,
     #[command(flatten, next_help_heading = "Timing")]
@@ -191,6 +193,19 @@ pub struct SyncFlags {
     /// Leave `files` out of state.json
     #[arg(long, env = "RELAYFILE_MOUNT_LOW_MEMORY")]
     pub low_memory: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct CoverageFlags {
+    /// List and fetch what matches this gitignore pattern only when it is asked for; repeatable
+    #[arg(long, value_name = "PATTERN", value_parser = values::pattern)]
+    pub lazy: Vec<String>,
+    /// Never fetch or send what matches this gitignore pattern; repeatable
+    #[arg(long, value_name = "PATTERN", value_parser = values::pattern)]
+    pub exclude: Vec<String>,
+    /// With FUSE, evict the least recently used lazy files to keep them within this size
+    #[arg(long, env = "RELAYFILE_MOUNT_CACHE_MAX_SIZE", value_name = "SIZE", value_parser = values::size)]
+    pub cache_max_size: Option<u64>,
 }
 
 #[derive(Debug, Args)]
@@ -372,6 +387,15 @@ impl Flags {
         if self.face.fuse { Mode::Fuse } else { self.face.mode }
     }
 
+    /// Why `--cache-max-size` could not be kept to, if it was given.
+    pub fn cache_fault(&self) -> Option<&'static str> {
+        self.coverage.cache_max_size?;
+        if self.coverage.lazy.is_empty() && !self.sync.lazy_repos {
+            return Some("--cache-max-size evicts only lazy files; add --lazy PATTERN");
+        }
+        (self.mode() == Mode::Poll).then_some("--cache-max-size needs FUSE, through which an evicted file is fetched again; add --fuse")
+    }
+
     /// The flags that were given and do nothing in this run.
     pub fn without_effect(&self) -> Vec<&'static str> {
         let one_shot = self.one_shot();
@@ -383,6 +407,7 @@ impl Flags {
             ("--mount-kind", self.inert.mount_kind.is_some()),
             ("--bootstrap-stall-cycles", self.inert.bootstrap_stall_cycles.is_some()),
             ("--mode fuse", plain && self.mode() == Mode::Fuse),
+            ("--cache-max-size", plain && self.coverage.cache_max_size.is_some()),
             ("--allow-other", plain && self.face.allow_other),
             ("--fuse-content-ttl", plain && self.face.fuse_content_ttl.is_some()),
             ("--metrics-addr", one_shot.is_some() && watch.metrics_addr.is_some()),

@@ -2,9 +2,12 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use relayfile_state::report::{FileStatus, Report};
+use relayfile_state::{
+    coverage::CoverageReport,
+    report::{FileStatus, Report},
+};
 use relayfile_syncer::request::Explanation;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use super::{
@@ -58,36 +61,47 @@ async fn explain(context: &Context, path: PathBuf, format: Format) -> Result<Exi
     Ok(Exit::Done)
 }
 
+/// What `state.json` has to say.
+#[derive(Serialize, Deserialize)]
+struct State {
+    #[serde(flatten)]
+    report: Report,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    coverage: Option<CoverageReport>,
+}
+
 async fn summarise(context: &Context, target: Target, format: Format) -> Result<()> {
     #[derive(Serialize)]
     struct Summary {
         ready: bool,
         running: bool,
         #[serde(flatten)]
-        report: Report,
+        state: State,
     }
     let link = context.link(target);
     let answer = timeout(ANSWER_LIMIT, link.guest().ask::<Tenure>(Request::Tenure)).await;
     let running = matches!(answer, Ok(Ok(Handover::Answered(_))));
     let dir = link.dir().to_owned();
     let state = disk::blocking(move || read_state(&dir)).await?;
-    let report: Report = serde_json::from_slice(&state).map_err(|error| {
+    let state: State = serde_json::from_slice(&state).map_err(|error| {
         Fault::failed(format!(
             "{}/.relay/state.json is damaged ({error}); a mount rewrites it",
             link.dir().display()
         ))
     })?;
     if format.json {
-        return print_json(link.dir(), Summary { ready: report.is_ready(), running, report });
+        return print_json(link.dir(), Summary { ready: state.report.is_ready(), running, state });
     }
+    let State { report, coverage } = state;
     output::line(format!(
         "{} mirrors {} of workspace {}",
         link.dir().display(),
         report.remote_root,
         report.workspace_id
     ))?;
-    let mut rows = overview(&report, running)
+    let mut rows = overview(&report, running, coverage.is_some())
         .into_iter()
+        .chain(coverage.iter().flat_map(cache))
         .chain(open_work(&report))
         .chain(named_paths(&report));
     rows.try_for_each(|(label, text)| output::line(format!("  {label:<13}{text}")))
@@ -95,8 +109,9 @@ async fn summarise(context: &Context, target: Target, format: Format) -> Result<
 
 type Row = (&'static str, String);
 
-fn overview(report: &Report, running: bool) -> Vec<Row> {
+fn overview(report: &Report, running: bool, is_partial: bool) -> Vec<Row> {
     let readiness = match (report.is_ready(), running) {
+        (true, _) if is_partial => "but for what is lazy or excluded",
         (true, true) => "every file has arrived",
         (true, false) => "every file had arrived",
         (false, _) => "not ready",
@@ -126,6 +141,16 @@ fn overview(report: &Report, running: bool) -> Vec<Row> {
             .map(|error| ("last error", format!("{} ({:.0})", error.message, error.at))),
     );
     rows
+}
+
+fn cache(report: &CoverageReport) -> Option<Row> {
+    let (bytes, limit) = report.cache_bytes.zip(report.coverage.cache_max_bytes)?;
+    let over = if report.cache_over_size {
+        ", over its size: the rest is open, unsent, in conflict or pinned"
+    } else {
+        ""
+    };
+    Some(("cache", format!("{bytes} of {limit} bytes{over}")))
 }
 
 fn open_work(report: &Report) -> impl Iterator<Item = Row> {

@@ -9,6 +9,8 @@ use std::{
 use relayfile_syncer::{
     local::Root,
     request::{Goal, Outcome, Patience, Verdict},
+    scope::Scope,
+    verify_within,
 };
 use tokio::time::timeout;
 
@@ -69,5 +71,6 @@ async fn compare(link: &Link) -> Result<Outcome> {
     let root = disk::blocking(move || Root::new(File::open(dir)?.as_fd())).await;
     let root = root
         .map_err(|error| Fault::failed(format!("cannot open {}: {error}", link.dir().display())))?;
-    Ok(relayfile_syncer::verify(&settings.config, &root, &settings.service.client().await?).await)
+    let scope = Scope::new(&settings.config, &settings.coverage).map_err(Fault::failed)?;
+    Ok(verify_within((&settings.config, &scope), &root, &settings.service.client().await?).await)
 }

@@ -13,7 +13,8 @@ use relayfile_syncer::{
     config::Face,
     patterns::Patterns,
     request::{Goal, Outcome, Patience, Verdict},
-    seal::seal,
+    seal::seal_within,
+    verify_within,
 };
 use serde_json::{Value, json};
 use tokio::{
@@ -72,13 +73,19 @@ impl Host {
         let mirror = &self.mirror;
         Ok(match request {
             Request::Tenure => json!(*self.tenure.lock()),
-            Request::Reach(goal, patience) => json!(mirror.reach(goal, patience).await),
+            Request::Reach(goal, patience) => {
+                if let Goal::Paths(tops) = &goal {
+                    mirror.pin(tops.clone());
+                }
+                json!(mirror.reach(goal, patience).await)
+            }
             Request::Current(patience) => json!(self.current(patience).await),
             Request::Explain(path) => json!(mirror.explain(path).await.map_err(Fault::unfinished)?),
             Request::Unresolved => json!(mirror.unresolved().await.map_err(Fault::unfinished)?),
             Request::Resolve(resolution) => json!(mirror.resolve(resolution).await),
             Request::Verify => json!(
-                relayfile_syncer::verify(mirror.config(), mirror.root(), mirror.client()).await
+                verify_within((mirror.config(), mirror.scope()), mirror.root(), mirror.client())
+                    .await
             ),
             Request::Delivered(patience) => json!(mirror.delivered(patience).await),
             Request::FlushBoth(patience) => {
@@ -133,9 +140,16 @@ impl Host {
     async fn seal(&self, terms: SealTerms) -> Result<Value, Outcome> {
         let (mirror, SealTerms { session, generation, ttl }) = (&self.mirror, terms);
         mirror.write_back(Patience::default()).await?;
-        seal(mirror.config(), mirror.root(), mirror.client(), &session, generation, ttl)
-            .await
-            .map_err(|error| Outcome::new(error.verdict(), error.to_string()))
+        seal_within(
+            (mirror.config(), mirror.scope()),
+            mirror.root(),
+            mirror.client(),
+            &session,
+            generation,
+            ttl,
+        )
+        .await
+        .map_err(|error| Outcome::new(error.verdict(), error.to_string()))
     }
 
     /// Why `call` will not be served, if it will not.
@@ -189,6 +203,10 @@ impl Host {
         }
         if expects.server.as_ref().is_some_and(|server| *server != self.server) {
             return Some(format!("it syncs with {}, not this --base-url; {remedy}", self.server));
+        }
+        let excluded = &self.mirror.scope().coverage().exclude;
+        if let Some(pattern) = expects.exclude.iter().find(|it| !excluded.contains(it)) {
+            return Some(format!("it runs without --exclude {pattern}; {remedy}"));
         }
         if expects.review && !self.mirror.safeguards().review {
             return Some(format!("it runs without --review, and sends every change; {remedy}"));

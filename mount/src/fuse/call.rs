@@ -1,12 +1,17 @@
 //! One call from the kernel, and how it waits.
 //!
 //! A call is first tried on a dispatcher, where it may not wait. If it needs the engine it stops
-//! with [`Fault::WouldWait`] and is run again, from the start, on a thread of its own. So an
-//! operation must ask the engine before it changes anything.
+//! with [`Fault::WouldWait`] and is run again, from the start. So an operation must ask the engine
+//! before it changes anything.
+//!
+//! Any number of calls may be waiting for a listing or a file, so those are run again once their answer
+//! has come, and have no thread meanwhile. The others, which are brief or few, get one of their own.
 
 use std::{
+    any::Any,
     collections::{HashMap, HashSet},
     io,
+    pin::Pin,
     sync::Arc,
     time::Duration,
 };
@@ -17,7 +22,7 @@ use parking_lot::Mutex;
 use relayfile_state::RelPath;
 use tokio::{
     runtime::Handle,
-    sync::watch,
+    sync::{Semaphore, watch},
     time::{Instant, sleep_until},
 };
 
@@ -25,6 +30,8 @@ use super::status::Status;
 
 /// A retry that ends before it reaches us leaves its mark behind; past this many, all are dropped.
 const MAX_RETRY_MARKS: usize = 1024;
+/// So many calls whose answers have come are run at once.
+const RERUNS: usize = 4;
 /// Programs get these in the ordinary course, and do not expect them to fail a call on a file.
 const ROUTINE_SIGNALS: [Signal; 8] = [
     Signal::SIGCHLD,
@@ -65,7 +72,23 @@ pub struct Call {
     /// The calling thread; 0 for one outside our pid namespace.
     thread: u32,
     pub is_retry: bool,
+    timeout: Duration,
     wait: Option<Wait>,
+    /// Whether it is on a thread of its own.
+    may_block: bool,
+    memory: Mutex<Memory>,
+}
+
+type Answer = Result<Box<dyn Any + Send>>;
+pub type Question =
+    (RelPath, Pin<Box<dyn Future<Output = io::Result<Box<dyn Any + Send>>> + Send>>);
+
+/// What one run of a call leaves to the next.
+#[derive(Default)]
+struct Memory {
+    question: Option<Question>,
+    answers: Vec<(RelPath, Answer)>,
+    held: Vec<Arc<()>>,
 }
 
 struct Wait {
@@ -76,42 +99,88 @@ struct Wait {
 }
 
 impl Call {
-    pub fn new(request: &Request) -> Self {
-        Self { id: request.request_id(), thread: request.pid(), is_retry: false, wait: None }
+    pub fn new(request: &Request, calls: &Calls) -> Self {
+        let (id, thread, timeout) = (request.request_id(), request.pid(), calls.timeout);
+        Self {
+            id,
+            thread,
+            is_retry: false,
+            timeout,
+            wait: None,
+            may_block: false,
+            memory: Mutex::default(),
+        }
     }
 
     pub fn thread(&self) -> u32 {
         self.thread
     }
 
-    /// Marks a slow step, which no dispatcher may take.
-    pub fn leave_dispatcher(&self) -> Result<()> {
-        self.wait.as_ref().map(drop).ok_or(Fault::WouldWait)
+    /// Keeps the reference until the call has ended.
+    pub fn hold(&self, token: Arc<()>) {
+        self.memory.lock().held.push(token);
     }
 
-    /// A little less than [`Self::ask`] would wait, so that a limit of this length ends first.
-    pub fn time_left(&self) -> Result<Duration> {
-        let deadline = self.wait.as_ref().ok_or(Fault::WouldWait)?.deadline;
-        Ok(deadline.saturating_duration_since(Instant::now()).mul_f32(0.9))
+    fn blocking(&self) -> Result<&Wait> {
+        self.wait.as_ref().filter(|_| self.may_block).ok_or(Fault::WouldWait)
+    }
+
+    /// It has been given a thread of its own.
+    pub fn let_block(&mut self) {
+        self.may_block = true;
+    }
+
+    /// Marks a slow step, which no dispatcher may take.
+    pub fn leave_dispatcher(&self) -> Result<()> {
+        self.blocking().map(drop)
+    }
+
+    /// A little less than the call may wait, so that a limit of this length ends first.
+    pub fn time_left(&self) -> Duration {
+        let left = |wait: &Wait| wait.deadline.saturating_duration_since(Instant::now());
+        self.wait.as_ref().map_or(self.timeout, left).mul_f32(0.9)
     }
 
     /// Waits for the engine's answer about `path`, until the deadline or an interrupt.
     pub fn ask<T>(&self, path: &RelPath, answer: impl Future<Output = io::Result<T>>) -> Result<T> {
-        let wait = self.wait.as_ref().ok_or(Fault::WouldWait)?;
-        let mut cancelled = wait.cancelled.clone();
-        let cancelled =
-            async move { cancelled.wait_for(Option::is_some).await.ok().and_then(|errno| *errno) };
-        wait.runtime.block_on(async {
-            tokio::select! {
-                biased;
-                answer = answer => answer.map_err(|error| failed(path, error)),
-                Some(errno) = cancelled => Err(errno.into()),
-                () = sleep_until(wait.deadline) => {
-                    tracing::warn!("{path:?} did not arrive within --timeout, so its caller got EIO; `status` says why");
-                    Err(Errno::EIO.into())
-                }
-            }
+        let wait = self.blocking()?;
+        wait.runtime.block_on(wait.limit(path, answer))
+    }
+
+    /// Like [`Self::ask`], with no thread. A later run gets the answer, which it knows by its path and type.
+    pub fn wait_for<T: Clone + Send + 'static>(
+        &self,
+        path: &RelPath,
+        answer: impl Future<Output = io::Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        if self.may_block {
+            return self.ask(path, answer);
+        }
+        let mut memory = self.memory.lock();
+        let mut answers = memory.answers.iter().filter(|(about, _)| about == path);
+        let known = answers.find_map(|(_, answer)| match answer {
+            Ok(answer) => answer.downcast_ref().cloned().map(Ok),
+            Err(fault) => Some(Err(*fault)),
+        });
+        known.unwrap_or_else(|| {
+            let boxed = async { answer.await.map(|it| Box::new(it) as Box<dyn Any + Send>) };
+            memory.question = Some((path.clone(), Box::pin(boxed)));
+            Err(Fault::WouldWait)
         })
+    }
+
+    /// What the last run stopped to wait for, unless that needs a thread.
+    pub fn take_question(&mut self) -> Option<Question> {
+        self.memory.get_mut().question.take()
+    }
+
+    /// For a call that is parked.
+    async fn await_answer(&mut self, (path, answer): Question) {
+        let answer = match &self.wait {
+            Some(wait) => wait.limit(&path, answer).await,
+            None => Err(Errno::EIO.into()),
+        };
+        self.memory.get_mut().answers.push((path, answer));
     }
 
     /// For a change that asks the service nothing. It is waited for whatever happens, since one that
@@ -121,8 +190,28 @@ impl Call {
         path: &RelPath,
         answer: impl Future<Output = io::Result<T>>,
     ) -> Result<T> {
-        let wait = self.wait.as_ref().ok_or(Fault::WouldWait)?;
-        wait.runtime.block_on(answer).map_err(|error| failed(path, error))
+        self.blocking()?.runtime.block_on(answer).map_err(|error| failed(path, error))
+    }
+}
+
+impl Wait {
+    async fn limit<T>(
+        &self,
+        path: &RelPath,
+        answer: impl Future<Output = io::Result<T>>,
+    ) -> Result<T> {
+        let mut cancelled = self.cancelled.clone();
+        let cancelled =
+            async move { cancelled.wait_for(Option::is_some).await.ok().and_then(|errno| *errno) };
+        tokio::select! {
+            biased;
+            answer = answer => answer.map_err(|error| failed(path, error)),
+            Some(errno) = cancelled => Err(errno.into()),
+            () = sleep_until(self.deadline) => {
+                tracing::warn!("{path:?} did not arrive within --timeout, so its caller got EIO; `status` says why");
+                Err(Errno::EIO.into())
+            }
+        }
     }
 }
 
@@ -137,6 +226,7 @@ pub struct Calls {
     timeout: Duration,
     waiting: Mutex<Waiting>,
     retrying: Mutex<HashSet<u32>>,
+    reruns: Arc<Semaphore>,
 }
 
 #[derive(Default)]
@@ -163,7 +253,24 @@ impl Drop for Parked {
 
 impl Calls {
     pub fn new(runtime: Handle, timeout: Duration) -> Self {
-        Self { runtime, timeout, waiting: Mutex::default(), retrying: Mutex::default() }
+        let reruns = Arc::new(Semaphore::new(RERUNS));
+        Self { runtime, timeout, waiting: Mutex::default(), retrying: Mutex::default(), reruns }
+    }
+
+    /// Has `rerun` go on with the call once its question is answered.
+    pub fn resume_after(
+        &self,
+        mut call: Call,
+        question: Question,
+        rerun: impl FnOnce(Call) + Send + 'static,
+    ) {
+        let reruns = Arc::clone(&self.reruns);
+        self.runtime.spawn(async move {
+            call.await_answer(question).await;
+            let _turn = reruns.acquire().await;
+            // After a panic, the dropped reply has said EIO.
+            tokio::task::spawn_blocking(move || rerun(call)).await.ok();
+        });
     }
 
     /// Whether the call repeats one that was [`Fault::Outdated`]. Those of a nameless thread cannot be

@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use relayfile_state::{RelPath, changes::Verb};
+use relayfile_state::{RelPath, changes::Verb, coverage::Look};
 use relayfile_syncer::{Cache, Mirror};
 use tokio::sync::oneshot;
 
@@ -58,6 +58,10 @@ impl Cache for KernelCache {
 
     fn settle(&self, done: oneshot::Sender<()>) {
         self.messages.send(Message::Settle(done)).ok();
+    }
+
+    fn evict(&self, path: &RelPath, remove: &mut dyn FnMut(Look) -> bool) -> bool {
+        self.tree.upgrade().is_some_and(|tree| tree.evict(path, remove))
     }
 
     fn write_back(&self, done: oneshot::Sender<()>) {

@@ -1,11 +1,11 @@
-//! Gets one request its reply: from the dispatcher that read it, or from a thread that may wait.
+//! Gets one request its reply: from the dispatcher that read it, or from elsewhere if it has to wait.
 
 use std::{sync::Arc, thread};
 
 use fuser::{INodeNo, Request};
 
 use super::{
-    call::{Call, Calls, Fault, Result},
+    call::{Call, Calls, Fault, Parked, Result},
     reply::{ListReply, Reply},
     tree::Tree,
 };
@@ -21,7 +21,7 @@ pub struct Dispatch<'a, R> {
 
 impl<'a, R: Reply> Dispatch<'a, R> {
     pub fn new(tree: &'a Arc<Tree>, calls: &'a Arc<Calls>, request: &Request, reply: R) -> Self {
-        Self { tree, calls, call: Call::new(request), locks: &[], reply }
+        Self { tree, calls, call: Call::new(request, calls), locks: &[], reply }
     }
 
     /// Names the directories that the kernel keeps locked until the reply.
@@ -43,7 +43,7 @@ impl<'a, R: Reply> Dispatch<'a, R> {
         }
     }
 
-    /// Replies here if `operation` need not wait, and from a thread of its own if it must.
+    /// Replies here if `operation` need not wait, and later if it must.
     pub fn serve<T>(
         self,
         operation: impl Fn(&Tree, &Call) -> Result<T> + Send + 'static,
@@ -64,16 +64,47 @@ impl<'a, R: Reply> Dispatch<'a, R> {
         let Self { tree, calls, mut call, locks, reply } = self;
         let parked = calls.park(&mut call, locks);
         let (tree, calls) = (Arc::clone(tree), Arc::clone(calls));
-        let spawned = thread::Builder::new().name("fuse-wait".into()).spawn(move || {
-            let outcome = operation(&tree, &call);
-            finish(Dispatch { tree: &tree, calls: &calls, call, locks: &[], reply }, outcome);
-            drop(parked);
-        });
+        Waiting { tree, calls, _parked: parked, reply, operation, finish }.wait(call);
+    }
+}
+
+/// A call that has left its dispatcher.
+struct Waiting<R, O, F> {
+    tree: Arc<Tree>,
+    calls: Arc<Calls>,
+    _parked: Parked,
+    reply: R,
+    operation: O,
+    finish: F,
+}
+
+impl<T, R, O, F> Waiting<R, O, F>
+where
+    R: Reply,
+    O: Fn(&Tree, &Call) -> Result<T> + Send + 'static,
+    F: FnOnce(Dispatch<'_, R>, Result<T>) + Send + 'static,
+{
+    fn wait(self, mut call: Call) {
+        if let Some(question) = call.take_question() {
+            return Arc::clone(&self.calls).resume_after(call, question, |call| self.rerun(call));
+        }
+        call.let_block();
+        let spawned = thread::Builder::new().name("fuse-wait".into()).spawn(|| self.rerun(call));
         if let Err(error) = spawned {
             // The dropped reply has said EIO.
             tracing::error!(
                 "cannot start a thread for a call on the mount: {error}; raise the limit on processes"
             );
+        }
+    }
+
+    fn rerun(self, call: Call) {
+        match (self.operation)(&self.tree, &call) {
+            Err(Fault::WouldWait) => self.wait(call),
+            outcome => {
+                let (tree, calls, reply) = (&self.tree, &self.calls, self.reply);
+                (self.finish)(Dispatch { tree, calls, call, locks: &[], reply }, outcome);
+            }
         }
     }
 }

@@ -19,7 +19,7 @@ use std::{
 };
 
 use fuser::{FileAttr, FileType, INodeNo};
-use relayfile_state::RELAY_DIR;
+use relayfile_state::{RELAY_DIR, coverage::Look};
 
 pub use self::node::{Directory, Node, Reading, StandIn};
 use super::backing::{Identity, Stat};
@@ -151,6 +151,21 @@ impl Nodes {
         self.drop_identity(ino, former);
     }
 
+    /// Makes a node, whose file has been evicted, a gap again.
+    pub fn vacate(&mut self, ino: INodeNo, attr: &FileAttr, look: Look) {
+        let Some(node) = self.get(ino) else { return };
+        node.tell(attr);
+        node.former = Some(look.into());
+        let former = node.identity.take();
+        self.drop_identity(ino, former);
+    }
+
+    /// The node that stands for this file, under whatever name.
+    pub fn of_file(&self, stat: &Stat) -> Option<INodeNo> {
+        let ino = *self.by_identity.get(&stat.identity?)?;
+        self.nodes.get(&ino).filter(|node| node.identity == stat.identity).map(|_| ino)
+    }
+
     /// Whether another directory has taken the node's path since this was last asked.
     pub fn take_replaced(&mut self, ino: INodeNo, stat: &Stat) -> bool {
         self.get(ino).is_some_and(|node| {
@@ -198,9 +213,7 @@ impl Nodes {
     /// The node that the same file has under another name. A closed file with one link is not
     /// trusted to be the same: not every file system records births.
     fn linked(&self, stat: &Stat) -> Option<INodeNo> {
-        let ino = *self.by_identity.get(&stat.identity?)?;
-        let node = self.nodes.get(&ino).filter(|node| node.identity == stat.identity)?;
-        (stat.attr.nlink > 1 || !node.files.is_empty()).then_some(ino)
+        self.of_file(stat).filter(|ino| stat.attr.nlink > 1 || !self.nodes[ino].files.is_empty())
     }
 
     fn free_number(&mut self, stat: &Stat) -> INodeNo {

@@ -3,6 +3,7 @@
 //! This file finds things and describes them. The disk is asked first and is always right; the
 //! engine is asked only about what the disk lacks, and never under a lock.
 
+mod eviction;
 mod files;
 mod ghosts;
 mod lazy_repos;
@@ -93,12 +94,14 @@ impl Tree {
         if let Some(entry) = self.enter(at, None)? {
             return Ok(entry);
         }
+        self.occupy(call, at.parent);
         // Recorded before the last look, so that whatever comes after that look corrects it.
         let ttl = self.nodes.lock().miss(at, self.ttl);
         let gap = match self.gap_path(&self.path_at(at)?) {
             Some(path) => {
                 self.fill_repo(call, at.parent)?;
-                call.ask(&path, self.mirror.gap(path.clone()))?
+                let (mirror, asked) = (self.mirror.clone(), path.clone());
+                call.wait_for(&path, async move { mirror.gap(asked).await })?
             }
             None => None,
         };
@@ -144,9 +147,19 @@ impl Tree {
     /// Counts a lookup of what the disk has at a name, or else of the gap there.
     fn enter(&self, at: &Name, gap: Option<&Gap>) -> Result<Option<Entry>> {
         let _paths = self.paths.read();
-        let found = backing::find(self.mirror.root(), &self.path_at(at)?)?;
+        let path = self.path_at(at)?;
+        let found = backing::find(self.mirror.root(), &path)?;
         let stat = found.map(|found| found.stat).or_else(|| gap.map(|gap| self.gap_stat(gap)));
-        Ok(stat.map(|stat| self.entry(self.nodes.lock().enter(at, &stat))))
+        let Some(mut stat) = stat else { return Ok(None) };
+        let former = self.lazy_path(&path).and_then(|path| self.recall(&path, &mut stat));
+        let mut nodes = self.nodes.lock();
+        let ino = nodes.enter(at, &stat).attr.ino;
+        let node = nodes.get(ino).ok_or(Errno::ESTALE)?;
+        // One that the kernel knew has been told of every change through the mount.
+        if node.is_gap() || node.is_new() {
+            node.former = former.map(Box::new);
+        }
+        Ok(Some(self.entry(node)))
     }
 
     /// The node's file, if one of its names still leads there.
@@ -213,9 +226,11 @@ impl Tree {
 
     /// Waits until the node is a gap no more, following it through renames.
     fn hydrate(&self, call: &Call, ino: INodeNo) -> Result<()> {
+        self.occupy(call, ino);
         let mut fetched = None;
         while let Some(path) = self.unfetched(ino)?.filter(|path| Some(path) != fetched.as_ref()) {
-            call.ask(&path, self.mirror.fetch(path.clone()))?;
+            let (mirror, asked) = (self.mirror.clone(), path.clone());
+            call.wait_for(&path, async move { mirror.fetch(asked).await })?;
             fetched = Some(path);
         }
         Ok(())
@@ -270,7 +285,7 @@ impl Tree {
         };
         let attr = match node.directory.as_ref().filter(|_| !node.uncached) {
             Some(directory) => directory.times.show(node.attr, self.mirror.has_gaps()),
-            None => node.attr,
+            None => eviction::shown(node),
         };
         Entry { attr, ttl }
     }

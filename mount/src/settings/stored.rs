@@ -55,6 +55,7 @@ pub fn load(dir: &Path, flags: &Flags) -> Result<Settings> {
         service: Arc::new(stored.service.with_credentials(flags)?),
         config,
         safeguards: stored.safeguards,
+        coverage: stored.coverage,
     })
 }
 

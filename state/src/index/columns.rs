@@ -111,6 +111,6 @@ pub fn to_json(value: &impl Serialize) -> Result<String> {
     serde_json::to_string(value).map_err(|error| Error::ToSqlConversionFailure(error.into()))
 }
 
-fn invalid(at: usize, error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Error {
+pub fn invalid(at: usize, error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Error {
     Error::FromSqlConversionFailure(at, Type::Text, error.into())
 }

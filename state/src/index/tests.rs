@@ -1,6 +1,7 @@
 use super::*;
 use crate::{
     Hash,
+    coverage::{CacheRecord, Likeness, Look, Terms},
     identity::Epoch,
     meta::Cursor,
     row::{Content, Intent, Kind, Local, Remote, Sending, Stamp, Version},
@@ -89,12 +90,62 @@ fn an_empty_value_removes_its_key() {
 #[test]
 fn an_index_of_format_1_opens_whole() {
     let folder = tempfile::tempdir().unwrap();
-    let connection = Connection::open(folder.path().join(FILE_NAME)).unwrap();
-    connection
-        .execute_batch(concat!(include_str!("v1.sql"), include_str!("v1-sample.sql")))
-        .unwrap();
-    drop(connection);
+    from_sql(folder.path(), &[include_str!("v1.sql"), include_str!("v1-sample.sql")]);
     assert_eq!(Index::open(folder.path()).unwrap().1, Some(sample()));
+}
+
+/// What `v2-sample.sql` holds.
+fn sample_supplement() -> Supplement {
+    let (lazy, exclude) = (vec!["data/**".into()], vec!["*.iso".into()]);
+    let look = Look { inode: 5, size: 6, mode: 0o644, uid: 7, gid: 8, mtime: -9, ctime: 10 };
+    let likeness = Some(Likeness { revision: "rev_4".into(), hash: Some(Hash([4; 32])), look });
+    Supplement {
+        terms: Some(Terms { lazy, exclude, pins: [path("data/keep")].into() }),
+        files: [(path("data/a"), Some(CacheRecord { may_go: true, is_binary: true, likeness }))]
+            .into(),
+    }
+}
+
+fn from_sql(folder: &Path, parts: &[&str]) {
+    Connection::open(folder.join(FILE_NAME)).unwrap().execute_batch(&parts.concat()).unwrap();
+}
+
+fn whole(folder: &Path) -> (u32, Option<Snapshot>, Supplement) {
+    let (mut index, snapshot) = Index::open(folder).unwrap();
+    (index.version, snapshot, index.take_supplement())
+}
+
+#[test]
+fn an_index_of_format_2_opens_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    let [v1, v2] = [include_str!("v1.sql"), include_str!("v2.sql")];
+    from_sql(
+        folder.path(),
+        &[v1, include_str!("v1-sample.sql"), v2, include_str!("v2-sample.sql")],
+    );
+    assert_eq!(whole(folder.path()), (2, Some(sample()), sample_supplement()));
+}
+
+#[test]
+fn format_1_becomes_format_2_only_when_there_is_something_to_keep_there() {
+    let folder = tempfile::tempdir().unwrap();
+    from_sql(folder.path(), &[include_str!("v1.sql"), include_str!("v1-sample.sql")]);
+    commit_sample(folder.path());
+    assert_eq!(whole(folder.path()), (1, Some(sample()), Supplement::default()));
+    let batch = Batch { meta: sample().meta, ..Batch::default() };
+    Index::open(folder.path()).unwrap().0.commit_with(&batch, &sample_supplement()).unwrap();
+    assert_eq!(whole(folder.path()), (2, Some(sample()), sample_supplement()));
+}
+
+#[test]
+fn a_listing_that_left_repositories_out_is_none_to_a_build_that_would_have_listed_them() {
+    let folder = tempfile::tempdir().unwrap();
+    let meta = Meta { lazy: true, listed: true, ..sample().meta };
+    let (mut index, _) = Index::open(folder.path()).unwrap();
+    index.commit(&Batch { meta: meta.clone(), ..Batch::default() }).unwrap();
+    let older = index.connection.query_row("SELECT json FROM meta", [], |it| columns::json(it, 0));
+    assert_eq!(older.unwrap(), Some(Meta { listed: false, ..meta.clone() }));
+    assert_eq!(read(&index.connection).unwrap().unwrap().meta, meta);
 }
 
 #[test]

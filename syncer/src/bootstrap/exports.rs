@@ -66,7 +66,7 @@ fn is_worth_it(
     let mut total = 0;
     all.enumerate().all(|(count, size)| {
         total = add(total, size);
-        total <= most && count < limits.max_files
+        total <= most && size < u64::MAX && count < limits.max_files
     })
 }
 

@@ -40,11 +40,17 @@ pub struct Walker {
     spans: BTreeMap<SpanId, Slot>,
     next_id: SpanId,
     total_files: Option<u64>,
+    /// The directories that its guide has yet to rule on.
+    forks: Vec<String>,
+    /// If it has a guide: how many files the service counts in the subtrees that are listed whole.
+    promised: Option<u64>,
 }
 
 #[derive(Debug)]
 struct Slot {
     span: Span,
+    /// How far its guide wants it listed. Of a subtree, that is kept until its total is known.
+    part: Option<Reach>,
     busy: bool,
     backoff: Backoff,
 }
@@ -61,9 +67,34 @@ impl Walker {
             spans: BTreeMap::new(),
             next_id: 0,
             total_files: walk.total_files,
+            forks: Vec::new(),
+            promised: None,
         };
         walk.spans.into_iter().for_each(|span| walker.add(span));
         walker
+    }
+
+    /// One that enters only the directories given to [`Self::descend`], the top included. It cannot be resumed.
+    pub fn guided(top: &str, reach: Reach) -> Self {
+        Self {
+            forks: vec![top.into()],
+            promised: Some(0),
+            ..Self::resume(top, reach, Walk::default())
+        }
+    }
+
+    pub fn take_forks(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.forks)
+    }
+
+    /// With [`Reach::Children`], the directory's subdirectories become forks in turn.
+    pub fn descend(&mut self, dir: &str, reach: Reach) {
+        self.add_part(span_of(dir), Some(reach));
+    }
+
+    /// How many files a complete walk finds at least, where the service says.
+    pub fn promised_files(&self) -> Option<u64> {
+        self.promised.or(self.total_files)
     }
 
     pub fn remaining(&self) -> Walk {
@@ -84,10 +115,11 @@ impl Walker {
 
     /// Whether everything at and below `dir` has been listed.
     pub fn covers(&self, dir: &str) -> bool {
-        !self
-            .spans
-            .values()
-            .any(|slot| is_within(dir, &slot.span.dir) || is_within(&slot.span.dir, dir))
+        self.promised.is_none()
+            && !self
+                .spans
+                .values()
+                .any(|slot| is_within(dir, &slot.span.dir) || is_within(&slot.span.dir, dir))
     }
 
     pub fn next_call(&mut self, now: Instant) -> Option<(SpanId, Call)> {
@@ -97,7 +129,8 @@ impl Walker {
             .find(|(_, slot)| !slot.busy && slot.backoff.pending(now).is_none())?;
         slot.busy = true;
         let Span { dir, cursor, splitting, .. } = &slot.span;
-        let depth = if *splitting || self.reach == Reach::Children { 1 } else { DEPTH };
+        let is_shallow = slot.part.unwrap_or(self.reach) == Reach::Children;
+        let depth = if *splitting || is_shallow { 1 } else { DEPTH };
         Some((
             *id,
             Call::Tree { path: dir.clone(), depth, cursor: cursor.clone().filter(|_| !splitting) },
@@ -137,15 +170,24 @@ impl Walker {
             self.split(id, page, files);
             return Ok(());
         }
+        let is_fork = slot.part == Some(Reach::Children);
+        if slot.part.take_if(|_| !is_fork).is_some() {
+            self.promised = self.promised.map(|sum| sum.saturating_add(files));
+        }
         if self.reach != Reach::Children {
             note_directories(span, page);
         }
         span.fallback = std::mem::replace(&mut span.cursor, page.next_cursor.clone());
         if span.cursor.is_some() {
-            span.splitting =
-                first && self.reach == Reach::Tree && is_worth_splitting(span, page, files);
+            span.splitting = first
+                && !is_fork
+                && self.reach == Reach::Tree
+                && is_worth_splitting(span, page, files);
         } else if let Some(done) = self.spans.remove(&id) {
-            done.span.unopened.iter().for_each(|dir| self.add(span_of(dir)));
+            match is_fork {
+                true => self.forks.extend(done.span.unopened),
+                false => done.span.unopened.iter().for_each(|dir| self.add(span_of(dir))),
+            }
         }
         Ok(())
     }
@@ -196,7 +238,12 @@ impl Walker {
     }
 
     fn add(&mut self, span: Span) {
-        self.spans.insert(self.next_id, Slot { span, busy: false, backoff: Backoff::default() });
+        self.add_part(span, None);
+    }
+
+    fn add_part(&mut self, span: Span, part: Option<Reach>) {
+        self.spans
+            .insert(self.next_id, Slot { span, part, busy: false, backoff: Backoff::default() });
         self.next_id += 1;
     }
 }

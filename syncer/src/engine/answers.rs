@@ -9,6 +9,7 @@ use relayfile_state::report::{LIST_CAP, PathNote};
 
 pub use self::unsent::Unsent;
 use super::{
+    cache::Cache,
     clock::Clock,
     execute::copies::Copies,
     gaps::Gaps,
@@ -20,7 +21,7 @@ use super::{
     schedule::{agenda::Agenda, periodic::Periodic, readiness::Readiness},
     service::Service,
 };
-use crate::config::Config;
+use crate::{config::Config, scope::Scope};
 
 /// The parts, to be read and not changed.
 pub struct Answering<'a> {
@@ -36,6 +37,8 @@ pub struct Answering<'a> {
     pub outlet: &'a Outlet,
     pub clock: &'a Clock,
     pub config: &'a Config,
+    pub scope: &'a Scope,
+    pub cache: &'a Cache,
 }
 
 /// A path that is parked, or that can have no row.

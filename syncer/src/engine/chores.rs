@@ -10,7 +10,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use relayfile_state::{Hash, RelPath, row::Stamp};
+use relayfile_state::{Hash, RelPath, coverage::Look, row::Stamp};
 
 use super::clock::{Clock, Tick};
 use super::schedule::agenda::{Agenda, Queue};
@@ -59,6 +59,8 @@ pub struct Put {
     pub symlink: bool,
     pub mode: NewMode,
     pub aside: Option<String>,
+    /// How it looked, if it was evicted.
+    pub look: Option<Look>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -99,9 +101,10 @@ impl Chore {
 impl Put {
     pub fn run(&self, disk: &mut dyn Disk) -> io::Result<Option<Stamp>> {
         let file = NewFile { bytes: &self.bytes, symlink: self.symlink, mode: self.mode };
-        match &self.aside {
-            Some(aside) => disk.exchange(self.path.as_str(), &file, aside),
-            None => disk.create(self.path.as_str(), &file),
+        match (&self.aside, &self.look) {
+            (Some(aside), _) => disk.exchange(self.path.as_str(), &file, aside),
+            (None, Some(look)) => disk.recreate(self.path.as_str(), &file, look),
+            (None, None) => disk.create(self.path.as_str(), &file),
         }
     }
 }

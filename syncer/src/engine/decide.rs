@@ -72,6 +72,8 @@ pub struct Facts {
     pub ignored: bool,
     /// Whether it is fetched only when somebody asks, and nobody has.
     pub lazy: bool,
+    /// Whether it is in a lazy directory that has not been listed.
+    pub unlisted: bool,
     pub departure: Option<Ruling>,
     /// The file's new name, where an edit may follow it there.
     pub follows: Option<RelPath>,
@@ -197,7 +199,8 @@ fn await_knowledge(PathView { case, facts }: &PathView<'_>, context: &Context) -
                 return Some(Decision::Wait(Gate::Listing));
             }
             let is_unlisted_leftover = case.trust == Trust::Leftover && !context.mode.pulls();
-            (row.base.is_some() || is_unlisted_leftover).then_some(Decision::Read)
+            let may_be_there = is_unlisted_leftover || (facts.unlisted && !is_new);
+            (row.base.is_some() || may_be_there).then_some(Decision::Read)
         }
         _ => None,
     }

@@ -134,6 +134,8 @@ pub struct Review<'a> {
     pub watched: bool,
     /// Whether more remote changes are on their way.
     pub more_to_come: bool,
+    /// About how many lazy files the service has that are not in the side's own count.
+    pub elsewhere: u64,
     /// Whether the file at the second path is an edit of what the first had.
     pub resembles: &'a mut dyn FnMut(&RelPath, Hash, &RelPath) -> bool,
 }
@@ -327,6 +329,13 @@ impl Departures {
         }
     }
 
+    /// So many files have come out of lazy directories.
+    pub fn note_discovered(&mut self, files: u64) {
+        if self.face == Face::Fuse {
+            self.side_mut(Side::Local).brake.note_discovered(files);
+        }
+    }
+
     /// Through FUSE, files that are not fetched yet are in the tree too.
     fn tree(&self, side: Side, paths: &Paths) -> [Tree; 2] {
         let tree = |census: Census| match (side, self.face) {
@@ -375,7 +384,7 @@ impl Departures {
             };
             let lost =
                 |left: &_| watch.pairs.unexplained(side, left, review.paths, review.resembles);
-            let hold = watch.brake.judge(tree, share, lost, is_open);
+            let hold = watch.brake.judge((tree, review.elsewhere), share, lost, is_open);
             if hold && !was_holding {
                 let place = side.place();
                 tracing::warn!(

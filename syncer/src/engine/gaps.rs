@@ -2,6 +2,7 @@
 //!
 //! Only files are gaps: the directories that lead to one are created as soon as somebody looks.
 
+mod ahead;
 mod changes;
 
 use std::{
@@ -20,6 +21,7 @@ use tokio::sync::oneshot;
 pub use self::changes::Ticket;
 use super::{
     Ledger,
+    cache::Cache,
     departures::Departures,
     execute::{fetch::Fetching, place::Placer},
     paths::Paths,
@@ -29,10 +31,11 @@ use super::{
 };
 use crate::{
     bootstrap::Reach,
-    config::{Config, Face},
+    config::Config,
     local::{Disk, Node},
     providers::github::split_repo,
     request::Gap,
+    scope::Scope,
 };
 
 /// Fetched beside a file that is opened, since tools that read one file of a directory read the next.
@@ -60,6 +63,7 @@ pub struct Gaps {
     lazy_repos: BTreeSet<String>,
     requests: Vec<Request>,
     prepared: Vec<Prepared>,
+    walk: Option<ahead::Walk>,
 }
 
 /// A rename that the FUSE face is making on disk. Nothing at or below its two paths changes meanwhile.
@@ -78,20 +82,25 @@ pub struct Showing<'a> {
     pub disk: &'a mut dyn Disk,
     pub ledger: &'a mut dyn Ledger,
     pub placer: &'a Placer,
+    pub cache: &'a Cache,
     pub rights: &'a Rights,
     /// Whether the mirror has been whole, so that no listing need be waited for.
     pub ready: bool,
 }
 
 impl Gaps {
-    pub fn lazy_repos(&self) -> &BTreeSet<String> {
-        &self.lazy_repos
+    /// `unlisted` are the directories that nobody has looked into.
+    pub fn lazy_repos(&self, config: &Config, unlisted: &BTreeSet<RelPath>) -> BTreeSet<String> {
+        let unlisted = unlisted
+            .iter()
+            .filter(|_| config.lazy_repos)
+            .filter_map(|dir| repo_of(config, dir, "/"));
+        self.lazy_repos.iter().cloned().chain(unlisted).collect()
     }
 
     /// Has the path's repository named in `skippedPaths`.
     pub fn leave_for_demand(&mut self, config: &Config, path: &RelPath) {
-        self.lazy_repos
-            .extend(split_repo(&config.root.join(path.as_str())).map(|(repo, _)| repo.into()));
+        self.lazy_repos.extend(config.lazy_repos.then(|| repo_of(config, path, "")).flatten());
     }
 
     pub fn ask(&mut self, request: Request) {
@@ -108,19 +117,18 @@ impl Gaps {
     }
 }
 
-pub fn is_lazy(config: &Config, path: &RelPath) -> bool {
-    config.lazy_repos && split_repo(&config.root.join(path.as_str())).is_some()
+fn repo_of(config: &Config, path: &RelPath, ending: &str) -> Option<String> {
+    Some(split_repo(&(config.root.join(path.as_str()) + ending))?.0.into())
 }
 
 /// Whether the file is fetched only when somebody asks for it.
-pub fn is_left_for_demand(config: &Config, path: &RelPath, row: &Row) -> bool {
-    is_unfetched(row) && row.base_revision.is_empty() && is_lazy(config, path)
+pub fn is_left_for_demand(scope: &Scope, path: &RelPath, row: &Row) -> bool {
+    is_unfetched(row) && row.base_revision.is_empty() && scope.waits_for_demand(path)
 }
 
-/// Plain files cannot be asked for by opening them, so a lazy one that an event announces is fetched.
-/// The mark is in its row, which is committed with the cursor.
-pub fn track_announced(config: &Config, paths: &mut Paths, path: &RelPath) {
-    if config.face == Face::Plain && is_left_for_demand(config, path, paths.row(path)) {
+/// The mark is in the file's row, which is committed with the cursor.
+pub fn track_announced(scope: &Scope, paths: &mut Paths, path: &RelPath) {
+    if scope.fetches_announced(path) && is_left_for_demand(scope, path, paths.row(path)) {
         paths.track(path, "0".into());
     }
 }
@@ -166,6 +174,9 @@ impl Showing<'_> {
         {
             self.fetching.agenda.open_gate(Gate::Ticket);
         }
+        if let Some(walk) = self.gaps.walk.as_mut().filter(|_| !self.gaps.requests.is_empty()) {
+            walk.go_on(now);
+        }
         for request in std::mem::take(&mut self.gaps.requests) {
             let waiting = match request {
                 Request::List(dir, to) => {
@@ -189,7 +200,8 @@ impl Showing<'_> {
 
     /// Starts listing `dir` unless it is known as far as `reach`, and says whether it is.
     pub fn peek(&mut self, dir: &RelPath, reach: Reach) -> bool {
-        self.ready || self.fetching.service.peek(dir, reach, self.fetching.names)
+        let Fetching { scope, service, names, .. } = &mut self.fetching;
+        scope.excludes_dir(dir) || service.peek(dir, reach, self.ready, names)
     }
 
     /// The row whose content belongs at `path`, if that is a gap.
@@ -236,7 +248,7 @@ impl Showing<'_> {
     }
 
     fn is_only_named(&self, dir: &RelPath) -> bool {
-        !self.ready && self.fetching.service.is_only_named(dir, self.fetching.names)
+        self.fetching.service.is_only_named(dir, self.fetching.names)
     }
 
     fn make_implied_dir(&mut self, dir: &RelPath) -> io::Result<()> {
@@ -252,8 +264,8 @@ impl Showing<'_> {
     /// Also makes the subdirectories that lead to gaps.
     fn list(&mut self, dir: &RelPath) -> Option<io::Result<Vec<Gap>>> {
         self.peek(dir, Reach::Children).then_some(())?;
-        let unsure: BTreeSet<_> =
-            self.fetching.service.named_in(dir).cloned().chain(self.moved_into(dir)).collect();
+        let mut unsure = self.fetching.service.named_in(dir);
+        unsure.extend(self.moved_into(dir));
         // Every listing is asked for, so that they run side by side.
         (unsure.iter().filter(|entry| !self.peek_entry(entry)).count() == 0).then_some(())?;
         let (files, dirs) = self.fetching.paths.children(dir);
@@ -291,17 +303,22 @@ impl Showing<'_> {
         known
     }
 
-    /// Has the file fetched first, and its siblings next.
+    /// Has the file fetched first, and next its siblings that are not lazy.
     pub fn demand(&mut self, path: &RelPath) {
         let Some(source) = self.source(path) else { return };
+        let scope = self.fetching.scope;
         let dir = source.parent();
         let nearby = self.fetching.paths.around(&source, &dir).take(SIBLING_SEARCH);
         let siblings =
             nearby.filter(|(other, row)| other.split().0 == dir.as_str() && is_unfetched(row));
+        let siblings = siblings.filter(|(other, _)| !scope.waits_for_demand(other));
         let siblings: Vec<_> = siblings.take(SIBLINGS).map(|(other, _)| other.clone()).collect();
         self.fetching.agenda.retries_mut().forgive(&source, Way::In);
         self.fetching.demand([source.clone()].into_iter().chain(siblings));
         self.fetching.hurry(&source);
+        if scope.is_lazy(&source) {
+            self.note_need(&source, false);
+        }
     }
 
     fn fetched(&self, path: &RelPath) -> Option<io::Result<()>> {

@@ -1,21 +1,29 @@
 //! What happens to the engine: replies, events, hints, chores, commits and the passing of time. Each
 //! goes to the part that owns it, and what that part finds goes on to the others.
 
-use relayfile_state::{Hash, RelPath};
+use relayfile_state::{Hash, RelPath, row::Remote};
 
 use super::{
     CallId, Chore, Done, Engine, SocketNews,
+    cache::Progress,
     chores::Finished,
     departures::{Review, Side},
     execute::place::Grace,
+    gaps,
     problem::ProblemKind,
-    schedule::{agenda::News, calls::Job, readiness::Phase},
+    schedule::{
+        agenda::{News, Queue, Standing},
+        calls::Job,
+        readiness::Phase,
+    },
     service::Finding,
 };
 use crate::{
+    bootstrap::Reach,
     config::Face,
     local::Hint,
     merge::resembles,
+    providers,
     remote::{Failure, Fetched, Reply},
 };
 
@@ -78,7 +86,10 @@ impl Engine {
     pub fn on_commit(&mut self, outcome: Result<(), String>) {
         self.checkpoint.end(outcome.is_ok());
         match outcome {
-            Ok(()) => self.placer.on_committed(),
+            Ok(()) => {
+                self.placer.on_committed();
+                self.cache.on_committed();
+            }
             Err(message) => self.outlet.report_local_error(message),
         }
         self.check_identity();
@@ -134,11 +145,13 @@ impl Engine {
                 }
                 Finding::Unannounced(paths) => self.placer.on_unannounced(paths.as_deref()),
                 Finding::ListingBegan { first, doubtful } => {
+                    self.ask_for_rules();
                     if bootstrapping {
                         self.fetcher.wait_for_listing(now);
                     }
                     // After two short listings, an export is the second opinion.
-                    if (first && self.wants_everything()) || doubtful {
+                    if (first && self.wants_everything()) || (doubtful && !self.scope.is_partial())
+                    {
                         self.list_by_export();
                     }
                 }
@@ -147,9 +160,69 @@ impl Engine {
                     self.readiness.time("listing", now);
                 }
                 Finding::ListingEnded => {}
+                Finding::GapDeleted(path) if self.config.face == Face::Fuse => {
+                    self.remove_dirs_above(&path)
+                }
+                Finding::GapDeleted(_) => {}
+                Finding::Discovered(files) => self.departures.note_discovered(files),
             }
         }
         self.work();
+    }
+
+    /// Where the top is lazy, no listing shows the ignore file that new files must obey.
+    fn ask_for_rules(&mut self) {
+        let root = RelPath::root();
+        let is_unlisted =
+            self.service.frontier().unlisted().contains(&root) && self.config.face == Face::Plain;
+        let names = self.scanner.rules().file_names(&root).iter().filter(|_| is_unlisted);
+        for path in names.filter_map(|name| RelPath::new(name).ok()) {
+            if self.paths.row(&path).is_spent()
+                && path.parent().is_root()
+                && !self.scope.is_lazy(&path)
+                && !self.scope.excludes(&path)
+            {
+                self.paths.presume(&path, Remote::Unknown, self.clock.tick());
+                self.agenda.push(&path);
+            }
+        }
+    }
+
+    /// The service has no empty directories, so those that only a removed file was in go too.
+    pub(super) fn remove_dirs_above(&mut self, path: &RelPath) {
+        let shows_gaps = self.config.face == Face::Fuse && self.has_gaps();
+        let shows_more = |dir: &RelPath| {
+            self.service.frontier().lacks(dir, Reach::Tree).is_some()
+                || gaps::shows_more(&self.paths, &self.departures, dir, path)
+        };
+        let stays = |dir: &RelPath| {
+            self.scanner.is_users_dir(dir)
+                || providers::is_provider_dir(&self.names.remote(dir))
+                || (shows_gaps && shows_more(dir))
+        };
+        let dirs: Vec<_> = path.ancestors().take_while(|dir| !stays(dir)).collect();
+        self.placing().remove_empty_dirs(path, &dirs);
+    }
+
+    pub(super) fn make_room_for(&mut self, path: &RelPath, content: &[u8]) {
+        if self.scope.coverage().cache_max_bytes.is_some() && self.scope.is_lazy(path) {
+            let more =
+                self.cache.note_arriving(path, self.paths.row(path), content, self.clock.now());
+            self.evicting().make_room(more);
+        }
+    }
+
+    pub(super) fn tell_cache(&mut self, path: &RelPath, standing: &Standing) {
+        let progress = match standing {
+            Standing::Settled => Progress::Settled,
+            Standing::Queued(Queue::Read) => Progress::Fetching,
+            _ if self.placer.is_busy_with(path) => Progress::Placing,
+            _ => Progress::Other,
+        };
+        // Without the note, a crash would make an eviction of this delete.
+        if self.cache.note(path, (&self.scope, &self.paths), progress, self.clock.now()) {
+            self.paths.journal(self.ledger.as_mut(), path);
+        }
     }
 
     /// A service that is near can begin the listing before the directory is known to be empty.
@@ -170,7 +243,7 @@ impl Engine {
 
     /// Whether every file is to be fetched, so that no listing is needed to choose the transport.
     fn wants_everything(&self) -> bool {
-        let whole = self.config.max_cycles.is_none() && !self.config.lazy_repos;
+        let whole = self.config.max_cycles.is_none() && !self.scope.is_partial();
         self.scanner.found_nothing() && whole && self.config.face == Face::Plain
     }
 
@@ -195,7 +268,14 @@ impl Engine {
                         .is_ok_and(|it| it.body.held().is_some_and(|new| resembles(&text, new)))
                 })
             };
+            let unseen = self.service.frontier().unseen_files();
+            let elsewhere = match side {
+                Side::Local if self.config.face == Face::Fuse => unseen,
+                Side::Remote if self.scope.has_lazy() => unseen + self.paths.totals().all.unfetched,
+                _ => 0,
+            };
             let mut review = Review {
+                elsewhere,
                 paths: &mut self.paths,
                 agenda: &mut self.agenda,
                 scanner: &mut self.scanner,

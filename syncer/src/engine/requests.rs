@@ -2,7 +2,7 @@
 
 use std::{io, time::Instant};
 
-use relayfile_state::{Hash, RelPath, report::Report, row::Row};
+use relayfile_state::{Hash, RelPath, coverage::CoverageReport, report::Report, row::Row};
 use tokio::sync::oneshot;
 
 use super::{
@@ -235,6 +235,11 @@ impl Engine {
         self.answering().report()
     }
 
+    #[doc(hidden)]
+    pub fn coverage(&self) -> Option<CoverageReport> {
+        self.answering().coverage()
+    }
+
     /// Looks at the disk first, so that the answer is about the present.
     pub fn explain(&mut self, path: RelPath) -> Explanation {
         let node = self.disk.stat(path.as_str()).ok();
@@ -360,15 +365,18 @@ impl Engine {
     }
 
     pub fn has_gaps(&self) -> bool {
-        let is_partial = !self.readiness.is_done() || self.config.lazy_repos;
+        let is_partial = !self.readiness.is_done() || self.scope.has_lazy();
         self.config.sync_mode.pulls() && (is_partial || !self.departures.moved_gaps().is_empty())
     }
 
     pub fn list_gaps(&mut self, dir: RelPath, answer: Answer<Vec<Gap>>) {
+        self.service.expedite_peeks();
+        self.showing().note_listing(&dir);
         self.gaps.ask(Request::List(dir, answer));
     }
 
     pub fn find_gap(&mut self, path: RelPath, answer: Answer<Option<Gap>>) {
+        self.service.expedite_peeks();
         self.gaps.ask(Request::Find(path, answer));
     }
 
@@ -376,6 +384,36 @@ impl Engine {
         self.showing().demand(&path);
         self.work();
         self.gaps.ask(Request::Fetch(path, answer));
+    }
+
+    /// Somebody has opened the lazy file through the mount.
+    #[doc(hidden)]
+    pub fn note_open(&mut self, path: &RelPath) {
+        self.cache.note_use(path, self.clock.instant());
+        self.showing().note_need(path, true);
+    }
+
+    /// From now on, what is at and below `top` is fetched as if it were not lazy, and is never evicted.
+    #[doc(hidden)]
+    pub fn pin(&mut self, top: &RelPath) {
+        if self.scope.pin(top) {
+            self.amendments.set_terms(self.scope.terms());
+            let paths: Vec<_> = self.rows(top).map(|(path, _)| path.clone()).collect();
+            self.agenda.push_all(paths);
+            self.work();
+        }
+    }
+
+    /// Starts listing the lazy directories at and below `top`, and says whether that is done.
+    pub(crate) fn open_up(&mut self, top: &RelPath) -> bool {
+        self.service.peek(top, Reach::Tree, true, &self.names)
+    }
+
+    /// The service has filled a lazy directory, and may not have said so.
+    pub(crate) fn forget_listing(&mut self, dir: &RelPath) {
+        if self.scope.prunes() {
+            self.service.forget_listing(dir);
+        }
     }
 
     /// Returns whether there was a gap. `ResourceBusy` says that its file is just being placed.

@@ -21,6 +21,7 @@ use super::{
     paths::Paths,
     problem::Problem,
     schedule::agenda::Agenda,
+    service::Service,
 };
 use crate::{
     config::Config,
@@ -94,6 +95,7 @@ pub struct Scanning<'a> {
     pub clock: &'a mut Clock,
     pub outlet: &'a mut Outlet,
     pub config: &'a Config,
+    pub service: &'a Service,
 }
 
 impl Scanner {
@@ -279,6 +281,9 @@ impl Scanning<'_> {
 
     /// A peer's delete of the last file in a directory removes it, unless it is the user's.
     fn set_users_dir(&mut self, dir: &RelPath, is_users: bool) {
+        // A lazy directory is made before its files are known.
+        let is_users =
+            is_users && (self.scanner.is_users_dir(dir) || !self.service.frontier().leads_to(dir));
         let dirs = &mut self.scanner.users_dirs;
         let changed =
             if is_users { !dir.is_root() && dirs.insert(dir.clone()) } else { dirs.remove(dir) };

@@ -1,16 +1,22 @@
 //! What is known of the service as a whole, and the one place that notices a reset.
 //!
 //! The `feed` has every change, the `socket` brings the same ones sooner, a `listing` is the truth
-//! that both start from, and `peeks` list single directories ahead of it. `intake` turns what they
-//! bring into reports about paths. Whatever concerns another part comes out as a [`Finding`].
+//! that both start from, and `peeks` list single directories ahead of it, or beyond the `frontier` at which
+//! `pruning` has stopped it. `intake` turns what they bring into reports about paths.
+//! Whatever concerns another part comes out as a [`Finding`].
 
 mod feed;
+mod frontier;
 mod intake;
 mod listing;
 mod peeks;
+mod pruning;
 mod socket;
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::{Duration, Instant},
+};
 
 use jiff::Timestamp;
 use relayfile_state::{
@@ -25,7 +31,7 @@ use self::{
     peeks::Peeks,
     socket::Socket,
 };
-pub use self::{intake::Intake, socket::SocketNews};
+pub use self::{frontier::Frontier, intake::Intake, socket::SocketNews};
 use super::{
     clock::{Clock, Tick},
     names::Names,
@@ -36,6 +42,7 @@ use crate::{
     bootstrap::{Reach, SpanId, Walker},
     config::Config,
     remote::Features,
+    scope::Scope,
 };
 
 /// Without a socket, this is how long a drain vouches for the revisions that writes depend on.
@@ -74,6 +81,10 @@ pub enum Finding {
         doubtful: bool,
     },
     ListingEnded,
+    /// A file that was never fetched has left the service.
+    GapDeleted(RelPath),
+    /// So many files have come out of directories that were unlisted.
+    Discovered(u64),
 }
 
 /// Whether a row can be taken for the service's present state.
@@ -98,6 +109,7 @@ pub struct Service {
     socket: Socket,
     listing: Listing,
     peeks: Peeks,
+    frontier: Frontier,
     /// When a reset may last have gone unnoticed. A listing that begins later ends that.
     broken_at: Option<Tick>,
     /// Every remote change from before this tick is in the rows, as was learnt at this time.
@@ -111,8 +123,11 @@ pub struct Service {
 }
 
 impl Service {
-    pub fn new(config: &Config, meta: &Meta) -> Self {
+    pub fn new(config: &Config, scope: &Scope, meta: &Meta, mut frontier: Frontier) -> Self {
         let pulls = config.sync_mode.pulls();
+        if !pulls {
+            frontier.open_tree(&RelPath::root());
+        }
         Self {
             pulls,
             features: None,
@@ -120,7 +135,8 @@ impl Service {
             feed: Feed::new(meta),
             socket: Socket::new(config.live && config.websocket && pulls),
             listing: Listing::new(config.root.clone(), meta),
-            peeks: Peeks::new(config.lazy_repos),
+            peeks: Peeks::new(scope.is_partial()),
+            frontier,
             broken_at: (!meta.listed || !meta.following || meta.cursor.is_none()).then_some(0),
             drained: (0, None),
             horizon: 0,
@@ -153,7 +169,7 @@ impl Service {
         self.features
     }
 
-    /// Whether the rows name every file. A write-only mirror needs none.
+    /// Whether the rows name every file on this side of the frontier. A write-only mirror needs none.
     pub fn is_listed(&self) -> bool {
         self.listing.is_listed() || !self.pulls
     }
@@ -300,30 +316,64 @@ impl Service {
         old.map(|(tick, _)| tick).filter(|_| !self.vantage().following)
     }
 
+    pub fn frontier(&self) -> &Frontier {
+        &self.frontier
+    }
+
+    pub fn take_frontier_changes(&mut self) -> BTreeMap<String, Option<String>> {
+        self.frontier.take_changes()
+    }
+
+    /// Has a lazy directory listed again when it is next asked for, since it may have changed with no event.
+    pub fn forget_listing(&mut self, dir: &RelPath) {
+        self.frontier.close(dir);
+        self.listing.leave_out(Some(dir.clone()));
+    }
+
     /// Whether the rows hold everything that the service has in `dir`, as far as `reach`.
     pub fn knows(&self, dir: &RelPath, reach: Reach, names: &Names) -> bool {
-        self.is_listed()
-            || self.peeks.knows(dir, reach)
-            || self.walker().is_some_and(|walker| walker.covers(&names.remote(dir)))
+        let is_walked = || self.walker().is_some_and(|walker| walker.covers(&names.remote(dir)));
+        self.frontier.lacks(dir, reach).is_none()
+            && (self.is_listed() || self.peeks.knows(dir, reach) || is_walked())
     }
 
-    /// Starts listing `dir` unless it is known, and says whether it is.
-    pub fn peek(&mut self, dir: &RelPath, reach: Reach, names: &Names) -> bool {
-        let known = self.knows(dir, reach, names);
-        if !known {
-            self.peeks.begin(dir, reach, &names.remote(dir));
-        }
-        known
+    /// Starts listing `dir` unless it is known, and says whether it is. A mirror that `was_ready` knows
+    /// all but what is beyond the frontier.
+    pub fn peek(&mut self, dir: &RelPath, reach: Reach, was_ready: bool, names: &Names) -> bool {
+        let (dir, reach) = match self.frontier.lacks(dir, reach) {
+            Some(next) => next,
+            None if was_ready || self.knows(dir, reach, names) => return true,
+            None => (dir.clone(), reach),
+        };
+        self.peeks.begin(&dir, reach, &names.remote(&dir));
+        false
     }
 
-    /// The subdirectories that a peek at `dir` named.
-    pub fn named_in(&self, dir: &RelPath) -> impl Iterator<Item = &RelPath> {
-        self.peeks.named_in(dir)
+    /// Has the peeks that are waiting out a failure tried now, because somebody new is asking.
+    pub fn expedite_peeks(&mut self) {
+        self.peeks.expedite();
     }
 
-    /// Whether a peek has named the directory, and what it holds is not known.
+    /// As the service counted them when the directory was opened.
+    pub fn files_below(&self, dir: &RelPath) -> Option<u64> {
+        self.peeks.total(dir)
+    }
+
+    pub fn is_listing_tree_around(&self, dir: &RelPath) -> bool {
+        self.peeks.is_listing_tree_around(dir)
+    }
+
+    /// The subdirectories of `dir` that may have no rows: those that a peek named, and the unlisted.
+    pub fn named_in(&self, dir: &RelPath) -> BTreeSet<RelPath> {
+        let mut named = self.frontier.steps_from(dir);
+        named.extend(self.peeks.named_in(dir).cloned());
+        named
+    }
+
+    /// Whether the service has named the directory, and what it holds is not known.
     pub fn is_only_named(&self, dir: &RelPath, names: &Names) -> bool {
-        self.peeks.has_named(dir) && !self.knows(dir, Reach::Tree, names)
+        self.frontier.leads_to(dir)
+            || (self.peeks.has_named(dir) && !self.knows(dir, Reach::Tree, names))
     }
 
     /// Whether the FUSE face waits for what the listing will say, and so has cached nothing against it.
@@ -345,6 +395,7 @@ impl Service {
     pub fn expedite(&mut self) {
         self.feed.expedite();
         self.listing.expedite();
+        self.peeks.expedite();
     }
 
     pub fn next_due(&self, now: Instant) -> Option<Instant> {

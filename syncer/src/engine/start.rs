@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use relayfile_state::{
     RelPath,
+    coverage::Supplement,
     index::{Batch, Snapshot},
     journal::Note,
     meta::Meta,
@@ -13,12 +14,13 @@ use relayfile_state::{
 use super::{
     Effect, Engine, Ledger, Names, Now,
     answers::Answering,
+    cache::{Cache, Evicting, Likenesses, Usher},
     clock::Clock,
     departures::Departures,
     execute::{
         copies::Copies,
         fetch::Fetching,
-        place::{Grace, Placing},
+        place::{Grace, Placer, Placing},
         send::{Writing, warn_of_secrets},
     },
     gaps::Showing,
@@ -33,7 +35,8 @@ use super::{
         periodic::Periodic,
         readiness::Readiness,
     },
-    service::{Intake, Service},
+    service::{Frontier, Intake, Service},
+    terms::Amendments,
     view::Viewing,
 };
 use crate::{
@@ -41,6 +44,7 @@ use crate::{
     local::{Disk, Rules},
     patterns::Patterns,
     remote::Grants,
+    scope::Scope,
 };
 
 /// What earlier runs left.
@@ -63,30 +67,53 @@ impl Engine {
         config: Config,
         rules: Rules,
         disk: Box<dyn Disk>,
-        mut ledger: Box<dyn Ledger>,
+        ledger: Box<dyn Ledger>,
         past: Past,
         now: Now,
         seed: u64,
     ) -> Self {
-        let Snapshot { mut meta, rows, skipped, aliases } = past.snapshot;
+        let scope = Scope::of(&config);
+        Self::within((config, scope), rules, disk, ledger, past, now, seed)
+    }
+
+    /// Like [`Engine::new`], for a mirror that may hold only part of its workspace.
+    #[doc(hidden)]
+    pub fn within(
+        (config, mut scope): (Config, Scope),
+        rules: Rules,
+        mut disk: Box<dyn Disk>,
+        mut ledger: Box<dyn Ledger>,
+        mut past: Past,
+        now: Now,
+        seed: u64,
+    ) -> Self {
+        let stored = ledger.supplement();
+        let (amendments, has_new_terms) =
+            Amendments::adopt(&mut scope, &stored, &mut past, disk.as_mut());
+        let Snapshot { mut meta, rows, mut skipped, aliases } = past.snapshot;
         let checkpoint = Checkpoint::new(&meta);
-        // A write-only mirror has followed nothing, and a lazy one has left files out.
+        // A write-only mirror has followed nothing, and a partial one has left files out.
         if meta.sync_mode == SyncMode::WriteOnly.name() && config.sync_mode.pulls() {
             (meta.following, meta.listed, meta.bootstrapped) = (false, false, false);
         }
-        meta.bootstrapped &= !meta.lazy || config.lazy_repos;
+        let mut frontier = Frontier::load(&mut skipped);
+        if has_new_terms || (meta.lazy && !config.lazy_repos) {
+            (meta.listed, meta.listing, meta.bootstrapped) = (false, None, false);
+            frontier.forget_withheld();
+        }
+        let paths = Paths::load(rows, past.notes, meta.following && config.sync_mode.pulls());
+        let cache = Cache::load((&scope, &paths), stored.files, now);
         Self {
             clock: Clock::new(now, seed),
             outlet: Outlet::new(&config, now),
             chores: Default::default(),
             names: Names::new(config.root.clone(), aliases, skipped),
-            paths: Paths::load(rows, past.notes, meta.following && config.sync_mode.pulls()),
-            service: Service::new(&config, &meta),
-            scanner: Scanner::new(rules, meta.suspicion, ledger.users_directories()),
+            service: Service::new(&config, &scope, &meta, frontier),
+            scanner: Scanner::new(rules.within(&scope), meta.suspicion, ledger.users_directories()),
             departures: Departures::new(&config),
             gaps: Default::default(),
             fetcher: Default::default(),
-            placer: Default::default(),
+            placer: Placer::new(cache.likenesses().clone()),
             sender: Default::default(),
             copies: Copies::new(config.root.clone()),
             agenda: Default::default(),
@@ -96,6 +123,10 @@ impl Engine {
             readiness: Readiness::new(&config, &meta, now),
             rights: Rights::new(config.sync_mode, meta.sync_mode, meta.scopes),
             checkpoint,
+            paths,
+            cache,
+            amendments,
+            scope,
             config,
             disk,
             ledger,
@@ -147,6 +178,15 @@ impl Engine {
         self.departures.protect(protected);
     }
 
+    /// Lets files be evicted, and returns how those look that have been.
+    #[doc(hidden)]
+    pub fn set_usher(&mut self, usher: Usher) -> Likenesses {
+        if self.config.sync_mode.pulls() {
+            self.cache.set_usher(usher);
+        }
+        self.cache.likenesses().clone()
+    }
+
     /// Has work on `min_bytes` or more come out of [`Engine::take_chores`], to be run elsewhere.
     #[doc(hidden)]
     pub fn delegate(&mut self, min_bytes: u64) {
@@ -163,7 +203,11 @@ impl Engine {
             suspicion: self.scanner.suspicion(),
             ..self.service.meta()
         };
-        Uncommitted { meta, rows: self.paths.dirty_count() + usize::from(self.names.has_changes()) }
+        let has_others = self.names.has_changes()
+            || self.service.frontier().has_changes()
+            || self.cache.has_changes()
+            || !self.amendments.is_empty();
+        Uncommitted { meta, rows: self.paths.dirty_count() + usize::from(has_others) }
     }
 
     /// Returns the generation that will hold everything known now.
@@ -177,7 +221,10 @@ impl Engine {
                 (self.service.unfinished_listing(), self.readiness.reconciled_at());
             let (meta, rows) = (Meta { listing, reconciled_at, ..meta }, self.paths.take_dirty());
             self.placer.on_commit_begun(self.clock.tick());
-            self.ledger.commit(Batch { meta, rows, ..self.names.take_changes() });
+            let mut batch = Batch { meta, rows, ..self.names.take_changes() };
+            batch.skipped.append(&mut self.service.take_frontier_changes());
+            let terms = self.amendments.add_to(&mut batch);
+            self.ledger.commit_with(batch, Supplement { terms, files: self.cache.take_changes() });
         }
     }
 
@@ -185,6 +232,7 @@ impl Engine {
     /// after [`Engine::on_commit`].
     pub fn wind_down(&mut self) -> bool {
         self.abandon_goals();
+        self.cache.stop();
         self.scanning().forget_stamps_of_open_files();
         let generation = self.request_commit();
         self.checkpoint_if_due();
@@ -226,7 +274,7 @@ impl Engine {
             let row = self.paths.row(path);
             !is_open(path)
                 && row.sending().is_none()
-                && !super::gaps::is_left_for_demand(&self.config, path, row)
+                && !super::gaps::is_left_for_demand(&self.scope, path, row)
         });
         unplanned.map_or(Ok(()), |path| {
             Err(format!("{path} is not in sync, and nothing is planned for it"))
@@ -236,37 +284,35 @@ impl Engine {
     /// How many entries all tables have together.
     #[doc(hidden)]
     pub fn footprint(&self) -> usize {
-        let acting = self.fetcher.len() + self.placer.len() + self.sender.len();
+        let acting = self.fetcher.len() + self.placer.len() + self.sender.len() + self.cache.len();
         self.paths.len() + self.agenda.len() + self.scanner.len() + self.departures.len() + acting
     }
 
     pub(super) fn intake(&mut self) -> Intake<'_> {
         lend!(self => Intake {
             mut service, paths, names, agenda, calls, clock, outlet;
-            ref config;
-            bootstrapped: self.readiness.is_bootstrapped()
+            ref config, scope; bootstrapped: self.readiness.is_bootstrapped()
         })
     }
 
     pub(super) fn scanning(&mut self) -> Scanning<'_> {
         lend!(self => Scanning {
             mut scanner, chores, paths, agenda, clock, outlet;
-            ref config;
-            disk: self.disk.as_mut(), ledger: self.ledger.as_mut()
+            ref config, service; disk: self.disk.as_mut(), ledger: self.ledger.as_mut()
         })
     }
 
     pub(super) fn viewing(&self) -> Viewing<'_> {
         lend!(self => Viewing {
             mut;
-            ref paths, names, service, scanner, departures, agenda, fetcher, sender, rights, clock, config;
+            ref paths, names, service, scanner, departures, agenda, fetcher, sender, rights, clock, config, scope;
         })
     }
 
     pub(super) fn fetching(&mut self) -> Fetching<'_> {
         lend!(self => Fetching {
             mut fetcher, service, paths, names, agenda, calls, clock, outlet;
-            ref;
+            ref scope;
             budget: self.readiness.budget()
         })
     }
@@ -277,6 +323,15 @@ impl Engine {
             ref names, rights;
             disk: self.disk.as_mut(), ledger: self.ledger.as_mut()
         })
+    }
+
+    pub(super) fn evicting(&mut self) -> Evicting<'_> {
+        let placing = lend!(self => Placing {
+            mut placer, copies, chores, paths, departures, agenda, clock, outlet;
+            ref names, rights;
+            disk: self.disk.as_mut(), ledger: self.ledger.as_mut()
+        });
+        lend!(self => Evicting { mut cache; ref service, scanner, gaps; placing })
     }
 
     pub(super) fn writing(&mut self) -> Writing<'_> {
@@ -290,12 +345,12 @@ impl Engine {
     pub(super) fn showing(&mut self) -> Showing<'_> {
         let fetching = lend!(self => Fetching {
             mut fetcher, service, paths, names, agenda, calls, clock, outlet;
-            ref;
+            ref scope;
             budget: self.readiness.budget()
         });
         lend!(self => Showing {
             mut gaps, departures;
-            ref placer, rights;
+            ref placer, cache, rights;
             fetching, disk: self.disk.as_mut(), ledger: self.ledger.as_mut(), ready: self.readiness.is_done()
         })
     }
@@ -303,7 +358,7 @@ impl Engine {
     pub(super) fn answering(&self) -> Answering<'_> {
         lend!(self => Answering {
             mut;
-            ref paths, names, service, scanner, gaps, copies, agenda, readiness, periodic, outlet, clock, config;
+            ref paths, names, service, scanner, gaps, copies, agenda, readiness, periodic, outlet, clock, config, scope, cache;
         })
     }
 }

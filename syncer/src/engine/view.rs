@@ -14,7 +14,7 @@ use super::{
     decide::{Context, Facts},
     departures::{Departures, NewName, Ruling, Side},
     execute::{fetch::Fetcher, send::Sender},
-    gaps::{is_lazy, is_left_for_demand},
+    gaps::is_left_for_demand,
     names::{LEADS_OUTSIDE, Names, link_stays_inside},
     paths::{Case, Paths, Trust},
     problem::{Problem, ProblemKind},
@@ -26,7 +26,7 @@ use super::{
     },
     service::Service,
 };
-use crate::{config::Config, local::Node, plan::Action, providers::github, receipts};
+use crate::{config::Config, local::Node, plan::Action, providers::github, receipts, scope::Scope};
 
 /// How long after the start a plain file waits to learn whether its mode can travel with it.
 pub const FEATURES_PATIENCE: Duration = Duration::from_secs(1);
@@ -44,6 +44,7 @@ pub struct Viewing<'a> {
     pub rights: &'a Rights,
     pub clock: &'a Clock,
     pub config: &'a Config,
+    pub scope: &'a Scope,
 }
 
 impl Viewing<'_> {
@@ -80,8 +81,12 @@ impl Viewing<'_> {
             announced_landing: self.paths.announced_landing(path),
             witnessed: sight.witnessed,
             ignored: self.is_ignored(path, case),
-            lazy: is_left_for_demand(self.config, path, &case.row)
-                && !self.fetcher.is_demanded(path),
+            // Whatever is in a gap's way on disk would hide it, so it is dealt with at once.
+            lazy: is_left_for_demand(self.scope, path, &case.row)
+                && case.node == Node::Absent
+                && !self.fetcher.is_wanted(path),
+            unlisted: case.row.remote == Remote::Unknown
+                && self.service.frontier().above(path).is_some(),
             follows: departure.as_ref().and_then(|ruling| self.follows(path, case, ruling)),
             departure,
             is_unsent_name,
@@ -137,7 +142,8 @@ impl Viewing<'_> {
         use ProblemKind::*;
         let (config, remote_path) = (self.config, self.names.remote(path));
         let is_new = case.base.is_none() && case.row.base_revision.is_empty();
-        let stays_lazy = config.lazy_skip_untracked_push && is_new && is_lazy(config, path);
+        let stays_lazy =
+            config.lazy_skip_untracked_push && is_new && self.scope.is_in_lazy_repository(path);
         let unknown_rules = self.scanner.rules().is_unreadable(path).filter(|_| is_untracked(case));
         let (kind, reason) = match (case.node, unknown_rules) {
             _ if !config.sync_mode.pushes() => (StaysLocal, "the mount is pull-only".into()),

@@ -17,9 +17,9 @@ use relayfile_state::{
 };
 
 use crate::{
-    config::Config,
-    engine::{Agreed, Passage, Shown, is_lazy},
+    engine::{Agreed, Passage, Shown},
     plan::same_bytes,
+    scope::Scope,
 };
 
 /// As many as the largest rename that is likely to be under way.
@@ -59,7 +59,7 @@ pub trait Archive {
 
 pub struct Chronicler {
     archive: Box<dyn Archive>,
-    config: Config,
+    scope: Scope,
     started: Timestamp,
     is_bootstrapped: bool,
     /// The permission bits of the files that are being replaced.
@@ -73,10 +73,10 @@ pub struct Chronicler {
 }
 
 impl Chronicler {
-    pub fn new(archive: Box<dyn Archive>, config: &Config, is_bootstrapped: bool) -> Self {
-        let (config, started) = (config.clone(), archive.now());
+    pub fn new(archive: Box<dyn Archive>, scope: &Scope, is_bootstrapped: bool) -> Self {
+        let (scope, started) = (scope.clone(), archive.now());
         let (modes, new_names, inherited, gone) = Default::default();
-        Self { archive, config, started, is_bootstrapped, modes, new_names, inherited, gone }
+        Self { archive, scope, started, is_bootstrapped, modes, new_names, inherited, gone }
     }
 
     pub fn set_bootstrapped(&mut self, is_bootstrapped: bool) {
@@ -125,7 +125,7 @@ impl Chronicler {
         let verb = Verb::between(before, after);
         // Nor is the first fetch of a file.
         let is_first_fetch = (verb, from) == (Some(Verb::Created), Origin::Remote)
-            && (!self.is_bootstrapped || is_lazy(&self.config, path));
+            && (!self.is_bootstrapped || self.scope.is_lazy(path));
         let shown = match shown {
             Some(Shown { before: None, after }) if is_first_fetch => {
                 self.is_called_gone(path).then_some(Shown { before: after, after })

@@ -17,7 +17,7 @@ use nix::{
     sys::stat::{FileStat, Mode, fchmod, fstat, umask},
     unistd::{Gid, Uid, UnlinkatFlags, close, symlinkat, unlinkat},
 };
-use relayfile_state::row::Stamp;
+use relayfile_state::{coverage::Look, row::Stamp};
 
 use super::{
     NewMode, Root,
@@ -45,6 +45,8 @@ pub struct Access {
     inherits: bool,
     attributes: Vec<(CString, Vec<u8>)>,
     owner: Owner,
+    /// In nanoseconds, if it is not to be now.
+    modified: Option<i64>,
 }
 
 /// What is missing is left to the kernel.
@@ -99,6 +101,7 @@ impl Policy {
         };
         let mask = if acl.is_some() { self.asked.umask.unwrap_or(0) } else { self.mask };
         Ok(Access {
+            modified: None,
             mode: unmasked(mode) & !mask,
             inherits: acl.is_some(),
             attributes: acl.map(|acl| (ACCESS_ACL.to_owned(), acl)).into_iter().collect(),
@@ -153,6 +156,11 @@ impl Access {
         Self { mode: stat.st_mode & 0o777, owner, ..Self::default() }
     }
 
+    pub fn resemble(&mut self, look: &Look) {
+        (self.mode, self.inherits, self.modified) = (look.mode & 0o777, false, Some(look.mtime));
+        (self.owner.uid, self.owner.gid) = (Some(look.uid), Some(look.gid));
+    }
+
     pub fn private() -> Self {
         Self { mode: 0o600, ..Self::default() }
     }
@@ -178,7 +186,8 @@ impl Access {
             linux::set_attribute(&file, name, Some(value))?;
         }
         // Just before the kernel's clock, so that even a write within the same tick changes the stamp.
-        file.set_modified(UNIX_EPOCH + Duration::from_nanos((coarse_now()? - 1).cast_unsigned()))?;
+        let modified = self.modified.unwrap_or(coarse_now()? - 1);
+        file.set_modified(UNIX_EPOCH + Duration::from_nanos(modified.max(0).cast_unsigned()))?;
         let found = fstat(&file)?;
         set_mode(&file, &found, if self.inherits { self.mode & found.st_mode } else { self.mode })?;
         // Last, since a file that is another's may be closed to us.

@@ -17,6 +17,7 @@ use nix::{
 };
 use relayfile_state::{
     Hash, Hasher, RelPath,
+    coverage::Look,
     row::{Content, Kind, Stamp},
 };
 
@@ -148,7 +149,16 @@ impl Disk for Directory {
     }
 
     fn create(&mut self, path: &str, file: &NewFile<'_>) -> io::Result<Option<Stamp>> {
-        self.staging.create(path, file)
+        self.staging.create(path, file, None)
+    }
+
+    fn recreate(
+        &mut self,
+        path: &str,
+        file: &NewFile<'_>,
+        look: &Look,
+    ) -> io::Result<Option<Stamp>> {
+        self.staging.create(path, file, Some(look))
     }
 
     fn exchange(

@@ -8,6 +8,7 @@ use std::{ffi::OsString, io};
 
 use relayfile_state::{
     RelPath,
+    coverage::Look,
     row::{Content, Stamp},
 };
 
@@ -36,6 +37,17 @@ pub trait Disk {
     /// Makes a whole file appear, with its directories, or fails with `AlreadyExists`.
     /// The stamp is missing if somebody has written to it already.
     fn create(&mut self, path: &str, file: &NewFile<'_>) -> io::Result<Option<Stamp>>;
+
+    /// Like `create`, for a file that was evicted: it gets back its mode, owner and time of modification.
+    #[doc(hidden)]
+    fn recreate(
+        &mut self,
+        path: &str,
+        file: &NewFile<'_>,
+        _look: &Look,
+    ) -> io::Result<Option<Stamp>> {
+        self.create(path, file)
+    }
 
     /// Like `create`, but moves what is at `path` to `displaced`, and the new file takes its owner
     /// and access. Where that takes two steps, a save can take the name in between: the call then

@@ -11,7 +11,7 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use relayfile_state::{Hash, RelPath, row::Kind};
 
 use super::{Disk, Reading};
-use crate::{providers::is_generated, remote::Body};
+use crate::{providers::is_generated, remote::Body, scope::Scope};
 
 /// Hundreds of times a long ignore file. Every rule is held in memory and tried on each new path.
 const MAX_FILE_BYTES: usize = 1 << 20;
@@ -45,6 +45,8 @@ const DEFAULTS: [&str; 20] = [
 
 #[derive(Clone)]
 pub struct Rules {
+    /// What it excludes stays local, whatever else is said of it.
+    scope: Scope,
     flags: Gitignore,
     defaults: Gitignore,
     gitignore: bool,
@@ -67,7 +69,16 @@ impl Rules {
             .whole()
             .map_err(|error| format!("--ignore: {error}"))?;
         let defaults = compile(DEFAULTS.into_iter()).whole()?;
-        Ok(Self { flags, defaults, gitignore, files: BTreeMap::new(), unreadable: BTreeMap::new() })
+        let (scope, files, unreadable) = Default::default();
+        Ok(Self { scope, flags, defaults, gitignore, files, unreadable })
+    }
+
+    pub(crate) fn within(self, scope: &Scope) -> Self {
+        Self { scope: scope.clone(), ..self }
+    }
+
+    fn excludes(&self, path: &RelPath, is_dir: bool) -> bool {
+        if is_dir { self.scope.excludes_dir(path) } else { self.scope.excludes(path) }
     }
 
     /// The files that hold `dir`'s rules, relative to it, strongest first.
@@ -147,6 +158,9 @@ impl Rules {
 
     /// Judges the last name alone, for a walk that has judged the others.
     pub fn ignores_name(&self, path: &RelPath, is_dir: bool) -> bool {
+        if self.excludes(path, is_dir) {
+            return true;
+        }
         let strongest_first = iter::once((&self.flags, path.as_str()))
             .chain(self.files_above(path.as_str()))
             .chain([(&self.defaults, path.name())]);
@@ -158,6 +172,9 @@ impl Rules {
 
     /// Which rule ignores the path, and where it stands.
     pub(crate) fn why_ignored(&self, path: &RelPath, is_dir: bool) -> Option<String> {
+        if self.excludes(path, is_dir) {
+            return Some("--exclude matches it".into());
+        }
         let mut outermost_first: Vec<_> = path.ancestors().map(|dir| (dir, true)).collect();
         outermost_first.reverse();
         outermost_first.push((path.clone(), is_dir));

@@ -16,7 +16,7 @@ use nix::{
     fcntl::OFlag,
     sys::stat::{Mode, fchmod},
 };
-use relayfile_state::{RELAY_DIR, row::Stamp};
+use relayfile_state::{RELAY_DIR, coverage::Look, row::Stamp};
 
 use super::{
     Abilities, NewFile, NewMode, Root, TEMPORARY_DIR,
@@ -65,9 +65,15 @@ impl Staging {
         self.policy.attributes(mode)
     }
 
-    pub fn create(&mut self, path: &str, file: &NewFile<'_>) -> io::Result<Option<Stamp>> {
+    pub fn create(
+        &mut self,
+        path: &str,
+        file: &NewFile<'_>,
+        look: Option<&Look>,
+    ) -> io::Result<Option<Stamp>> {
         let to = Place { dir: self.make_dirs(split(path).0)?, path };
-        let access = self.policy.for_new_file(&to.dir, file.mode)?;
+        let mut access = self.policy.for_new_file(&to.dir, file.mode)?;
+        look.into_iter().for_each(|look| access.resemble(look));
         self.with_staged(file, &access, &to, |moves, staged| moves.create(staged, &to))
     }
 

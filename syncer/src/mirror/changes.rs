@@ -115,6 +115,17 @@ impl Mirror {
     ) -> io::Result<Option<RelPath>> {
         let deadline = Instant::now() + wait;
         loop {
+            for top in patterns.tops() {
+                while !self
+                    .read({
+                        let top = top.clone();
+                        move |engine| engine.open_up(&top)
+                    })
+                    .await?
+                {
+                    sleep(POLL_EVERY).await;
+                }
+            }
             let began = Instant::now();
             let (known, patterns) = (self.read(settled_files).await?, patterns.clone());
             let root = self.root().clone();

@@ -28,7 +28,7 @@ use super::{
     rooting::Rooting,
 };
 use crate::{
-    config::{Config, Safeguards},
+    config::{Config, Face, Safeguards},
     engine::{Effect, Engine, Now},
     exporter::Exporter,
     history::History,
@@ -37,6 +37,7 @@ use crate::{
     remote::{Call, Client},
     repository::Repository,
     request::{Outcome, Verdict},
+    scope::Scope,
     upstream,
 };
 
@@ -70,7 +71,7 @@ pub fn now() -> Now {
 }
 
 pub fn spawn(
-    (config, safeguards): (Config, Safeguards),
+    (config, safeguards, scope): (Config, Safeguards, Scope),
     ownership: Ownership,
     client: Client,
     runtime: Handle,
@@ -92,6 +93,8 @@ pub fn spawn(
         has_gaps: AtomicBool::new(true),
         cache: OnceLock::new(),
         deliveries: OnceLock::new(),
+        likenesses: OnceLock::new(),
+        scope,
     });
     let (sender, messages) = mpsc::channel();
     let inbox = Inbox(sender);
@@ -150,6 +153,13 @@ impl Driver {
         let chores =
             Chores::start(&shared, inbox.clone()).map_err(StartError::at(&config.local_dir))?;
         engine.delegate(chores::MIN_BYTES);
+        if config.face == Face::Fuse {
+            let face = shared.clone();
+            let likenesses = engine.set_usher(Box::new(move |path, remove| {
+                face.cache.get().is_some_and(|cache| cache.evict(path, remove))
+            }));
+            shared.likenesses.get_or_init(|| likenesses);
+        }
         engine.begin();
         let receipts =
             Receipts::start(root.clone(), client.clone(), &runtime, config.workspace.clone());
@@ -309,7 +319,7 @@ impl Driver {
     fn publish(&mut self) -> io::Result<()> {
         let mut report = self.engine.report();
         self.receipts.deliveries().complete_report(&mut report);
-        self.publisher.publish(report, self.engine.progress())?;
+        self.publisher.publish((report, self.engine.coverage()), self.engine.progress())?;
         self.published_bootstrapped = self.engine.is_bootstrapped();
         Ok(())
     }

@@ -14,6 +14,7 @@ use bytes::Bytes;
 use relayfile_state::{
     Hash, RelPath,
     bases::MAX_BASE_BYTES,
+    coverage::Supplement,
     directories::Directories,
     identity::Epoch,
     index::Batch,
@@ -38,14 +39,20 @@ pub struct Keeper {
     /// The commit that notes come after, until the directory's identity says that there are some.
     unmarked: Option<Epoch>,
     rooting: Arc<Rooting>,
-    commits: Worker<Batch>,
+    /// As the index had it at the start.
+    supplement: Supplement,
+    commits: Worker<(Batch, Supplement)>,
     bases: Worker<Task>,
     chronicler: Chronicler,
 }
 
 impl Keeper {
     /// `epoch` is the index's last commit.
-    pub fn start(committer: Committer, epoch: Epoch, chronicler: Chronicler) -> io::Result<Self> {
+    pub fn start(
+        mut committer: Committer,
+        epoch: Epoch,
+        chronicler: Chronicler,
+    ) -> io::Result<Self> {
         let bases = BaseKeeper::new(&committer.folder);
         Ok(Self {
             journal: Journal::new(&committer.folder, epoch.generation),
@@ -53,6 +60,7 @@ impl Keeper {
             directories: Directories::new(&committer.folder),
             unmarked: Some(epoch),
             rooting: committer.rooting.clone(),
+            supplement: committer.index.take_supplement(),
             commits: Worker::start("commits", 1, move |batches| committer.run(&batches))?,
             bases: Worker::start("bases", BASES_BACKLOG, move |tasks| bases.run(&tasks))?,
             chronicler,
@@ -82,12 +90,20 @@ impl Ledger for Keeper {
         self.journal_failing = outcome.is_err();
     }
 
+    fn supplement(&mut self) -> Supplement {
+        std::mem::take(&mut self.supplement)
+    }
+
     fn commit(&mut self, batch: Batch) {
+        self.commit_with(batch, Supplement::default());
+    }
+
+    fn commit_with(&mut self, batch: Batch, supplement: Supplement) {
         self.journal.advance(batch.meta.epoch.generation);
         self.unmarked = Some(batch.meta.epoch);
         self.chronicler.set_bootstrapped(batch.meta.bootstrapped);
         self.bases.send(Task::Commit);
-        self.commits.send(batch);
+        self.commits.send((batch, supplement));
     }
 
     fn save_base(&mut self, path: &RelPath, bytes: Option<Bytes>) {

@@ -137,7 +137,8 @@ pub(super) fn open(
     });
     let Meta { epoch, bootstrapped, .. } = past.snapshot.meta;
     let archive = Archivist::start(shared.history.clone(), root.clone(), announce);
-    let chronicler = Chronicler::new(Box::new(archive.map_err(&in_state)?), config, bootstrapped);
+    let chronicler =
+        Chronicler::new(Box::new(archive.map_err(&in_state)?), &shared.scope, bootstrapped);
     let mut keeper = Keeper::start(committer, epoch, chronicler).map_err(&in_state)?;
     for (path, bytes) in bases {
         keeper.save_base(&path, Some(bytes));
@@ -154,8 +155,15 @@ pub(super) fn open(
     let is_trusted = meta.suspicion.is_none() && (is_inherited || identity.is_some());
     let was_ready = ready_at.filter(|_| is_trusted && !meta.bootstrapped && !config.live);
     let (disk, ledger) = (Box::new(disk), Box::new(keeper));
-    let mut engine =
-        Engine::new(config.clone(), rules, disk, ledger, past, now(), fastrand::u64(..));
+    let mut engine = Engine::within(
+        (config.clone(), shared.scope.clone()),
+        rules,
+        disk,
+        ledger,
+        past,
+        now(),
+        fastrand::u64(..),
+    );
     engine.set_safeguards(safeguards.review, protected);
     Ok(Opened { engine, rooting, adopted, was_ready })
 }

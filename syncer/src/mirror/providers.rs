@@ -11,19 +11,13 @@ use tokio::time::timeout;
 
 use super::{Mirror, Stopped, unfinished};
 use crate::{
-    engine::Engine,
     receipts::Deliveries,
-    remote::{Call, FailureKind, Reply},
+    remote::FailureKind,
     request::{Goal, Outcome, Patience, Verdict},
-    survey,
 };
 
 /// Enough to see that the outbox is empty, for a goal that was reached at its very deadline.
 const LEAST_TIME: Duration = Duration::from_millis(500);
-/// The most that the hosted service lists at once.
-const SAMPLE_DEPTH: u32 = 10;
-/// Each may cost a listing.
-const SAMPLE_SIZE: usize = 4;
 
 impl Mirror {
     pub(super) fn deliveries(&self) -> Result<&Arc<Deliveries>, Stopped> {
@@ -78,8 +72,8 @@ impl Mirror {
         }
     }
 
-    /// Has the service fill the lazy repository at `github/repos/<owner>/<name>`, and waits until the
-    /// mirror knows its files. For a mirror of `/`.
+    /// Has the service fill the lazy repository at `github/repos/<owner>/<name>`, which is then listed
+    /// afresh. For a mirror of `/`.
     pub async fn materialize(&self, repo: &RelPath) -> io::Result<()> {
         use FailureKind::{Forbidden, NotFound, Unsupported};
         match self.client().materialize(repo.parent().name(), repo.name()).await {
@@ -90,39 +84,7 @@ impl Mirror {
             }
             asked => asked.map_err(io::Error::other)?,
         }
-        let mut outcome = self.reach_in_engine(Goal::Paths(Vec::new()), Patience::default()).await;
-        if !self.knows_first_page(repo).await? {
-            outcome =
-                self.reach_in_engine(Goal::Reconcile { full: true }, Patience::default()).await;
-        }
-        // Any other failure is about local changes, and comes after the listing.
-        match outcome.verdict {
-            Verdict::Unfinished => Err(io::Error::other(outcome.message)),
-            _ => Ok(()),
-        }
-    }
-
-    /// Whether events have brought what the service lists first below `dir`. If so, they have brought
-    /// the rest too, and the whole workspace need not be listed again.
-    async fn knows_first_page(&self, dir: &RelPath) -> io::Result<bool> {
-        let root = &self.config().root;
-        let call = Call::Tree { path: root.join(dir.as_str()), depth: SAMPLE_DEPTH, cursor: None };
-        let listed = survey::perform(self.client(), call).await.map_err(io::Error::other)?;
-        let Reply::Page(page) = listed else { return Ok(false) };
-        let files = page.entries.iter().filter(|entry| entry.version.is_some());
-        let paths: Vec<_> =
-            files.filter_map(|it| RelPath::new(root.strip(&it.path)?).ok()).collect();
-        let is_new =
-            |engine: &mut Engine, path: &RelPath| engine.explain(path.clone()).revision.is_none();
-        let new =
-            self.read(move |engine| paths.into_iter().filter(|it| is_new(engine, it)).collect());
-        let new: Vec<_> = new.await?;
-        // A bootstrap that has yet to come this far lists a directory when it is asked about it.
-        for path in new.iter().step_by(new.len() / SAMPLE_SIZE + 1) {
-            if self.gap(path.clone()).await?.is_none() {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+        let repo = repo.clone();
+        Ok(self.read(move |engine| engine.forget_listing(&repo)).await?)
     }
 }

@@ -10,6 +10,7 @@ use std::{
 
 use jiff::Timestamp;
 use relayfile_state::{
+    coverage::CoverageReport,
     ownership::Ownership,
     report::{Report, Status},
 };
@@ -27,7 +28,7 @@ pub struct Publisher {
     rooting: Arc<Rooting>,
     reports: watch::Sender<Arc<Report>>,
     /// What is on disk, without what only the clock changes.
-    published: Option<Report>,
+    published: Option<(Report, Option<CoverageReport>)>,
     next_at: Instant,
     /// The engine's progress when the `--state-file` was last written, and when that was.
     progress: Option<(u64, Instant)>,
@@ -67,7 +68,11 @@ impl Publisher {
         self.published = None;
     }
 
-    pub fn publish(&mut self, mut report: Report, progress: u64) -> io::Result<()> {
+    pub fn publish(
+        &mut self,
+        (mut report, coverage): (Report, Option<CoverageReport>),
+        progress: u64,
+    ) -> io::Result<()> {
         if let Some(repository) = &self.shared.repository {
             repository.amend(&mut report);
         }
@@ -76,7 +81,7 @@ impl Publisher {
         }
         self.next_at = Instant::now() + PUBLISH_GAP;
         self.record_progress(&report, progress);
-        if self.published.as_ref() == Some(&report) {
+        if self.published.as_ref().is_some_and(|(old, was)| (old, was) == (&report, &coverage)) {
             return Ok(());
         }
         let timed = self.with_ages(report.clone());
@@ -85,8 +90,9 @@ impl Publisher {
         if self.rooting.is_replaced() {
             return Err(Stopped::Replaced.into());
         }
-        self.ownership.publish(self.left_ready(&timed).as_ref().unwrap_or(&timed))?;
-        self.published = Some(report);
+        self.ownership
+            .publish_with(self.left_ready(&timed).as_ref().unwrap_or(&timed), coverage.as_ref())?;
+        self.published = Some((report, coverage));
         self.reports.send_replace(Arc::new(timed));
         Ok(())
     }

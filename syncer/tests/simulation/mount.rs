@@ -16,6 +16,7 @@ use relayfile_syncer::{
     local::Rules,
     remote::Grants,
     request::Outcome,
+    scope::Scope,
 };
 use tokio::sync::oneshot;
 
@@ -90,7 +91,7 @@ impl Mount {
         let past = self.stored.borrow_mut().reopen();
         let chronicler = setup.is(Given::History).then(|| {
             let archive = MemoryArchive::new(self.annals.clone(), self.files.clone());
-            Chronicler::new(Box::new(archive), &config, past.snapshot.meta.bootstrapped)
+            Chronicler::new(Box::new(archive), &Scope::of(&config), past.snapshot.meta.bootstrapped)
         });
         let ledger = Box::new(MemoryLedger {
             chronicler,

@@ -2,13 +2,15 @@
 
 use std::{
     collections::HashMap,
-    ffi::OsStr,
+    ffi::{OsStr, OsString},
     fs::File,
     sync::Arc,
     time::{Instant, SystemTime},
 };
 
 use fuser::{FileAttr, FileType, INodeNo};
+use relayfile_state::coverage::Look;
+use relayfile_syncer::request::Gap;
 
 use super::{Name, ids::Ids, times::Times};
 use crate::fuse::{
@@ -42,6 +44,10 @@ pub struct Node {
     pub files: Vec<Arc<File>>,
     pub directory: Option<Box<Directory>>,
     pub stand_in: Option<Arc<StandIn>>,
+    /// How its file looked when it was evicted, unless it has been changed since.
+    pub former: Option<Box<Look>>,
+    /// Each call that is busy with it holds a reference.
+    pub occupants: Option<Arc<()>>,
     pub(super) identity: Option<Identity>,
     /// The last one stays when it is lost, so that a call in flight can find the successor.
     pub(super) names: Vec<Name>,
@@ -68,6 +74,8 @@ pub struct Reading {
     pub entries: Option<Arc<[Listed]>>,
     /// The directory changed meanwhile, so the kernel must not keep what it is given.
     pub overtaken: bool,
+    /// The entries that have become gaps meanwhile.
+    pub evicted: HashMap<OsString, Gap>,
 }
 
 impl Node {
@@ -78,6 +86,8 @@ impl Node {
             files: Vec::new(),
             directory: (stat.attr.kind == FileType::Directory).then(Box::default),
             stand_in: None,
+            former: None,
+            occupants: None,
             identity: stat.identity,
             names: Vec::new(),
             lookups: 0,
@@ -88,6 +98,16 @@ impl Node {
 
     pub fn is_gap(&self) -> bool {
         self.identity.is_none() && self.stand_in.is_none()
+    }
+
+    /// Whether it has been looked up only once.
+    pub fn is_new(&self) -> bool {
+        self.lookups == 1
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.files.is_empty()
+            || self.occupants.as_ref().is_some_and(|it| Arc::strong_count(it) > 1)
     }
 
     /// Records attributes that the kernel is about to be told.
@@ -109,6 +129,7 @@ impl Node {
             self.cached.take_if(|cached| *cached != stamp(before));
         }
         self.changing += 1;
+        self.former = None;
     }
 
     pub fn end_change(&mut self, after: &FileAttr) {

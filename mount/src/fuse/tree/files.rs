@@ -94,6 +94,7 @@ impl Tree {
         if outdated {
             self.drop_attributes(ino);
         }
+        self.note_open(ino);
         Ok(opened)
     }
 
@@ -213,6 +214,7 @@ impl Tree {
         if !to_be_emptied {
             return self.hydrate(call, ino);
         }
+        self.occupy(call, ino);
         let Some(path) = self.unfetched(ino)? else { return Ok(()) };
         call.commit(&path, self.mirror.empty(path.clone()))
     }

@@ -22,6 +22,12 @@ impl Tree {
         let dir = self.mirror.config().lazy_repos.then(|| self.workspace_dir(dir)).flatten();
         let Some(repo) = dir.as_ref().and_then(github::repo_around) else { return Ok(()) };
         let filled = Arc::clone(self.lazy_repos.0.lock().entry(repo.clone()).or_default());
-        call.ask(&repo, filled.get_or_try_init(|| self.mirror.materialize(&repo))).copied()
+        if filled.initialized() {
+            return Ok(());
+        }
+        let (mirror, asked) = (self.mirror.clone(), repo.clone());
+        let fill =
+            async move { filled.get_or_try_init(|| mirror.materialize(&asked)).await.copied() };
+        call.wait_for(&repo, fill)
     }
 }

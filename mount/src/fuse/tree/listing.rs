@@ -4,14 +4,13 @@
 use std::{
     collections::BTreeMap,
     ffi::{OsStr, OsString},
-    hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
     time::Duration,
 };
 
 use fuser::{FileAttr, FileType, INodeNo};
 use nix::errno::Errno;
-use relayfile_syncer::request::Gap;
+use relayfile_syncer::request::{Gap, listing_position};
 
 use super::{Entry, Tree};
 use crate::fuse::{
@@ -27,14 +26,6 @@ pub struct Listed {
     gap: Option<Gap>,
 }
 
-/// A name's position in a listing, which no other name's coming or going moves. Positive as an
-/// `off_t`, and after those of `.` and `..`.
-pub(super) fn cookie(name: &OsStr) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    name.hash(&mut hasher);
-    (hasher.finish() >> 1).max(3)
-}
-
 impl Tree {
     /// A reader that has begun shares the newest listing, so a big directory is read from disk once.
     pub fn listing(&self, call: &Call, dir: INodeNo, offset: u64) -> Result<Arc<[Listed]>> {
@@ -42,6 +33,7 @@ impl Tree {
         if let Some(entries) = shared.filter(|_| offset > 0) {
             return Ok(entries);
         }
+        self.occupy(call, dir);
         let had_gaps = self.mirror.has_gaps();
         // Gaps first: one that is fetched in between is then in both lists, and never in neither.
         let mut names: BTreeMap<_, _> = self
@@ -55,7 +47,7 @@ impl Tree {
         }
         let mut entries: Vec<_> = names
             .into_iter()
-            .map(|(name, gap)| Listed { cookie: cookie(&name), name, gap })
+            .map(|(name, gap)| Listed { cookie: listing_position(&name), name, gap })
             .collect();
         entries.sort_unstable_by_key(|entry| entry.cookie);
         if let Some(directory) = self.nodes.lock().directory(dir) {
@@ -106,7 +98,8 @@ impl Tree {
         match self.gap_path(&self.path(dir)?) {
             Some(path) => {
                 self.fill_repo(call, dir)?;
-                call.ask(&path, self.mirror.gaps(path.clone()))
+                let (mirror, asked) = (self.mirror.clone(), path.clone());
+                call.wait_for(&path, async move { mirror.gaps(asked).await })
             }
             None => Ok(Vec::new()),
         }
@@ -132,11 +125,15 @@ impl Tree {
 
     fn enter_listed(&self, dir: INodeNo, listed: &Listed) -> Result<Option<Entry>> {
         let at = Name::new(dir, &listed.name);
-        let Some(entry) = self.enter(&at, listed.gap.as_ref())? else {
-            return self.enter_guide(&at);
-        };
+        let mut gap = listed.gap.clone();
+        let mut entered = self.enter(&at, gap.as_ref())?;
+        if entered.is_none() {
+            gap = self.reading(dir, |reading| reading.evicted.get(&listed.name).cloned())?;
+            entered = if gap.is_some() { self.enter(&at, gap.as_ref())? } else { None };
+        }
+        let Some(entry) = entered else { return self.enter_guide(&at) };
         // The gap may have gone since the engine was asked.
-        let doubtful = listed.gap.is_some() && self.reading(dir, |reading| reading.overtaken)?;
+        let doubtful = gap.is_some() && self.reading(dir, |reading| reading.overtaken)?;
         Ok(Some(if doubtful { Entry { ttl: Duration::ZERO, ..entry } } else { entry }))
     }
 

@@ -97,6 +97,7 @@ impl Tree {
     /// Drops the gap at a name; false if there is none.
     pub(super) fn discard(&self, call: &Call, at: &Name) -> Result<bool> {
         let Some(ino) = self.nodes.lock().child(at) else { return Ok(false) };
+        self.occupy(call, ino);
         let Some(path) = self.unfetched(ino)? else { return Ok(false) };
         call.commit(&path, self.mirror.discard(path.clone()))
     }

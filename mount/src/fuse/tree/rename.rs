@@ -34,6 +34,7 @@ impl Tree {
         }
         self.check_writable(&self.path_at(from)?)?;
         self.check_writable(&self.path_at(to)?)?;
+        [from, to].iter().for_each(|at| self.occupy(call, at.parent));
         if self.gaps_at(from)?.is_none() && self.gaps_at(to)?.is_none() {
             return self.rename_on_disk(from, to, flags);
         }

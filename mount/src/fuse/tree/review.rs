@@ -7,9 +7,9 @@ use std::{collections::HashSet, io, path::PathBuf};
 
 use fuser::{INodeNo, Notifier};
 use relayfile_state::RelPath;
-use relayfile_syncer::providers::name_by_id;
+use relayfile_syncer::{providers::name_by_id, request::listing_position};
 
-use super::{Tree, listing::cookie};
+use super::Tree;
 use crate::fuse::{backing, nodes::Name};
 
 /// What the kernel must drop.
@@ -57,7 +57,7 @@ impl Tree {
             if let Some(directory) = nodes.directory(dir) {
                 directory.ids.note(name);
                 if child.is_none() {
-                    directory.times.note_change(cookie(name), self.mirror.has_gaps());
+                    directory.times.note_change(listing_position(name), self.mirror.has_gaps());
                 }
             }
             // The kernel may take a new record's id for absent.

@@ -1,7 +1,8 @@
 //! A gap's size, for tools that trust `stat` and then read that many bytes, as git does.
 //!
 //! The service lists the length of what it stores, which for a binary file is base64, and does not
-//! say which files those are. Such a length is a multiple of four, so the other sizes are exact.
+//! say which files those are. Such a length is a multiple of four, so the other sizes are exact. So is
+//! that of a file which was evicted.
 
 use std::time::{Duration, Instant};
 
@@ -27,7 +28,10 @@ const REST: Duration = Duration::from_secs(30);
 pub struct SizeWaits(Mutex<Option<Instant>>);
 
 pub fn has_doubtful_size(node: &Node) -> bool {
-    node.is_gap() && node.attr.kind == FileType::RegularFile && node.attr.size.is_multiple_of(4)
+    node.is_gap()
+        && node.former.is_none()
+        && node.attr.kind == FileType::RegularFile
+        && node.attr.size.is_multiple_of(4)
 }
 
 impl Tree {
@@ -40,10 +44,12 @@ impl Tree {
             && let Some(path) = self.unfetched(ino)?
         {
             let patience = PATIENCE + Duration::from_secs(listed / SLOW_DOWNLINK);
-            let patience = patience.min(call.time_left()?);
             // If it cannot be fetched, the open that follows says why.
-            let fetch = async { Ok(timeout(patience, self.mirror.fetch(path.clone())).await) };
-            if call.ask(&path, fetch)?.is_err() {
+            let (mirror, asked, patience) =
+                (self.mirror.clone(), path.clone(), patience.min(call.time_left()));
+            let fetch = async move { Ok(timeout(patience, mirror.fetch(asked)).await.is_ok()) };
+            self.occupy(call, ino);
+            if !call.wait_for(&path, fetch)? {
                 *self.size_waits.0.lock() = Some(Instant::now());
             }
         }

@@ -63,12 +63,23 @@ impl Answering<'_> {
             format!("a remote change is waiting to be fetched{error}")
         } else if let Some(reason) = self.names.skipped().get(&self.names.remote(path)) {
             reason.clone()
-        } else if is_left_for_demand(self.config, path, row) {
-            "it is in a lazy repository; `relayfile-mount ready PATH` fetches it".into()
+        } else if self.scope.excludes(path) {
+            "--exclude matches it, so it is neither fetched nor sent".into()
+        } else if is_left_for_demand(self.scope, path, row) {
+            let place = if self.scope.is_in_lazy_repository(path) {
+                "in a lazy repository"
+            } else {
+                "lazy"
+            };
+            format!("it is {place}; `relayfile-mount ready PATH` fetches it")
         } else if row.local != Local::Absent {
             return (true, "the disk and the service have the same bytes".into());
         } else if !matches!(node, Some(Node::Absent | Node::UnderFile)) {
             format!("{}, so it stays local", self.ignore_rule(path, false))
+        } else if let Some(dir) = self.service.frontier().above(path) {
+            format!(
+                "{dir} is lazy, and has not been listed; `relayfile-mount ready PATH` asks for it"
+            )
         } else if self.service.is_listed() {
             "it is neither on the disk nor on the service".into()
         } else {
@@ -84,6 +95,11 @@ impl Answering<'_> {
             .unwrap_or_else(|| "it is never synced".into())
     }
 
+    fn is_partly_lazy(&self, dir: &RelPath) -> bool {
+        self.service.frontier().lacks(dir, Reach::Tree).is_some()
+            || self.paths.below(dir).any(|(path, row)| is_left_for_demand(self.scope, path, row))
+    }
+
     fn explain_dir(&self, dir: &RelPath) -> (bool, String) {
         let agenda = &self.agenda;
         let unfetched = agenda.open(Way::In).range(dir.below()).count();
@@ -92,6 +108,12 @@ impl Answering<'_> {
             + self.copies.open().iter().filter(|conflict| conflict.path.starts_with(dir)).count();
         if self.scanner.ignores_dir(dir) {
             (false, format!("{}, so new files in it stay local", self.ignore_rule(dir, true)))
+        } else if self.is_partly_lazy(dir) {
+            (
+                false,
+                "it has lazy files that are not fetched; `relayfile-mount ready PATH` fetches them"
+                    .into(),
+            )
         } else if !self.readiness.is_done() && !self.service.knows(dir, Reach::Tree, self.names) {
             (false, "its listing is not complete yet".into())
         } else if unfetched + unsent + left_out > 0 {

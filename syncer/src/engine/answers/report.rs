@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use relayfile_state::coverage::{Coverage, CoverageReport};
 use relayfile_state::report::{
     Bootstrap, ErrorKind, FileState, HeldDeletes, LIST_CAP, Outbox, PathNote, Report,
     SCHEMA_VERSION, States, Status,
@@ -77,6 +78,18 @@ impl Answering<'_> {
             low_memory: config.low_memory,
             cred_expires_in_secs: None,
         }
+    }
+
+    /// Nothing, for a mirror that was given no patterns and no limit.
+    pub fn coverage(&self) -> Option<CoverageReport> {
+        let (cache_bytes, cache_over_size) = self.cache.usage();
+        (*self.scope.coverage() != Coverage::default()).then(|| CoverageReport {
+            coverage: self.scope.coverage().clone(),
+            pinned_paths: self.scope.pin_count() as u64,
+            unlisted_directories: self.service.frontier().unlisted().len() as u64,
+            cache_bytes,
+            cache_over_size,
+        })
     }
 
     /// Unset until the first reconcile is complete and committed.
@@ -157,12 +170,22 @@ impl Answering<'_> {
         let local = || self.problems().filter(|it| !it.problem.is_held() && !it.is_unpublished());
         let remote =
             self.names.skipped().iter().map(|(path, reason)| (path.clone(), reason.as_str()));
-        let lazy = self.gaps.lazy_repos().iter().map(|repo| (repo.clone(), LAZY));
-        let all = local()
-            .map(|it| (self.config.root.join(it.path), it.problem.reason.as_str()))
+        let repos = self.gaps.lazy_repos(self.config, self.service.frontier().unlisted());
+        let Coverage { lazy, exclude, .. } = self.scope.coverage();
+        let patterns = [
+            (lazy, "--lazy; what matches is fetched on demand"),
+            (exclude, "--exclude; what matches is neither fetched nor sent"),
+        ];
+        let patterns = patterns.into_iter().flat_map(|(patterns, reason)| {
+            let rules = patterns.iter().filter(|it| !it.starts_with('!'));
+            rules.map(move |it| (self.config.root.join(it.trim_start_matches('/')), reason))
+        });
+        let total =
+            patterns.clone().count() + local().count() + self.names.skipped().len() + repos.len();
+        let all = patterns
+            .chain(local().map(|it| (self.config.root.join(it.path), it.problem.reason.as_str())))
             .chain(remote)
-            .chain(lazy);
-        let total = local().count() + self.names.skipped().len() + self.gaps.lazy_repos().len();
+            .chain(repos.into_iter().map(|repo| (repo, LAZY)));
         (
             all.take(LIST_CAP)
                 .map(|(path, reason)| PathNote { path, reason: reason.into() })

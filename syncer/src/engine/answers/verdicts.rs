@@ -122,6 +122,9 @@ impl Answering<'_> {
     }
 
     fn unfetched_within(&self, top: &RelPath) -> Vec<PathNote> {
+        if self.scope.excludes(top) || self.scope.excludes_dir(top) {
+            return vec![note(top.as_str(), "--exclude matches it")];
+        }
         let is_unknown =
             self.paths.row(top).is_spent() && self.paths.below(top).all(|(_, row)| row.is_spent());
         if is_unknown && !top.is_root() {

@@ -131,6 +131,8 @@ fn each_case_has_its_step() {
         ("a listing without hashes",           "#aa", &[], Read),
         ("an old file, before the listing",    "?-a", &[UNLISTED], Wait(Gate::Listing)),
         ("a new file, before the listing",     "?-a", &[UNLISTED, WITNESSED], Upload),
+        ("an old file in an unlisted place",   "?-a", &[|it| it.facts.unlisted = true], Read),
+        ("a new file there",                   "?-a", &[|it| it.facts.unlisted = true, WITNESSED], Upload),
         ("a file that a listing lacks",        "-aa", &[UNCONFIRMED, CLEARED], Read),
 
         ("an edit, with the feed behind",      "aab", &[STALE], Wait(Gate::Feed)),

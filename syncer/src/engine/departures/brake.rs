@@ -96,6 +96,14 @@ impl Brake {
         burst.few = if forgotten { 0 } else { burst.few };
     }
 
+    /// So many files that were there all along have only now been listed.
+    pub fn note_discovered(&mut self, files: u64) {
+        if let Some(burst) = &mut self.0 {
+            (burst.files, burst.lowest.0) =
+                (burst.files.map(|it| it + files), burst.lowest.0 + files);
+        }
+    }
+
     /// The file has not vanished after all.
     pub fn forget(&mut self, path: &RelPath) {
         if let Some(burst) = &mut self.0 {
@@ -122,10 +130,10 @@ impl Brake {
     }
 
     /// Whether to hold the burst. `unexplained` picks the files that are really lost, and `is_open`
-    /// those whose deletes have not been let go.
+    /// those whose deletes have not been let go. The workspace has `elsewhere` more files than `trees` count.
     pub fn judge(
         &mut self,
-        trees: [Tree; 2],
+        (trees, elsewhere): ([Tree; 2], u64),
         share: f64,
         unexplained: impl FnOnce(&BTreeMap<RelPath, Hash>) -> Vec<RelPath>,
         is_open: impl Fn(&RelPath) -> bool,
@@ -138,7 +146,9 @@ impl Brake {
                 let sudden = lost.iter().filter(|path| is_open(path)).count();
                 let gradual = lost.len().min(files.saturating_sub(tree.present) as usize);
                 let count = sudden.max(gradual);
-                count > burst.few && count as f64 > share * files as f64 && share < 1.0
+                count > burst.few
+                    && count as f64 > share * (files + elsewhere) as f64
+                    && share < 1.0
             })
         };
         // Finding out what has moved takes a pass over every row, which most bursts are spared.

@@ -26,6 +26,7 @@ use crate::{
         service::Service,
     },
     remote::{BULK_READ_PATHS, Failure, FailureKind, Fetched},
+    scope::Scope,
 };
 
 /// Reads wait this long for a listing, whose end may show that exports can do their work.
@@ -60,6 +61,8 @@ pub struct Fetcher {
     /// Paths that somebody is waiting for, until they settle, and the order to read them in.
     demanded: BTreeSet<RelPath>,
     front: VecDeque<RelPath>,
+    /// Lazy files that a walk is expected to need, until they settle.
+    ahead: BTreeSet<RelPath>,
     paused_until: Option<Instant>,
 }
 
@@ -73,6 +76,7 @@ pub struct Fetching<'a> {
     pub calls: &'a mut Calls,
     pub clock: &'a mut Clock,
     pub outlet: &'a mut Outlet,
+    pub scope: &'a Scope,
     /// How many more files `--max-cycles` lets this run place.
     pub budget: Option<usize>,
 }
@@ -120,6 +124,11 @@ impl Fetcher {
         self.demanded.contains(path)
     }
 
+    /// Whether it is to be fetched even if it is lazy.
+    pub fn is_wanted(&self, path: &RelPath) -> bool {
+        self.is_demanded(path) || self.ahead.contains(path)
+    }
+
     /// `blocks_a_save` is for a path that must be read before a local change can be sent.
     pub fn note_wanted(&mut self, path: &RelPath, blocks_a_save: bool) {
         self.newly_wanted += 1;
@@ -130,11 +139,12 @@ impl Fetcher {
 
     pub fn note_settled(&mut self, path: &RelPath) {
         self.demanded.remove(path);
+        self.ahead.remove(path);
         self.solitary.remove(path);
     }
 
     pub fn len(&self) -> usize {
-        self.demanded.len() + self.solitary.len() + self.front.len()
+        self.demanded.len() + self.ahead.len() + self.solitary.len() + self.front.len()
     }
 
     fn exports_work(&self) -> bool {
@@ -161,6 +171,12 @@ impl Fetching<'_> {
                 self.agenda.push(&path);
             }
         }
+    }
+
+    /// Has lazy files fetched in the way of a bootstrap.
+    pub fn want_ahead(&mut self, paths: Vec<RelPath>) {
+        self.fetcher.ahead.extend(paths.iter().cloned());
+        self.agenda.push_all(paths);
     }
 
     /// Has a demanded path read next, and alone: a batch that it is in may be waiting for another file.

@@ -4,6 +4,7 @@
 //! is examined afterwards, so a save that races the plan becomes a conflict copy and not a loss.
 
 mod displaced;
+mod eviction;
 mod merging;
 mod obstacles;
 mod renames;
@@ -27,6 +28,7 @@ use super::copies::{Copies, Copy};
 use crate::{
     engine::{
         Ledger, Passage,
+        cache::Likenesses,
         chores::Chores,
         clock::Clock,
         departures::Departures,
@@ -52,6 +54,7 @@ pub struct Placer {
     displaced: DisplacedFiles,
     /// The paths that have been given a remote version, or with `false` been removed.
     done: Vec<(RelPath, bool)>,
+    likenesses: Likenesses,
 }
 
 /// The placer, with what it changes.
@@ -71,6 +74,10 @@ pub struct Placing<'a> {
 }
 
 impl Placer {
+    pub fn new(likenesses: Likenesses) -> Self {
+        Self { likenesses, ..Self::default() }
+    }
+
     /// Whether a chore is placing a file at or below `path`.
     pub fn is_busy_within(&self, path: &RelPath) -> bool {
         !self.swaps.is_empty() && within(&self.swaps, path).next().is_some()

@@ -18,7 +18,7 @@ use crate::{
     engine::{
         Effect,
         clock::{Clock, Tick},
-        gaps::track_announced,
+        gaps::{is_left_for_demand, track_announced},
         names::Names,
         outlet::Outlet,
         paths::{Origin, Paths},
@@ -30,6 +30,7 @@ use crate::{
         },
     },
     remote::{Call, Change, Event, Failure, Page, Reply},
+    scope::Scope,
 };
 
 const ACL_NAME: &str = ".relayfile.acl";
@@ -44,6 +45,7 @@ pub struct Intake<'a> {
     pub clock: &'a mut Clock,
     pub outlet: &'a mut Outlet,
     pub config: &'a Config,
+    pub scope: &'a Scope,
     pub bootstrapped: bool,
 }
 
@@ -63,7 +65,7 @@ impl Intake<'_> {
             self.ask(Lane::Control, (Question::Feed(job), call));
         }
         while self.calls.has_room(Lane::Demand, now)
-            && let Some(asking) = self.service.peeks.next_call(now)
+            && let Some(asking) = self.service.peeks.next_call(self.clock)
         {
             self.ask(Lane::Demand, asking);
         }
@@ -76,7 +78,12 @@ impl Intake<'_> {
             let cursor = feed.cursor().filter(|_| feed.is_following()).map(|it| it.id.clone());
             self.outlet.emit(Effect::Listen { cursor });
         }
-        findings.extend(listing.begin_if_due(self.paths, self.names, self.clock));
+        if let Some(began) =
+            listing.begin_if_due(self.scope.prunes(), self.paths, self.names, self.clock)
+        {
+            findings.push(began);
+            self.advance_pass();
+        }
         while self.calls.has_room(Lane::Bulk, now)
             && let Some(asking) = self.service.listing.next_call(exporting, now)
         {
@@ -105,17 +112,31 @@ impl Intake<'_> {
                 let page =
                     service.listing.on_page((listing, span), page(reply), names, clock, outlet);
                 page.into_iter().for_each(|page| self.take_page(page, sent));
-                let walked = self.service.listing.take_if_walked();
-                walked.into_iter().for_each(|pass| self.end_pass(pass));
+                self.advance_pass();
             }
             Question::Peek { dir, reach, span } => {
-                match service.peeks.on_page((dir, reach, span), page(reply), names, clock) {
+                let key = (dir, reach);
+                match service.peeks.on_page(
+                    (&key, span, sent),
+                    page(reply),
+                    (names, self.scope),
+                    clock,
+                ) {
                     Some(Ok(page)) => self.take_page(page, sent),
                     Some(Err(failure)) => outlet.report_failure(&failure),
                     None => {}
                 }
+                let is_listed = self.service.is_listed();
+                let Service { peeks, frontier, .. } = self.service;
+                peeks.end_if_walked(key, frontier, is_listed, self.names);
             }
         }
+    }
+
+    fn advance_pass(&mut self) {
+        self.guide_listing();
+        let walked = self.service.listing.take_if_walked();
+        walked.into_iter().for_each(|pass| self.end_pass(pass));
     }
 
     /// Until the service answers, it is taken to offer nothing, so that plain files need not wait.
@@ -142,8 +163,9 @@ impl Intake<'_> {
                     Change::Written { path, .. } => self.names.local(&path)?.ok(),
                     _ => None,
                 });
+                let is_listed = |it: &RelPath| !self.scope.is_lazy(it) && !self.scope.excludes(it);
                 self.service.horizon = sent;
-                self.break_off(reset, written);
+                self.break_off(reset, written.filter(is_listed));
             }
             Step::Lost { reset } => self.break_off(reset, None),
             // Whatever closed it may also have lost the files, which only a listing can show now.
@@ -163,7 +185,7 @@ impl Intake<'_> {
         service.listing.start_over(witness);
         self.paths.expect_no_events();
         if reset {
-            service.peeks = Default::default();
+            service.peeks.start_over(now);
             self.calls.on_reset();
             self.agenda.push_all(self.paths.on_reset(now));
         }
@@ -266,12 +288,19 @@ impl Intake<'_> {
         }
         let deleted = remote == Remote::Absent;
         let path = self.locate(&remote_path, !deleted)?;
+        if self.withholds(&path) || !self.follows(&path, deleted) {
+            self.service.listing.note_event(&path, deleted, 0);
+            return None;
+        }
+        if deleted && is_left_for_demand(self.scope, &path, self.paths.row(&path)) {
+            self.service.findings.push(Finding::GapDeleted(path.clone()));
+        }
         self.outlet.count().events += 1;
         self.service.listing.note_event(&path, deleted, self.paths.sight(&path).listing);
         self.service.last_event = Some((self.clock.wall(), revision.to_string()));
         self.paths.take_event(&path, (remote, revision), self.service.vantage(), self.clock.tick());
         self.agenda.retries_mut().forgive(&path, Way::In);
-        track_announced(self.config, self.paths, &path);
+        track_announced(self.scope, self.paths, &path);
         // A socket's events carry content whatever the access rules say, so only a read ends a denial.
         let is_denied =
             self.agenda.problem(&path).is_some_and(|it| it.kind == ProblemKind::ReadDenied);
@@ -296,6 +325,9 @@ impl Intake<'_> {
     /// One file, as a page or an export names it.
     pub fn take_listed(&mut self, remote_path: &str, version: Version, news: News, sent: Tick) {
         let path = self.locate(remote_path, true);
+        if path.as_ref().is_some_and(|path| self.withholds(path)) {
+            return self.service.listing.count_excluded();
+        }
         let named = (remote_path, path.as_ref());
         if self.service.listing.count(named, (version.size, sent), self.paths, self.names) {
             self.outlet.note_progress();
@@ -307,9 +339,21 @@ impl Intake<'_> {
             self.paths.correct_hash(&path, &version);
         }
         let origin = Origin::Listing { announced: self.service.listing.is_announced() };
-        let (report, vantage) = ((Remote::File(version), Some(revision)), self.service.vantage());
+        let (report, mut vantage) =
+            ((Remote::File(version), Some(revision)), self.service.vantage());
+        let is_found = self.paths.row(&path).remote == Remote::Unknown
+            && self.service.frontier.above(&path).is_some();
+        if is_found {
+            // Its events were dropped, and whoever asks about it is waiting for this.
+            vantage.unbroken = false;
+            self.service.frontier.count_off();
+            match self.service.findings.last_mut() {
+                Some(Finding::Discovered(files)) => *files += 1,
+                _ => self.service.findings.push(Finding::Discovered(1)),
+            }
+        }
         self.paths.take_reply(&path, report, (origin, sent), vantage, self.clock);
-        if is_news && !self.service.is_first_listing() {
+        if is_news && !is_found && !self.service.is_first_listing() {
             self.gap_changed(&path);
         }
         if is_news
@@ -361,8 +405,10 @@ impl Intake<'_> {
             self.gap_changed(&path);
             self.agenda.push(&path);
         }
+        let was_broken = self.service.broken_at.is_some();
+        self.service.peeks.start_over(if was_broken { pass.began } else { 0 });
         self.service.broken_at.take_if(|at| *at < pass.began);
-        self.service.peeks = Default::default();
+        self.take_frontier(pass);
         self.service.findings.push(Finding::ListingEnded);
         self.agenda.open_gate(Gate::Listing);
         if closed {

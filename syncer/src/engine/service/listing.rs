@@ -69,6 +69,9 @@ pub struct Pass {
     eventful: bool,
     /// Whether a directory was given up.
     partial: bool,
+    /// Whether some were left out on purpose, and the lazy ones among those.
+    pruned: bool,
+    unlisted: BTreeSet<RelPath>,
     exporting: bool,
     calls: u64,
     files: u64,
@@ -82,6 +85,9 @@ pub struct Complete {
     pub number: u32,
     pub is_empty: bool,
     pub is_first_since_cursor: bool,
+    pub unlisted: BTreeSet<RelPath>,
+    /// How many more files the service counts than it listed.
+    pub unseen_files: u64,
 }
 
 impl Listing {
@@ -173,8 +179,31 @@ impl Listing {
         }
     }
 
+    pub fn take_forks(&mut self) -> Vec<String> {
+        self.pass.as_mut().map(|pass| pass.walker.take_forks()).unwrap_or_default()
+    }
+
+    pub fn descend(&mut self, remote_dir: &str, reach: Reach) {
+        self.pass.iter_mut().for_each(|pass| pass.walker.descend(remote_dir, reach));
+    }
+
+    /// The pass does not vouch for some directory: for this one, which is lazy, or else an excluded one.
+    pub fn leave_out(&mut self, lazy: Option<RelPath>) {
+        if let Some(pass) = &mut self.pass {
+            pass.pruned = true;
+            pass.unlisted.extend(lazy);
+        }
+    }
+
+    /// The service counts an excluded file like any other.
+    pub fn count_excluded(&mut self) {
+        self.pass.iter_mut().for_each(|pass| pass.files += 1);
+    }
+
+    /// A pass that `prunes` enters only the directories given to [`Self::descend`].
     pub fn begin_if_due(
         &mut self,
+        prunes: bool,
         paths: &mut Paths,
         names: &Names,
         clock: &mut Clock,
@@ -184,10 +213,11 @@ impl Listing {
         }
         let announced = self.wanted.take()?;
         let reach = if self.shortfalls.failures() == 0 { Reach::Tree } else { Reach::UnsplitTree };
-        let first = self.unfinished.is_none() && paths.totals().all.remote == 0;
+        self.unfinished.take_if(|_| prunes);
+        let first = !prunes && self.unfinished.is_none() && paths.totals().all.remote == 0;
         self.number += 1;
         let mut pass = Pass {
-            walker: Walker::new(self.root.as_str(), reach),
+            walker: if prunes { Walker::guided } else { Walker::new }(self.root.as_str(), reach),
             began: clock.tick(),
             number: self.number,
             resumable: first,
@@ -196,6 +226,8 @@ impl Listing {
             deleted: 0,
             eventful: false,
             partial: false,
+            pruned: false,
+            unlisted: BTreeSet::new(),
             exporting: false,
             calls: 0,
             files: 0,
@@ -301,9 +333,9 @@ impl Listing {
         clock: &mut Clock,
         outlet: &mut Outlet,
     ) -> Option<Complete> {
-        let total = pass.walker.total_files().unwrap_or(0);
+        let total = pass.walker.promised_files().unwrap_or(0);
         let adds_up = pass.partial || pass.files + pass.deleted >= total;
-        let is_empty = pass.files == 0 && !pass.partial;
+        let is_empty = pass.files == 0 && !pass.partial && !pass.pruned;
         let lacks_witness =
             self.witness.as_ref().is_some_and(|it| paths.sight(it).listing != pass.number);
         let confirmations =
@@ -341,7 +373,9 @@ impl Listing {
         // One that left a directory out is due again.
         self.listed_at = (!pass.partial).then_some(clock.wall());
         let is_first_since_cursor = !std::mem::replace(&mut self.listed, true);
-        Some(Complete { began: pass.began, number: pass.number, is_empty, is_first_since_cursor })
+        let unseen_files = pass.walker.total_files().unwrap_or(0).saturating_sub(pass.files);
+        let Pass { began, number, unlisted, .. } = pass;
+        Some(Complete { began, number, is_empty, is_first_since_cursor, unlisted, unseen_files })
     }
 }
 

@@ -1,4 +1,5 @@
-//! Listings of single directories that somebody is waiting for, ahead of the first whole one.
+//! Listings of single directories that somebody is waiting for, ahead of the first whole one or beyond
+//! the frontier.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,11 +8,15 @@ use std::{
 
 use relayfile_state::RelPath;
 
-use super::Question;
+use super::{Question, frontier::Frontier};
 use crate::{
     bootstrap::{Reach, SpanId, Walker},
-    engine::{clock::Clock, names::Names},
+    engine::{
+        clock::{Clock, Tick},
+        names::Names,
+    },
     remote::{Call, Failure, Page},
+    scope::Scope,
 };
 
 /// Below a directory with no more files, a subdirectory is likely to fit a page or two.
@@ -19,8 +24,10 @@ const SMALL_TREE_FILES: u64 = 4000;
 
 #[derive(Debug, Default)]
 pub struct Peeks {
-    /// Whether the service may fill a directory only once it is visited, so that none is listed earlier.
-    is_lazy: bool,
+    /// Whether the mirror leaves some directories out, so that none is listed unasked.
+    is_partial: bool,
+    /// How many files the directories have that were opened, and have subdirectories.
+    totals: BTreeMap<RelPath, u64>,
     running: BTreeMap<(RelPath, Reach), (Walker, Children)>,
     /// With how far each reached.
     done: BTreeMap<RelPath, (Reach, Children)>,
@@ -28,6 +35,13 @@ pub struct Peeks {
 
 #[derive(Debug, Default)]
 struct Children {
+    /// When its first call was made. A reply to an earlier one is for a listing that was given up.
+    began: Option<Tick>,
+    entries: usize,
+    /// Whether it repeats one that was empty.
+    is_repeat: bool,
+    /// Whether it named an excluded directory, which `dirs` lacks.
+    withholds: bool,
     dirs: BTreeSet<RelPath>,
     /// The service can have a file and a directory at one path, and then names only the file.
     files: BTreeSet<RelPath>,
@@ -36,8 +50,35 @@ struct Children {
 }
 
 impl Peeks {
-    pub fn new(is_lazy: bool) -> Self {
-        Self { is_lazy, ..Self::default() }
+    pub fn new(is_partial: bool) -> Self {
+        Self { is_partial, ..Self::default() }
+    }
+
+    /// Forgets what they have found, and gives up those that began before `since`.
+    pub fn start_over(&mut self, since: Tick) {
+        self.done.clear();
+        self.running.retain(|_, (_, children)| children.began.is_none_or(|began| began > since));
+    }
+
+    pub fn total(&self, dir: &RelPath) -> Option<u64> {
+        self.totals.get(dir).copied()
+    }
+
+    /// Whether one is under way that may name `path`, or a directory above it.
+    pub fn is_running_over(&self, path: &RelPath) -> bool {
+        self.running.keys().any(|(dir, _)| path.starts_with(dir))
+    }
+
+    pub fn is_running_in(&self, top: &RelPath) -> bool {
+        self.running.keys().any(|(dir, _)| dir.starts_with(top))
+    }
+
+    pub fn is_listing_tree_around(&self, path: &RelPath) -> bool {
+        self.running.keys().any(|(dir, reach)| *reach > Reach::Children && path.starts_with(dir))
+    }
+
+    pub fn expedite(&mut self) {
+        self.running.values_mut().for_each(|(walker, _)| walker.expedite());
     }
 
     pub fn knows(&self, dir: &RelPath, reach: Reach) -> bool {
@@ -73,15 +114,16 @@ impl Peeks {
     }
 
     fn is_in_small_tree(&self, dir: &RelPath) -> bool {
-        let parent = self.done.get(&dir.parent()).filter(|_| !dir.is_root() && !self.is_lazy);
+        let parent = self.done.get(&dir.parent()).filter(|_| !dir.is_root() && !self.is_partial);
         parent
             .and_then(|(_, children)| children.total_files)
             .is_some_and(|total| total <= SMALL_TREE_FILES)
     }
 
-    pub fn next_call(&mut self, now: Instant) -> Option<(Question, Call)> {
-        self.running.iter_mut().find_map(|((dir, reach), (walker, _))| {
-            let (span, call) = walker.next_call(now)?;
+    pub fn next_call(&mut self, clock: &mut Clock) -> Option<(Question, Call)> {
+        self.running.iter_mut().find_map(|((dir, reach), (walker, children))| {
+            let (span, call) = walker.next_call(clock.instant())?;
+            children.began.get_or_insert_with(|| clock.tick());
             Some((Question::Peek { dir: dir.clone(), reach: *reach, span }, call))
         })
     }
@@ -93,13 +135,13 @@ impl Peeks {
     /// Gives the page back if it is sound; nothing, if nobody wants it any more.
     pub fn on_page(
         &mut self,
-        (dir, reach, span): (RelPath, Reach, SpanId),
+        (key, span, sent): (&(RelPath, Reach), SpanId, Tick),
         page: Result<Page, Failure>,
-        names: &mut Names,
+        (names, scope): (&mut Names, &Scope),
         clock: &mut Clock,
     ) -> Option<Result<Page, Failure>> {
-        let key = (dir, reach);
-        let (walker, children) = self.running.get_mut(&key)?;
+        let running = self.running.get_mut(key);
+        let (walker, children) = running.filter(|(_, it)| it.began.is_some_and(|at| at < sent))?;
         let page = match page.and_then(|page| walker.take_page(span, &page).map(|()| page)) {
             Ok(page) => page,
             Err(failure) => {
@@ -108,17 +150,55 @@ impl Peeks {
             }
         };
         children.total_files = page.total_files;
-        for entry in page.entries.iter().filter(|_| reach == Reach::Children) {
-            let kind =
-                if entry.version.is_none() { &mut children.dirs } else { &mut children.files };
-            kind.extend(names.local(&entry.path).and_then(Result::ok));
-        }
-        if walker.spans_left() == 0
-            && let Some((_, children)) = self.running.remove(&key)
-            && !self.knows(&key.0, reach)
-        {
-            self.done.insert(key.0, (reach, children));
+        children.entries += page.entries.len();
+        for entry in page.entries.iter().filter(|_| key.1 == Reach::Children) {
+            let Some(Ok(path)) = names.local(&entry.path) else { continue };
+            match entry.version {
+                Some(_) => children.files.insert(path),
+                None if scope.excludes_dir(&path) => {
+                    children.withholds = true;
+                    continue;
+                }
+                None => children.dirs.insert(path),
+            };
         }
         Some(Ok(page))
+    }
+
+    /// Call once a page's files have their rows. `is_listed` says that the frontier alone tells what is known.
+    pub fn end_if_walked(
+        &mut self,
+        key: (RelPath, Reach),
+        frontier: &mut Frontier,
+        is_listed: bool,
+        names: &Names,
+    ) {
+        let is_walked = self.running.get(&key).is_some_and(|(walker, _)| walker.spans_left() == 0);
+        let Some((_, children)) = is_walked.then(|| self.running.remove(&key)).flatten() else {
+            return;
+        };
+        let (dir, reach) = key.clone();
+        // The service has no empty directories, and one that is wrongly empty would be so for long.
+        if children.entries == 0 && !children.is_repeat && frontier.leads_to(&dir) {
+            let walker = Walker::new(&names.remote(&dir), reach);
+            self.running.insert(key, (walker, Children { is_repeat: true, ..Children::default() }));
+            return;
+        }
+        if children.withholds {
+            frontier.withhold(dir.clone());
+        }
+        if reach > Reach::Children {
+            frontier.open_tree(&dir);
+        } else if frontier.unlisted().contains(&dir) {
+            frontier.open(&dir, &children.dirs);
+            let total = children.total_files.filter(|_| !children.dirs.is_empty());
+            self.totals.extend(total.map(|total| (dir.clone(), total)));
+            if let Some(total) = total.filter(|_| dir.is_root()) {
+                frontier.set_unseen_files(total.saturating_sub(children.files.len() as u64));
+            }
+        }
+        if !is_listed && !self.knows(&dir, reach) {
+            self.done.insert(dir, (reach, children));
+        }
     }
 }

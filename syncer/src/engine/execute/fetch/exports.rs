@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use relayfile_state::RelPath;
+use relayfile_state::{RelPath, row::Row};
 
 use super::{Export, Fetching, MAX_EXPORT_FAILURES};
 use crate::{
     bootstrap::{ExportLimits, choose_exports},
     engine::{
         CallId,
+        gaps::is_left_for_demand,
         schedule::{
             agenda::Queue,
             calls::{Job, Lane, failure_of},
@@ -69,8 +70,14 @@ impl Fetching<'_> {
         let wanted: Vec<_> = open
             .filter_map(|path| Some((path.clone(), self.paths.row(path).remote.version()?.size)))
             .collect();
+        // What is excluded, or lazy and not asked for, makes any export too large.
+        let size = |(path, row): (&RelPath, &Row)| {
+            let is_unwanted = is_left_for_demand(self.scope, path, row) && !fetcher.is_wanted(path);
+            row.remote.version().map(|version| if is_unwanted { u64::MAX } else { version.size })
+        };
         let sizes_below = |dir: &RelPath| {
-            self.paths.below(dir).filter_map(|(_, row)| Some(row.remote.version()?.size))
+            let hidden = self.service.frontier().hides_within(dir).then_some(u64::MAX);
+            hidden.into_iter().chain(self.paths.below(dir).filter_map(size))
         };
         for (dir, files) in choose_exports(&wanted, sizes_below, &fetcher.refused_exports, limits) {
             self.fetcher.exports.insert(dir.clone(), Export { files, silent_at: None });

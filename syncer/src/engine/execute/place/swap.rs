@@ -90,8 +90,10 @@ impl Placing<'_> {
         let outcome = match (&swap.new, &swap.aside) {
             (Some(Replacement { bytes, mode, local, .. }), aside) => {
                 let (bytes, symlink) = (bytes.clone(), local.kind == Kind::Symlink);
-                let put =
-                    Put { path: path.clone(), bytes, symlink, mode: *mode, aside: aside.clone() };
+                let evicted =
+                    self.placer.likenesses.of(path).filter(|it| it.hash == Some(local.hash));
+                let (aside, look) = (aside.clone(), evicted.map(|it| it.look));
+                let put = Put { path: path.clone(), bytes, symlink, mode: *mode, aside, look };
                 match self.placer.swaps.values().map(Swap::size).sum::<usize>() > MAX_BACKLOG {
                     true => Poll::Ready(put.run(self.disk)),
                     false => self.chores.put(self.disk, put),

@@ -1,0 +1,60 @@
+//! SIGKILL at seeded moments amid evictions, with flags that change from run to run.
+//!
+//! `RELAYFILE_TEST_KILLS=300` makes a long run of it.
+
+use std::{fs, thread, time::Duration};
+
+use fastrand::Rng;
+use relayfile_fixtures::Profile;
+
+use super::files;
+use crate::{
+    fuse::{mount, needs_fuse},
+    scene::{Scene, detach},
+};
+
+const KILLS_A_SCENE: u64 = 10;
+
+#[test]
+fn no_eviction_becomes_a_delete() {
+    needs_fuse!();
+    let kills = std::env::var("RELAYFILE_TEST_KILLS").map_or(KILLS_A_SCENE, |n| n.parse().unwrap());
+    let evicted: usize = (0..kills.div_ceil(KILLS_A_SCENE)).map(trial).sum();
+    assert!(evicted > 0, "no kill came after an eviction");
+}
+
+/// Returns how many kills came after an eviction.
+fn trial(seed: u64) -> usize {
+    // Too few for the brake, which would hide a delete.
+    let workspace = files(18, 20_000, |n| format!("d{}/{n}", n % 3));
+    let scene = Scene::seeded(Profile::ALL[seed as usize % Profile::ALL.len()], workspace.clone());
+    let (mut rng, mut evicted) = (Rng::with_seed(seed), 0);
+    for _ in 0..KILLS_A_SCENE {
+        let daemon = mount(&scene, &["--lazy", "**", "--cache-max-size", "100K"]);
+        let read = thread::scope(|threads| {
+            let (workspace, dir) = (&workspace, &scene.dir);
+            let reader = threads.spawn(move || {
+                let reads = workspace.iter().cycle().map_while(|(name, bytes)| {
+                    fs::read(dir.join(name))
+                        .ok()
+                        .map(|read| assert!(read == *bytes, "{name} differs"))
+                });
+                reads.count()
+            });
+            thread::sleep(Duration::from_millis(rng.u64(100..600)));
+            daemon.crash();
+            reader.join().unwrap()
+        });
+        detach(&scene.dir);
+        evicted += usize::from(scene.files().len() < read.min(workspace.len()));
+        if let Some(flags) = [&[][..], &["--lazy", "d1/"], &["--exclude", "d2"]].get(rng.usize(..6))
+        {
+            scene.once(flags).exits(0);
+        }
+        assert_eq!(scene.service.writes().len(), 0, "seed {seed}");
+    }
+    scene.sync();
+    scene.assert_mirrored();
+    assert_eq!((scene.remote_files().len(), scene.conflict_copies().len()), (18, 0), "seed {seed}");
+    evicted
+}

@@ -6,17 +6,18 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmark import chart, targets
+from benchmark import chart, lazy, targets
 from benchmark.cases import CASES, OURS, REFERENCE_FILES, Bench
 from support import binaries
 from support.process import Failure, running
 
 RESULTS_VERSION = 1
-FUSE, TARGETS = "fuse", "targets"
+FUSE, TARGETS, LAZY = "fuse", "targets", "lazy"
 FUSE_READ_MEGABYTES = 200
 SUMMARIES = {name: case.summary for name, case in CASES.items()} | {
     FUSE: "the figures of scripts/bench-fuse",
     TARGETS: "the table of targets in docs/performance.md",
+    LAZY: "the table of targets in docs/lazy.md; beside rclone, if that is installed",
 }
 DEFAULT_CASES = ["reference", "saves", FUSE]
 README_CHART = binaries.REPOSITORY / "docs/ready.svg"
@@ -32,7 +33,12 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--runs", type=int, default=3, help="bootstraps to take a median of (default: %(default)s)")
     parser.add_argument("--rtt", type=int, default=40, help="round trip in ms (default: %(default)s)")
     parser.add_argument("--mbit", type=int, help="bandwidth each way (default: no limit)")
-    parser.add_argument("--part", action="append", choices=targets.PARTS, help="measure only this part of `targets`")
+    parser.add_argument(
+        "--part",
+        action="append",
+        choices=[*targets.PARTS, *lazy.PARTS],
+        help="measure only this part of `targets` or `lazy`",
+    )
     parser.add_argument("--scale", type=float, default=1, help="multiplies each case's size; try 0.02 for a quick look")
     parser.add_argument("--no-upstream", action="store_true", help=f"do not fetch or run {binaries.UPSTREAM_PACKAGE}")
     parser.add_argument(
@@ -82,7 +88,10 @@ def main() -> int:
             _fuse(bench)
             continue
         if name == TARGETS:
-            targets.run(bench, options.part or list(targets.PARTS))
+            targets.run(bench, [it for it in targets.PARTS if it in (options.part or [it])])
+            continue
+        if name == LAZY:
+            lazy.measure_all(bench, [it for it in lazy.PARTS if it in (options.part or [it])])
             continue
         table = CASES[name].run(bench)
         print(table.markdown(), end="\n\n", flush=True)

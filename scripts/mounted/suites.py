@@ -2,15 +2,17 @@
 
 import argparse
 import grp
+import json
 import os
 import pwd
 import re
+import subprocess
 from pathlib import Path
 
 from mounted.mount import ask, attempt, mounted, run
 from support import binaries
 from support.mirror import Mirror, sha256_of, temporary_mirror
-from support.process import Failure
+from support.process import Failure, running
 from support.service import fixture
 
 VERSIONS = {"pjdfstest": "0.2.2", "fsx": "0.3.2"}
@@ -18,6 +20,7 @@ EXCEPTIONS_PAGE = binaries.REPOSITORY / "docs/fuse.md"
 MAX_EXCEPTION_SHARE = 0.01
 FULL_OPERATIONS = 100_000
 SHORT_OPERATIONS = 5_000
+EVICTED_FILES = 60
 # Together they cover creating, opening, renaming and removing, with and without permission.
 SHORT_GROUPS = ["::open::", "::rename::", "::unlink::", "::mkdir::", "::chmod::", "::truncate::"]
 
@@ -46,7 +49,7 @@ copy_file_range = 1
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        description="Runs pjdfstest on a plain directory and on a mount, then fsx on the mount. Needs root."
+        description="Runs pjdfstest on a plain directory and on a mount, and fsx, also amid evictions. Needs root."
     )
     parser.add_argument("--short", action="store_true", help=f"part of pjdfstest, and {SHORT_OPERATIONS} of fsx")
     parser.add_argument("--seed", type=int, default=1, help="for fsx (default: %(default)s)")
@@ -121,6 +124,24 @@ def _fsx(program: Path, mirror: Mirror, binary: Path, operations: int, seed: int
     return f"fsx: {operations:,} operations with seed {seed} are clean, and the service has the same bytes"
 
 
+def _fsx_amid_evictions(program: Path, built: binaries.Binaries, operations: int, seed: int) -> str:
+    """Another process keeps reading a workspace that is several times the cache."""
+    with (
+        fixture(built.fixture, "--files", EVICTED_FILES, "--flat") as service,
+        temporary_mirror(service) as mirror,
+        mounted(mirror, built.mount, "--lazy=**", "--cache-max-size=256K"),
+    ):
+        loop = 'while find "$0" -name .relay -prune -o -type f ! -name "fsx*" -exec cat {} +; do :; done'
+        with running(["sh", "-c", loop, mirror.directory], stdout=subprocess.DEVNULL) as reader:
+            verdict = _fsx(program, mirror, built.mount, operations, seed)
+            if reader.poll() is not None:
+                raise mirror.failure("a read failed beside fsx")
+        again = json.loads(mirror.state_file.read_text())["counters"]["filesDownloaded"] - EVICTED_FILES
+        if again <= 0:
+            raise mirror.failure("nothing was evicted beside fsx")
+    return f"{verdict}, while {again:,} evicted files were fetched again"
+
+
 def main() -> int:
     options = _parse()
     if os.geteuid() != 0:
@@ -128,6 +149,7 @@ def main() -> int:
     pjdfstest, fsx = (_installed(options.tools, name) for name in VERSIONS)
     built = binaries.ours(options.bin_dir)
     groups, operations = (SHORT_GROUPS, SHORT_OPERATIONS) if options.short else ([], FULL_OPERATIONS)
+    print(_fsx_amid_evictions(fsx, built, operations, options.seed), flush=True)
     with fixture(built.fixture, "--files", 20) as service, temporary_mirror(service) as mirror:
         mirror.home.chmod(0o755)
         with mounted(mirror, built.mount, "--allow-other"):

@@ -170,11 +170,12 @@ impl Engine {
         self.work();
     }
 
-    /// Where the top is lazy, no listing shows the ignore file that new files must obey.
+    /// Where the top is lazy, no listing shows the ignore file that new files must obey. Through FUSE,
+    /// making a file has the top listed first.
     fn ask_for_rules(&mut self) {
         let root = RelPath::root();
-        let is_unlisted =
-            self.service.frontier().unlisted().contains(&root) && self.config.face == Face::Plain;
+        let is_unlisted = self.service.frontier().unlisted().contains(&root)
+            && (self.config.face == Face::Plain || !self.scanner.found_nothing());
         let names = self.scanner.rules().file_names(&root).iter().filter(|_| is_unlisted);
         for path in names.filter_map(|name| RelPath::new(name).ok()) {
             if self.paths.row(&path).is_spent()

@@ -4,15 +4,17 @@
 //! that does little else meets the rare orders of what it does. Most runs are short.
 
 mod agents;
+mod covers;
 mod themes;
 
 use std::collections::VecDeque;
 
 use fastrand::Rng;
 
-pub use self::agents::AGENT_SEEDS;
 use self::themes::{THEMES, Theme};
+pub use self::{agents::AGENT_SEEDS, covers::PARTIAL_SEEDS};
 use crate::{
+    cover::Cover,
     judge::Scene,
     setup::{Given, Safeguard, Setup},
     trace::{Edit, Event, Incident, Mode, Step},
@@ -55,6 +57,7 @@ pub struct Generator {
     paths: Vec<&'static str>,
     edits: Vec<Edit>,
     modes: Vec<Mode>,
+    covers: Vec<Cover>,
     mounts: usize,
     moves_left: usize,
     /// The mount that the move being drawn is about.
@@ -67,7 +70,9 @@ pub struct Generator {
 
 pub fn run(seed: u64, without: Option<Safeguard>, verbose: bool) -> Run {
     let mut generator = Generator::new(seed);
-    if seed >= AGENT_SEEDS {
+    if seed >= PARTIAL_SEEDS {
+        generator.add_covers();
+    } else if seed >= AGENT_SEEDS {
         generator.add_agents();
     }
     generator.steps.extend(without.map(Step::Without));
@@ -91,6 +96,7 @@ impl Generator {
             paths: PATHS[..rng.usize(1..=most_paths)].to_vec(),
             edits: (0..kinds_of_edit).map(|_| EDITS[rng.usize(..EDITS.len())]).collect(),
             modes: vec![Mode::Daemon],
+            covers: Vec::new(),
             mounts: [1, 2, 2, 2, 3][rng.usize(..5)],
             moves_left: rng.usize(5..longest),
             at: 0,
@@ -142,7 +148,8 @@ impl Generator {
                 self.let_work();
             }
         }
-        self.steps.pop_front()
+        let step = self.steps.pop_front()?;
+        Some(if self.is_ruled_out(&step) { Step::Wait(0) } else { step })
     }
 
     fn let_work(&mut self) {

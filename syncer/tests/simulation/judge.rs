@@ -75,7 +75,8 @@ struct Record {
     gap_moves: BTreeMap<String, (String, u64)>,
     /// Writes that were sent, and never applied: the path and the content.
     offered: BTreeSet<(String, Option<Hash>)>,
-    /// Where a write that was given up landed after a later one, and so came like a peer's.
+    /// Where a write that was given up landed after a later one, and so came like a peer's; or
+    /// where an evicted file was written over unseen.
     overtaken: BTreeSet<String>,
     /// Writes that were applied: the path, the content, and the act that led to it.
     applied: BTreeSet<(String, Option<Hash>, Option<u64>)>,
@@ -169,6 +170,11 @@ impl Judge {
     /// The mount cannot find out that its writes landed, if a peer has undone them since.
     pub fn landed_unseen(&mut self, at: usize) {
         self.records[at].applied.clear();
+    }
+
+    /// A user has put a file where the service has one that the disk did not show.
+    pub fn wrote_unseen(&mut self, at: usize, path: String) {
+        self.records[at].overtaken.insert(path);
     }
 
     pub fn started(&mut self, service: &Service, at: usize) {

@@ -10,6 +10,7 @@ use std::{
 use bytes::Bytes;
 use relayfile_state::{
     Hash, RelPath,
+    coverage::Supplement,
     index::{Batch, Snapshot},
     journal::Note,
     meta::{Meta, Suspicion},
@@ -33,7 +34,10 @@ pub struct Stored {
     notes: Vec<(u64, Note)>,
     bases: BTreeMap<RelPath, Bytes>,
     users_dirs: BTreeSet<RelPath>,
+    skipped: BTreeMap<String, String>,
+    supplement: Supplement,
     committing: Option<Batch>,
+    supplementing: Supplement,
 }
 
 impl Stored {
@@ -46,7 +50,15 @@ impl Stored {
     }
 
     pub fn finish_commit(&mut self, files: &mut Files, setup: Setup) {
-        let Some(Batch { meta, rows, .. }) = self.committing.take() else { return };
+        let Some(Batch { meta, rows, skipped, .. }) = self.committing.take() else { return };
+        let Supplement { terms, files: records } = std::mem::take(&mut self.supplementing);
+        self.supplement.terms = terms.or(self.supplement.terms.take());
+        self.supplement.files.extend(records);
+        self.supplement.files.retain(|_, record| record.is_some());
+        for (path, reason) in skipped {
+            self.skipped.remove(&path);
+            self.skipped.extend(reason.map(|reason| (path, reason)));
+        }
         for (path, row) in rows {
             if setup.keeps(Safeguard::FlushFirst) && files.text(path.as_str()).is_some() {
                 files.flush(path.as_str());
@@ -81,6 +93,7 @@ impl Stored {
         let snapshot = Snapshot {
             meta: self.meta.clone(),
             rows: self.rows.clone().into_iter().collect(),
+            skipped: self.skipped.clone(),
             ..Snapshot::default()
         };
         Past { snapshot, notes: self.notes.iter().map(|(_, note)| note.clone()).collect() }
@@ -109,6 +122,15 @@ impl Ledger for MemoryLedger {
         self.chronicler.iter_mut().for_each(|it| it.set_bootstrapped(batch.meta.bootstrapped));
         let earlier = self.stored.borrow_mut().committing.replace(batch);
         assert!(earlier.is_none(), "one commit is under way at a time");
+    }
+
+    fn commit_with(&mut self, batch: Batch, supplement: Supplement) {
+        self.commit(batch);
+        self.stored.borrow_mut().supplementing = supplement;
+    }
+
+    fn supplement(&mut self) -> Supplement {
+        self.stored.borrow().supplement.clone()
     }
 
     fn save_base(&mut self, path: &RelPath, bytes: Option<Bytes>) {

@@ -12,6 +12,7 @@
 
 mod annals;
 mod campaign;
+mod cover;
 mod disk;
 mod generator;
 mod judge;
@@ -36,7 +37,7 @@ use parking_lot::Mutex;
 
 use crate::{
     campaign::{Findings, in_parallel},
-    generator::AGENT_SEEDS,
+    generator::{AGENT_SEEDS, PARTIAL_SEEDS},
     setup::Safeguard,
     trace::{Step, Trace},
     verdict::Branch,
@@ -59,7 +60,14 @@ fn seeds_keep_every_promise_and_reach_every_branch() {
 
 #[test]
 fn agents_review_publish_and_restore() {
-    check_seeds(AGENT_SEEDS..AGENT_SEEDS + 500, |branch| branch >= Branch::Published);
+    check_seeds(AGENT_SEEDS..AGENT_SEEDS + 500, |branch| {
+        (Branch::Published..Branch::Evicted).contains(&branch)
+    });
+}
+
+#[test]
+fn mounts_that_are_lazy_exclude_or_evict() {
+    check_seeds(PARTIAL_SEEDS..PARTIAL_SEEDS + 500, |branch| branch >= Branch::Evicted);
 }
 
 fn check_seeds(default: Range<u64>, must_reach: fn(Branch) -> bool) {
@@ -98,7 +106,9 @@ fn kept_traces_hold() {
 
 #[test]
 fn the_text_of_a_run_replays_it_exactly() {
-    for seed in (0..40).chain(AGENT_SEEDS..AGENT_SEEDS + 20) {
+    for seed in
+        (0..40).chain(AGENT_SEEDS..AGENT_SEEDS + 20).chain(PARTIAL_SEEDS..PARTIAL_SEEDS + 10)
+    {
         let run = generator::run(seed, None, false);
         let trace: Trace = run.trace.to_string().parse().unwrap();
         assert_eq!(World::replay(&trace.0, false), run, "seed {seed}");

@@ -22,6 +22,7 @@ use tokio::sync::oneshot;
 
 use crate::{
     annals::{Annals, MemoryArchive},
+    cover::{Cover, Covered},
     disk::{Files, MemoryDisk},
     judge::Asked,
     ledger::{MemoryLedger, Stored},
@@ -42,6 +43,8 @@ pub struct Mount {
     /// Whether a user or a process has ever been in it.
     pub is_used: bool,
     pub has_narrow_token: bool,
+    pub next_cover: Cover,
+    pub covered: Covered,
     pub is_under_review: bool,
     pub annals: Rc<RefCell<Annals>>,
 }
@@ -88,10 +91,12 @@ impl Mount {
             ..Config::new("ws".into(), root, "/mirror".into(), "/state".into())
         };
         let disk = Box::new(self.disk(setup, mode.is_live() && !setup.is(Given::NoWatcher)));
+        self.covered = Covered { cover: self.next_cover, ..Covered::default() };
+        let scope = Scope::new(&config, &self.next_cover.coverage()).unwrap();
         let past = self.stored.borrow_mut().reopen();
         let chronicler = setup.is(Given::History).then(|| {
             let archive = MemoryArchive::new(self.annals.clone(), self.files.clone());
-            Chronicler::new(Box::new(archive), &Scope::of(&config), past.snapshot.meta.bootstrapped)
+            Chronicler::new(Box::new(archive), &scope, past.snapshot.meta.bootstrapped)
         });
         let ledger = Box::new(MemoryLedger {
             chronicler,
@@ -101,7 +106,11 @@ impl Mount {
         });
         self.files.borrow_mut().reuses_numbers = setup.is(Given::ReusedInodes);
 
-        let mut engine = Engine::new(config, RULES.clone(), disk, ledger, past, now, seed);
+        let mut engine =
+            Engine::within((config, scope), RULES.clone(), disk, ledger, past, now, seed);
+        if mode == Mode::Fuse {
+            engine.set_usher(self.covered.usher());
+        }
         engine.set_grants(self.grants(setup));
         engine.set_safeguards(self.is_under_review, Default::default());
         engine.begin();

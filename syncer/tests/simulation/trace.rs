@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
+    cover::Cover,
     setup::{Given, Safeguard},
     verdict::Branch,
 };
@@ -99,6 +100,8 @@ pub enum FaceCall {
 #[serde(rename_all = "kebab-case")]
 pub enum Event {
     Start(Mode),
+    /// The flags of its next starts.
+    Cover(Cover),
     Stop,
     Crash,
     /// The process dies after this many more writes, to the mirror or the journal.

@@ -119,4 +119,9 @@ branches! {
     /// A restore named a path whose version was never sent.
     NamedUnrestorable,
     DroppedUnsent,
+    /// From here on, only in runs with partial mounts.
+    Evicted,
+    /// A process died between moving an evicted file aside and its next commit.
+    DiedEvicting,
+    Walked,
 }

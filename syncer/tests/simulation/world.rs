@@ -4,6 +4,7 @@
 //! always lead to the same things.
 
 mod clock;
+mod covers;
 mod face;
 mod incidents;
 mod publications;
@@ -122,7 +123,7 @@ impl World {
         self.note_moment();
         match step {
             Step::Given(_) | Step::Without(_) | Step::Expect(_) => Ok(()),
-            Step::User(at, act) => self.act(at, &act),
+            Step::User(at, act) => self.act_amid_evictions(at, &act),
             Step::Face(at, call) => self.call_face(at, call),
             Step::Mount(at, event) => self.befall(at, event),
             Step::Wire(at, fate, route) => {
@@ -148,13 +149,18 @@ impl World {
     /// Gives an engine some news and one turn, and judges whatever it then does and claims.
     fn tell(&mut self, at: usize, news: impl FnOnce(&mut Engine)) -> Verdict {
         let now = self.now();
+        self.mounts[at].covered.is_occupied.set(self.faces[at].is_busy());
+        let before = self.mounts[at].covered.evictions.get();
         let Some(process) = &mut self.mounts[at].process else { return Ok(()) };
         process.engine.set_time(now);
         news(&mut process.engine);
         let (effects, audit) = (process.engine.advance(), process.engine.audit());
         process.chores.extend(process.engine.take_chores());
+        let has_evicted = self.mounts[at].covered.evictions.get() > before;
+        self.judge.reached.extend(has_evicted.then_some(Branch::Evicted));
         self.judge_disk(at)?;
         if self.has_died(at) {
+            self.judge.reached.extend(has_evicted.then_some(Branch::DiedEvicting));
             // Its next start cannot tell whether these left.
             for effect in &effects {
                 if let Effect::Call { call, .. } = effect {

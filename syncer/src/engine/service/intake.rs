@@ -344,8 +344,8 @@ impl Intake<'_> {
         let is_found = self.paths.row(&path).remote == Remote::Unknown
             && self.service.frontier.above(&path).is_some();
         if is_found {
-            // Its events were dropped, and whoever asks about it is waiting for this.
-            vantage.unbroken = false;
+            // Its events were dropped, and no whole listing has looked there.
+            (vantage.unbroken, vantage.listed_from) = (false, 0);
             self.service.frontier.count_off();
             match self.service.findings.last_mut() {
                 Some(Finding::Discovered(files)) => *files += 1,

@@ -47,7 +47,8 @@ impl Judge {
         since: Mark,
         report: &Report,
     ) -> Verdict {
-        let named = report.skipped_paths.iter().map(|note| self.setup.local(&note.path)).collect();
+        let named = report.skipped_paths.iter().map(|note| self.setup.local(&note.path));
+        let named = named.chain(scene.left_out(at, None)).collect();
         // A file whose removal is held is on the disk on purpose.
         let holds = report.held_deletes.remote > 0;
         let mut wrong = self.wrong_paths(scene, at, since, named).into_iter();
@@ -78,7 +79,8 @@ impl Judge {
             _ if !outcome.paths.is_empty() || strays > 1 => return Ok(()),
             _ => return Property::FalseFailure.broken(said),
         }
-        let named: Vec<_> = outcome.warnings.iter().map(|note| note.path.as_str()).collect();
+        let named = outcome.warnings.iter().map(|note| note.path.as_str());
+        let named: Vec<_> = named.chain(scene.left_out(at, Some(goal))).collect();
         let is_asked_for = |path: &String| match goal {
             Goal::Paths(tops) => {
                 let is_there = scene.service.states(path, *mark).all(|state| state.is_some());
@@ -161,6 +163,7 @@ impl Judge {
             });
             let is_left_out = is_set_aside
                 || named.contains(&path.as_str())
+                || scene.mounts[at].covered.cover.excludes(path)
                 || files.text(path).is_some_and(|text| self.may_stay_local(path, text));
             line.is_owed_at(path) && !stored.contains(id) && !was_sent && !is_left_out
         })
@@ -229,7 +232,10 @@ impl Judge {
             !service.changes_of(path, born).any(|it| it.new.is_none() && it.by != Author::Mount(at))
         };
         let shown = unmoved.chain(moved).filter(|(path, source, act)| {
-            is_steady(source) && is_undeleted(path) && is_untouched_since(path, *act)
+            ![path, source].iter().any(|it| scene.mounts[at].covered.cover.excludes(it))
+                && is_steady(source)
+                && is_undeleted(path)
+                && is_untouched_since(path, *act)
         });
         shown.map(|(path, ..)| path.to_owned()).collect()
     }

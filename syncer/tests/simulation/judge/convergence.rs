@@ -46,6 +46,7 @@ impl Judge {
             let is_named =
                 || report.skipped_paths.iter().any(|it| self.setup.local(&it.path) == path);
             match local {
+                _ if scene.mounts[at].leaves_out(path) => {}
                 _ if local == remote || (has_refusals && is_named()) => {}
                 Some(text) if text.is_link() && !self.setup.is(Given::Symlinks) && is_named() => {}
                 Some(_)

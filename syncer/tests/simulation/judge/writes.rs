@@ -58,7 +58,8 @@ impl Judge {
             let is_shown = !is_private(path) || is_open_conflict(path);
             let name = self.setup.origin_of(path).unwrap_or(path);
             let is_apart = name != old && !are_nested(name, old);
-            is_shown && is_apart && !self.may_stay_local(path, text)
+            let is_excluded = scene.mounts[at].covered.cover.excludes(name);
+            is_shown && is_apart && !is_excluded && !self.may_stay_local(path, text)
         });
         let found = candidates.find(|(path, text)| {
             (*text == stored && !is_private(path)) || files.inode(path) == inode

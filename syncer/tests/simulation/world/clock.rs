@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// Long enough for a daemon to poll the service and patrol its disk.
-const FULL_LOOK: Duration = INTERVAL.saturating_add(Duration::from_secs(2));
+pub(super) const FULL_LOOK: Duration = INTERVAL.saturating_add(Duration::from_secs(2));
 /// Once the faults have stopped, everything must settle by itself within this long.
 const SETTLING_TIME: Duration = Duration::from_secs(400);
 /// How long an engine may remember a file that is gone.
@@ -162,6 +162,9 @@ impl World {
                 .try_for_each(|at| self.befall(at, Event::Ask(Question::LenientFlush)))?;
         }
         self.converge(false)?;
+        if self.uncover()? {
+            self.converge(false)?;
+        }
         if self.setup.is(Given::Emptied) { self.check_all_is_forgotten() } else { Ok(()) }
     }
 

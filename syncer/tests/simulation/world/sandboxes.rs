@@ -31,6 +31,7 @@ impl World {
         let files = self.mounts[at].files.clone();
         match event {
             Event::Start(mode) => return self.start(at, mode),
+            Event::Cover(cover) => self.mounts[at].next_cover = cover,
             Event::Stop => return self.stop(at),
             Event::Crash => self.crash(at),
             Event::DieAfter(writes) => files.borrow_mut().faults.life = Some(writes),
@@ -186,7 +187,12 @@ impl World {
         };
         let (answer, answered) = oneshot::channel();
         process.goal = Some((asked, answered));
-        self.tell(at, |engine| engine.reach(goal, Patience::default(), answer))
+        self.tell(at, |engine| {
+            if let Goal::Paths(tops) = &goal {
+                tops.iter().for_each(|top| engine.pin(top));
+            }
+            engine.reach(goal, Patience::default(), answer)
+        })
     }
 
     /// Settles the first open conflict, or all held deletes.

@@ -29,7 +29,7 @@ pub async fn run(flags: &Flags, stop: &Stop) -> Result<Exit> {
 /// `on_start` is called once every root is up, with `Fuse` if they are all mounted.
 pub async fn run_and_tell(flags: &Flags, stop: &Stop, on_start: impl FnOnce(Face)) -> Result<Exit> {
     let mut settings = Settings::from_flags(flags)?;
-    let face = choose_face(flags.mode()).await?;
+    let face = choose_face(flags).await?;
     for root in &mut settings {
         root.service.require_token()?;
         (root.config.live, root.config.face) = (true, face);
@@ -69,19 +69,24 @@ async fn start(roots: &mut [Root<'_>], flags: &Flags, board: &Board, stop: &Stop
     Ok(())
 }
 
-async fn choose_face(mode: Mode) -> Result<Face> {
-    if mode == Mode::Poll {
+async fn choose_face(flags: &Flags) -> Result<Face> {
+    if flags.mode() == Mode::Poll {
         return Ok(Face::Plain);
     }
     match disk::blocking(fuse::probe).await {
         Ok(()) => Ok(Face::Fuse),
-        Err(why) => do_without_fuse(mode, why).map(|()| Face::Plain),
+        Err(why) => do_without_fuse(flags, why).map(|()| Face::Plain),
     }
 }
 
 /// Says why there will be no mount, which only `--mode auto` can accept.
-fn do_without_fuse(mode: Mode, why: impl std::fmt::Display) -> Result<()> {
-    if mode == Mode::Auto {
+fn do_without_fuse(flags: &Flags, why: impl std::fmt::Display) -> Result<()> {
+    if flags.mode() == Mode::Auto && flags.coverage.cache_max_size.is_some() {
+        return Err(Fault::usage(format!(
+            "--cache-max-size needs FUSE, which is unavailable: {why}"
+        )));
+    }
+    if flags.mode() == Mode::Auto {
         tracing::warn!("using plain files, since FUSE is unavailable: {why}");
         return Ok(());
     }

@@ -134,8 +134,10 @@ impl Index {
         let mut commit = || {
             let is_plain = *supplement == Supplement::default();
             self.migrate(if is_plain { 1 } else { 2 })?;
-            let flushing = if is_plain { "NORMAL" } else { "FULL" };
+            // The log is kept short too, since it takes room beside a cache that has little.
+            let (flushing, log_pages) = if is_plain { ("NORMAL", 1000) } else { ("FULL", 32) };
             self.connection.pragma_update(None, "synchronous", flushing)?;
+            self.connection.pragma_update(None, "wal_autocheckpoint", log_pages)?;
             write(&mut self.connection, batch, supplement)
         };
         commit().map_err(|error| IndexError::Sqlite(self.file.clone(), error))

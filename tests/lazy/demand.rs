@@ -28,6 +28,13 @@ fn ready_lists_nothing_lazy_and_says_so() {
 }
 
 #[test]
+fn a_token_that_may_read_nothing_is_never_ready() {
+    let mut scene = tree(Profile::Go);
+    scene.mirror.token = scene.service.scoped_token(&["relayfile:fs:read:/elsewhere/**"]);
+    scene.once(&ALL_LAZY).exits(77);
+}
+
+#[test]
 fn ready_of_a_path_keeps_it_current_across_runs() {
     let scene = tree(Profile::Go);
     scene.once(&ALL_LAZY).exits(0);

@@ -71,7 +71,7 @@ impl<'a> Root<'a> {
             && let Err(why) = self.mount().await
         {
             self.close().await;
-            do_without_fuse(self.flags.mode(), why)?;
+            do_without_fuse(self.flags, why)?;
             self.settings.config.face = Face::Plain;
             self.start_engine().await?;
         }

@@ -50,8 +50,10 @@ impl Evicting<'_> {
             (self.cache.over, self.cache.retry_at) = (None, None);
             return;
         }
-        self.cache.retry_at.get_or_insert(now + RETRY_GAP);
         let (since, is_logged) = self.cache.over.get_or_insert((now, false));
+        if !*is_logged || !self.cache.order.is_empty() {
+            self.cache.retry_at.get_or_insert(now + RETRY_GAP);
+        }
         if now >= *since + WARN_AFTER && !std::mem::replace(is_logged, true) {
             tracing::warn!(
                 "the cache takes {} bytes, over its --cache-max-size of {limit}: what is left is open, unsent, in conflict or pinned",

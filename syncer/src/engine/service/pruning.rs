@@ -30,8 +30,10 @@ impl Intake<'_> {
 
     /// What has been seen of a lazy directory is listed again, and no more of it.
     fn reach_into(&self, dir: &RelPath) -> Option<Reach> {
+        // With no feed, nothing else shows that the token may read the root.
+        let is_proof = dir.is_root() && self.service.feed.is_closed();
         let is_whole = match self.scope.is_lazy_dir(dir) {
-            true if self.is_unseen(dir) => return None,
+            true if self.is_unseen(dir) => return is_proof.then_some(Reach::Children),
             true => {
                 self.service.listing.listed_at().is_some()
                     && self.service.frontier.lacks(dir, Reach::Tree).is_none()

@@ -154,3 +154,15 @@ fn inotify_in_the_mount_sees_a_peers_creates_edits_and_deletes_and_nothing_is_se
     scene.run(&["flush"]).exits(0);
     assert_eq!(scene.service.writes().len(), 0);
 }
+
+#[test]
+fn a_pattern_may_begin_with_the_mirrors_directory_and_a_time_may_count_days() {
+    let scene = Scene::with(&[]);
+    scene.sync();
+    scene.put("handoff/done", "1");
+    let pattern = scene.path("handoff/*").display().to_string();
+    scene.run(&["wait", "--timeout", "10s", &pattern]).exits(0).says("handoff/done");
+    scene.run(&["log", "--since", "2d", &pattern]).exits(0).says("handoff/done");
+    scene.run(&["log", "--after", "9"]).exits(1).says("ends at number 1");
+    scene.run(&["restore", "--to", "2999-01-01T00:00:00Z", "."]).exits(2).says("future");
+}

@@ -164,3 +164,27 @@ fn a_run_under_review_fails_while_its_work_is_unpublished_and_refuses_a_daemon_t
     scene.run(&["publish"]).exits(1).says("not under --review");
     assert_eq!((scene.has("work"), scene.service.writes().len()), (false, 0));
 }
+
+#[test]
+fn a_wait_that_began_before_the_review_keeps_to_it() {
+    let scene = Scene::with(&[("a", "1")]);
+    scene.sync();
+    let (_waiting, gate) = (begin(&scene, &["wait", "never"]), Gate::default());
+    let feeds = || scene.service.requests().iter().filter(|it| it.route == Route::Events).count();
+    let await_a_look = || {
+        let before = feeds();
+        wait_until("the wait asks the service", || feeds() > before);
+    };
+    await_a_look();
+    let mount = daemon(&scene, &[], &["--review"]);
+    scene.write("a", "unreviewed");
+    mount.stop();
+    // It has the directory for as long as its look lasts, and so does the work of a flush.
+    scene.service.fail_when(|request| request.route == Route::Events, Fault::Hang(gate.clone()));
+    await_a_look();
+    let flushing = begin(&scene, &["flush", "--timeout", "2s"]);
+    flushing.wait();
+    gate.open();
+    scene.run(&["flush"]).exits(1);
+    assert_eq!(scene.service.writes().len(), 0);
+}

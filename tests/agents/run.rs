@@ -157,3 +157,9 @@ fn ready_wait_says_what_it_waits_for_and_ends_on_a_lasting_refusal() {
     scene.run(&["ready"]).exits(75).says("403");
     scene.run(&["ready", "--wait", "--timeout", "3s"]).exits(77).says("still waiting").says("403");
 }
+
+#[test]
+fn a_pull_only_run_has_nothing_to_store() {
+    let scene = Scene::with(&[("in.md", "task")]);
+    run(&scene, &["--sync-mode", "pull-only"], "cat in.md").wait().exits(0).says("task");
+}

@@ -192,7 +192,7 @@ pub struct RestoreArgs {
     #[arg(value_name = "PATH", required = true)]
     pub paths: Vec<PathBuf>,
     /// In RFC 3339, or how long ago, such as 10m [default: as the service has them]
-    #[arg(long, value_name = "TIME", value_parser = values::time)]
+    #[arg(long, value_name = "TIME", value_parser = values::past_time)]
     pub to: Option<Timestamp>,
     /// Only say what would change
     #[arg(long)]

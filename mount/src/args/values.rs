@@ -121,9 +121,18 @@ pub fn pattern(text: &str) -> Result<String, String> {
 /// In RFC 3339, or as a duration ago.
 pub fn time(text: &str) -> Result<Timestamp, &'static str> {
     let span = text.trim().trim_end_matches("ago").trim_end();
-    let ago = || Timestamp::now().checked_sub(duration(span).ok()?).ok();
+    let days =
+        || duration(&format!("{}h", span.strip_suffix('d')?.parse::<f64>().ok()? * 24.0)).ok();
+    let ago = || Timestamp::now().checked_sub(duration(span).ok().or_else(days)?).ok();
     let time = text.trim().parse().ok().or_else(ago).filter(|_| !span.starts_with('-'));
-    time.ok_or("expected a time such as 2026-01-31T09:30:00Z, or how long ago, such as 10m or 48h")
+    time.ok_or("expected a time such as 2026-01-31T09:30:00Z, or how long ago, such as 10m or 2d")
+}
+
+/// A local time that is marked `Z` can lie hours ahead, and would restore nothing without a word.
+pub fn past_time(text: &str) -> Result<Timestamp, &'static str> {
+    let time = time(text)?;
+    let is_past = time.duration_since(Timestamp::now()).as_mins() < 1;
+    is_past.then_some(time).ok_or("that is in the future; check its time zone")
 }
 
 /// In bytes. `K`, `M`, `G` and `T` count in 1024s, as does `MiB`; `MB` counts in 1000s.

@@ -35,7 +35,6 @@ struct Record<'a> {
 }
 
 pub async fn run(context: &Context, args: LogArgs) -> Result<Exit> {
-    let patterns = Patterns::new(&args.patterns).map_err(Fault::usage)?;
     let start = match (args.after, args.since) {
         (Some(seq), _) => Start::After(seq),
         (_, Some(time)) => Start::Since(time),
@@ -48,10 +47,10 @@ pub async fn run(context: &Context, args: LogArgs) -> Result<Exit> {
         return Err(Fault::usage("each root has its own numbers; give --after one as --local-dir"));
     }
     let style = Style { json: args.format.json, several };
-    let picked = (!args.patterns.is_empty()).then_some(&patterns);
+
     let readers = mirrors
         .into_iter()
-        .map(|(target, _)| read(context.link(target), (start, args.follow), picked, style));
+        .map(|(target, _)| read(context.link(target), (start, args.follow), &args.patterns, style));
     match context.stop.unless_requested(try_join_all(readers)).await {
         Some(exits) => Ok(exits?.into_iter().max().unwrap_or_default()),
         None if args.follow => Ok(Exit::Done),
@@ -68,20 +67,27 @@ struct Style {
 async fn read(
     link: Link,
     (mut start, follow): (Start, bool),
-    patterns: Option<&Patterns>,
+    patterns: &[String],
     style: Style,
 ) -> Result<Exit> {
+    let picked = Patterns::new(&anchored(patterns, link.dir())).map_err(Fault::usage)?;
     let mut exit = Exit::Done;
     loop {
         let (mut page, is_live) = next_page(&link, start, follow).await?;
         if page.missed {
-            tracing::warn!(
-                "missed some changes up to number {}, which are no longer recorded; look at the files themselves",
-                page.entries.first().map_or(page.last, |entry| entry.seq)
-            );
+            let what = match start {
+                Start::After(seq) if seq > page.last => {
+                    format!("this mirror's record ends at number {}, before {seq}", page.last)
+                }
+                _ => format!(
+                    "missed some changes up to number {}, which are no longer recorded",
+                    page.entries.first().map_or(page.last, |entry| entry.seq)
+                ),
+            };
+            tracing::warn!("{what}; look at the files themselves");
             exit = Exit::Failed;
         }
-        page.entries.retain(|entry| patterns.is_none_or(|it| it.matches(&entry.path)));
+        page.entries.retain(|entry| patterns.is_empty() || picked.matches(&entry.path));
         let (dir, entries) = (link.dir().to_owned(), page.entries);
         disk::blocking(move || entries.iter().try_for_each(|it| print(&dir, it, style))).await?;
         if (page.is_newest && !follow) || output::has_hung_up() {
@@ -118,4 +124,13 @@ fn print(dir: &Path, Entry { seq, time, path, change, .. }: &Entry, style: Style
 /// With `several` mirrors, a path must say which it is in.
 pub fn shown(dir: &Path, path: &RelPath, several: bool) -> String {
     if several { dir.join(path.as_path()).display().to_string() } else { path.to_string() }
+}
+
+/// A pattern that begins with the mirror's own directory means the rest of it, from the top.
+pub fn anchored(patterns: &[String], dir: &Path) -> Vec<String> {
+    let dir = dir.to_string_lossy();
+    let rest = |pattern: &String| {
+        Some(pattern.strip_prefix(&*dir)?.to_owned()).filter(|it| it.starts_with('/'))
+    };
+    patterns.iter().map(|pattern| rest(pattern).unwrap_or_else(|| pattern.clone())).collect()
 }

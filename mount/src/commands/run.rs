@@ -91,7 +91,10 @@ async fn session(
     let (flags, stop) = (context.flags.clone(), Stop::on_signals()?);
     let context = Context { flags, typed: Vec::new(), stop, board: Board::default(), ..*context };
     let (patience, conflicts) = (context.patience(None), context.flags.safeguards.conflicts);
-    let flush = async |link: &mut Link, _| work::store(link, conflicts, patience).await;
+    let flush = async |link: &mut Link, _| match link.settings()?.config.sync_mode.pushes() {
+        true => work::store(link, conflicts, patience).await,
+        false => Ok(Outcome::new(Verdict::Done, String::new())),
+    };
     Ok(match failure(context.on_each(everything(), flush).await) {
         Some(failure) => {
             tracing::error!("the command exited with {status}, but not all of its work is stored");

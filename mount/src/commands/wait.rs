@@ -7,7 +7,12 @@ use relayfile_state::RelPath;
 use relayfile_syncer::request::Outcome;
 use tokio::time::sleep;
 
-use super::{Context, log::shown, mirrors::Target, print_json};
+use super::{
+    Context,
+    log::{anchored, shown},
+    mirrors::Target,
+    print_json,
+};
 use crate::{
     args::WaitArgs,
     control::Request,
@@ -44,49 +49,47 @@ pub async fn run(context: &Context, args: WaitArgs) -> Result<Exit> {
     Err(Fault::unfinished(format!("no file has matched {} yet{why}", args.patterns.join(" or "))))
 }
 
+/// The mirrors are chosen anew for each look: a mount may meanwhile have put one under review.
 async fn search(context: &Context, args: &WaitArgs, finding: &Finding) {
-    let mirrors = loop {
-        match context.select(&[]).await {
-            Ok(mirrors) => break mirrors,
-            Err(fault) => note(context, finding, Err(fault)),
-        }
-        if context.stop.unless_requested(sleep(LOOK_EVERY)).await.is_none() {
-            return;
-        }
-    };
-    finding.take();
-    let several = mirrors.len() > 1;
-    let watch = |(target, _)| watch(context, target, (args, several), finding);
-    join_all(mirrors.into_iter().map(watch)).await;
+    while !context.stop.is_requested() {
+        let pause = match context.select(&[]).await {
+            Ok(mirrors) => {
+                let several = mirrors.len() > 1;
+                let look = |(target, _)| look(context, target, (args, several), finding);
+                let are_live = join_all(mirrors.into_iter().map(look)).await;
+                if are_live.contains(&false) { ASK_EVERY } else { Duration::ZERO }
+            }
+            Err(fault) => {
+                note(context, finding, Err(fault));
+                LOOK_EVERY
+            }
+        };
+        context.stop.unless_requested(sleep(pause)).await;
+    }
 }
 
-async fn watch(
+/// Returns whether a daemon answered, which has then waited for a while itself.
+async fn look(
     context: &Context,
     target: Target,
     (args, several): (&WaitArgs, bool),
     finding: &Finding,
-) {
-    let look = async |link: &mut Link| {
-        let request = Request::Find(args.patterns.clone(), context.patience(None));
+) -> bool {
+    let find = async |link: &mut Link| {
+        let request = Request::Find(anchored(&args.patterns, link.dir()), context.patience(None));
         let answer: Result<(Option<RelPath>, bool), Outcome> = link.ask(request).await?;
         let (found, is_live) = answer.map_err(Fault::of)?;
-        if let Some(path) = found.filter(|_| !context.stop.is_requested()) {
-            let printed = match args.format.json {
-                true => print_json(link.dir(), serde_json::json!({ "path": path })),
-                false => output::line(shown(link.dir(), &path, several)),
-            };
-            note(context, finding, printed);
+        match found.filter(|_| !context.stop.is_requested()) {
+            Some(path) if args.format.json => {
+                note(context, finding, print_json(link.dir(), serde_json::json!({ "path": path })));
+            }
+            Some(path) => note(context, finding, output::line(shown(link.dir(), &path, several))),
+            None => drop(finding.borrow_mut().take_if(|_| !context.stop.is_requested())),
         }
         Ok(is_live)
     };
-    while !context.stop.is_requested() {
-        match context.link(target.clone()).run(&context.stop, &look).await {
-            Ok(true) => continue,
-            Ok(false) => {}
-            Err(fault) => note(context, finding, Err(fault)),
-        }
-        context.stop.unless_requested(sleep(ASK_EVERY)).await;
-    }
+    let looked = context.link(target).run(&context.stop, find).await;
+    looked.map_err(|fault| note(context, finding, Err(fault))).unwrap_or(false)
 }
 
 /// Anything but a fault that may pass ends the wait.

@@ -210,3 +210,22 @@ fn a_growing_log_is_never_fetched_and_pushes_out_no_other_file() {
     scene.run(&["restore", "--to", &before, "utils"]).exits(0);
     assert_eq!(fs::read(scene.path("utils/logo.png")).unwrap(), LOGO);
 }
+
+#[test]
+fn a_peers_mass_delete_that_is_held_is_undone_path_by_path() {
+    for is_live in [false, true] {
+        let names = (0..30).map(|n| format!("{}/{n}", ["one", "two"][n % 2]));
+        let scene = Scene::seeded(Profile::Go, names.clone().map(|it| (it.clone(), it.into())));
+        scene.put("kept", "k");
+        scene.sync();
+        let (before, wanted) = (now(), stored(&scene));
+        names.for_each(|name| scene.delete_remote(&name));
+        let _mount = is_live.then(|| scene.spawn(&[]));
+        scene.run(&["restore", "--to", &before, "one"]).exits(0).says("restored 15 files");
+        scene.run(&["flush"]);
+        assert_eq!((scene.remote_files().len(), scene.files().len()), (16, 31));
+        scene.run(&["restore", "--to", &before, "."]).exits(0).says("restored 15 files");
+        scene.run(&["flush"]).exits(0);
+        assert_eq!(stored(&scene), wanted);
+    }
+}

@@ -1,6 +1,10 @@
 //! `log`: the record of changes, from a mirror's owner or else from its state folder.
 
-use std::{path::Path, time::Duration};
+use std::{
+    io::{self, IsTerminal},
+    path::Path,
+    time::Duration,
+};
 
 use futures_util::future::try_join_all;
 use jiff::Timestamp;
@@ -71,7 +75,7 @@ async fn read(
     style: Style,
 ) -> Result<Exit> {
     let picked = Patterns::new(&anchored(patterns, link.dir())).map_err(Fault::usage)?;
-    let mut exit = Exit::Done;
+    let (mut exit, mut is_unwarned) = (Exit::Done, io::stdout().is_terminal());
     loop {
         let (mut page, is_live) = next_page(&link, start, follow).await?;
         if page.missed {
@@ -90,6 +94,12 @@ async fn read(
         page.entries.retain(|entry| patterns.is_empty() || picked.matches(&entry.path));
         let (dir, entries) = (link.dir().to_owned(), page.entries);
         disk::blocking(move || entries.iter().try_for_each(|it| print(&dir, it, style))).await?;
+        // A script reads the record as it is. A person may take it for the service's.
+        if page.is_newest && !is_live && std::mem::take(&mut is_unwarned) {
+            tracing::warn!(
+                "nothing is syncing, so this lacks what peers have done since; `ready --current` fetches that"
+            );
+        }
         if (page.is_newest && !follow) || output::has_hung_up() {
             return Ok(exit);
         }

@@ -352,6 +352,19 @@ impl Engine {
         self.answering().unsent(top)
     }
 
+    /// Undoes a peer's held deletes of these paths, as `resolve --restore-deletes` does of all.
+    #[doc(hidden)]
+    pub fn overrule_deletes(&mut self, paths: Vec<RelPath>) {
+        let held = self.held(Side::Remote);
+        let paths: Vec<_> = paths.into_iter().filter(|it| held.binary_search(it).is_ok()).collect();
+        if !held.is_empty() && paths.len() == held.len() {
+            self.departures.end_holds(Side::Remote, &held, &mut self.paths, &mut self.agenda);
+        }
+        paths.iter().for_each(|path| self.paths.drop_base(path));
+        self.agenda.push_all(paths);
+        self.work();
+    }
+
     /// Where the file that left `path` is now, if it was renamed.
     pub(crate) fn new_name(&self, path: &RelPath) -> Option<&RelPath> {
         self.departures.other_name(path)

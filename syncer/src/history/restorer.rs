@@ -11,7 +11,7 @@ use relayfile_state::{
     Hash, RelPath,
     changes::{Entry, Verb},
     report::PathNote,
-    row::{Content, Local, Row},
+    row::{Content, Local, Remote, Row},
 };
 use serde::{Deserialize, Serialize};
 
@@ -92,6 +92,7 @@ impl From<Outcome> for Restored {
     }
 }
 
+/// Unless it is a dry run, the engine must then overrule any held delete of the files that it lists.
 pub fn restore(
     request: &Restoration,
     past: &Past,
@@ -110,11 +111,19 @@ pub fn restore(
             failures.push(PathNote { path: path.to_string(), reason });
         }
     }
+    // A peer's delete that is held has left the file as it was, and needs only to be overruled.
+    let held = past.rows.iter().filter(|(path, row)| {
+        let is_held = row.held && row.remote == Remote::Absent && row.base.is_some();
+        is_held && request.to.is_some() && request.covers(path) && !targets.contains_key(*path)
+    });
+    let mut files: Vec<_> = held
+        .map(|(path, _)| RestoredFile { path: path.clone(), change: Verb::Created, copy: None })
+        .collect();
     let mut work = Work::new(past, request.dry_run, disk, sources);
     // Writes come first, since a renamed file is its own old name's copy. One that a file or
     // directory was in the way of is tried again after the removals.
     let (writes, removals): (Vec<_>, Vec<_>) = targets.into_iter().partition(|it| it.1.is_some());
-    let (mut files, mut again) = (Vec::new(), Vec::new());
+    let mut again = Vec::new();
     for (path, target) in writes {
         match work.apply(&path, target) {
             Ok(file) => files.push(file),

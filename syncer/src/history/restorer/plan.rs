@@ -51,10 +51,6 @@ pub fn plan(request: &Restoration, past: &Past) -> (Targets, Vec<PathNote>) {
             _ => !same_bytes(row.and_then(|row| row.local.content()), wanted),
         }
     });
-    let held = rows().filter(|(_, row)| to.is_some() && row.held && row.remote == Remote::Absent);
-    for (path, _) in held.filter(|(path, _)| !targets.contains_key(*path)) {
-        note(path, "a peer's delete of it is held; `resolve --restore-deletes` undoes that");
-    }
     (targets, notes)
 }
 

@@ -142,6 +142,10 @@ impl World {
         if let Some(moment) = moment.filter(|_| !is_disturbed) {
             self.check_restored(at, (top.as_str(), moment), &before, &restored)?;
         }
+        let paths: Vec<_> = restored.files.into_iter().map(|file| file.path).collect();
+        let held = paths.iter().filter(|path| past.rows.get(*path).is_some_and(|row| row.held));
+        self.judge.ruled_on(at, held.map(ToString::to_string));
+        self.tell(at, |engine| engine.overrule_deletes(paths))?;
         self.scan(at).map(drop)
     }
 

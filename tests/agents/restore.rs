@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use relayfile_fixtures::{Fault, Profile};
 
 use super::{daemon, faces};
-use crate::scene::{Scene, fetches, files_below, wait_until};
+use crate::scene::{Scene, fetches, files_below, numbered, require_fuse, wait_until};
 
 const LOGO: [u8; 4] = [0x89, 0xff, 0, 1];
 
@@ -228,4 +228,51 @@ fn a_peers_mass_delete_that_is_held_is_undone_path_by_path() {
         scene.run(&["flush"]).exits(0);
         assert_eq!(stored(&scene), wanted);
     }
+}
+
+#[test]
+fn our_own_deletes_that_are_held_are_undone_and_none_is_sent() {
+    for face in faces().into_iter().map(Some).chain([None]) {
+        let scene = Scene::seeded(Profile::Go, numbered(30));
+        scene.put("linear/1", LOGO);
+        scene.once(&["--protect", "linear"]).exits(0);
+        let _mount = face.map(|face| daemon(&scene, face, &["--protect", "linear"]));
+        for (script, to) in [("rm -r linear", &[][..]), ("rm -r ./*", &["--to", &now()])] {
+            scene.shell(script);
+            scene.run(&["flush"]).exits(1).says("resolve");
+            scene.run(&[&["restore", "."], to].concat()).exits(0);
+            scene.run(&["flush"]).exits(0);
+            scene.run(&["ready", "--timeout", "10s"]).exits(0);
+            scene.assert_mirrored();
+            assert_eq!(scene.service.writes().len(), 0);
+        }
+    }
+}
+
+#[test]
+fn files_that_were_removed_emptied_or_renamed_before_they_were_fetched_come_back() {
+    if !require_fuse() {
+        return;
+    }
+    let scene = project();
+    let _mount = daemon(&scene, &["--fuse"], &["--lazy", "**"]);
+    let (before, wanted) = (now(), stored(&scene));
+    scene.shell("rm utils/logo.png; echo other > keep.md; mv utils/a.ts moved");
+    scene.run(&["flush"]).exits(0);
+    scene.run(&["restore", "--to", &before, "."]).exits(0).says("restored 4 files");
+    scene.run(&["flush"]).exits(0);
+    assert_eq!(stored(&scene), wanted);
+}
+
+#[test]
+fn what_has_since_been_excluded_or_ignored_is_left_alone() {
+    let scene = project();
+    scene.once(&["--review"]).exits(0);
+    scene.shell("echo one > utils/a.ts; echo one > local; sleep 0.05");
+    scene.run(&["diff"]).exits(0);
+    let before = now();
+    scene.shell("echo two >> utils/a.ts; echo two >> local");
+    scene.run(&["publish", "utils"]).exits(0);
+    scene.once(&["--review", "--exclude", "utils", "--ignore", "local"]).exits(0);
+    scene.run(&["restore", "--to", &before, "."]).exits(0).says("restored 0 files");
 }

@@ -10,6 +10,8 @@ use relayfile_state::{
 pub enum Passage {
     /// The disk has changed, and not by taking the service's version.
     Seen(Shown),
+    /// A user has removed, emptied or renamed this file before it was fetched.
+    Vacated(Option<Content>),
     /// The file on disk, if there is one, and the base are about to give way to the service's version.
     Replacing {
         local: Option<Content>,

@@ -93,6 +93,10 @@ impl Chronicler {
     ) {
         match passage {
             Passage::Seen(shown) => self.record_seen(path, shown),
+            Passage::Vacated(before) => {
+                let time = self.archive.now();
+                self.append(Entry { made: Some(time), before, ..Entry::blank(path.clone(), time) });
+            }
             Passage::Replacing { local, base } => self.keep_replaced(path, local, base, base_text),
             Passage::Sending { remote_path, hash, size, is_delete } => {
                 // A delete may be the second half of a rename, which destroys nothing.

@@ -58,10 +58,7 @@ impl Mirror {
     /// cannot be sent does not fail it.
     pub async fn catch_up(&self, patience: Patience) -> Outcome {
         let began = Instant::now();
-        let left = || Patience {
-            total: patience.total.map(|total| total.saturating_sub(began.elapsed())),
-            ..patience
-        };
+
         let is_ready = || self.reports.borrow().is_ready();
         if !is_ready() {
             let outcome = self.reach(Goal::Reconcile { full: false }, patience).await;
@@ -69,13 +66,19 @@ impl Mirror {
                 return outcome;
             }
         }
-        let mut outcome = self.reach(Goal::Paths(Vec::new()), left()).await;
+        self.fetch_changes(left_of(patience, began)).await
+    }
+
+    /// For a mirror whose bootstrap is done. It sets no write going.
+    pub(super) async fn fetch_changes(&self, patience: Patience) -> Outcome {
+        let began = Instant::now();
+        let mut outcome = self.reach(Goal::Paths(Vec::new()), patience).await;
         let unfetched = match self.read(|engine| engine.unfetched()).await {
             Ok(unfetched) => unfetched,
             Err(why) => return unfinished(why),
         };
         if outcome.verdict == Verdict::Done && !unfetched.is_empty() {
-            outcome = self.reach(Goal::Paths(unfetched), left()).await;
+            outcome = self.reach(Goal::Paths(unfetched), left_of(patience, began)).await;
             // A file that was deleted, or that no mirror can hold, is as current as it can be.
             if outcome.verdict == Verdict::Failed {
                 outcome = Outcome::new(Verdict::Done, "the mirror is current".into());
@@ -185,6 +188,13 @@ impl Mirror {
             cache.settle(done);
             timeout(SETTLE_LIMIT, settled).await.ok();
         }
+    }
+}
+
+fn left_of(patience: Patience, began: Instant) -> Patience {
+    Patience {
+        total: patience.total.map(|total| total.saturating_sub(began.elapsed())),
+        ..patience
     }
 }
 

@@ -34,13 +34,18 @@ impl Mirror {
     async fn try_to_restore(&self, mut request: Restoration) -> Result<Restored, Outcome> {
         let _turn = self.shared.publishing.lock().await;
         let idle = Some(CATCH_UP);
-        let current = self.catch_up(Patience { idle, bootstrap_idle: idle, ..Patience::default() });
-        match current.await {
-            current if current.verdict == Verdict::Done => {}
-            current if !self.reports.borrow().is_ready() => return Err(current),
-            current => {
-                tracing::warn!("going by what was last heard of the service: {}", current.message)
+        let patience = Patience { idle, bootstrap_idle: idle, ..Patience::default() };
+        // A mirror whose deletes are held is not ready, and is the one most in need of this.
+        let is_bootstrapped = || self.read(|engine| engine.is_bootstrapped());
+        let current = match is_bootstrapped().await {
+            Ok(true) => self.fetch_changes(patience).await,
+            _ => self.catch_up(patience).await,
+        };
+        if current.verdict != Verdict::Done {
+            if is_bootstrapped().await != Ok(true) {
+                return Err(current);
             }
+            tracing::warn!("going by what was last heard of the service: {}", current.message);
         }
         self.scan().await?;
         let rows = self.read(|engine| {

@@ -14,7 +14,7 @@ use relayfile_state::{RelPath, row::Intent};
 use super::{Prepared, Showing};
 use crate::{
     bootstrap::Reach,
-    engine::schedule::agenda::Gate,
+    engine::{Passage, schedule::agenda::Gate},
     local::{NewFile, Node},
 };
 
@@ -79,6 +79,7 @@ impl Showing<'_> {
     fn close(&mut self, path: &RelPath, source: &RelPath) {
         self.departures.end_gap_move(path);
         self.fetching.paths.claim_gap(source);
+        self.ledger.witness(source, Passage::Vacated(self.fetching.paths.row(source).base));
         self.fetching.paths.journal(self.ledger, source);
         self.fetching.agenda.push_all([source.clone(), path.clone()]);
     }

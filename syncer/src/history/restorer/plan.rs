@@ -45,7 +45,10 @@ pub fn plan(request: &Restoration, past: &Past) -> (Targets, Vec<PathNote>) {
             Some(row) if row.is_only_remote() && to.is_none() => false,
             // Other bytes would be a rival of the version that is yet to be fetched, and no edit of it.
             Some(row) if row.is_only_remote() && !same_bytes(row.remote.content(), wanted) => {
-                note(path, "its present version is not on the disk; `status PATH` says why");
+                note(
+                    path,
+                    "its present version is not on the disk; fetch it with `ready PATH` first",
+                );
                 false
             }
             _ => !same_bytes(row.and_then(|row| row.local.content()), wanted),

@@ -43,6 +43,7 @@ impl Placing<'_> {
         self.paths.set_intent(path, None);
         if placed {
             self.paths.claim_gap(path);
+            self.ledger.witness(path, Passage::Vacated(self.paths.row(path).base));
             self.ledger.save_base(path, remote.cloned());
         }
         self.paths.journal(self.ledger, path);

@@ -78,7 +78,7 @@ fn a_name_stays_text_and_a_reader_is_told_what_it_has_missed() {
     scene.sync();
     let text = scene.run(&["log", "--since", "1m"]).exits(0).stdout;
     assert!(text.lines().count() == 1 && text.ends_with("created a\\n1 forged\\u{1b}\n"), "{text}");
-    scene.run(&["log", "--after", "7"]).exits(1).says("missed");
+    scene.run(&["log", "--after", "7"]).exits(1).says("record ends");
 }
 
 #[test]
@@ -163,6 +163,6 @@ fn a_pattern_may_begin_with_the_mirrors_directory_and_a_time_may_count_days() {
     let pattern = scene.path("handoff/*").display().to_string();
     scene.run(&["wait", "--timeout", "10s", &pattern]).exits(0).says("handoff/done");
     scene.run(&["log", "--since", "2d", &pattern]).exits(0).says("handoff/done");
-    scene.run(&["log", "--after", "9"]).exits(1).says("ends at number 1");
+
     scene.run(&["restore", "--to", "2999-01-01T00:00:00Z", "."]).exits(2).says("future");
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fs, os::unix::fs::PermissionsExt, path::PathBuf};
 
 use jiff::Timestamp;
-use relayfile_fixtures::{Fault, Profile};
+use relayfile_fixtures::{Fault, Profile, Route};
 
 use super::{daemon, faces};
 use crate::scene::{Scene, fetches, files_below, numbered, require_fuse, wait_until};
@@ -231,7 +231,7 @@ fn a_peers_mass_delete_that_is_held_is_undone_path_by_path() {
 }
 
 #[test]
-fn our_own_deletes_that_are_held_are_undone_and_none_is_sent() {
+fn our_own_deletes_that_are_held_are_undone_and_no_more_are_sent() {
     for face in faces().into_iter().map(Some).chain([None]) {
         let scene = Scene::seeded(Profile::Go, numbered(30));
         scene.put("linear/1", LOGO);
@@ -240,11 +240,20 @@ fn our_own_deletes_that_are_held_are_undone_and_none_is_sent() {
         for (script, to) in [("rm -r linear", &[][..]), ("rm -r ./*", &["--to", &now()])] {
             scene.shell(script);
             scene.run(&["flush"]).exits(1).says("resolve");
+            // A slow `rm` gets its first few through.
+            let deletes =
+                || scene.service.requests().iter().filter(|it| it.route == Route::Delete).count();
+            let sent = deletes();
+            // Bringing most of them back does not let the others go.
+            let most: Vec<_> = numbered(25).map(|(name, _)| name).collect();
+            let most: Vec<_> = most.iter().map(String::as_str).collect();
+            scene.run(&[&["restore"], &most[..], to].concat()).exits(0);
+            scene.run(&["flush"]).exits(1);
             scene.run(&[&["restore", "."], to].concat()).exits(0);
             scene.run(&["flush"]).exits(0);
             scene.run(&["ready", "--timeout", "10s"]).exits(0);
             scene.assert_mirrored();
-            assert_eq!(scene.service.writes().len(), 0);
+            assert_eq!((deletes(), scene.remote_files().len()), (sent, 31));
         }
     }
 }

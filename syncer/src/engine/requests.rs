@@ -352,6 +352,17 @@ impl Engine {
         self.answering().unsent(top)
     }
 
+    /// Makes the present holds last, as a restart does. Otherwise a restore would bring back enough
+    /// files for the rest to pass as no mass delete.
+    pub(crate) fn keep_holding(&mut self) {
+        for side in Side::BOTH {
+            if !self.held(side).is_empty() {
+                self.departures.end_holds(side, &[], &mut self.paths, &mut self.agenda);
+            }
+        }
+        self.work();
+    }
+
     /// Undoes a peer's held deletes of these paths, as `resolve --restore-deletes` does of all.
     #[doc(hidden)]
     pub fn overrule_deletes(&mut self, paths: Vec<RelPath>) {

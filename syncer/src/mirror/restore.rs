@@ -48,7 +48,11 @@ impl Mirror {
             tracing::warn!("going by what was last heard of the service: {}", current.message);
         }
         self.scan().await?;
-        let rows = self.read(|engine| {
+        let dry_run = request.dry_run;
+        let rows = self.read(move |engine| {
+            if !dry_run {
+                engine.keep_holding();
+            }
             engine.rows(&RelPath::root()).map(|(path, row)| (path.clone(), row.clone())).collect()
         });
         let rows = rows.await.map_err(unfinished)?;
@@ -65,7 +69,6 @@ impl Mirror {
             runtime: Handle::current(),
             caller: Arc::downgrade(&caller),
         };
-        let dry_run = request.dry_run;
         let restored = off_runtime(move || restore(&request, &past, &mut disk, &mut sources)).await;
         let paths = restored.files.iter().filter(|_| !dry_run).map(|it| it.path.clone()).collect();
         self.read(|engine| engine.overrule_deletes(paths)).await.map_err(unfinished)?;

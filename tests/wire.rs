@@ -76,7 +76,7 @@ fn slow(profile: Profile) -> Config {
     Config { megabits: Some(8.0), round_trip: Duration::from_millis(10), ..profile.into() }
 }
 
-fn is_tar(request: &Request) -> bool {
+pub fn is_tar(request: &Request) -> bool {
     request.route == Route::Export && request.param("format") == Some("tar")
 }
 
@@ -100,6 +100,17 @@ fn a_slow_link_gets_the_tar_unless_json_is_compressed_or_has_no_hashes() {
         scene.assert_mirrored();
         assert_eq!(formats(&scene), [format]);
     }
+}
+
+/// Its first page is listed again, directory by directory.
+#[test]
+fn a_tree_whose_listing_is_split_comes_as_one_tar_and_one_listing() {
+    let files = (0..4100).map(|n| (format!("d{}/{n}", n % 4), format!("{n:600}").into()));
+    let scene = Scene::seeded(slow(Profile::Go), files);
+    scene.sync();
+    scene.assert_mirrored();
+    assert_eq!(formats(&scene), ["tar"]);
+    assert_eq!(scene.service.count(Route::Tree), 2 + 4 * 2);
 }
 
 #[test]

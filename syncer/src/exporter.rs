@@ -50,6 +50,8 @@ struct Seen {
     /// The most files that the service has counted below one directory.
     total_files: u64,
     tar_is_useless: bool,
+    /// The first page of the whole tree, for the export that is waiting for it. No later one may have it.
+    first: Option<Page>,
 }
 
 impl Seen {
@@ -100,9 +102,12 @@ impl Exporter {
 
     async fn list(&self, call: Call, urgent: bool, sink: &impl Sink) -> Result<Reply, Failure> {
         self.reach(FirstPage::Asked);
+        let is_first = matches!(&call, Call::Tree { path, depth: 2.., cursor: None } if path == self.root.as_str());
         let reply = self.client.perform(call, urgent, sink).await;
         if let Ok(Reply::Page(page)) = &reply {
-            self.seen.lock().add(page);
+            let mut seen = self.seen.lock();
+            seen.add(page);
+            seen.first = (is_first && self.first_page.receiver_count() > 0).then(|| page.clone());
         }
         self.reach(FirstPage::Ended);
         reply
@@ -119,8 +124,10 @@ impl Exporter {
     }
 
     async fn export(&self, path: String, urgent: bool, sink: &impl Sink) -> Result<Reply, Failure> {
+        let is_early = *self.first_page.borrow() < FirstPage::Ended && path == self.root.as_str();
         let prefers_tar = self.prefers_tar().await;
-        if prefers_tar && let Some(outcome) = self.try_tar(&path, sink).await {
+        let first = self.seen.lock().first.take().filter(|_| is_early && prefers_tar);
+        if prefers_tar && let Some(outcome) = self.try_tar(&path, first, sink).await {
             return outcome;
         }
         match self.client.perform(Call::Export { path: path.clone() }, urgent, sink).await {
@@ -128,7 +135,7 @@ impl Exporter {
             Err(refused)
                 if refused.status == Some(413) && !prefers_tar && self.seen.lock().allows_tar() =>
             {
-                self.try_tar(&path, sink).await.unwrap_or(Err(refused))
+                self.try_tar(&path, None, sink).await.unwrap_or(Err(refused))
             }
             outcome => outcome,
         }
@@ -161,8 +168,14 @@ impl Exporter {
     }
 
     /// Nothing, if it brought no file and JSON may do better.
-    async fn try_tar(&self, path: &str, sink: &impl Sink) -> Option<Result<Reply, Failure>> {
-        let Err(Unfinished { failure, brought_files }) = self.tarball.fetch(path, sink).await
+    async fn try_tar(
+        &self,
+        path: &str,
+        first: Option<Page>,
+        sink: &impl Sink,
+    ) -> Option<Result<Reply, Failure>> {
+        let Err(Unfinished { failure, brought_files }) =
+            self.tarball.fetch(path, first, sink).await
         else {
             return Some(Ok(Reply::Exported));
         };

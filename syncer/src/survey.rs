@@ -14,7 +14,7 @@ use crate::{
     config::Config,
     engine::Names,
     local::{Disk, Node},
-    remote::{Call, Client, Failure, FailureKind, Fetched, Reply, Sink},
+    remote::{Call, Client, Failure, FailureKind, Fetched, Page, Reply, Sink},
     repository::Repository,
     upstream::short_path,
 };
@@ -82,17 +82,32 @@ impl Walk<'_> {
         &self,
         client: &Client,
         sink: &impl Sink,
+        take: impl FnMut(Vec<(String, Version)>),
+    ) -> Result<Option<u64>, Failure> {
+        self.run_from(None, client, sink, take).await
+    }
+
+    /// `first` is the answer to its first call, if that has just been had.
+    pub(crate) async fn run_from(
+        &self,
+        mut first: Option<Page>,
+        client: &Client,
+        sink: &impl Sink,
         mut take: impl FnMut(Vec<(String, Version)>),
     ) -> Result<Option<u64>, Failure> {
         let mut walker = Walker::new(self.top, self.reach);
         let mut entries = 0;
         while walker.spans_left() > 0 {
             let calls: Vec<_> = std::iter::from_fn(|| walker.next_call(Instant::now())).collect();
-            let ask = |(span, call)| async move {
-                Ok((
-                    span,
-                    patiently(|| client.perform(Call::clone(&call), self.urgent, sink)).await?,
-                ))
+            let ask = |(span, call)| {
+                let known = first.take();
+                async move {
+                    let ask = || client.perform(Call::clone(&call), self.urgent, sink);
+                    match known {
+                        Some(page) => Ok((span, Reply::Page(page))),
+                        None => Ok((span, patiently(ask).await?)),
+                    }
+                }
             };
             let mut pages = stream::iter(calls).map(ask).buffer_unordered(self.width.max(1));
             while let Some((span, reply)) = pages.try_next().await? {

@@ -11,7 +11,7 @@ use relayfile_state::{Hash, row::Version};
 
 use crate::{
     bootstrap::Reach,
-    remote::{ArchiveQuery, Client, Failure, FailureKind, Fetched, Sink},
+    remote::{ArchiveQuery, Client, Failure, FailureKind, Fetched, Page, Sink},
     survey::{self, Walk},
 };
 
@@ -40,9 +40,15 @@ impl Tarball {
     }
 
     /// Succeeds only if `sink` has had every file of a complete listing.
-    pub async fn fetch(&self, path: &str, sink: &impl Sink) -> Result<(), Unfinished> {
+    /// `first` is that listing's first page, if it has just been had.
+    pub async fn fetch(
+        &self,
+        path: &str,
+        first: Option<Page>,
+        sink: &impl Sink,
+    ) -> Result<(), Unfinished> {
         let listed = Arc::new(Listed::default());
-        let outcome = self.transfer(path, &listed, sink).await;
+        let outcome = self.transfer(path, first, &listed, sink).await;
         let brought_files = listed.state.lock().claimed > 0;
         outcome.map_err(|failure| Unfinished { failure, brought_files })
     }
@@ -50,6 +56,7 @@ impl Tarball {
     async fn transfer(
         &self,
         path: &str,
+        first: Option<Page>,
         listed: &Arc<Listed>,
         sink: &impl Sink,
     ) -> Result<(), Failure> {
@@ -61,7 +68,7 @@ impl Tarball {
             Some(Fetched { path, version, bytes: bytes.into(), checked: true })
         };
         let (listing, unpacking) =
-            (self.list(path, Lister(listed)), self.client.archive(&query, admit, sink));
+            (self.list(path, first, Lister(listed)), self.client.archive(&query, admit, sink));
         if let Some(_turn) = self.overlap.as_ref().and_then(|overlap| overlap.try_lock().ok()) {
             // The tar comes first, and so gets a connection that is already open.
             tokio::try_join!(biased; unpacking, listing)?;
@@ -69,27 +76,30 @@ impl Tarball {
             listing.await?;
             unpacking.await?;
         }
-        let left_over = std::mem::take(&mut listed.state.lock().files);
+        let files = std::mem::take(&mut listed.state.lock().files);
+        let left_over: Vec<_> =
+            files.into_iter().filter_map(|(path, it)| it.and(Some(path))).collect();
         if left_over.len() > MAX_LEFT_OVER {
             return Err(unusable(format!("it lacks {} listed files", left_over.len())));
         }
         let read = |path: String| async move { survey::read(&self.client, &path).await? };
-        let mut files = stream::iter(left_over.into_keys()).map(read).buffer_unordered(WIDTH);
+        let mut files = stream::iter(left_over).map(read).buffer_unordered(WIDTH);
         while let Some(file) = files.try_next().await? {
             sink.files(vec![file]).await;
         }
         Ok(())
     }
 
-    async fn list(&self, top: &str, lister: Lister<'_>) -> Result<(), Failure> {
+    async fn list(
+        &self,
+        top: &str,
+        first: Option<Page>,
+        lister: Lister<'_>,
+    ) -> Result<(), Failure> {
         let walk = Walk { top, reach: Reach::Tree, urgent: true, width: WIDTH };
-        let mut count = 0;
-        let add = |files: Vec<_>| {
-            count += files.len() as u64;
-            lister.0.state.lock().files.extend(files);
-            lister.0.changed.notify_all();
-        };
-        match walk.run(&self.client, &(), add).await? {
+        let total = walk.run_from(first, &self.client, &(), |files| lister.0.add(files)).await?;
+        let count = lister.0.state.lock().files.len() as u64;
+        match total {
             Some(total) if total > count => {
                 Err(unusable(format!("its listing has {count} of {total} files")))
             }
@@ -110,24 +120,35 @@ struct Listed {
 
 #[derive(Default)]
 struct State {
-    /// Those that no member has claimed yet.
-    files: HashMap<String, Version>,
+    /// Without its version once a member has claimed it.
+    files: HashMap<String, Option<Version>>,
     claimed: usize,
     has_ended: bool,
 }
 
 impl Listed {
+    /// A directory that is split is listed again from its start, so a file can be named twice.
+    fn add(&self, files: Vec<(String, Version)>) {
+        let mut state = self.state.lock();
+        for (path, version) in files {
+            state.files.entry(path).or_insert(Some(version));
+        }
+        self.changed.notify_all();
+    }
+
     /// Blocks until the listing has a file for this member, or has ended without one.
     fn claim(&self, name: &str, hash: Hash) -> Option<(String, Version)> {
         let plain = format!("/{name}");
         let paths = [Some(plain.as_str()), name.strip_prefix(HOSTED_TOP)];
         let mut state = self.state.lock();
         loop {
-            let matches =
-                |path: &&str| state.files.get(*path).is_some_and(|it| it.hash == Some(hash));
-            if let Some(path) = paths.into_iter().flatten().find(matches) {
+            let take = |path: &str| {
+                let version = state.files.get_mut(path)?.take_if(|it| it.hash == Some(hash))?;
+                Some((path.to_owned(), version))
+            };
+            if let Some(file) = paths.into_iter().flatten().find_map(take) {
                 state.claimed += 1;
-                return state.files.remove_entry(path);
+                return Some(file);
             }
             if state.has_ended {
                 return None;

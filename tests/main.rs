@@ -8,6 +8,7 @@ mod conflicts;
 mod crashes;
 mod credentials;
 mod down;
+mod expansion;
 mod features;
 mod fuse;
 mod guards;

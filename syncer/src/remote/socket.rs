@@ -26,7 +26,7 @@ use super::{
     Change, Event, Failure, FailureKind, events,
     operations::Listeners,
     refusal,
-    transport::{Caller, Line, Request},
+    transport::{Caller, Line, Request, check_values},
 };
 
 const ROUTE: &str = "fs/ws";
@@ -102,6 +102,7 @@ impl Socket {
                 }
                 Message::Close(None) => return Err(closed("the service ended it")),
             };
+            check_values(ROUTE, &json)?;
             let event = events::receive(&json, self.provider.as_deref(), &self.listeners);
             // Greetings and pongs have no place in the feed.
             if !(event.id.is_empty() && matches!(event.change, Change::Other)) {

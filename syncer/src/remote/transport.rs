@@ -23,7 +23,7 @@ use tokio::{
 };
 
 pub use self::{
-    answer::{Answer, LARGE_BYTES, parse_object},
+    answer::{Answer, LARGE_BYTES, check_values, parse_object},
     gauge::Readings,
     http::{http_client, http_url},
     pool::Line,

@@ -19,6 +19,8 @@ use crate::remote::{
 
 /// A page of 1,000 entries with the longest paths is about 4 MiB.
 const MAX_PAGE_BYTES: usize = 16 << 20;
+/// Such a page has about 15,000. Two bytes of JSON can take hundreds in memory, once they are a value.
+const MAX_VALUES: usize = 250_000;
 /// The largest real error carries a preview of 4,000 bytes.
 const MAX_ERROR_BYTES: usize = 64 << 10;
 /// Only one answer at a time may hold more than this, so that limits do not add up across requests.
@@ -110,6 +112,7 @@ impl<S: Sink> Answer<'_, S> {
 
 /// Parses a JSON object, and not the array that serde would also take for a struct.
 pub fn parse_object<T: DeserializeOwned>(route: &str, json: &[u8]) -> Result<T, Failure> {
+    check_values(route, json)?;
     let fault = match json.trim_ascii_start().first() {
         None => "is empty",
         // The parser's own message may quote the reply, at any length.
@@ -122,4 +125,43 @@ pub fn parse_object<T: DeserializeOwned>(route: &str, json: &[u8]) -> Result<T, 
         Some(_) => "is not a JSON object",
     };
     Err(refusal::malformed(route, fault))
+}
+
+/// Refuses JSON that would take far more memory than its length suggests.
+pub fn check_values(route: &str, json: &[u8]) -> Result<(), Failure> {
+    let (mut values, mut rest) = (0, json);
+    while values + rest.len() > MAX_VALUES
+        && let Some((byte, after)) = rest.split_first()
+    {
+        rest = if *byte == b'"' { after_string(after) } else { after };
+        values += usize::from(matches!(byte, b',' | b'[' | b'{'));
+        if values > MAX_VALUES {
+            return Err(refusal::oversized(route, "JSON values", MAX_VALUES));
+        }
+    }
+    Ok(())
+}
+
+fn after_string(mut rest: &[u8]) -> &[u8] {
+    while let Some(at) = memchr::memchr2(b'"', b'\\', rest) {
+        if rest[at] == b'"' {
+            return &rest[at + 1..];
+        }
+        rest = rest.get(at + 2..).unwrap_or_default();
+    }
+    &[]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_values_outside_strings_count() {
+        let passes = |start: &str, commas: usize| {
+            check_values("route", (start.to_owned() + &"0,".repeat(commas)).as_bytes()).is_ok()
+        };
+        assert!(passes("[", MAX_VALUES - 1) && !passes("[", MAX_VALUES));
+        assert!(passes(r#"["\""#, MAX_VALUES) && !passes(r#"["\\""#, MAX_VALUES));
+    }
 }

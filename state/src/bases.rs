@@ -54,6 +54,8 @@ pub struct Bases {
     /// The block being filled, and each path's place in it; nothing, to forget the path.
     block: Vec<u8>,
     members: BTreeMap<RelPath, Option<Range<u32>>>,
+    /// The block that was read last, by its id: a mass delete asks for its members in turn.
+    unpacked: Option<(i64, Vec<u8>)>,
 }
 
 impl Bases {
@@ -64,7 +66,14 @@ impl Bases {
             connected => connected?,
         };
         let compressor = zstd::bulk::Compressor::new(LEVEL)?;
-        Ok(Self { connection, file, compressor, block: Vec::new(), members: BTreeMap::new() })
+        Ok(Self {
+            connection,
+            file,
+            compressor,
+            block: Vec::new(),
+            members: BTreeMap::new(),
+            unpacked: None,
+        })
     }
 
     /// Replaces the path's base, or forgets it if `bytes` cannot be merged.
@@ -79,17 +88,33 @@ impl Bases {
     }
 
     pub fn get(&mut self, path: &RelPath, hash: Hash) -> Result<Option<Vec<u8>>, BasesError> {
-        self.commit()?;
-        let query = "SELECT packed, start, end FROM bases JOIN blocks ON id = block WHERE path = ?";
-        let place = |row: &rusqlite::Row<'_>| Ok((row.get(0)?, row.get(1)?, row.get(2)?));
-        let found: Option<(Vec<u8>, u32, u32)> =
-            self.connection.query_row(query, [path.as_str()], place).optional()?;
-        let Some((packed, start, end)) = found else { return Ok(None) };
-        let block = zstd::bulk::decompress(&packed, BLOCK_BYTES + MAX_BASE_BYTES)?;
+        let (block, place) = match self.members.get(path).cloned() {
+            Some(None) => return Ok(None),
+            Some(Some(place)) => (&self.block[..], place),
+            None => {
+                let query = "SELECT block, start, end FROM bases WHERE path = ?";
+                let place = |row: &rusqlite::Row<'_>| Ok((row.get(0)?, row.get(1)?..row.get(2)?));
+                let found = self.connection.query_row(query, [path.as_str()], place).optional()?;
+                let Some((id, place)) = found else { return Ok(None) };
+                (self.unpack(id)?, place)
+            }
+        };
         Ok(block
-            .get(start as usize..end as usize)
+            .get(place.start as usize..place.end as usize)
             .filter(|bytes| Hash::of(bytes) == hash)
             .map(<[u8]>::to_vec))
+    }
+
+    fn unpack(&mut self, id: i64) -> Result<&[u8], BasesError> {
+        let block = match self.unpacked.take() {
+            Some((last, block)) if last == id => block,
+            _ => {
+                let query = "SELECT packed FROM blocks WHERE id = ?";
+                let packed: Vec<u8> = self.connection.query_row(query, [id], |row| row.get(0))?;
+                zstd::bulk::decompress(&packed, BLOCK_BYTES + MAX_BASE_BYTES)?
+            }
+        };
+        Ok(&self.unpacked.insert((id, block)).1)
     }
 
     /// Makes everything put so far outlive the process.
@@ -112,6 +137,8 @@ impl Bases {
             self.connection.execute_batch("BEGIN")?;
         }
         if let Some(packed) = packed {
+            // It may get the id of a block that was dropped.
+            self.unpacked = None;
             self.connection
                 .prepare_cached("INSERT INTO blocks (packed) VALUES (?)")?
                 .execute([packed?])?;
@@ -196,6 +223,22 @@ mod tests {
             [blocks_after(Some(b"one")), blocks_after(Some(b"two")), blocks_after(None)],
             [1, 1, 0]
         );
+    }
+
+    #[test]
+    fn the_newest_base_is_served_before_its_commit_and_from_a_reused_block() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut bases = Bases::open(folder.path()).unwrap();
+        for text in ["one", "two"] {
+            let get = |bases: &mut Bases| bases.get(&path("a"), Hash::of(text)).unwrap();
+            bases.put(path("a"), Some(text.as_bytes())).unwrap();
+            assert_eq!(get(&mut bases).unwrap(), text.as_bytes());
+            bases.commit().unwrap();
+            assert_eq!(get(&mut bases).unwrap(), text.as_bytes());
+            bases.put(path("a"), None).unwrap();
+            assert_eq!(get(&mut bases), None);
+            bases.commit().unwrap();
+        }
     }
 
     #[test]

@@ -143,6 +143,7 @@ impl Ledger for Keeper {
 fn load(bases: &Worker<Task>, path: &RelPath, hash: Hash) -> Option<Vec<u8>> {
     let (answer, answered) = mpsc::channel();
     bases.send(Task::Get(path.clone(), hash, answer));
+    bases.0.iter().for_each(|(_, thread)| thread.thread().unpark());
     answered.recv().ok().flatten()
 }
 

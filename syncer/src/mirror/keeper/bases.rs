@@ -16,6 +16,7 @@ use relayfile_state::{
 /// Bases are committed once no more have come for this long.
 const LULL: Duration = Duration::from_millis(50);
 /// Waking this thread for each file would cost the engine a tenth of its time, so it naps instead.
+/// Whoever waits for an answer unparks it.
 const NAP: Duration = Duration::from_millis(2);
 
 pub enum Task {
@@ -43,7 +44,11 @@ impl BaseKeeper {
             if matches!(task, Task::Commit) && !self.uncommitted {
                 continue;
             }
-            self.uncommitted = matches!(task, Task::Put(..));
+            self.uncommitted = match task {
+                Task::Put(..) => true,
+                Task::Get(..) => self.uncommitted,
+                Task::Commit => false,
+            };
             match self.perform(task) {
                 Ok(()) => self.failing &= self.uncommitted,
                 Err(_) if self.failing => {}
@@ -63,7 +68,7 @@ impl BaseKeeper {
             return tasks.recv().ok();
         }
         let task = tasks.try_recv().or_else(|_| {
-            thread::sleep(NAP);
+            thread::park_timeout(NAP);
             tasks.recv_timeout(LULL)
         });
         Some(task.unwrap_or(Task::Commit))

@@ -12,6 +12,7 @@ mod coherence;
 mod dispatch;
 mod host;
 mod inward;
+mod naps;
 mod nodes;
 mod reply;
 mod status;

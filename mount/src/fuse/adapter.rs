@@ -17,6 +17,7 @@ use super::{
     backing::{Attributes, Blueprint, Shape},
     call::{Call, Calls},
     dispatch::Dispatch,
+    naps::Naps,
     nodes::Name,
     reply::{Reply, attr, created, done, entry, opened, space, target},
     tree::{Placement, Tree},
@@ -41,11 +42,12 @@ pub struct Adapter {
     calls: Arc<Calls>,
     announcer: Arc<Announcer>,
     capabilities: InitFlags,
+    naps: Naps,
 }
 
 impl Adapter {
     pub fn new(tree: Arc<Tree>, calls: Arc<Calls>, announcer: Arc<Announcer>) -> Self {
-        Self { tree, calls, announcer, capabilities: InitFlags::empty() }
+        Self { tree, calls, announcer, capabilities: InitFlags::empty(), naps: Naps::default() }
     }
 
     fn dispatch<R: Reply>(&self, request: &Request, reply: R) -> Dispatch<'_, R> {
@@ -193,6 +195,7 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyCreate,
     ) {
+        self.naps.note_opener(request.pid());
         let flags = OFlag::from_bits_retain(flags);
         let blueprint =
             Blueprint { shape: Shape::File { access: flags & OFlag::O_ACCMODE }, mode, owner };
@@ -260,6 +263,7 @@ impl Filesystem for Adapter {
         _kill_suid_gid: bool,
         reply: ReplyOpen,
     ) {
+        self.naps.note_opener(request.pid());
         let (flags, privileged) = (OFlag::from_bits_retain(flags.0), request.uid() == Some(0));
         let open = move |tree: &Tree, call: &Call| tree.open(call, ino, flags, privileged);
         self.dispatch(request, reply).maybe_retry().serve(open, opened);
@@ -328,6 +332,7 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         self.dispatch(request, reply).answer(self.tree.release(ino, handle), done);
+        self.naps.offer();
     }
 
     fn fsync(

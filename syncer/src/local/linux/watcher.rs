@@ -9,6 +9,7 @@ use std::{
     os::fd::{AsFd, AsRawFd, OwnedFd},
     sync::{Arc, Once},
     thread,
+    time::{Duration, Instant},
 };
 
 use nix::{
@@ -29,6 +30,13 @@ const CHANGES: Mask = Mask::IN_CREATE
     .union(Mask::IN_MOVE)
     .union(Mask::IN_DELETE)
     .union(Mask::IN_MOVE_SELF);
+/// After this many deliveries with no lull between them, events gather for a moment before each next
+/// one. An untar would otherwise wake three threads for every write, and have each directory scanned thrice.
+const BURST: u32 = 16;
+const LULL: Duration = Duration::from_millis(10);
+const GATHER: Duration = Duration::from_millis(4);
+/// Ends a delivery however fast events come.
+const MAX_HINTS: usize = 4096;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Hint {
@@ -123,19 +131,35 @@ impl Drop for Watcher {
 
 impl Shared {
     fn run(&self, deliver: impl Fn(Vec<Hint>)) -> nix::Result<()> {
+        let mut in_a_row = 0;
         loop {
+            let began = Instant::now();
             let mut sources = [self.stop.as_fd(), self.inotify.as_fd()]
                 .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            let events =
-                poll(&mut sources, PollTimeout::NONE).and_then(|_| self.inotify.read_events());
-            match events {
+            match poll(&mut sources, PollTimeout::NONE) {
                 _ if sources[0].any() == Some(true) => return Ok(()),
-                Err(Errno::EINTR | Errno::EAGAIN) => {}
-                events => {
-                    deliver(events?.into_iter().filter_map(|event| self.hint(event)).collect())
-                }
+                Err(Errno::EINTR) => continue,
+                polled => polled?,
+            };
+            in_a_row = if began.elapsed() < LULL { BURST.min(in_a_row + 1) } else { 0 };
+            let hints = self.take_hints()?;
+            let is_drained = hints.len() < MAX_HINTS;
+            deliver(hints);
+            if in_a_row == BURST && is_drained {
+                thread::sleep(GATHER);
             }
         }
+    }
+
+    fn take_hints(&self) -> nix::Result<Vec<Hint>> {
+        let mut hints = Vec::new();
+        while hints.len() < MAX_HINTS {
+            match self.inotify.read_events() {
+                Err(Errno::EINTR | Errno::EAGAIN) => break,
+                events => hints.extend(events?.into_iter().filter_map(|event| self.hint(event))),
+            }
+        }
+        Ok(hints)
     }
 
     fn hint(&self, InotifyEvent { wd, mask, name, .. }: InotifyEvent) -> Option<Hint> {

@@ -94,8 +94,8 @@ impl Calls {
             Lane::Demand => DEMANDS,
             // One place is left for the other lanes.
             Lane::Bulk => self.concurrency.saturating_sub(1).max(1),
-            // Each is over in a round trip, and an urgent call then gets its place.
-            Lane::Delete => self.concurrency.max(1),
+            // A few wait in the client, to leave the moment that one ends. An urgent call passes them.
+            Lane::Delete => (self.concurrency * 3 / 2).max(1),
         };
         let flying = self.flights.values().filter(|flight| flight.lane == lane).count();
         let rests = self.rests.get(&lane).into_iter().flat_map(|(_, until)| until);

@@ -320,3 +320,18 @@ fn a_path_into_a_small_tree_costs_no_listing_for_each_level() {
     wait_until("it is mounted", || scene.is_mounted());
     scene.shell("cat a/b/c/d/e").exits(0).says("deep");
 }
+
+#[test]
+fn one_listing_answers_for_three_levels_of_a_path() {
+    needs_fuse!();
+    let scene = Scene::with(&[("a/b/c", "deep"), ("a/b/d/e", "deeper")]);
+    let gate = Gate::default();
+    let is_held = |request: &Request| request.route == Route::Tree && request.path() != ROOT;
+    scene.service.fail(Route::Events, Fault::Hang(Gate::default()));
+    scene.service.fail_when(is_held, Fault::Hang(gate.clone()));
+    let _daemon = scene.spawn(&["--fuse"]);
+    wait_until("it is mounted", || scene.is_mounted());
+    scene.shell("cat a/b/c && ! test -e a/b/absent").exits(0).says("deep");
+    gate.open();
+    scene.shell("cat a/b/d/e").exits(0).says("deeper");
+}

@@ -67,6 +67,7 @@ pub enum Question {
         reach: Reach,
         span: SpanId,
     },
+    Glance(RelPath),
 }
 
 #[derive(Debug)]

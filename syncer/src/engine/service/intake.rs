@@ -114,6 +114,10 @@ impl Intake<'_> {
                 page.into_iter().for_each(|page| self.take_page(page, sent));
                 self.advance_pass();
             }
+            Question::Glance(dir) => {
+                let page = service.peeks.on_glance((&dir, sent), page(reply).ok(), names);
+                page.into_iter().for_each(|page| self.take_page(page, sent));
+            }
             Question::Peek { dir, reach, span } => {
                 let key = (dir, reach);
                 match service.peeks.on_page(

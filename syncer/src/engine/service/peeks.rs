@@ -21,6 +21,9 @@ use crate::{
 
 /// Below a directory with no more files, a subdirectory is likely to fit a page or two.
 const SMALL_TREE_FILES: u64 = 4000;
+/// Elsewhere a *glance* goes beside the peek: one try for one page, this many levels deep.
+const GLANCE_DEPTH: u32 = 3;
+const MAX_GLANCES: usize = 2;
 
 #[derive(Debug, Default)]
 pub struct Peeks {
@@ -29,6 +32,8 @@ pub struct Peeks {
     /// How many files the directories have that were opened, and have subdirectories.
     totals: BTreeMap<RelPath, u64>,
     running: BTreeMap<(RelPath, Reach), (Walker, Children)>,
+    /// With the remote path, and when it was sent.
+    glances: BTreeMap<RelPath, (String, Option<Tick>)>,
     /// With how far each reached.
     done: BTreeMap<RelPath, (Reach, Children)>,
 }
@@ -57,6 +62,7 @@ impl Peeks {
     /// Forgets what they have found, and gives up those that began before `since`.
     pub fn start_over(&mut self, since: Tick) {
         self.done.clear();
+        self.glances.clear();
         self.running.retain(|_, (_, children)| children.began.is_none_or(|began| began > since));
     }
 
@@ -105,27 +111,61 @@ impl Peeks {
         let is_new = !self.running.contains_key(&(dir.clone(), reach));
         self.running.entry((dir.clone(), reach)).or_insert_with(fresh);
         // A path is looked up one level a round trip, which all of a small tree spares.
-        if is_new
-            && self.is_in_small_tree(dir)
-            && self.running.keys().all(|key| key.1 == Reach::Children)
-        {
+        if !is_new || reach > Reach::Children || self.is_partial {
+            return;
+        }
+        if self.is_in_small_tree(dir) && self.running.keys().all(|key| key.1 == Reach::Children) {
             self.begin(dir, Reach::Tree, remote_dir);
+        } else if self.glances.len() < MAX_GLANCES {
+            self.glances.entry(dir.clone()).or_insert_with(|| (remote_dir.into(), None));
         }
     }
 
     fn is_in_small_tree(&self, dir: &RelPath) -> bool {
-        let parent = self.done.get(&dir.parent()).filter(|_| !dir.is_root() && !self.is_partial);
+        let parent = self.done.get(&dir.parent()).filter(|_| !dir.is_root());
         parent
             .and_then(|(_, children)| children.total_files)
             .is_some_and(|total| total <= SMALL_TREE_FILES)
     }
 
     pub fn next_call(&mut self, clock: &mut Clock) -> Option<(Question, Call)> {
-        self.running.iter_mut().find_map(|((dir, reach), (walker, children))| {
+        let peek = self.running.iter_mut().find_map(|((dir, reach), (walker, children))| {
             let (span, call) = walker.next_call(clock.instant())?;
             children.began.get_or_insert_with(|| clock.tick());
             Some((Question::Peek { dir: dir.clone(), reach: *reach, span }, call))
+        });
+        peek.or_else(|| {
+            let (dir, (path, began)) = self.glances.iter_mut().find(|(_, it)| it.1.is_none())?;
+            *began = Some(clock.tick());
+            let call = Call::Tree { path: path.clone(), depth: GLANCE_DEPTH, cursor: None };
+            Some((Question::Glance(dir.clone()), call))
         })
+    }
+
+    /// Gives the page back if it is all there is. Whatever depth the service allowed, it then names
+    /// every child of each directory of which it names one.
+    pub fn on_glance(
+        &mut self,
+        (top, sent): (&RelPath, Tick),
+        page: Option<Page>,
+        names: &mut Names,
+    ) -> Option<Page> {
+        self.glances.get(top)?.1.filter(|began| *began < sent)?;
+        self.glances.remove(top);
+        let page = page.filter(|page| page.next_cursor.is_none())?;
+        let mut found = BTreeMap::<RelPath, Children>::new();
+        for entry in &page.entries {
+            let Some(Ok(path)) = names.local(&entry.path) else { continue };
+            if path != *top && path.starts_with(top) {
+                let Children { dirs, files, .. } = found.entry(path.parent()).or_default();
+                if entry.version.is_some() { files } else { dirs }.insert(path);
+            }
+        }
+        for (dir, children) in found {
+            let children = Children { total_files: page.total_files, ..children };
+            self.done.entry(dir).or_insert((Reach::Children, children));
+        }
+        Some(page)
     }
 
     pub fn next_due(&self, now: Instant) -> Option<Instant> {

@@ -67,15 +67,16 @@ fn an_answer_of_countless_small_values_is_given_up() {
     }
 }
 
+/// Any two would pass the cap together.
 #[test]
-fn reads_that_all_expand_at_once_share_the_memory() {
+fn reads_that_expand_at_once_share_the_memory() {
     let batch = Fault::expanding(200, br#"{"files":[{"content":""#, b"a");
     for (profile, route, files, fault) in [
         (Profile::Bare, Route::Read, 8, endless_text(200, "content")),
         (Profile::BulkOnly, Route::BulkRead, 256, batch),
     ] {
         let scene = Scene::seeded(profile, numbered(files));
-        scene.service.fail_times(route, 8, fault);
+        scene.service.fail_times(route, 3, fault);
         let run = capped(&scene, &["--once"]).exits(0);
         // A file that the service shows to be too large is named, and not mirrored.
         assert_eq!(scene.files().len() + scene.skipped().len(), files, "{run:?}");

@@ -25,7 +25,8 @@ README_CHART = binaries.REPOSITORY / "docs/ready.svg"
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        description="Measures relayfile-mount against the fixture service. Mirrors go in TMPDIR.",
+        description="Measures relayfile-mount against the fixture service.\n"
+        "Mirrors go in TMPDIR, and stay there if RELAYFILE_KEEP_SCRATCH is set.",
         epilog="cases:\n" + "\n".join(f"  {name:14}{summary}" for name, summary in SUMMARIES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -91,6 +91,9 @@ def sha256_of(path: Path) -> str:
 
 
 def scratch() -> AbstractContextManager[str]:
+    """On some disks, removing a mirror takes longer than a measurement, and slows the next one."""
+    if os.environ.get("RELAYFILE_KEEP_SCRATCH"):
+        return nullcontext(tempfile.mkdtemp(prefix="relayfile-"))
     return tempfile.TemporaryDirectory(prefix="relayfile-")
 
 

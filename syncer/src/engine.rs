@@ -19,7 +19,8 @@
 //! | Lazy files that are on disk, and their eviction | `cache`, with `terms` for patterns that change |
 //! | Saying how things stand | `answers`, `outlet` for effects and errors, and `passage` for the history |
 //!
-//! This file has the turn and the step; `start`, `inputs` and `requests` have the rest of `Engine`.
+//! This file has the turn and the step; `start`, `inputs` and `requests` have the rest of `Engine`, and
+//! `ports` has what its host gives it and gets back.
 
 mod answers;
 mod cache;
@@ -34,6 +35,7 @@ mod names;
 mod outlet;
 mod passage;
 mod paths;
+mod ports;
 mod problem;
 mod requests;
 mod rights;
@@ -51,11 +53,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use jiff::Timestamp;
-use relayfile_state::{
-    Hash, RelPath, coverage::Supplement, index::Batch, journal::Note, row::Local,
-};
-use tokio::sync::oneshot;
+use relayfile_state::{RelPath, row::Local};
 
 #[doc(hidden)]
 pub use self::{
@@ -67,7 +65,7 @@ pub use self::{
 };
 use self::{
     decide::{Decision, PathView, decide, is_withdrawn},
-    departures::{Identity, Ruling, Side},
+    departures::Ruling,
     paths::{Case, LocalChange},
     problem::ProblemKind,
     schedule::{
@@ -79,97 +77,20 @@ pub(crate) use self::{
     execute::place::name_to_keep,
     names::{LEADS_OUTSIDE, Names, link_stays_inside},
 };
-pub use self::{service::SocketNews, start::Past};
+pub use self::{
+    ports::{CallId, Effect, Ledger, Now},
+    service::SocketNews,
+    start::Past,
+};
 use crate::{
     config::Config,
     local::{Disk, Node},
-    remote::{Call, Stored},
-    request::Outcome,
     scope::Scope,
 };
 
 /// A step or two leads to another. More than this means that the disk keeps changing under them.
 const MAX_STEPS: usize = 8;
 const BUSY_PATH_REST: Duration = Duration::from_millis(50);
-
-pub type CallId = u64;
-
-#[derive(Debug, Clone, Copy)]
-pub struct Now {
-    pub instant: Instant,
-    pub wall: Timestamp,
-}
-
-/// What the engine stores outside the mirror.
-pub trait Ledger {
-    /// Must outlive the process once this returns.
-    fn note(&mut self, note: &Note);
-
-    /// Advances the directory's identity, flushes the batch's files and commits, in that order and in
-    /// the background, until it succeeds. [`Engine::on_commit`] hears of each try.
-    fn commit(&mut self, batch: Batch);
-
-    fn save_base(&mut self, path: &RelPath, bytes: Option<Bytes>);
-
-    fn load_base(&mut self, path: &RelPath, hash: Hash) -> Option<Vec<u8>>;
-
-    /// Whether the directory has lost its identity since this was last asked.
-    fn was_uprooted(&mut self) -> bool;
-
-    /// Records whether a local user made the directory. It should outlive the process, like a note.
-    fn note_directory(&mut self, _dir: &RelPath, _is_users: bool) {}
-
-    /// The directories that are recorded as a user's.
-    fn users_directories(&mut self) -> Vec<RelPath> {
-        Vec::new()
-    }
-
-    /// What was committed beside the snapshot. It is asked once, at the start.
-    #[doc(hidden)]
-    fn supplement(&mut self) -> Supplement {
-        Supplement::default()
-    }
-
-    /// Like `commit`. Once it has succeeded, a `supplement` that is not empty must outlive a power cut.
-    #[doc(hidden)]
-    fn commit_with(&mut self, batch: Batch, _supplement: Supplement) {
-        self.commit(batch);
-    }
-
-    /// Hears what a history needs to know of the path.
-    #[doc(hidden)]
-    fn witness(&mut self, _path: &RelPath, _passage: Passage) {}
-}
-
-#[derive(Debug)]
-pub enum Effect {
-    /// To be answered by [`Engine::on_reply`], exactly once.
-    Call {
-        id: CallId,
-        call: Call,
-        urgent: bool,
-    },
-    /// To be answered by [`Engine::on_socket`], until it is told `Closed`.
-    Listen {
-        cursor: Option<String>,
-    },
-    /// To be sent once the current report is published.
-    Answer(oneshot::Sender<Outcome>, Outcome),
-    /// For the FUSE face, whose caches must forget this path.
-    Changed(RelPath),
-    /// The service has stored a write, or with an empty `key` a delete.
-    Delivered {
-        remote_path: String,
-        hash: Hash,
-        key: String,
-        stored: Stored,
-    },
-    Denied {
-        action: &'static str,
-        remote_path: String,
-        reason: String,
-    },
-}
 
 pub struct Engine {
     config: Config,
@@ -390,24 +311,15 @@ impl Engine {
         if let Some(since) = self.agenda.open(Way::Out).get(path).filter(|_| change.left) {
             self.goals.lose_sight(*since);
         }
-        // With nothing synced, nothing can have been renamed.
-        if self.paths.totals().all.bases > 0 {
-            let local = row
-                .local
-                .content()
-                .map(|content| Identity { inode: self.paths.sight(path).inode(), content });
-            if (change.arrived && !row.held) || row.local == Local::Absent {
-                self.departures.note_arrival((Side::Local, path), local, &mut self.agenda, now);
-            }
-            let is_new =
-                case.base.is_none() && row.base_revision.is_empty() && !self.scope.is_lazy(path);
-            let remote = case.remote.map(|content| Identity { inode: None, content });
-            if (is_new && remote.is_some() && self.readiness.is_bootstrapped())
-                || case.is_remote_absent()
-            {
-                self.departures.note_arrival((Side::Remote, path), remote, &mut self.agenda, now);
-            }
-        }
+        self.departures.note_local(
+            path,
+            change,
+            (&mut self.paths, &mut self.agenda, &mut self.clock),
+        );
+        let may_be_new = self.readiness.is_bootstrapped()
+            && self.paths.totals().all.bases > 0
+            && !self.scope.is_lazy(path);
+        self.departures.note_remote((path, case), may_be_new, &mut self.agenda, now);
         let pause = self.agenda.retries().pause(path, Way::In, now);
         let withdrawn = is_withdrawn(case, pause.as_ref(), self.config.sync_mode);
         let ruling =
@@ -437,32 +349,31 @@ impl Engine {
             }
             (Decision::Ignore, _) => {
                 self.paths.ignore(path);
-                self.departures.note_arrival(
-                    (Side::Local, path),
-                    None,
-                    &mut self.agenda,
-                    self.clock.instant(),
-                );
+                self.departures.vacate(path, &mut self.agenda, self.clock.instant());
                 return Ok(Standing::Settled);
             }
             (Decision::Wait(gate), _) => return Ok(Standing::Behind(gate)),
             (Decision::WaitUntil(until), _) => return Ok(Standing::Until(until)),
+            (Decision::WaitOut(pause), _) => return Ok(self.agenda.wait_out(path, pause)),
             (Decision::Park(problem, retry), _) => {
                 retry.into_iter().for_each(|due| self.agenda.wake_at(path, due));
                 return Ok(Standing::Parked(problem));
             }
             (Decision::Upload, _) => return Ok(Standing::Queued(Queue::Upload)),
             (Decision::Delete, _) => return Ok(Standing::Queued(Queue::Delete)),
-            (Decision::Read, _) | (Decision::Merge | Decision::CarryTo(_), None) => {
+            (Decision::Read, _) | (Decision::CarryTo(_), None) => {
                 return Ok(Standing::Queued(Queue::Read));
             }
             (Decision::Download, _) => {
                 let may_place =
                     self.readiness.budget() != Some(0) || self.fetcher.is_demanded(path);
                 remote.into_iter().for_each(|content| self.make_room_for(path, content));
+                if remote.is_some() && case.local.is_none() {
+                    self.scanning().look_for_users_dir(path);
+                }
                 return self.placing().download(path, case, remote.filter(|_| may_place));
             }
-            (Decision::Merge, Some(remote)) => {
+            (Decision::Merge, _) => {
                 let unanswered = self.sender.unanswered(path).to_vec();
                 return self.placing().merge(path, case, remote, &unanswered);
             }
@@ -525,8 +436,7 @@ impl Engine {
     /// How the path stands while it waits out a failure to read or place it.
     fn wait_out(&mut self, path: &RelPath) -> Option<Standing> {
         let pause = self.agenda.retries().pause(path, Way::In, self.clock.instant())?;
-        self.agenda.wake_at(path, pause.until);
-        Some(pause.problem.map_or(Standing::Until(pause.until), Standing::Parked))
+        Some(self.agenda.wait_out(path, pause))
     }
 
     fn record(&mut self, path: &RelPath, standing: Standing) {
@@ -551,12 +461,17 @@ impl Engine {
         }
         if standing == Standing::Settled {
             self.placer.note_settled(path);
-            self.departures.note_settled(path, self.clock.instant());
+        } else if matches!(standing, Standing::Parked(_)) {
+            self.agenda.push_all(self.paths.row(path).moving_to().cloned());
         }
         self.tell_cache(path, &standing);
+        let decided = (path, standing == Standing::Settled);
         self.agenda.record(path, standing, differences, self.clock.tick());
-        let old_name = self.departures.old_name(path).cloned();
-        self.paths.set_new_name(path, old_name.is_some());
-        self.agenda.push_all(old_name);
+        self.departures.note_decided(
+            decided,
+            &mut self.paths,
+            &mut self.agenda,
+            self.clock.instant(),
+        );
     }
 }

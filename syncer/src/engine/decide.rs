@@ -79,8 +79,12 @@ pub struct Facts {
     pub follows: Option<RelPath>,
     /// Whether it is a renamed file's new name, and is yet to be written as such.
     pub is_unsent_name: bool,
-    /// Whether the content of a renamed gap is on its way to this path.
-    pub awaits_gap: bool,
+    /// Whether the file may be no edit of its base: that was renamed, or a power cut has emptied it.
+    pub is_stranger: bool,
+    /// Whether its local change was made while no process ran.
+    pub inherited: bool,
+    /// Set while the content of a renamed gap is on its way to this path: what keeps it away.
+    pub awaits_gap: Option<Option<Problem>>,
     /// Why a local change may not be sent.
     pub objection: Option<Problem>,
     /// Until when it is being written, or has only just been sent.
@@ -96,6 +100,8 @@ pub enum Decision {
     Linger(Instant),
     Wait(Gate),
     WaitUntil(Instant),
+    /// After a failure or a refusal.
+    WaitOut(Pause),
     /// With when to try again, if ever.
     Park(Problem, Option<Instant>),
 
@@ -159,13 +165,6 @@ pub fn is_withdrawn(case: &Case, pause_in: Option<&Pause>, mode: SyncMode) -> bo
     let is_unmodified = case.base.is_some() && case.local == case.base;
     let is_plain = case.trust == Trust::Agreed && case.row.intent.is_none();
     is_unmodified && is_plain && mode.pulls() && pause_in.is_some_and(Pause::is_denial)
-}
-
-fn wait_out(pause: &Pause) -> Decision {
-    match &pause.problem {
-        Some(problem) => Decision::Park(problem.clone(), Some(pause.until)),
-        None => Decision::WaitUntil(pause.until),
-    }
 }
 
 fn opaque(node: Node, context: &Context) -> Problem {
@@ -240,10 +239,9 @@ fn act(view: &PathView<'_>, context: &Context) -> Decision {
         Action::Nothing => Decision::Rest,
         Action::Agree => Decision::Agree,
         Action::Chmod => Decision::Chmod,
-        Action::Merge if has_content => Decision::Merge,
-        Action::Merge => Decision::Read,
+        Action::Merge => Decision::Merge,
         Action::Download if facts.lazy => Decision::LeaveForDemand,
-        Action::Download if facts.awaits_gap => Decision::Wait(Gate::OtherName),
+        Action::Download if let Some(waiting) = await_gap(facts) => waiting,
         Action::Download if facts.departure == Some(Ruling::Pending) => {
             Decision::Wait(Gate::Ruling)
         }
@@ -254,7 +252,7 @@ fn act(view: &PathView<'_>, context: &Context) -> Decision {
             None => Decision::Download,
         },
         Action::Remove => await_ruling(view, Side::Remote, None).unwrap_or(Decision::Remove),
-        Action::Upload if case.row.held && !facts.is_unsent_name => {
+        Action::Upload if case.row.held && !facts.is_unsent_name && facts.departure.is_none() => {
             let reason = "most of upstream's files were missing at the takeover, so it is held \
                           until `relayfile-mount resolve` confirms or undoes their deletes";
             Decision::Park(Problem::new(ProblemKind::HeldUpload, reason), None)
@@ -262,12 +260,20 @@ fn act(view: &PathView<'_>, context: &Context) -> Decision {
         Action::Upload => match &facts.follows {
             _ if facts.departure == Some(Ruling::Pending) => Decision::Wait(Gate::Ruling),
             Some(new) => Decision::FollowTo(new.clone()),
+            None if facts.is_stranger && case.is_claimed() && context.mode.pulls() => {
+                Decision::Restore { denied: false }
+            }
             None => send::upload(view, context),
         },
         Action::Delete => {
             await_ruling(view, Side::Local, None).unwrap_or_else(|| send::delete(view, context))
         }
     }
+}
+
+fn await_gap(facts: &Facts) -> Option<Decision> {
+    let obstacle = facts.awaits_gap.clone()?;
+    Some(obstacle.map_or(Decision::Wait(Gate::OtherName), |it| Decision::Park(it, None)))
 }
 
 /// Nothing, if the file that has left `side` may leave the other.

@@ -2,31 +2,25 @@
 //! half of a rename.
 //!
 //! A departure waits a moment, so that a save by rename is one update, and then for a scan, so that a
-//! new name has been seen if there is one. Then it is ruled on: it has moved (`pairs`), it is held as
-//! part of a mass delete (`brake`), or it is cleared. Gaps that are renamed are followed here too.
+//! new name has been seen if there is one. Then its side's `watch` rules on it: it has moved (`pairs`),
+//! it is held as part of a mass delete (`brake`), or it is cleared. Renamed gaps are followed here too.
 
 mod brake;
+mod files;
 mod pairs;
+mod watch;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     time::{Duration, Instant},
 };
 
-use relayfile_state::{
-    Hash, RelPath,
-    row::{Content, Local},
-};
+use relayfile_state::{Hash, RelPath, row::Local};
 
-pub use self::pairs::Identity;
-use self::{
-    brake::{Brake, Tree},
-    pairs::Pairs,
-};
-use super::schedule::retries::Way;
+use self::{brake::Tree, files::Identity, pairs::Pairs, watch::Watch};
 use super::{
     clock::{Clock, Tick},
-    paths::{Case, Census, Paths, Trust},
+    paths::{Case, Census, LocalChange, Paths, Trust},
     problem::Problem,
     scan::Scanner,
     schedule::agenda::Agenda,
@@ -36,11 +30,6 @@ use crate::{
     patterns::Patterns,
 };
 
-const GRACE: Duration = Duration::from_millis(150);
-/// How often departures are looked at while they wait for a scan or a lull.
-const REVIEW_GAP: Duration = Duration::from_millis(20);
-/// A file or directory that cannot be read may be a new name, but holds deletes up only so long.
-const UNREADABLE_PATIENCE: Duration = Duration::from_secs(60);
 /// Files that vanish this soon after `.relay/` did went with it.
 const WIPE_WINDOW: Duration = Duration::from_secs(5);
 
@@ -85,32 +74,6 @@ pub enum NewName {
     Stored,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-enum Stage {
-    Grace,
-    /// For the scans that were asked for by this tick.
-    AwaitingScan(Tick),
-    Held,
-    Cleared,
-}
-
-#[derive(Debug)]
-struct Departure {
-    since: Instant,
-    stage: Stage,
-}
-
-#[derive(Debug, Default)]
-struct Watch {
-    departures: BTreeMap<RelPath, Departure>,
-    /// Those that have not been ruled on.
-    pending: BTreeSet<RelPath>,
-    pairs: Pairs,
-    brake: Brake,
-    protected: Patterns,
-    due: Option<Instant>,
-}
-
 #[derive(Debug)]
 pub struct Departures {
     max_share: f64,
@@ -146,7 +109,7 @@ impl Departures {
             max_share: config.max_delete,
             face: config.face,
             pushes: config.sync_mode.pushes(),
-            sides: Default::default(),
+            sides: Side::BOTH.map(Watch::new),
             moved_gaps: BTreeMap::new(),
             wiped: None,
         }
@@ -154,7 +117,7 @@ impl Departures {
 
     /// Local deletes of these files are always held, even where they are renames.
     pub fn protect(&mut self, files: Patterns) {
-        self.side_mut(Side::Local).protected = files;
+        self.side_mut(Side::Local).protect(files);
     }
 
     fn side(&self, side: Side) -> &Watch {
@@ -165,99 +128,134 @@ impl Departures {
         &mut self.sides[side as usize]
     }
 
+    fn local(&self) -> &Pairs {
+        self.side(Side::Local).pairs()
+    }
+
+    fn local_mut(&mut self) -> &mut Pairs {
+        self.side_mut(Side::Local).pairs_mut()
+    }
+
     pub fn next_due(&self, now: Instant) -> Option<Instant> {
         let wipe_ends = self.wiped.map(|(at, _)| at + WIPE_WINDOW).filter(|end| *end > now);
-        self.sides.iter().filter_map(|watch| watch.due).chain(wipe_ends).min()
+        self.sides.iter().filter_map(Watch::due).chain(wipe_ends).min()
     }
 
     pub fn is_due(&self, side: Side, now: Instant) -> bool {
-        self.side(side).due.is_some_and(|due| due <= now)
+        self.side(side).due().is_some_and(|due| due <= now)
     }
 
     pub fn is_pending(&self, path: &RelPath) -> bool {
-        self.sides.iter().any(|watch| watch.pending.contains(path) && watch.due.is_some())
+        self.sides.iter().any(|watch| watch.is_pending(path))
     }
 
     pub fn len(&self) -> usize {
-        let len = |watch: &Watch| watch.departures.len() + watch.pairs.len();
-        self.sides.iter().map(len).sum::<usize>() + self.moved_gaps.len()
+        self.sides.iter().map(Watch::len).sum::<usize>() + self.moved_gaps.len()
     }
 
-    /// The file at `path` may have come from another name, or with no `identity` has gone again.
-    pub fn note_arrival(
+    /// Takes in what a look at the disk has found: a file that may have come from another name, or none.
+    pub fn note_local(
         &mut self,
-        (side, path): (Side, &RelPath),
-        identity: Option<Identity>,
+        path: &RelPath,
+        change: LocalChange,
+        (paths, agenda, clock): (&mut Paths, &mut Agenda, &mut Clock),
+    ) {
+        let (row, now, watch) = (paths.row(path), clock.instant(), self.side_mut(Side::Local));
+        let Some(content) = row.local.content() else {
+            return if row.local == Local::Absent {
+                watch.vacate(path, agenda, now)
+            };
+        };
+        // With nothing synced, nothing can have been renamed.
+        if change.arrived && !row.held && paths.totals().sent_or_synced > 0 {
+            watch.arrive(path, Identity { inode: paths.sight(path).inode(), content }, agenda, now);
+        }
+        let pairs = watch.pairs_mut();
+        if change.was_stored {
+            pairs.note_stored(path, clock.tick(), clock.tick());
+        }
+        if let Some((inode, content)) = change.ousted {
+            agenda.push_all(pairs.oust(path, Identity { inode: Some(inode), content }, now));
+        }
+        agenda.push_all(pairs.ousted_from(path).filter(|old| paths.note_base_moved(old)).cloned());
+    }
+
+    /// The same for the service. `may_be_new` says that a file which has no base came after the bootstrap.
+    pub fn note_remote(
+        &mut self,
+        (path, case): (&RelPath, &Case),
+        may_be_new: bool,
         agenda: &mut Agenda,
         now: Instant,
     ) {
-        let watch = self.side_mut(side);
-        let Some(identity) = identity else {
-            // It may have been renamed once more, which takes a moment to show.
-            if let Some(old) = watch.pairs.vacate(path) {
-                watch.reopen(&old, now);
-                agenda.push(&old);
+        let is_new = may_be_new && case.base.is_none() && case.row.base_revision.is_empty();
+        let watch = self.side_mut(Side::Remote);
+        match case.remote {
+            Some(content) if is_new => {
+                watch.arrive(path, Identity { inode: None, content }, agenda, now)
             }
-            return;
-        };
-        let is_ruled = |old: &RelPath| !watch.pending.contains(old);
-        for old in
-            watch.pairs.add_arrival(path, identity, (side == Side::Remote).then_some(now), is_ruled)
-        {
-            if watch.pairs.new_name(&old).is_none() {
-                watch.reopen(&old, now);
-            }
-            agenda.push(&old);
-        }
-        if watch.brake.is_holding() {
-            watch.due.get_or_insert(now + GRACE);
+            None if case.is_remote_absent() => watch.vacate(path, agenda, now),
+            _ => {}
         }
     }
 
     /// The name that the file at `path` was renamed from, while the service still has it.
     pub fn old_name(&self, path: &RelPath) -> Option<&RelPath> {
-        self.side(Side::Local).pairs.old_name(path)
+        self.local().old_name(path)
     }
 
     /// The path whose step the other half of a rename at `path` waits for.
     pub fn other_name(&self, path: &RelPath) -> Option<&RelPath> {
-        self.moved_gaps.get(path).or_else(|| self.side(Side::Local).pairs.new_name(path))
+        self.moved_gaps.get(path).or_else(|| self.side(Side::Local).awaited(path))
+    }
+
+    /// The file at `path` is ignored or evicted, and so is no new name.
+    pub fn vacate(&mut self, path: &RelPath, agenda: &mut Agenda, now: Instant) {
+        self.side_mut(Side::Local).vacate(path, agenda, now);
+    }
+
+    /// Whether our user has put the file there lately, and we have not written it there.
+    pub fn is_unsent_arrival(&self, path: &RelPath) -> bool {
+        self.local().is_unsent_arrival(path)
     }
 
     /// Whether the file at `path` has an old name, or would have if its departure had been ruled on.
     pub fn may_be_new_name(&self, path: &RelPath) -> bool {
-        self.side(Side::Local).pairs.may_be_new_name(path)
+        self.local().may_be_new_name(path)
     }
 
     /// Whether the file at `path` is a new name that the service is yet to be sure to have.
     pub fn is_unsent_name(&self, path: &RelPath, trust: Trust) -> bool {
-        let pairs = &self.side(Side::Local).pairs;
+        let pairs = self.local();
         let is_unsent = pairs.stored_by(path).is_none() || trust == Trust::EarlierHistory;
-        pairs.old_name(path).is_some_and(|old| !pairs.is_lost(old) && is_unsent)
+        let is_renamed = pairs.old_name(path).is_some_and(|old| !pairs.is_lost(old));
+        (is_renamed && is_unsent)
+            || (pairs.ousted_from(path).is_some() && pairs.is_unsent_arrival(path))
     }
 
     /// The service has stored what `path` held at `read_at`.
     pub fn note_stored(&mut self, path: &RelPath, read_at: Tick, now: Tick) {
-        self.side_mut(Side::Local).pairs.note_stored(path, read_at, now);
+        self.local_mut().note_stored(path, read_at, now);
+        self.side_mut(Side::Remote).pairs_mut().forget_single(path);
     }
 
     /// The new name has been given more of the old one's content, which must be stored too.
     pub fn require_write(&mut self, path: &RelPath, now: Tick) {
-        self.side_mut(Side::Local).pairs.require_write(path, now);
+        self.local_mut().require_write(path, now);
     }
 
     pub fn has_carried_to(&self, path: &RelPath) -> bool {
-        self.side(Side::Local).pairs.has_required_write(path)
+        self.local().has_required_write(path)
     }
 
     /// A remote version has taken the place of the file at `path`.
     pub fn note_replaced(&mut self, path: &RelPath) {
-        self.side_mut(Side::Local).pairs.note_replaced(path);
+        self.local_mut().note_replaced(path);
     }
 
     /// The service may have lost every new name.
     pub fn on_reset(&mut self) {
-        self.side_mut(Side::Local).pairs.forget_stored();
+        self.local_mut().forget_stored();
     }
 
     /// Starts or ends the path's departure, as its row now has it. `withdrawn` says that the service
@@ -285,54 +283,40 @@ impl Departures {
                 );
             }
         }
-        let (side, base) = side.zip(case.base)?;
-        let tree = self.tree(side, paths);
-        let watch = self.side_mut(side);
-        if !watch.departures.contains_key(path) {
-            let inode = paths.sight(path).inode().filter(|_| side == Side::Local);
-            watch.begin(path, Identity { inode, content: base }, case.row.held, now);
-            agenda.push_all(watch.pairs.new_name(path).filter(|_| side == Side::Local).cloned());
-        }
-        // An edit beats a delete, and a file that both sides lack needs none.
-        let deletes = match side {
-            Side::Local => !case.is_remote_absent(),
-            Side::Remote => case.local == case.base,
-        };
-        if !deletes && side == Side::Remote {
-            watch.brake.forget(path);
-        } else if deletes && watch.pending.contains(path) {
-            // A service that has forgotten its files has not deleted them, however few they are.
-            let forgotten = side == Side::Remote && case.trust == Trust::EarlierHistory;
-            watch.brake.count((path, base.hash), tree, (forgotten, watch.pending.len() > 1), now);
-        }
-        Some(watch.ruling(path, side, paths, agenda))
+        let (side, tree) = side.map(|side| (side, self.tree(side, paths)))?;
+        self.side_mut(side).track((path, case), tree, paths, agenda, now)
     }
 
-    /// The new name of the file that left `path`, where there can be no doubt of it: the two have one
-    /// inode, or content that is not empty and that no other file has.
-    pub fn certain_new_name(&self, side: Side, path: &RelPath, paths: &Paths) -> Option<RelPath> {
-        let pairs = &self.side(side).pairs;
-        let (new, hash) = (pairs.new_name(path)?, paths.row(path).base?.hash);
-        let has_it = |side: Option<Content>| side.is_some_and(|content| content.hash == hash);
-        let root = RelPath::root();
-        let mut others = paths.below(&root).filter(|(other, _)| *other != path && *other != new);
-        let is_certain =
-            pairs.shares_inode(path) || !others.any(|(_, row)| row.trees().into_iter().any(has_it));
-        is_certain.then(|| new.clone())
+    /// The new name of the file that left `path`, where there can be no doubt of it.
+    pub fn certain_new_name(&self, side: Side, path: &RelPath) -> Option<&RelPath> {
+        self.side(side).pairs().certain_new_name(path)
     }
 
     /// The local file cannot be moved to the name that a peer has given it.
     pub fn give_up_following(&mut self, path: &RelPath) {
-        let pairs = &mut self.side_mut(Side::Remote).pairs;
+        let pairs = self.side_mut(Side::Remote).pairs_mut();
         if let Some(new) = pairs.new_name(path).cloned() {
             pairs.vacate(&new);
+        }
+    }
+
+    /// Rules on the departures whose wait is over.
+    pub fn review(&mut self, side: Side, review: &mut Review<'_>) {
+        let limit = (self.tree(side, review.paths), self.max_share);
+        let [local, remote] = &mut self.sides;
+        match side {
+            Side::Local => local.review(limit, review, |_| true),
+            // A file that the service has lost needs a scan only if it may be another's new name.
+            Side::Remote => {
+                remote.review(limit, review, |path| local.pairs().is_unsent_arrival(path))
+            }
         }
     }
 
     /// So many files have come out of lazy directories.
     pub fn note_discovered(&mut self, files: u64) {
         if self.face == Face::Fuse {
-            self.side_mut(Side::Local).brake.note_discovered(files);
+            self.side_mut(Side::Local).note_discovered(files);
         }
     }
 
@@ -349,103 +333,6 @@ impl Departures {
         [paths.totals().all, paths.totals().visible].map(tree)
     }
 
-    /// Rules on the departures whose wait is over.
-    pub fn review(&mut self, side: Side, review: &mut Review<'_>) {
-        let (now, share) = (review.clock.instant(), self.max_share);
-        let tree = self.tree(side, review.paths);
-        let mut ripe = self.find_ripe(side, review);
-        let watch = self.side_mut(side);
-        ripe.iter().for_each(|path| watch.pairs.pair_by_any(path));
-        review.agenda.push_all(ripe.iter().filter_map(|path| watch.pairs.reclaim(path)));
-        // A path is not examined while its write is under way, and the file may have gone back there.
-        let sending = review
-            .agenda
-            .in_flight(Way::Out)
-            .iter()
-            .filter(|it| review.paths.row(it).local != Local::Absent);
-        let sending: BTreeSet<_> =
-            sending.filter_map(|it| review.paths.sight(it).inode()).collect();
-        ripe.retain(|path| {
-            let is_there = review.paths.sight(path).inode().is_some_and(|it| sending.contains(&it));
-            side == Side::Remote || !is_there || watch.pairs.new_name(path).is_some()
-        });
-        let (moved, others): (Vec<_>, Vec<_>) =
-            ripe.into_iter().partition(|path| watch.pairs.is_exact(path));
-        moved.iter().for_each(|path| watch.brake.forget(path));
-        let oldest = others.iter().filter_map(|path| Some(watch.departures.get(path)?.since)).min();
-        let more_to_come = side == Side::Remote && review.more_to_come;
-        let is_too_early =
-            oldest.is_some_and(|it| watch.brake.awaits_lull(side, it, more_to_come, now));
-        let mut rulings: Vec<_> = moved.into_iter().map(|path| (path, false)).collect();
-        if !is_too_early && (oldest.is_some() || watch.brake.is_holding()) {
-            let was_holding = watch.brake.is_holding();
-            let is_open = |path: &RelPath| {
-                watch.departures.get(path).is_some_and(|it| it.stage != Stage::Cleared)
-            };
-            let lost =
-                |left: &_| watch.pairs.unexplained(side, left, review.paths, review.resembles);
-            let hold = watch.brake.judge((tree, review.elsewhere), share, lost, is_open);
-            if hold && !was_holding {
-                let place = side.place();
-                tracing::warn!(
-                    "holding deletes: too much of the tree vanished from {place}; run `relayfile-mount resolve`"
-                );
-            }
-            let is_held = |path: &RelPath| hold && watch.brake.counts(path);
-            rulings.extend(others.into_iter().map(|path| (path.clone(), is_held(&path))));
-            // The verdict is on the whole burst: also on what was held, or let go and not carried out yet.
-            let is_ruled = |path: &&RelPath| {
-                watch.departures.contains_key(*path) && !watch.pending.contains(*path)
-            };
-            let earlier = watch.brake.counted().filter(|_| hold != was_holding).filter(is_ruled);
-            rulings.extend(earlier.map(|path| (path.clone(), hold)));
-        }
-        for (path, held) in rulings {
-            watch.rule(&path, held || watch.protected.matches(&path), review.paths, review.agenda);
-        }
-        let next = |it: &Departure| {
-            if it.stage == Stage::Grace { it.since + GRACE } else { now + REVIEW_GAP }
-        };
-        watch.due =
-            watch.pending.iter().filter_map(|path| watch.departures.get(path)).map(next).min();
-        watch.due = watch.due.map(|due| due.max(now + REVIEW_GAP));
-    }
-
-    /// Returns the departures that have had their moment and their scan.
-    fn find_ripe(&mut self, side: Side, review: &mut Review<'_>) -> Vec<RelPath> {
-        let Review { scanner, clock, watched, .. } = review;
-        let now = clock.instant();
-        let [local, remote] = &mut self.sides;
-        let (Watch { departures, pending, .. }, arrivals) = match side {
-            Side::Local => (local, None),
-            Side::Remote => (remote, Some(&local.pairs)),
-        };
-        let (mut whole, mut done) = (None, BTreeMap::new());
-        let is_ripe = |path: &&RelPath| {
-            let Some(departure) = departures.get_mut(*path) else { return false };
-            if departure.stage == Stage::Grace && now >= departure.since + GRACE {
-                // A file that the service has lost needs one only if it may be another's new name.
-                if arrivals.is_some_and(|pairs| !pairs.is_unsent_arrival(path))
-                    && scanner.has_scanned()
-                {
-                    return true;
-                }
-                let needs_whole = !(*watched && scanner.has_scanned());
-                let mark = *whole.get_or_insert_with(|| match needs_whole {
-                    true => scanner.request_whole(clock),
-                    false => clock.tick(),
-                });
-                departure.stage = Stage::AwaitingScan(mark);
-            }
-            let Stage::AwaitingScan(mark) = departure.stage else { return false };
-            let (done, tried) = *done
-                .entry(mark)
-                .or_insert_with(|| (scanner.is_done(mark), scanner.has_tried(mark)));
-            done || (tried && now >= departure.since + UNREADABLE_PATIENCE)
-        };
-        pending.iter().filter(is_ripe).cloned().collect()
-    }
-
     /// A person has ruled on the held deletes. Those that come next are a burst of their own.
     pub fn end_holds(
         &mut self,
@@ -454,19 +341,28 @@ impl Departures {
         paths: &mut Paths,
         agenda: &mut Agenda,
     ) {
-        let watch = self.side_mut(side);
-        watch.brake = Brake::default();
-        agenda.push_all(watch.pending.iter().cloned());
-        held.iter().for_each(|path| watch.rule(path, false, paths, agenda));
+        self.side_mut(side).end_holds(held, paths, agenda);
     }
 
     pub fn forget_old_arrivals(&mut self, now: Instant) {
-        self.sides.iter_mut().for_each(|watch| watch.pairs.forget_old_arrivals(now));
+        self.sides.iter_mut().for_each(|watch| watch.pairs_mut().forget_old_arrivals(now));
     }
 
-    /// The path needs no write, so its arrival can be forgotten in time.
-    pub fn note_settled(&mut self, path: &RelPath, now: Instant) {
-        self.side_mut(Side::Local).pairs.note_settled(path, now);
+    /// The path has been decided on, so those that wait for it are to be. If it `is_settled`, its
+    /// arrival can be forgotten in time.
+    pub fn note_decided(
+        &mut self,
+        (path, is_settled): (&RelPath, bool),
+        paths: &mut Paths,
+        agenda: &mut Agenda,
+        now: Instant,
+    ) {
+        let pairs = self.local_mut();
+        if is_settled {
+            pairs.note_settled(path, now);
+        }
+        paths.set_new_name(path, pairs.old_name(path).map(|_| pairs.stored_by(path).is_some()));
+        self.side_mut(Side::Local).wake_old_names(path, agenda);
     }
 
     // A directory that was wiped.
@@ -481,16 +377,13 @@ impl Departures {
         let is_surveyed = !self.is_surveying_wipe(scanner);
         self.wiped.take_if(|(at, _)| now >= *at + WIPE_WINDOW && is_surveyed);
         self.wiped?;
-        let watch = std::mem::take(self.side_mut(Side::Local));
-        self.protect(watch.protected);
-        Some(watch.departures.into_keys().collect())
+        Some(self.side_mut(Side::Local).clear())
     }
 
     /// Whether files that went with `.relay/` may still be unaccounted for.
     pub fn is_surveying_wipe(&self, scanner: &Scanner) -> bool {
-        self.wiped.is_some_and(|(_, scan)| {
-            !scanner.is_done(scan) || !self.side(Side::Local).pending.is_empty()
-        })
+        self.wiped
+            .is_some_and(|(_, scan)| !scanner.is_done(scan) || self.side(Side::Local).has_pending())
     }
 
     // Gaps that were renamed.
@@ -511,78 +404,5 @@ impl Departures {
 
     pub fn end_gap_move(&mut self, to: &RelPath) {
         self.moved_gaps.remove(to);
-    }
-}
-
-impl Watch {
-    fn begin(&mut self, path: &RelPath, identity: Identity, held: bool, now: Instant) {
-        self.departures.insert(path.clone(), Departure { since: now, stage: Stage::Held });
-        self.pairs.add_departure(path, identity);
-        match held {
-            true => self.pairs.pair_by_any(path),
-            false => self.reopen(path, now),
-        }
-    }
-
-    fn reopen(&mut self, path: &RelPath, now: Instant) {
-        if let Some(departure) = self.departures.get_mut(path) {
-            *departure = Departure { since: now, stage: Stage::Grace };
-            self.pending.insert(path.clone());
-            self.due = Some(self.due.map_or(now + GRACE, |due| due.min(now + GRACE)));
-        }
-    }
-
-    /// `is_back` says that the file is there again, and so never vanished. Returns its new name.
-    fn end(&mut self, path: &RelPath, is_back: bool) -> Option<RelPath> {
-        if is_back {
-            self.brake.forget(path);
-        }
-        self.departures.remove(path)?;
-        self.pending.remove(path);
-        self.pairs.remove_departure(path)
-    }
-
-    fn rule(&mut self, path: &RelPath, held: bool, paths: &mut Paths, agenda: &mut Agenda) {
-        if let Some(departure) = self.departures.get_mut(path) {
-            departure.stage = if held { Stage::Held } else { Stage::Cleared };
-        }
-        self.pending.remove(path);
-        paths.set_held(path, held);
-        agenda.push_all(self.pairs.new_name(path).cloned());
-        agenda.push(path);
-    }
-
-    fn ruling(
-        &mut self,
-        path: &RelPath,
-        side: Side,
-        paths: &mut Paths,
-        agenda: &mut Agenda,
-    ) -> Ruling {
-        let stage = self.departures.get(path).map(|departure| departure.stage);
-        if stage == Some(Stage::Held) && paths.row(path).held && self.protected.matches(path) {
-            return Ruling::Protected;
-        } else if stage == Some(Stage::Held) && (self.pairs.is_exact(path) || !paths.row(path).held)
-        {
-            self.brake.forget(path);
-            self.rule(path, false, paths, agenda);
-        } else if stage == Some(Stage::Held) {
-            return Ruling::Held;
-        } else if stage != Some(Stage::Cleared) {
-            return Ruling::Pending;
-        }
-        if self.pairs.is_lost(path) {
-            return Ruling::Displaced;
-        }
-        let Some(new) = self.pairs.new_name(path) else { return Ruling::Cleared };
-        let stored = self.pairs.stored_by(new);
-        let progress = match agenda.problem(new) {
-            _ if side == Side::Remote => NewName::Stored,
-            _ if stored.is_some_and(|tick| paths.awaits_event(new, tick)) => NewName::Unannounced,
-            _ if stored.is_some() && paths.trust(new) == Trust::Agreed => NewName::Stored,
-            Some(problem) => NewName::Refused(problem.clone()),
-            None => NewName::Unsent,
-        };
-        Ruling::Moved(new.clone(), progress)
     }
 }

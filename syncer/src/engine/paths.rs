@@ -17,7 +17,7 @@ use relayfile_state::{
 
 pub use self::{
     case::{Case, Trust},
-    reports::{Origin, Vantage},
+    reports::{Origin, Vantage, revision_number},
     table::{Census, Sight, Totals},
 };
 use self::{reports::Trail, table::Table};
@@ -41,6 +41,10 @@ pub struct LocalChange {
     pub left: bool,
     /// What is there may have come from another path.
     pub arrived: bool,
+    /// An earlier run has stored it here, as a new name.
+    pub was_stored: bool,
+    /// The inode and content of the synced file whose name it has taken.
+    pub ousted: Option<(u64, Content)>,
 }
 
 impl Paths {
@@ -122,6 +126,12 @@ impl Paths {
         self.table.update(path, |_, sight| (sight.hinted, sight.witnessed) = (true, true));
     }
 
+    /// The watcher has told of the path, in a way that `may_be_gone` or not.
+    pub fn hear(&mut self, path: &RelPath, may_be_gone: bool) {
+        self.table.update(path, |_, sight| sight.heard_gone = may_be_gone);
+        self.witness(path);
+    }
+
     /// Has the file read again when it is next examined.
     pub fn forget_stamp(&mut self, path: &RelPath) {
         self.table.update(path, |row, sight| {
@@ -159,18 +169,41 @@ impl Paths {
                 row.unvouched = !sight.witnessed && is_leftover(local, suspicion);
             }
             let replaced = sight.inode().zip(inode).is_some_and(|(old, new)| old != new);
-            let resumed = first_look && (differs || sight.is_new_name);
+            // `mv a b; mv b a` changes nothing else.
+            let was_moved = matches!((row.local, found), (Local::File { stamp: Some(old), .. }, Some(new)) if old.ctime != new.ctime);
+            let was_away = std::mem::take(&mut sight.was_away);
+ let was_unreadable = row.local == Local::Opaque && !differs;
+ let is_new = (was != now && !was_unreadable) || replaced || was_moved || was_away;
+            // The index may be older than a file that an earlier run placed or stored.
+            let arrived = match row.intent.as_deref() {
+                _ if !first_look => is_new,
+                Some(Intent::Place { local, .. }) if same_bytes(now, *local) => false,
+                Some(Intent::Send(_)) => true,
+                _ => differs || replaced || was_moved || (was.is_none() && sight.inode().is_some()) || sight.new_name.is_some(),
+            };
+            let ousted = sight.inode().zip(row.base.map(|base| was.unwrap_or(base))).filter(|_| replaced);
+            sight.outdates_write |= match first_look {
+                true => now.is_none() && row.sending().is_some(),
+                false => replaced || was_away,
+            };
             sight.inherited |= first_look && differs;
-            sight.witnessed |= watching && was != now;
+            sight.witnessed |= watching && is_new;
             sight.hinted = false;
+ sight.heard_gone &= now.is_none();
             sight.set_inode(inode.or(sight.inode()));
             row.local = local;
             LocalChange {
                 edited: was != now,
                 left: was.is_some() && (now.is_none() || replaced),
-                arrived: now.is_some() && (was != now || replaced || resumed),
+                arrived: now.is_some() && arrived,
+                was_stored: first_look && !replaced && sight.new_name == Some(true),
+                ousted,
             }
         })
+    }
+
+    pub fn saw_away(&mut self, path: &RelPath) {
+        self.table.update(path, |_, sight| sight.was_away = true);
     }
 
     /// A look failed. That is no delete, and no proof that the file is as it was.
@@ -187,7 +220,7 @@ impl Paths {
     pub fn set_local(&mut self, path: &RelPath, local: Local) {
         self.table.update(path, |row, sight| {
             row.local = local;
-            sight.examined = true;
+            (sight.examined, sight.outdates_write) = (true, false);
             sight.set_inode(match local {
                 Local::File { stamp: Some(stamp), .. } => Some(stamp.inode),
                 Local::File { .. } => sight.inode(),
@@ -231,10 +264,17 @@ impl Paths {
         });
     }
 
-    /// Whether the file there was renamed from a path that the service still has.
-    pub fn set_new_name(&mut self, path: &RelPath, is_new_name: bool) {
-        if self.sight(path).is_new_name != is_new_name {
-            self.table.update(path, |_, sight| sight.is_new_name = is_new_name);
+    /// Returns whether that is news.
+    pub fn note_base_moved(&mut self, path: &RelPath) -> bool {
+        let is_changed =
+            |row: &Row| row.base.is_some() && !same_bytes(row.local.content(), row.base);
+        is_changed(self.row(path))
+            && self.table.update(path, |_, sight| !std::mem::replace(&mut sight.base_moved, true))
+    }
+
+    pub fn set_new_name(&mut self, path: &RelPath, new_name: Option<bool>) {
+        if self.sight(path).new_name != new_name {
+            self.table.update(path, |_, sight| sight.new_name = new_name);
             self.table.mark_dirty(path);
         }
     }
@@ -244,12 +284,13 @@ impl Paths {
     /// Both sides have had `base`, which ends whatever was under way or in doubt. Without a
     /// `revision`, it is that of the remote side.
     pub fn agree(&mut self, path: &RelPath, base: Option<Content>, revision: Option<Revision>) {
+        self.trails.get_mut(path).into_iter().for_each(Trail::forget_landing);
         self.table.update(path, |row, sight| {
             let revision = revision.or_else(|| row.remote.revision().cloned());
             row.base = base;
             row.base_revision = base.and(revision).unwrap_or_default();
             (row.unvouched, row.held, row.intent) = (false, false, None);
-            (sight.remembered, sight.refused) = (false, false);
+            (sight.remembered, sight.refused, sight.base_moved) = (false, false, false);
             sight.inherited &= !same_bytes(row.local.content(), base);
             sight.unannounced &= !same_bytes(row.remote.content(), base);
         });

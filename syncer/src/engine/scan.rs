@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use relayfile_state::{RelPath, meta::Suspicion};
+use relayfile_state::{RelPath, meta::Suspicion, row::Local};
 
 pub use self::examine::too_large;
 use super::{
@@ -24,8 +24,8 @@ use super::{
     service::Service,
 };
 use crate::{
-    config::Config,
-    local::{Disk, Rules},
+    config::{Config, Face},
+    local::{Disk, Node, Rules},
 };
 
 /// Entries looked at before the engine turns to its other work.
@@ -51,9 +51,8 @@ pub struct Scanner {
     /// Those whose listing failed, and when they go back in the queue.
     failed: BTreeSet<(Tick, RelPath)>,
     retry_at: Option<Instant>,
-    /// Files that were found changed, and that are being hashed or could not be read: since when,
-    /// and whether by a failure.
-    unread: BTreeMap<RelPath, (Tick, bool)>,
+    /// Files that were found changed, and are not read yet: since when.
+    unread: BTreeMap<RelPath, (Tick, Unread)>,
     patrol: Vec<RelPath>,
     patrol_due: Option<Instant>,
     first: First,
@@ -67,6 +66,15 @@ pub struct Scanner {
     users_dirs: BTreeSet<RelPath>,
     /// The first path that a rule has kept local since the last whole scan was asked for.
     ignored: Option<RelPath>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Unread {
+    /// It is on the worklist, and may be a file that has gone.
+    Queued,
+    /// It is being hashed, or its path is busy.
+    Waiting,
+    Failed,
 }
 
 /// The first scan of the whole mirror.
@@ -153,7 +161,7 @@ impl Scanner {
     /// The same, but for what has failed.
     pub fn has_tried(&self, mark: Tick) -> bool {
         self.queue.first().is_none_or(|(since, _)| *since > mark)
-            && self.unread.values().all(|(since, failed)| *failed || *since > mark)
+            && self.unread.values().all(|(since, why)| *why == Unread::Failed || *since > mark)
     }
 
     /// Whether the file has changed, and its new content is not known yet.
@@ -277,6 +285,20 @@ impl Scanning<'_> {
             }
         }
         (entries, subdirs)
+    }
+
+    /// With no watcher, a file that is about to be placed may be the first sign of a user's directory.
+    pub fn look_for_users_dir(&mut self, path: &RelPath) {
+        if self.disk.is_watched() || self.config.face != Face::Plain {
+            return;
+        }
+        let is_unknown =
+            |dir: &RelPath| self.paths.below(dir).all(|(_, row)| row.local == Local::Absent);
+        for dir in path.ancestors().take_while(is_unknown).collect::<Vec<_>>() {
+            if matches!(self.disk.stat(dir.as_str()), Ok(Node::Dir)) {
+                self.set_users_dir(&dir, true);
+            }
+        }
     }
 
     /// A peer's delete of the last file in a directory removes it, unless it is the user's.

@@ -117,6 +117,8 @@ pub struct Service {
     drained: (Tick, Option<Instant>),
     /// Every event still to come happened after this tick.
     horizon: Tick,
+    /// The number of the revision in the newest event that this process has seen.
+    cursor_revision: Option<u64>,
     /// A past tick and its time, by which old reports are forgotten where there is no feed.
     lag_mark: Option<(Tick, Instant)>,
     last_event: Option<(Timestamp, String)>,
@@ -141,6 +143,7 @@ impl Service {
             broken_at: (!meta.listed || !meta.following || meta.cursor.is_none()).then_some(0),
             drained: (0, None),
             horizon: 0,
+            cursor_revision: None,
             lag_mark: None,
             last_event: None,
             findings: Vec::new(),
@@ -197,7 +200,13 @@ impl Service {
     pub fn currency(&self, since: Tick, now: Instant) -> Currency {
         let (drained, at) = self.drained;
         let in_touch = self.socket.is_trusted() || at.is_some_and(|at| now < at + FRESH_FOR);
-        if !self.pulls || (in_touch && self.is_listed() && drained > since) {
+        if self.pulls
+            && self.broken_at.is_some()
+            && self.listing.is_pending()
+            && self.feed.is_following()
+        {
+            Currency::AskPath
+        } else if !self.pulls || (in_touch && self.is_listed() && drained > since) {
             Currency::Current
         } else if self.feed.is_following() && self.is_listed() && self.feed.failures() == 0 {
             Currency::AskFeed
@@ -210,6 +219,7 @@ impl Service {
         let following = self.pulls && self.feed.is_following();
         Vantage {
             horizon: self.horizon,
+            cursor_revision: self.cursor_revision,
             listed_from: self.listing.completed_from(),
             following,
             unbroken: self.broken_at.is_none() && (following || self.socket.is_trusted()),

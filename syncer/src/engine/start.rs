@@ -54,8 +54,23 @@ pub struct Past {
     pub notes: Vec<Note>,
 }
 
-/// Builds a part's borrowing struct from the engine's fields of the same names.
+/// Builds a part's borrowing struct from the engine's fields of the same names. Two of them are
+/// also lent inside others.
 macro_rules! lend {
+    ($engine:ident => Fetching) => {
+        lend!($engine => Fetching {
+            mut fetcher, service, paths, names, agenda, calls, clock, outlet;
+            ref scope;
+            budget: $engine.readiness.budget()
+        })
+    };
+    ($engine:ident => Placing) => {
+        lend!($engine => Placing {
+            mut placer, copies, chores, paths, departures, agenda, clock, outlet;
+            ref names, rights;
+            disk: $engine.disk.as_mut(), ledger: $engine.ledger.as_mut()
+        })
+    };
     ($engine:ident => $part:ident { mut $($changed:ident),*; ref $($read:ident),*; $($other:tt)* }) => {
         $part { $($changed: &mut $engine.$changed,)* $($read: &$engine.$read,)* $($other)* }
     };
@@ -310,27 +325,15 @@ impl Engine {
     }
 
     pub(super) fn fetching(&mut self) -> Fetching<'_> {
-        lend!(self => Fetching {
-            mut fetcher, service, paths, names, agenda, calls, clock, outlet;
-            ref scope;
-            budget: self.readiness.budget()
-        })
+        lend!(self => Fetching)
     }
 
     pub(super) fn placing(&mut self) -> Placing<'_> {
-        lend!(self => Placing {
-            mut placer, copies, chores, paths, departures, agenda, clock, outlet;
-            ref names, rights;
-            disk: self.disk.as_mut(), ledger: self.ledger.as_mut()
-        })
+        lend!(self => Placing)
     }
 
     pub(super) fn evicting(&mut self) -> Evicting<'_> {
-        let placing = lend!(self => Placing {
-            mut placer, copies, chores, paths, departures, agenda, clock, outlet;
-            ref names, rights;
-            disk: self.disk.as_mut(), ledger: self.ledger.as_mut()
-        });
+        let placing = lend!(self => Placing);
         lend!(self => Evicting { mut cache; ref service, scanner, gaps; placing })
     }
 
@@ -343,11 +346,7 @@ impl Engine {
     }
 
     pub(super) fn showing(&mut self) -> Showing<'_> {
-        let fetching = lend!(self => Fetching {
-            mut fetcher, service, paths, names, agenda, calls, clock, outlet;
-            ref scope;
-            budget: self.readiness.budget()
-        });
+        let fetching = lend!(self => Fetching);
         lend!(self => Showing {
             mut gaps, departures;
             ref placer, cache, rights;

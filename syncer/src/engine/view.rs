@@ -12,7 +12,7 @@ use relayfile_state::{
 use super::{
     clock::Clock,
     decide::{Context, Facts},
-    departures::{Departures, NewName, Ruling, Side},
+    departures::{Departures, Ruling, Side},
     execute::{fetch::Fetcher, send::Sender},
     gaps::is_left_for_demand,
     names::{LEADS_OUTSIDE, Names, link_stays_inside},
@@ -90,7 +90,13 @@ impl Viewing<'_> {
             follows: departure.as_ref().and_then(|ruling| self.follows(path, case, ruling)),
             departure,
             is_unsent_name,
-            awaits_gap: self.departures.awaits_gap(path),
+            is_stranger: sight.base_moved || (sight.inherited && sight.size == 0),
+            inherited: sight.inherited,
+            awaits_gap: self
+                .departures
+                .moved_gaps()
+                .get(path)
+                .map(|gap| self.agenda.problem(gap).cloned()),
             objection: is_changed.then(|| self.objection(path, case, link)).flatten(),
             resting: self.scanner.resting_until(path).max(self.sender.paced_until(path, now)),
             pause_in: retries.pause(path, Way::In, now),
@@ -107,15 +113,13 @@ impl Viewing<'_> {
 
     /// The new name of a file that one side has renamed and the other has edited.
     fn follows(&self, path: &RelPath, case: &Case, ruling: &Ruling) -> Option<RelPath> {
-        let Ruling::Moved(new, progress) = ruling else { return None };
+        let Ruling::Moved(new, _) = ruling else { return None };
         let there = self.paths.case(new, Node::Absent);
         let is_plain = |case: &Case| {
             case.trust == Trust::Agreed && !case.row.held && case.row.moving_to().is_none()
         };
         let side = match case.action() {
-            Action::Download
-                if there.local.is_some() && !matches!(progress, NewName::Refused(_)) =>
-            {
+            Action::Download if there.local.is_some() && self.agenda.problem(new).is_none() => {
                 Side::Local
             }
             // The new name must have no change of its own, which the edit would replace.
@@ -133,8 +137,9 @@ impl Viewing<'_> {
             && is_free
             && !is_own_move;
         let both_ways = self.config.sync_mode.pushes() && self.config.sync_mode.pulls();
-        (may_follow && both_ways)
-            .then(|| self.departures.certain_new_name(side, path, self.paths))?
+        (may_follow && both_ways).then(|| {
+            self.departures.certain_new_name(side, path).filter(|it| *it == new).cloned()
+        })?
     }
 
     /// Why the change cannot, or may not, be sent.
@@ -198,7 +203,10 @@ impl Viewing<'_> {
         };
         let unapplied = match standing {
             Standing::Queued(queue) => *queue == Queue::Read,
-            _ => remote != base || row.unconfirmed || row.remote == Remote::Unknown,
+            _ => {
+                let is_known = remote.is_some() || row.remote == Remote::Absent;
+                remote != base || row.unconfirmed || !is_known
+            }
         };
         Differences { unapplied, unsent }
     }

@@ -31,6 +31,7 @@ pub struct Files {
     /// By inode, the path that each directory had when it was last watched. The top has no inode.
     watches: BTreeMap<Option<InodeId>, String>,
     pub hints: Vec<Hint>,
+    is_watcher_blind: bool,
     /// The file that the user holds open, and the path at which it was opened or last written.
     pub writer: Option<(InodeId, String)>,
     working_dir: Option<InodeId>,
@@ -188,6 +189,15 @@ impl Files {
         self.hint(to, is_file.then_some(Touch::RenamedIn));
     }
 
+    /// A user's directories at and below `top` have only now been given these names.
+    pub fn redate_dirs(&mut self, top: &str, now: Mark) {
+        for inode in self.entries(top).map(|(_, inode)| inode).collect::<Vec<_>>() {
+            if let Inode::Dir { by_user: Some(made) } = &mut self.inodes[inode] {
+                *made = now;
+            }
+        }
+    }
+
     /// Makes the data at and below `top` survive a power cut. Names always do.
     pub fn flush(&mut self, top: &str) {
         for inode in self.entries(top).map(|(_, inode)| inode).collect::<Vec<_>>() {
@@ -216,9 +226,16 @@ impl Files {
         *self = Self { clock: self.clock, ..Self::default() };
     }
 
+    /// A watcher that has dropped hints knows that it has, but not which.
+    pub fn miss_hints(&mut self) {
+        self.is_watcher_blind |= !self.hints.is_empty();
+        self.hints.clear();
+    }
+
     /// The process has ended, and its watcher with it.
     pub fn unwatch(&mut self) {
         self.watches.clear();
+        self.is_watcher_blind = false;
         self.hints.clear();
     }
 

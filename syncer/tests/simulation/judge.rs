@@ -71,8 +71,12 @@ struct Record {
     touched: BTreeMap<String, u64>,
     /// The paths that files were renamed away from.
     vacated: BTreeSet<String>,
+    /// Those of them that have had another file since, and so cannot be given back to the first.
+    refilled: BTreeSet<String>,
     /// For each file that was renamed unfetched, by its new path: its first one, and the act.
     gap_moves: BTreeMap<String, (String, u64)>,
+    /// Where its user's file has lost a conflict.
+    outwritten: BTreeSet<String>,
     /// Writes that were sent, and never applied: the path and the content.
     offered: BTreeSet<(String, Option<Hash>)>,
     /// Where a write that was given up landed after a later one, and so came like a peer's; or
@@ -97,6 +101,9 @@ impl Judge {
         self.deletions += usize::from(old.is_some() && new.is_none());
         self.has_rules_file |= path == RULES_FILE;
         if let Author::Mount(at) = by {
+            let record = &mut self.records[at];
+            record.refilled.extend(record.vacated.get(path).filter(|_| old.is_none()).cloned());
+
             self.touch(at, path);
         }
     }
@@ -117,7 +124,9 @@ impl Judge {
             self.lines.may_leave_service(text.lines().iter().copied());
         }
         self.deletions += usize::from(leaves || replaced.is_some());
-        self.records[at].vacated.insert(from.into());
+        let record = &mut self.records[at];
+        record.refilled.extend(record.vacated.get(to).cloned());
+        record.vacated.insert(from.into());
         self.touch(at, from);
         self.touch(at, to);
     }
@@ -126,8 +135,12 @@ impl Judge {
     pub fn unlinked_gap(&mut self, service: &Service, at: usize, path: &str) {
         let moved = self.records[at].gap_moves.remove(path);
         let source = moved.as_ref().map_or(path, |(source, _)| source);
-        for text in service.states(source, 0).flatten() {
-            self.lines.saved(source, Some(text), None);
+        // A gap that was moved there gives way to a peer's file, once the service has lost it.
+        let was_lost = service.changes_of(source, 0).any(|change| change.new.is_none());
+        for shown in [source].into_iter().chain(was_lost.then_some(path)) {
+            for text in service.states(shown, 0).flatten() {
+                self.lines.saved(shown, Some(text), None);
+            }
         }
         self.deletions += 1;
         self.touch(at, source);
@@ -231,6 +244,7 @@ impl Judge {
     fn touch(&mut self, at: usize, path: &str) {
         self.acts += 1;
         self.records[at].touched.insert(path.into(), self.acts);
+        self.records[at].outwritten.remove(path);
     }
 
     /// Whether a rule, or a service without symlinks, may keep this file from being sent.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use relayfile_state::row::{Content, Sending};
 
-use super::{Context, Decision, PathView, action, send::await_current, wait_out};
+use super::{Context, Decision, PathView, action, send::await_current};
 use crate::{
     engine::{clock::later, paths::Case, schedule::agenda::Gate, service::Currency},
     merge::leading_lines,
@@ -33,11 +33,14 @@ pub(super) fn settle(view: &PathView<'_>, context: &Context) -> Option<Decision>
     // While the precondition still holds, nothing has landed. After a reset, a revision can return
     // with other bytes.
     let moved_on = !same_revision || (case.remote.is_some() && !same_bytes(case.remote, case.base));
-    if let Some(landed) = shown_by_row(sending, case).filter(|_| moved_on) {
+    // An earlier write's bytes may be a peer's, on top of the last write.
+    let shown = shown_by_row(sending, case).filter(|_| moved_on);
+    let is_last = same_bytes(sending.content, case.remote);
+    if let Some(landed) = shown.filter(|_| is_last || case.remote.is_none()) {
         return Some(Decision::Landed(landed));
     }
     if let Some(pause) = facts.pause_out.as_ref().filter(|_| case.local != case.base) {
-        return Some(wait_out(pause));
+        return Some(Decision::WaitOut(pause.clone()));
     }
     // A read shows the newest version. Only the feed shows whether ours came before it.
     if moved_on && facts.currency == Currency::AskFeed && !facts.drained_since_write {
@@ -46,7 +49,10 @@ pub(super) fn settle(view: &PathView<'_>, context: &Context) -> Option<Decision>
     if let Some(waiting) = await_current(view) {
         return Some(waiting);
     }
-    if let Some(landed) = landed_and_replaced(sending, view).filter(|_| moved_on) {
+    let announced = facts.announced_landing.map(Landed::Write);
+    if let Some(landed) =
+        announced.or(shown).or_else(|| landed_and_replaced(sending, view)).filter(|_| moved_on)
+    {
         return Some(Decision::Landed(landed));
     }
     if action(view) != Action::Nothing {
@@ -82,9 +88,5 @@ fn landed_and_replaced(
     };
     // A file that has changed since a delete in doubt may be a new one, and must not be deleted too.
     let deleted = sending.candidates().any(|sent| sent.is_none());
-    facts
-        .announced_landing
-        .or_else(appended_to)
-        .map(Landed::Write)
-        .or(deleted.then_some(Landed::Delete))
+    appended_to().map(Landed::Write).or(deleted.then_some(Landed::Delete))
 }

@@ -2,7 +2,7 @@
 
 use relayfile_state::row::Kind;
 
-use super::{Context, Decision, PathView, wait_out};
+use super::{Context, Decision, PathView, await_gap};
 use crate::engine::{
     departures::{NewName, Ruling},
     problem::{Problem, ProblemKind},
@@ -38,17 +38,20 @@ pub(super) fn delete(view: &PathView<'_>, context: &Context) -> Decision {
     if let Some(problem) = &facts.objection {
         return Decision::Park(problem.clone(), None);
     }
-    if facts.awaits_gap {
-        return Decision::Wait(Gate::OtherName);
+    if let Some(waiting) = await_gap(facts) {
+        return waiting;
     }
-    // The same bytes under a new revision: a peer has renamed its own copy to this name.
-    let is_claimed = !matches!(&*case.row.base_revision, "" | "0")
-        && case.row.remote.revision() != Some(&case.row.base_revision);
+    // Providers rewrite files as they are, which must not undo a delete that has waited long.
+    let is_recent = !facts.inherited && !context.review;
     let waiting = match &facts.departure {
         Some(Ruling::Displaced) if context.mode.pulls() => {
             Some(Decision::Restore { denied: false })
         }
-        Some(Ruling::Moved(..)) if is_claimed && context.mode.pulls() => {
+        Some(ruling)
+            if (is_recent || *ruling != Ruling::Cleared)
+                && case.is_claimed()
+                && context.mode.pulls() =>
+        {
             Some(Decision::Restore { denied: false })
         }
         // Both names are published together.
@@ -79,7 +82,7 @@ fn await_turn(view: &PathView<'_>) -> Option<Decision> {
     let resting = facts.resting.map(Decision::WaitUntil);
     // A revision is a safe precondition only while the service is known not to have started over.
     let checking = || case.remote.and_then(|_| await_current(view));
-    resting.or_else(|| facts.pause_out.as_ref().map(wait_out)).or_else(checking)
+    resting.or_else(|| facts.pause_out.clone().map(Decision::WaitOut)).or_else(checking)
 }
 
 /// What must happen before the row can be taken for the service's present state.

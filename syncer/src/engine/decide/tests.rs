@@ -101,8 +101,15 @@ const MOVING: Change = |it| it.facts.departure = Some(Ruling::Moved(new_name(), 
 const MOVED: Change = |it| it.facts.departure = Some(Ruling::Moved(new_name(), NewName::Stored));
 const CERTAIN: Change = |it| it.facts.follows = Some(new_name());
 const NEW_NAME: Change = |it| it.facts.is_unsent_name = true;
+const STRANGER: Change = |it| it.facts.is_stranger = true;
 const REWRITTEN: Change = |it| it.row.base_revision = "older".into();
 const SENT_B: Change = |it| in_doubt(it, 'b');
+const SENT_C_AFTER_B: Change = |it| {
+    in_doubt(it, 'c');
+    if let Some(Intent::Send(sending)) = it.row.intent.as_deref_mut() {
+        sending.earlier.push(content('b'));
+    }
+};
 const SENT_DELETE: Change = |it| in_doubt(it, '-');
 const READ_DENIED: Change = |it| it.facts.pause_in = pause(it, Some(ProblemKind::ReadDenied));
 const WRITE_DENIED: Change = |it| it.facts.pause_out = pause(it, Some(ProblemKind::WriteDenied));
@@ -121,7 +128,7 @@ fn each_case_has_its_step() {
         ("the same edit on both sides",        "bab", &[], Agree),
         ("a remote edit",                      "baa", &[], Download),
         ("a local edit",                       "aab", &[], Upload),
-        ("two edits, one not fetched",         "bac", &[], Read),
+        ("two edits, one not fetched",         "bac", &[], Merge),
         ("two edits",                          "bac", &[FETCHED], Merge),
         ("a lazy file",                        "a--", &[LAZY], LeaveForDemand),
         ("an ignored file",                    "?-a", &[|it| it.facts.ignored = true], Ignore),
@@ -138,7 +145,7 @@ fn each_case_has_its_step() {
         ("an edit, with the feed behind",      "aab", &[STALE], Wait(Gate::Feed)),
         ("an edit, with no feed",              "aab", &[FEEDLESS], Read),
         ("the same, just after a read",        "aab", &[FEEDLESS, LOOKED], Upload),
-        ("an edit after a failure",            "aab", &[|it| it.facts.pause_out = pause(it, None)], WaitUntil(now + LATER)),
+        ("an edit after a failure",            "aab", &[|it| it.facts.pause_out = pause(it, None)], WaitOut(Pause { until: now + LATER, problem: None })),
         ("an import, before its rules",        "?-a", &[|it| it.context.awaits_rules = true], Wait(Gate::Rules)),
 
         ("a delete, in its first moment",      "aa-", &[PENDING], Wait(Gate::Ruling)),
@@ -152,6 +159,8 @@ fn each_case_has_its_step() {
         ("a peer's mass delete",               "-aa", &[HELD], park(ProblemKind::HeldRemote)),
         ("our edit beats a delete",            "-ab", &[CLEARED], Upload),
         ("a peer's edit beats a delete",       "ba-", &[CLEARED], Download),
+        ("so do the same bytes, written now",  "aa-", &[CLEARED, REWRITTEN], restore(false)),
+        ("but not a delete from before",       "aa-", &[CLEARED, REWRITTEN, |it| it.facts.inherited = true], Delete),
         ("a delete that is denied",            "aa-", &[CLEARED, WRITE_DENIED], restore(true)),
         ("a delete in a pull-only mirror",     "aa-", &[|it| it.context.mode = SyncMode::PullOnly], restore(false)),
         ("a read that is denied",              "aaa", &[READ_DENIED, CLEARED], Withdraw),
@@ -159,6 +168,8 @@ fn each_case_has_its_step() {
         ("an old name, before the new one",    "aa-", &[MOVING], Wait(Gate::OtherName)),
         ("an old name, after the new one",     "aa-", &[MOVED], Delete),
         ("an old name that a peer has taken",  "aa-", &[MOVED, REWRITTEN], restore(false)),
+        ("the same, with a new file there",    "aab", &[STRANGER, REWRITTEN], restore(false)),
+        ("a new file at an old name",          "aab", &[STRANGER], Upload),
         ("a new name that a peer has taken",   "aa-", &[|it| it.facts.departure = Some(Ruling::Displaced)], restore(false)),
         ("a new name that the service has",    "aaa", &[NEW_NAME], Upload),
         ("a new name that a peer has deleted", "-aa", &[NEW_NAME, CLEARED], Upload),
@@ -178,6 +189,7 @@ fn each_case_has_its_step() {
         ("a lost reply, and it is not",        "aab", &[SENT_B], Upload),
         ("a peer's write may hide ours",       "dac", &[SENT_B, STALE, LOOKED, FETCHED], Wait(Gate::Feed)),
         ("the feed has shown ours",            "dac", &[SENT_B, |it| it.facts.announced_landing = content('b')], landed('b')),
+        ("a peer wrote what we had given up",  "bac", &[SENT_C_AFTER_B, |it| it.facts.announced_landing = content('c')], landed('c')),
         ("a write in doubt that was undone",   "aaa", &[SENT_B], Linger(now + Duration::from_secs(300))),
         ("a delete whose reply was lost",      "-a-", &[SENT_DELETE], Landed(super::Landed::Delete)),
     ];

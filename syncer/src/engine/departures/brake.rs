@@ -11,7 +11,7 @@ use std::{
 
 use relayfile_state::{Hash, RelPath};
 
-use super::{GRACE, Side};
+use super::{Side, watch::GRACE};
 use crate::engine::paths::Totals;
 
 /// So few are never held.
@@ -131,14 +131,15 @@ impl Brake {
 
     /// Whether to hold the burst. `unexplained` picks the files that are really lost, and `is_open`
     /// those whose deletes have not been let go. The workspace has `elsewhere` more files than `trees` count.
+    /// Nothing, if it might, but `may_hold` says not yet.
     pub fn judge(
         &mut self,
-        (trees, elsewhere): ([Tree; 2], u64),
-        share: f64,
+        (trees, elsewhere, share): ([Tree; 2], u64, f64),
+        may_hold: bool,
         unexplained: impl FnOnce(&BTreeMap<RelPath, Hash>) -> Vec<RelPath>,
         is_open: impl Fn(&RelPath) -> bool,
-    ) -> bool {
-        let Some(burst) = &mut self.0 else { return false };
+    ) -> Option<bool> {
+        let Some(burst) = &mut self.0 else { return Some(false) };
         let is_too_much = |lost: &[&RelPath]| {
             let visible: Vec<_> =
                 lost.iter().copied().filter(|path| Totals::is_visible(path)).collect();
@@ -152,14 +153,17 @@ impl Brake {
             })
         };
         // Finding out what has moved takes a pass over every row, which most bursts are spared.
-        let holding = is_too_much(&Vec::from_iter(burst.vanished.keys()))
-            && is_too_much(&Vec::from_iter(&unexplained(&burst.vanished)));
+        let are_many = is_too_much(&Vec::from_iter(burst.vanished.keys()));
+        if are_many && !may_hold {
+            return None;
+        }
+        let holding = are_many && is_too_much(&Vec::from_iter(&unexplained(&burst.vanished)));
         burst.holding = holding;
         // A spool whose files come and go for ever is one burst, which must not remember them all.
         if !holding && burst.vanished.len() as u64 > 2 * burst.files[0] + FEW as u64 {
             burst.vanished.retain(|path, _| is_open(path));
         }
-        holding
+        Some(holding)
     }
 }
 

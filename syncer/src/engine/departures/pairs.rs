@@ -1,72 +1,20 @@
 //! Which file that has arrived on one side is which that has left: by inode, and else by content.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     time::{Duration, Instant},
 };
 
-use relayfile_state::{
-    Hash, RelPath,
-    row::{Content, Kind},
-};
+use relayfile_state::{Hash, RelPath, row::Content};
 
-use super::Side;
+use super::{
+    Side,
+    files::{Files, Identity, Key, MAX_ALIKE, Ousted},
+};
 use crate::engine::{clock::Tick, paths::Paths};
 
 /// How long a file that needs no more work may still turn out to be a new name.
 const MEMORY: Duration = Duration::from_secs(60);
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Identity {
-    pub inode: Option<u64>,
-    pub content: Content,
-}
-
-/// A file system gives a freed inode to the next new file, so a key includes whether it is a link.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Key {
-    Inode(u64, bool),
-    Content(Hash, bool),
-}
-
-impl Identity {
-    fn by_inode(&self) -> Option<Key> {
-        Some(Key::Inode(self.inode?, self.content.kind == Kind::Symlink))
-    }
-
-    fn by_content(&self) -> Key {
-        Key::Content(self.content.hash, self.content.kind == Kind::Symlink)
-    }
-
-    fn keys(&self) -> impl Iterator<Item = Key> + use<> {
-        self.by_inode().into_iter().chain([self.by_content()])
-    }
-}
-
-/// Files by inode and by content.
-#[derive(Debug, Default)]
-struct Singles(BTreeSet<(Key, RelPath)>);
-
-impl Singles {
-    fn insert(&mut self, path: &RelPath, identity: &Identity) {
-        self.0.extend(identity.keys().map(|key| (key, path.clone())));
-    }
-
-    fn remove(&mut self, path: &RelPath, identity: &Identity) {
-        for key in identity.keys() {
-            self.0.remove(&(key, path.clone()));
-        }
-    }
-
-    /// Where a file takes the place of its own directory, or the reverse, a service may need the
-    /// delete first; so the two are no pair.
-    fn find(&self, key: Key, other: &RelPath) -> Option<&RelPath> {
-        let found = self.0.range((key, RelPath::root())..).take_while(|(it, _)| *it == key);
-        found
-            .map(|(_, path)| path)
-            .find(|path| !path.starts_with(other) && !other.starts_with(path))
-    }
-}
 
 #[derive(Debug)]
 struct Arrival {
@@ -90,6 +38,8 @@ struct Departed {
     same_inode: bool,
     /// Whether the file that is at the new name now has its own inode, and not only an earlier one.
     inode_matched: bool,
+    /// Whether some third file has its bytes, once that has been looked into.
+    has_twin: Option<bool>,
     lost: bool,
 }
 
@@ -97,14 +47,15 @@ struct Departed {
 pub struct Pairs {
     arrivals: BTreeMap<RelPath, Arrival>,
     departed: BTreeMap<RelPath, Departed>,
-    single_arrivals: Singles,
-    single_departures: Singles,
-    paired_arrivals: Singles,
+    single_arrivals: Files,
+    single_departures: Files,
+    paired_arrivals: Files,
+    ousted: Ousted,
 }
 
 impl Pairs {
     pub fn len(&self) -> usize {
-        self.arrivals.len()
+        self.arrivals.len() + self.ousted.len()
     }
 
     pub fn new_name(&self, old: &RelPath) -> Option<&RelPath> {
@@ -117,10 +68,6 @@ impl Pairs {
 
     pub fn is_exact(&self, old: &RelPath) -> bool {
         self.departed.get(old).is_some_and(|it| it.new_name.is_some() && it.exact)
-    }
-
-    pub fn shares_inode(&self, old: &RelPath) -> bool {
-        self.departed.get(old).is_some_and(|it| it.same_inode)
     }
 
     pub fn stored_by(&self, new: &RelPath) -> Option<Tick> {
@@ -141,7 +88,87 @@ impl Pairs {
     }
 
     pub fn is_unsent_arrival(&self, path: &RelPath) -> bool {
-        self.arrivals.get(path).is_some_and(|arrival| arrival.stored.is_none())
+        self.arrivals.get(path).is_some_and(|arrival| arrival.stored.is_none() && !arrival.lost)
+    }
+
+    /// Whether a remote version has taken the place of the file at `new`, before it was stored.
+    pub fn was_replaced(&self, new: &RelPath) -> bool {
+        self.arrivals.get(new).is_some_and(|arrival| arrival.lost)
+    }
+
+    /// The two have one inode, or content that is not empty and that no other file has.
+    pub fn certain_new_name(&self, old: &RelPath) -> Option<&RelPath> {
+        let is_certain = |it: &&Departed| it.same_inode || it.has_twin == Some(false);
+        self.departed.get(old).filter(is_certain)?.new_name.as_ref()
+    }
+
+    /// Whether it has a new name that may be certain, once other files with its bytes are looked for.
+    pub fn is_unexamined(&self, old: &RelPath) -> bool {
+        let departed = self.departed.get(old).filter(|it| it.new_name.is_some());
+        departed.is_some_and(|it| !it.same_inode && it.has_twin.is_none())
+    }
+
+    /// Takes one pass over the rows for them all. One that has a twin and no new name may have been
+    /// renamed onto the twin, and so keeps its name.
+    pub fn look_for_twins(&mut self, departures: &[&RelPath], paths: &Paths) {
+        let hash_of = |path: &RelPath| Some(paths.row(path).base?.hash);
+        let mut holders: BTreeMap<_, _> =
+            departures.iter().filter_map(|old| Some((hash_of(old)?, Vec::new()))).collect();
+        let rows = (!holders.is_empty()).then(|| paths.below(&RelPath::root()));
+        for (path, row) in rows.into_iter().flatten() {
+            for content in row.trees().into_iter().flatten() {
+                let found =
+                    holders.get_mut(&content.hash).filter(|it| it.len() < 3 && !it.contains(&path));
+                found.into_iter().for_each(|found| found.push(path));
+            }
+        }
+        for old in departures {
+            let Some(departed) = self.departed.get_mut(*old) else { continue };
+            let mut found = hash_of(old).and_then(|hash| holders.get(&hash)).into_iter().flatten();
+            let has_twin = found.any(|it| it != old && Some(*it) != departed.new_name.as_ref());
+            departed.has_twin = Some(has_twin);
+            departed.lost |= has_twin && departed.new_name.is_none();
+        }
+    }
+
+    /// After `mv a b; mv b c`, both old names must wait for `c`, which can be paired with only one.
+    /// So this finds an unsent arrival that has the `content` of `old`, or an inode that it has had.
+    pub fn holder(
+        &self,
+        old: &RelPath,
+        content: Content,
+        is_open: impl Fn(&RelPath) -> bool,
+    ) -> Option<RelPath> {
+        let file = Identity { content, ..self.departed.get(old)?.identity };
+        let is_twin = |other: &RelPath| {
+            self.departed.get(other).is_some_and(|it| it.identity.content.same_bytes(&content))
+        };
+        let holds = |path: &&RelPath| {
+            self.arrivals.get(*path).is_some_and(|arrival| {
+                let is_unsent = arrival.stored.is_none() && (arrival.lost || is_open(path));
+                is_unsent && !arrival.old_name.as_ref().is_some_and(is_twin)
+            })
+        };
+        let ousted = self.ousted.from(old).filter(|it| it.is_link() == file.is_link());
+        let keys = file.keys().chain(ousted.filter_map(Identity::by_inode));
+        let mut found = keys.flat_map(|key| self.arrivals_with(key, old));
+        found.find(holds).filter(|_| content.hash != Hash::of([])).cloned()
+    }
+
+    fn arrivals_with<'a>(&'a self, key: Key, other: &RelPath) -> impl Iterator<Item = &'a RelPath> {
+        let sets = [&self.single_arrivals, &self.paired_arrivals];
+        sets.into_iter().flat_map(move |set| set.all(key, other).take(MAX_ALIKE))
+    }
+
+    /// Another file has taken the name of this one. Returns where it is now, if it has been seen.
+    pub fn oust(&mut self, path: &RelPath, file: Identity, now: Instant) -> Option<RelPath> {
+        self.ousted.insert(path, file, now);
+        self.arrivals_with(file.by_inode()?, path).next().cloned()
+    }
+
+    /// The name that the very file at `new` had, and that another file has now.
+    pub fn ousted_from(&self, new: &RelPath) -> Option<&RelPath> {
+        self.ousted.name_of(self.arrivals.get(new).filter(|it| !it.lost)?.identity, new)
     }
 
     /// Returns the departures whose pairing has changed. One that `is_ruled` on has had its chance
@@ -172,7 +199,8 @@ impl Pairs {
         let by_content =
             self.single_departures.find(identity.by_content(), path).filter(|it| is_ruled(it));
         // An editor saves by renaming over the file, which is still the one that was moved there.
-        let old = by_inode.or(former.as_ref()).or(by_content).cloned();
+        let is_save = known.is_some_and(|(was, ..)| was.is_link() == identity.is_link());
+        let old = by_inode.or(former.as_ref().filter(|_| is_save)).or(by_content).cloned();
         old.iter().for_each(|old| self.pair(old, path));
         // The file that was here may have gone on to a name that has been seen already.
         former.iter().filter(|it| Some(*it) != old.as_ref()).for_each(|it| self.pair_by_inode(it));
@@ -197,6 +225,7 @@ impl Pairs {
             exact: false,
             same_inode: false,
             inode_matched: false,
+            has_twin: None,
             lost: false,
         };
         self.departed.insert(path.clone(), departed);
@@ -232,7 +261,7 @@ impl Pairs {
     /// single takes a new name that has its inode or bytes from one that had others. Returns that other.
     pub fn reclaim(&mut self, old: &RelPath) -> Option<RelPath> {
         let identity = self.departed.get(old)?.identity;
-        self.single_departures.0.get(&(identity.by_content(), old.clone()))?;
+        self.single_departures.has(identity.by_content(), old).then_some(())?;
         let (new, rival) = identity.keys().find_map(|key| {
             let new = self.paired_arrivals.find(key, old)?;
             let rival = self.old_name(new)?;
@@ -252,7 +281,7 @@ impl Pairs {
 
     fn pair_by(&mut self, old: &RelPath, key: impl Fn(&Identity) -> Option<Key>) {
         let key = self.departed.get(old).and_then(|departed| key(&departed.identity));
-        let key = key.filter(|key| self.single_departures.0.contains(&(*key, old.clone())));
+        let key = key.filter(|key| self.single_departures.has(*key, old));
         if let Some(new) = key.and_then(|key| self.single_arrivals.find(key, old)).cloned() {
             self.pair(old, &new);
         }
@@ -271,6 +300,7 @@ impl Pairs {
             departed.identity.inode.is_some() && departed.identity.inode == arrival.identity.inode;
         departed.inode_matched = departed.identity.inode == arrival.identity.inode;
         departed.lost |= arrival.lost;
+        departed.has_twin = None;
         // If the file is renamed once more, it is found by the inode that it has now.
         departed.identity.inode = arrival.identity.inode;
         (departed.new_name, arrival.old_name) = (Some(new.clone()), Some(old.clone()));
@@ -306,6 +336,13 @@ impl Pairs {
         self.remove_arrival(path)
     }
 
+    /// A file that we have written is no longer taken for a peer's new name, unless it is one already.
+    pub fn forget_single(&mut self, path: &RelPath) {
+        if self.old_name(path).is_none() {
+            self.remove_arrival(path);
+        }
+    }
+
     pub fn forget_stored(&mut self) {
         self.arrivals.values_mut().for_each(|arrival| arrival.stored = None);
     }
@@ -317,6 +354,7 @@ impl Pairs {
     }
 
     pub fn forget_old_arrivals(&mut self, now: Instant) {
+        self.ousted.forget(|at| now >= at + MEMORY);
         let is_old = |it: &Arrival| {
             it.old_name.is_none() && it.settled_at.is_some_and(|at| now >= at + MEMORY)
         };
@@ -346,8 +384,12 @@ impl Pairs {
             *contents.entry(arrival.identity.content.hash).or_default() += 1;
             *names.entry(path.name()).or_default() += 1;
         }
-        for (_, row) in paths.below(&RelPath::root()) {
+        let mut namesakes: BTreeMap<_, _> = left.keys().map(|path| (path.name(), None)).collect();
+        for (path, row) in paths.below(&RelPath::root()) {
             let present = [row.local.content(), row.remote.content()][side as usize];
+            if let Some(namesake) = present.and_then(|_| namesakes.get_mut(path.name())) {
+                *namesake = Some(path);
+            }
             if let Some(Content { hash, .. }) =
                 present.filter(|it| copies.get(&it.hash) == Some(&1))
             {
@@ -361,6 +403,10 @@ impl Pairs {
                 || take(contents.get_mut(hash))
                 || take(names.get_mut(path.name()))
                 || self.new_name(path).is_some_and(|new| resembles(path, *hash, new))
+                || namesakes
+                    .remove(path.name())
+                    .flatten()
+                    .is_some_and(|new| resembles(path, *hash, new))
         };
         left.iter()
             .filter(|(path, hash)| !is_explained(path, hash))

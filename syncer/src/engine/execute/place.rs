@@ -169,7 +169,11 @@ impl Placing<'_> {
             _ => false,
         };
         let now = self.clock.tick();
-        let is_unannounced = self.paths.sight(path).unannounced;
+        let sight = self.paths.sight(path);
+        // The user has put the same bytes there again, perhaps from a name that the service has lost.
+        let was_put_again =
+            sight.witnessed && self.departures.is_unsent_arrival(path) && case.local == case.base;
+        let is_unannounced = sight.unannounced || was_put_again;
         match case.trust {
             Trust::Refused => Keep::As(Copy::Invalid),
             Trust::Leftover => Keep::As(Copy::Conflict),

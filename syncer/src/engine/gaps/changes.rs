@@ -27,7 +27,7 @@ pub struct Ticket {
     from: RelPath,
     to: RelPath,
     /// Whether `to` was a gap, which the rename replaces.
-    replaces_gap: bool,
+    replaced_gap: Option<RelPath>,
     is_gap: bool,
     alive: Arc<()>,
 }
@@ -107,15 +107,15 @@ impl Showing<'_> {
         let paths = [from.clone(), to.clone()];
         self.gaps.prepared.push(Prepared { paths, ticket: Arc::downgrade(&alive), until });
         let is_gap = node == Node::Absent && from != to && self.source(from).is_some();
-        let replaces_gap = self.source(to).is_some();
-        Some(Ok(Ticket { from: from.clone(), to: to.clone(), replaces_gap, is_gap, alive }))
+        let replaced_gap = self.source(to);
+        Some(Ok(Ticket { from: from.clone(), to: to.clone(), replaced_gap, is_gap, alive }))
     }
 
     /// Returns whether any gap moved.
-    pub fn commit(&mut self, Ticket { from, to, replaces_gap, is_gap, alive }: Ticket) -> bool {
+    pub fn commit(&mut self, Ticket { from, to, replaced_gap, is_gap, alive }: Ticket) -> bool {
         self.gaps.prepared.retain(|it| !it.ticket.ptr_eq(&Arc::downgrade(&alive)));
         self.fetching.agenda.open_gate(Gate::Ticket);
-        if let Some(source) = self.source(&to).filter(|_| replaces_gap) {
+        if let Some(source) = self.source(&to).filter(|it| Some(it) == replaced_gap.as_ref()) {
             self.close(&to, &source);
         }
         // A file that a peer has just made, and whose new path would be too long, stays where it is.

@@ -75,6 +75,14 @@ impl Case {
         }
     }
 
+    /// Whether the base's bytes have been written again, as by a peer that renamed its copy to this name.
+    pub fn is_claimed(&self) -> bool {
+        let Row { remote, base_revision, .. } = &self.row;
+        !matches!(&**base_revision, "" | "0")
+            && self.base.is_some()
+            && remote.revision().is_some_and(|it| it != base_revision)
+    }
+
     /// Whether the service is known to have no such file, or is about to be asked if that is so.
     pub fn is_remote_absent(&self) -> bool {
         self.row.remote == Remote::Absent

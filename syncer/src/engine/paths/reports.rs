@@ -13,7 +13,7 @@ mod trail;
 
 use relayfile_state::{
     RelPath,
-    row::{Content, Remote, Revision, Row, Version},
+    row::{Content, Local, Remote, Revision, Row, Version},
 };
 
 pub use self::trail::{Origin, Trail};
@@ -28,6 +28,8 @@ use crate::{
 pub struct Vantage {
     /// Every event still to come happened after this tick.
     pub horizon: Tick,
+    /// Every revision with a higher number has its event after the cursor.
+    pub cursor_revision: Option<u64>,
     /// When the last complete listing began.
     pub listed_from: Tick,
     /// Whether the feed will announce every change.
@@ -59,6 +61,15 @@ impl Paths {
             if sight.ahead > 0 && !row.unconfirmed && trail.is_own(&revision, &remote) {
                 return;
             }
+            // After a reset this is a new file, whatever its bytes and revision, and no delete is meant for it.
+            if row.unvouched
+                && !sight.remembered
+                && row.local == Local::Absent
+                && row.intent.is_none()
+                && row.base.is_some()
+            {
+                (row.base, row.unvouched) = (None, false);
+            }
             // The same bytes again may be a change of mode, which an event need not spell out.
             let hides_mode = self.modes_travel && hides_mode(&row.remote, &remote);
             row.unconfirmed = sight.ahead > 0 || hides_mode;
@@ -87,7 +98,10 @@ impl Paths {
         });
         let may_be_lost = !vantage.following || trail.is_some_and(Trail::awaits_own_event);
         let expects_event = vantage.following && (vantage.unbroken || origin.is_own());
-        if expects_event && !same && !announced {
+        let numbers = revision.as_ref().and_then(revision_number).zip(vantage.cursor_revision);
+        let is_after_cursor =
+            vantage.following && numbers.is_some_and(|(number, first)| number > first);
+        if (expects_event || is_after_cursor) && !same && !announced {
             self.trails.entry(path.clone()).or_default().expect(&remote, &origin, now);
         }
         // What a whole listing has shown since is not undone, even where it showed nothing.
@@ -128,7 +142,8 @@ impl Paths {
                 row.unvouched |= may_be_lost && !origin.is_own() && went_back(row, &remote);
             }
             if newest || same {
-                let vouched = same || (announced && vantage.unbroken) || expects_event;
+                let vouched = same
+                    || (!sight.rechecked && ((announced && vantage.unbroken) || expects_event));
                 adopt(row, sight, remote, vouched || origin.is_own());
             }
             newest || same
@@ -194,15 +209,17 @@ impl Paths {
         self.trails.get(path).is_some_and(|trail| trail.awaits_event_since(tick))
     }
 
-    /// A drain that was sent at `sent` has ended. Returns the paths whose event it should have brought.
-    pub fn give_up_on_events(&mut self, sent: Tick, now: Tick) -> Vec<RelPath> {
-        let mut missed = Vec::new();
+    /// A drain that was sent at `sent` has ended. Returns the paths whose event it should have brought,
+    /// and whether a listing had shown any of them. Those are checked by another, not one by one.
+    pub fn give_up_on_events(&mut self, sent: Tick, now: Tick) -> (Vec<RelPath>, bool) {
+        let (mut missed, mut were_listed) = (Vec::new(), false);
         for (path, trail) in self.trails.iter_mut().filter(|(_, it)| it.awaits_event_since(sent)) {
             self.table.mark_dirty(path);
             for expected in trail.take_overdue(sent) {
                 self.table.update(path, |row, sight| {
                     sight.unannounced |= !same_bytes(row.remote.content(), row.base);
-                    if expected.needs_a_look(&row.remote) {
+                    were_listed |= expected.is(&row.remote) && expected.is_listed();
+                    if expected.is(&row.remote) && !expected.is_listed() {
                         (row.unconfirmed, sight.rechecked, sight.seen) = (true, true, now);
                     }
                     row.unvouched |= expected.is_own_write_of(row.base);
@@ -211,7 +228,7 @@ impl Paths {
             }
         }
         missed.dedup();
-        missed
+        (missed, were_listed)
     }
 
     /// The cursor is lost, so no event will come for anything that replies have shown.
@@ -266,10 +283,15 @@ fn hides_mode(known: &Remote, reported: &Remote) -> bool {
     })
 }
 
-/// The Go server numbers its revisions. A present one below the base's comes from a backup.
+/// The Go server numbers its revisions. Others have no order.
+pub fn revision_number(revision: &Revision) -> Option<u64> {
+    revision.strip_prefix("rev_")?.parse().ok()
+}
+
+/// A present revision below the base's comes from a backup.
 fn went_back(row: &Row, reported: &Remote) -> bool {
-    let number = |revision: &Revision| revision.strip_prefix("rev_")?.parse::<u64>().ok();
-    let numbers = reported.revision().and_then(number).zip(number(&row.base_revision));
+    let numbers =
+        reported.revision().and_then(revision_number).zip(revision_number(&row.base_revision));
     row.base.is_some() && numbers.is_some_and(|(reported, base)| reported < base)
 }
 

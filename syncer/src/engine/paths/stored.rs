@@ -6,7 +6,7 @@
 //! | In memory | In the index |
 //! |---|---|
 //! | The inode of a file that has gone, by which its new name is found | A file with a stamp of size [`GONE`] |
-//! | The inode of a file with no stamp, or of a new name whose old one the service still has | A stamp of size [`UNREAD`] or [`NEW_NAME`] |
+//! | The inode of a file with no stamp, or of a new name whose old one the service still has | A stamp of size [`UNREAD`]; [`NEW_NAME`], or once it is stored [`STORED_NAME`] |
 //! | A base whose event has not come yet | `unconfirmed`, and for our own write `unvouched` too |
 
 use relayfile_state::{
@@ -22,6 +22,7 @@ use crate::{engine::clock::LOADED, plan::same_bytes};
 const GONE: u64 = u64::MAX;
 const UNREAD: u64 = u64::MAX - 1;
 const NEW_NAME: u64 = u64::MAX - 2;
+const STORED_NAME: u64 = u64::MAX - 3;
 
 impl Paths {
     /// `following` says that the feed will bring every event since the rows were stored.
@@ -48,6 +49,14 @@ impl Paths {
                 Some(Intent::Place { base, .. }) => *base,
                 _ => base,
             };
+            if matches!(intent.as_deref(), Some(Intent::Place { .. })) {
+                // The file that the index knows has given way to one of ours.
+                sight.set_inode(None);
+                sight.new_name = None;
+                if let Local::File { stamp, .. } = &mut row.local {
+                    *stamp = None;
+                }
+            }
             let was_tracked = base.or(expected).or(row.base).is_some();
             let outdated =
                 row.remote != Remote::Unknown && !same_bytes(row.remote.content(), expected);
@@ -105,8 +114,8 @@ fn pack_local(row: &Row, sight: &Sight) -> Local {
         (Local::Absent, Some(content)) if sight.inode().is_some() => {
             Local::File { content, stamp: mark(GONE) }
         }
-        (Local::File { content, .. }, _) if sight.is_new_name => {
-            Local::File { content, stamp: mark(NEW_NAME) }
+        (Local::File { content, .. }, _) if let Some(is_stored) = sight.new_name => {
+            Local::File { content, stamp: mark(if is_stored { STORED_NAME } else { NEW_NAME }) }
         }
         (Local::File { content, stamp: None }, _) => Local::File { content, stamp: mark(UNREAD) },
         (local, _) => local,
@@ -118,10 +127,11 @@ fn unpack(row: &mut Row) -> Sight {
     (sight.seen, sight.ahead, sight.reply_lost) = (LOADED, LOADED, LOADED);
     if let Local::File { content, stamp: Some(stamp) } = row.local {
         sight.set_inode(Some(stamp.inode));
-        sight.is_new_name = stamp.size == NEW_NAME;
+        sight.new_name =
+            matches!(stamp.size, NEW_NAME | STORED_NAME).then_some(stamp.size == STORED_NAME);
         match stamp.size {
             GONE => row.local = Local::Absent,
-            UNREAD | NEW_NAME => row.local = Local::File { content, stamp: None },
+            UNREAD | NEW_NAME | STORED_NAME => row.local = Local::File { content, stamp: None },
             _ => {}
         }
     }

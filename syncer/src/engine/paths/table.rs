@@ -57,7 +57,16 @@ pub struct Sight {
     pub rechecked: bool,
     pub remembered: bool,
     pub refused: bool,
-    pub is_new_name: bool,
+    /// Set if the file was renamed from a path that the service still has: whether it is stored here.
+    pub new_name: Option<bool>,
+    /// Whether the file that had the base was renamed, and another has come in its place.
+    pub base_moved: bool,
+    /// Whether the last that the watcher told of it may have been its removal.
+    pub heard_gone: bool,
+    /// Whether the file was seen to be gone while its path was too busy to be examined.
+    pub was_away: bool,
+    /// Whether the file that was last sent has gone since, or another has come here.
+    pub outdates_write: bool,
     /// Whether this process has put a file there, which a power cut may leave empty.
     pub placed: bool,
 }
@@ -79,6 +88,8 @@ pub struct Totals {
     pub visible: Census,
     pub remote_bytes: u64,
     pub mirrored_bytes: u64,
+    /// Rows whose file the service has had, or may have.
+    pub sent_or_synced: u64,
 }
 
 /// Numbers of files.
@@ -251,6 +262,8 @@ impl Totals {
             self.visible.apply(row, op);
         }
         let size = row.remote.version().map_or(0, |version| version.size);
+        self.sent_or_synced =
+            op(self.sent_or_synced, (row.base.is_some() || row.intent.is_some()).into());
         self.remote_bytes = op(self.remote_bytes, size);
         self.mirrored_bytes = op(self.mirrored_bytes, u64::from(row.base.is_some()) * size);
     }

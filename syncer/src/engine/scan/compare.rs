@@ -11,7 +11,7 @@ use relayfile_state::{
     row::{Local, Row},
 };
 
-use super::{Scanning, Stray, examine::is_unchanged};
+use super::{Scanning, Stray, Unread, examine::is_unchanged};
 use crate::{
     engine::{
         clock::Tick,
@@ -58,9 +58,10 @@ impl Scanning<'_> {
                 || self.paths.row(&path).local == Local::Absent
             {
                 self.paths.hint(&path, Some(false));
-                self.scanner.unread.entry(path.clone()).or_insert((since, false));
+                self.scanner.unread.entry(path.clone()).or_insert((since, Unread::Queued));
                 self.agenda.push(&path);
             }
+            self.scanner.unread.entry(path).and_modify(|(known, _)| *known = since.min(*known));
         }
         findings.subdirs
     }

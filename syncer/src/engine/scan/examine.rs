@@ -7,7 +7,7 @@ use relayfile_state::{
     row::{Local, Stamp},
 };
 
-use super::Scanning;
+use super::{Scanning, Unread};
 use crate::{
     engine::{
         Passage,
@@ -26,21 +26,25 @@ const MAX_HASHED_BYTES: u64 = 128 << 20;
 impl Scanning<'_> {
     pub fn examine(&mut self, path: &RelPath) -> Poll<io::Result<(Node, LocalChange)>> {
         let found = self.identify(path);
-        let failed = match &found {
-            Poll::Pending => Some(false),
-            Poll::Ready(Err(error)) if fault_of_path(error, Local::Opaque).is_none() => Some(true),
-            Poll::Ready(_) => None,
-        };
-        let since = self.scanner.unread.remove(path).map(|(since, _)| since);
-        if let Some(failed) = failed {
-            self.scanner
-                .unread
-                .insert(path.clone(), (since.unwrap_or_else(|| self.clock.tick()), failed));
+        match &found {
+            Poll::Pending => self.leave_unread(path, Unread::Waiting),
+            Poll::Ready(Err(error)) if fault_of_path(error, Local::Opaque).is_none() => {
+                self.leave_unread(path, Unread::Failed);
+            }
+            Poll::Ready(found) => {
+                if matches!(found, Ok((_, Local::Absent))) {
+                    self.look_elsewhere(path);
+                }
+                self.scanner.unread.remove(path);
+            }
         }
         match std::task::ready!(found) {
             Ok((node, local)) => Poll::Ready(Ok((node, self.record(path, node, local)))),
             Err(error) => {
-                self.paths.saw_nothing(path, self.scanner.suspicion.is_some());
+                // A gap stays one while the disk is failing, so that it is still shown.
+                if !(self.scanner.is_reading(path) && self.paths.row(path).is_only_remote()) {
+                    self.paths.saw_nothing(path, self.scanner.suspicion.is_some());
+                }
                 Poll::Ready(Err(error))
             }
         }
@@ -52,14 +56,40 @@ impl Scanning<'_> {
     pub fn put_off(&mut self, path: &RelPath, is_being_sent: bool) {
         let sight = self.paths.sight(path);
         let inode = sight.inode().filter(|_| self.paths.row(path).local != Local::Absent);
-        let mut is_replaced = || match self.disk.stat(path.as_str()) {
-            Ok(Node::File(stamp) | Node::Symlink(stamp)) => Some(stamp.inode) != inode,
-            found => found.is_err(),
-        };
-        if sight.hinted && (!is_being_sent || is_replaced()) {
-            self.scanner.unread.entry(path.clone()).or_insert_with(|| (self.clock.tick(), false));
-        } else {
-            self.scanner.unread.remove(path);
+        match sight.hinted.then(|| self.disk.stat(path.as_str())) {
+            None => drop(self.scanner.unread.remove(path)),
+            Some(Ok(Node::File(stamp) | Node::Symlink(stamp)))
+                if is_being_sent && Some(stamp.inode) == inode && !sight.was_away =>
+            {
+                self.scanner.unread.remove(path);
+            }
+            Some(Ok(Node::Absent | Node::UnderFile | Node::Dir)) => {
+                self.paths.saw_away(path);
+                self.look_elsewhere(path);
+                match is_being_sent {
+                    true => drop(self.scanner.unread.remove(path)),
+                    false => self.leave_unread(path, Unread::Queued),
+                }
+            }
+            Some(_) => {
+                if is_being_sent {
+                    self.paths.saw_away(path);
+                }
+                self.leave_unread(path, Unread::Waiting);
+            }
+        }
+    }
+
+    fn leave_unread(&mut self, path: &RelPath, why: Unread) {
+        let fresh = || (self.clock.tick(), why);
+        self.scanner.unread.entry(path.clone()).or_insert_with(fresh).1 = why;
+    }
+
+    /// A file that has gone before it could be read may have another name, which is looked for on
+    /// behalf of those who waited for it.
+    fn look_elsewhere(&mut self, path: &RelPath) {
+        if let Some((since, Unread::Waiting | Unread::Failed)) = self.scanner.unread.get(path) {
+            self.scanner.queue.insert((*since, RelPath::root()));
         }
     }
 

@@ -54,7 +54,7 @@ impl Scanning<'_> {
         if row.is_spent() && self.scanner.rules.ignores(&path, false) {
             return;
         }
-        self.paths.witness(&path);
+        self.paths.hear(&path, touch == Touch::Other);
         self.paths.hint(&path, (touch != Touch::Other).then_some(touch != Touch::Writing));
         if matches!(touch, Touch::Writing | Touch::Closed) {
             self.paths.forget_stamp(&path);

@@ -17,7 +17,10 @@ impl Scanner {
     pub fn awaits_rules(&self, paths: &Paths, agenda: &Agenda) -> bool {
         let inbound =
             agenda.open(Way::In).get_key_value(self.rules.file_names(&RelPath::root())[0]);
-        inbound.is_some_and(|(path, _)| paths.row(path).remote.version().is_some())
+        inbound.is_some_and(|(path, _)| {
+            let [remote, _, local] = paths.row(path).trees();
+            paths.row(path).remote.version().is_some() && (remote.is_none() || remote != local)
+        })
     }
 
     pub fn ignores_dir(&self, dir: &RelPath) -> bool {

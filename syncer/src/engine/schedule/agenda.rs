@@ -14,7 +14,7 @@ use relayfile_state::{
     row::{Row, Version},
 };
 
-use super::retries::{Retries, Way};
+use super::retries::{Pause, Retries, Way};
 use crate::engine::{
     clock::Tick,
     problem::{Problem, ProblemKind},
@@ -291,6 +291,11 @@ impl Agenda {
 
     pub fn retries_mut(&mut self) -> &mut Retries {
         &mut self.retries
+    }
+
+    pub fn wait_out(&mut self, path: &RelPath, pause: Pause) -> Standing {
+        self.wake_at(path, pause.until);
+        pause.problem.map_or(Standing::Until(pause.until), Standing::Parked)
     }
 
     pub fn is_failing(&self) -> bool {

@@ -4,13 +4,10 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use super::{agenda::Agenda, retries::Way};
+use super::{agenda::Agenda, goals::Stage, retries::Way};
 use crate::{
     config::Config,
-    engine::{
-        clock::{Clock, Tick},
-        service::Service,
-    },
+    engine::{clock::Clock, service::Service},
 };
 
 #[derive(Debug)]
@@ -19,16 +16,10 @@ pub struct Periodic {
     interval: Option<Duration>,
     jitter: f64,
     due: Option<Instant>,
-    cycle: Option<Cycle>,
+    cycle: Option<Stage>,
     last_attempt_at: Option<Timestamp>,
     /// Whether this process has been current with the service.
     caught_up: bool,
-}
-
-#[derive(Debug, Clone, Copy)]
-enum Cycle {
-    Observing(Tick),
-    Settling(Tick),
 }
 
 impl Periodic {
@@ -56,18 +47,18 @@ impl Periodic {
             Some(clock.after((clock.after(interval) - now).mul_f64((1.0 + spread).max(0.1))));
         self.note_attempt(clock.wall());
         let ended = self.cycle.is_none();
-        self.cycle.get_or_insert(Cycle::Observing(clock.tick()));
+        self.cycle.get_or_insert(Stage::Observing(clock.tick()));
         Some(ended)
     }
 
     /// For a mirror that is ready. Returns whether a cycle has just ended.
     pub fn advance(&mut self, service: &Service, agenda: &Agenda, clock: &mut Clock) -> bool {
-        if let Some(Cycle::Observing(began)) = self.cycle
+        if let Some(Stage::Observing(began)) = self.cycle
             && (service.is_only_listening() || service.is_current_since(began))
         {
-            self.cycle = Some(Cycle::Settling(clock.tick()));
+            self.cycle = Some(Stage::Settling(clock.tick()));
         }
-        let is_settled = |cycle: &mut Cycle| matches!(*cycle, Cycle::Settling(mark) if agenda.is_clear(Way::In, mark));
+        let is_settled = |cycle: &mut Stage| matches!(*cycle, Stage::Settling(mark) if agenda.is_clear(Way::In, mark));
         self.cycle.take_if(is_settled).is_some()
     }
 

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// A refusal is not retried in a loop, but it needs no restart to clear either.
-const REFUSAL_REST: Duration = Duration::from_secs(60);
+pub const REFUSAL_REST: Duration = Duration::from_secs(60);
 const TOO_LARGE_REST: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -183,7 +183,8 @@ impl Feed {
             (FeedJob::Head, Ok(Reply::Event(newest))) => self.start(newest),
             (FeedJob::Poll { after, check }, Ok(Reply::Events { events, more })) => {
                 let check = if check == Check::Spared && !listening { Check::Due } else { check };
-                let adrift = after.is_none() && check != Check::Spared;
+                let is_news = events.iter().any(|event| !self.has_passed(event));
+                let adrift = after.is_none() && (check != Check::Spared || is_news);
                 let more = more && !events.is_empty();
                 self.check_page(after, Page { events, more, sent, adrift }, check)
             }

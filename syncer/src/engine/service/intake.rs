@@ -21,7 +21,7 @@ use crate::{
         gaps::{is_left_for_demand, track_announced},
         names::Names,
         outlet::Outlet,
-        paths::{Origin, Paths},
+        paths::{Origin, Paths, revision_number},
         problem::ProblemKind,
         schedule::{
             agenda::{Agenda, Gate, News},
@@ -163,10 +163,14 @@ impl Intake<'_> {
             Step::Ask(job, call) => return self.ask(Lane::Control, (Question::Feed(job), call)),
             Step::Page(page) => return self.take_events(page),
             Step::Started { newest, reset } => {
-                let written = newest.and_then(|event| match event.change {
-                    Change::Written { path, .. } => self.names.local(&path)?.ok(),
-                    _ => None,
-                });
+                let (written, revision) = match newest.map(|event| event.change) {
+                    Some(Change::Written { path, version, .. }) => {
+                        (self.names.local(&path).and_then(Result::ok), Some(version.revision))
+                    }
+                    Some(Change::Deleted { revision, .. }) => (None, Some(revision)),
+                    _ => (None, None),
+                };
+                self.service.cursor_revision = revision.as_ref().and_then(revision_number);
                 let is_listed = |it: &RelPath| !self.scope.is_lazy(it) && !self.scope.excludes(it);
                 self.service.horizon = sent;
                 self.break_off(reset, written.filter(is_listed));
@@ -198,8 +202,7 @@ impl Intake<'_> {
 
     fn take_events(&mut self, page: feed::Page) {
         if page.adrift && (self.bootstrapped || !page.events.is_empty()) {
-            self.service.broken_at = Some(self.clock.tick());
-            self.service.listing.want(false);
+            self.doubt_listing();
         }
         self.apply(page.events);
         if page.more {
@@ -207,10 +210,19 @@ impl Intake<'_> {
         }
         self.service.horizon = page.sent;
         self.note_drained(page.sent);
-        let missed = self.paths.give_up_on_events(page.sent, self.clock.tick());
+        let (missed, were_listed) = self.paths.give_up_on_events(page.sent, self.clock.tick());
+        if were_listed {
+            self.doubt_listing();
+        }
         self.agenda.push_all(missed.iter().cloned());
         self.service.findings.push(Finding::Unannounced(Some(missed)));
         self.forget_reports(page.sent);
+    }
+
+    /// The service may have changed with no event since the last listing.
+    fn doubt_listing(&mut self) {
+        self.service.broken_at = Some(self.clock.tick());
+        self.service.listing.want(false);
     }
 
     /// Everything from before `as_of` is in the rows.
@@ -287,6 +299,7 @@ impl Intake<'_> {
             }
             Change::Other => return None,
         };
+        self.service.cursor_revision = revision_number(&revision);
         if self.governs_access(&remote_path) {
             self.service.listing.want(true);
         }
@@ -406,6 +419,7 @@ impl Intake<'_> {
             if forgot {
                 self.paths.distrust_base(&path, false);
             }
+
             self.gap_changed(&path);
             self.agenda.push(&path);
         }

@@ -341,7 +341,9 @@ impl Listing {
         let confirmations =
             match (is_empty, lacks_witness && pass.walker.total_files().is_none_or(|it| it == 0)) {
                 (true, true) => MAX_EMPTY_PASSES,
-                (empty, lacks) => u32::from((empty && !self.completed.1) || lacks),
+                (empty, lacks) => u32::from(
+                    (empty && (!self.completed.1 || paths.totals().all.remote > 0)) || lacks,
+                ),
             };
         if adds_up && self.unconfirmed < confirmations {
             self.unconfirmed += 1;

@@ -267,7 +267,7 @@ impl Disk for MemoryDisk {
     }
 
     fn is_watched(&self) -> bool {
-        self.has_watcher
+        self.has_watcher && !self.files.borrow().is_watcher_blind
     }
 
     fn is_in_use(&mut self, dir: &str) -> bool {

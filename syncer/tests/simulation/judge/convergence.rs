@@ -23,6 +23,7 @@ impl Judge {
                 let inode = files.text(&path).and(files.inode(&path));
                 record.touched.remove(&path);
                 record.vacated.remove(&path);
+                record.refilled.remove(&path);
                 record.gap_moves.remove(&path);
                 record.agreed.insert(path, (scene.service.mark(), inode));
             }

@@ -8,7 +8,7 @@ use relayfile_syncer::local::TEMPORARY_DIR;
 use super::Scene;
 use crate::{
     paths::{is_private, is_within},
-    service::{Author, Change, Service},
+    service::{Author, Change},
     text::{LineId, Text, only_in},
     verdict::{Property, Verdict},
 };
@@ -122,6 +122,16 @@ impl Lines {
         }
     }
 
+    /// A mount has taken its user's file to the name that a peer gave it.
+    pub fn moved(&mut self, from: &str, to: &str, by: Author) {
+        let is_meant =
+            |line: &&mut Line| line.author == by && !line.was_stored && line.is_owed_at(from);
+        for line in self.0.iter_mut().filter(is_meant) {
+            line.homes.retain(|home| home != from);
+            line.settle_at(to);
+        }
+    }
+
     pub fn brought_again(&mut self, path: &str, text: &Text) {
         text.lines().iter().for_each(|line| self[*line].brought.push(path.into()));
     }
@@ -148,13 +158,19 @@ impl Lines {
         }
     }
 
-    /// A mount has deleted a home of some lines, having carried them to another name.
-    pub fn follow_rename(&mut self, service: &Service, Change { path, old, new, by }: &Change) {
-        for id in
-            only_in(old.as_ref(), None).filter(|_| new.is_none() && matches!(by, Author::Mount(_)))
-        {
-            let other = service.files().find(|(_, text)| text.has(id));
-            if let Some((other, _)) = other.filter(|_| self[id].is_owed_at(path)) {
+    /// A mount has taken some lines from their home, having carried them to another name.
+    pub fn follow_rename(&mut self, scene: Scene<'_>, Change { path, old, new, by }: &Change) {
+        let Author::Mount(at) = by else { return };
+        let files = scene.mounts[*at].files.borrow();
+        for id in only_in(old.as_ref(), new.as_ref()) {
+            let written = scene.service.since(0).iter().rev().map(|change| change.path.as_str());
+            let mut stored =
+                written.filter(|it| scene.service.text(it).is_some_and(|it| it.has(id)));
+            let other = match new {
+                None => stored.next(),
+                Some(_) => files.mirrored().find(|(_, text)| text.has(id)).map(|(path, _)| path),
+            };
+            if let Some(other) = other.filter(|_| self[id].is_owed_at(path)) {
                 self[id].homes.retain(|home| home != path);
                 self[id].settle_at(other);
             }

@@ -7,9 +7,10 @@ use relayfile_syncer::remote::{Call, Upload};
 
 use super::{Judge, Scene};
 use crate::{
-    disk::News,
+    disk::{InodeId, News},
     paths::{QUIET_COPIES, are_nested, is_ignored, is_open_conflict, is_private, is_within},
     service::{Author, Change, Mark, Service},
+    setup::Given,
     text::{LineId, Text, only_in},
     verdict::{Branch, Property, Verdict},
 };
@@ -55,14 +56,18 @@ impl Judge {
         let stored = scene.service.text(old).filter(|_| record.vacated.contains(old))?;
         let inode = record.agreed.get(old).and_then(|(_, inode)| *inode);
         let mut candidates = files.within("").filter(|(path, text)| {
-            let is_shown = !is_private(path) || is_open_conflict(path);
+            let is_shown =
+                !is_private(path) || (is_open_conflict(path) && !record.refilled.contains(old));
             let name = self.setup.origin_of(path).unwrap_or(path);
             let is_apart = name != old && !are_nested(name, old);
             let is_excluded = scene.mounts[at].covered.cover.excludes(name);
             is_shown && is_apart && !is_excluded && !self.may_stay_local(path, text)
         });
         let found = candidates.find(|(path, text)| {
-            (*text == stored && !is_private(path)) || files.inode(path) == inode
+            (*text == stored
+                && record.touched.contains_key(*path)
+                && !record.outwritten.contains(*path))
+                || files.inode(path) == inode
         });
         found.map(|(path, _)| path.to_owned())
     }
@@ -85,7 +90,7 @@ impl Judge {
                 self.count_branches(at, change);
             }
             self.lines.stored(change);
-            self.lines.follow_rename(scene.service, change);
+            self.lines.follow_rename(scene, change);
             self.service_was_empty |= scene.service.files().next().is_none();
             change.new.iter().try_for_each(|new| self.lines.check_single(&change.path, new))?;
             if change.by != Author::Reset {
@@ -203,6 +208,7 @@ impl Judge {
                 Ok(())
             }
             News::Moved(from, to) => {
+                self.lines.moved(from, to, Author::Mount(at));
                 if self.records[at].touched.contains_key(from) {
                     self.touch(at, to);
                 }
@@ -218,23 +224,36 @@ impl Judge {
         self.records[at]
             .applied
             .retain(|(other, hash, _)| other != path || *hash != Some(text.hash()));
+        // Whichever file was renamed away from here, it is not this one.
+        self.records[at]
+            .agreed
+            .entry(path.into())
+            .and_modify(|(_, inode)| *inode = inode.and(Some(InodeId::MAX)));
         if !is_open_conflict(path) {
             return self.lines.check_single(path, text);
         }
         self.reached.insert(Branch::ConflictCopy);
+        // A new file that has lost a conflict can pass for a deleted one that had its inode.
+        let may_restore =
+            self.setup.is(Given::ReusedInodes) && !self.records[at].outwritten.is_empty();
+        self.records[at].outwritten.extend(self.setup.origin_of(path).map(String::from));
         let record = &self.records[at];
         let had_rival = |path: &String| {
             let agreed = record.agreed.get(path).map_or(0, |(mark, _)| *mark);
             record.overtaken.contains(path)
                 || service.changes_of(path, agreed).any(|change| change.by != Author::Mount(at))
         };
-        let mut places = text.lines().iter().flat_map(|line| &self.lines[*line].brought);
+        // The version that it gave way to may be back because a peer has taken its new name.
+        let winner = self.setup.origin_of(path).and_then(|origin| service.text(origin));
+        let lines = text.lines().iter().chain(winner.into_iter().flat_map(Text::lines));
+        let mut places = lines.flat_map(|line| &self.lines[*line].brought);
         let follows_rename = !record.vacated.is_empty() && record.vacated.iter().any(had_rival);
         if self.shaken
             || self.has_denials
             || self.has_withdrawals
             || text.lines().is_empty()
             || follows_rename
+            || may_restore
             || places.any(had_rival)
         {
             return Ok(());

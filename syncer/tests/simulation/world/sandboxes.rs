@@ -58,7 +58,7 @@ impl World {
             Event::Restore(top, steps) => return self.restore(at, &top, Some(steps)),
             Event::Discard(top) => return self.restore(at, &top, None),
             Event::Hear => drop(self.deliver_hints(at)?),
-            Event::Miss => files.borrow_mut().hints.clear(),
+            Event::Miss => files.borrow_mut().miss_hints(),
             Event::Commit => drop(self.finish_commit(at)?),
             Event::CommitFails if self.mounts[at].stored.borrow().is_committing() => {
                 return self.tell(at, |engine| engine.on_commit(Err("the disk is full".into())));

@@ -122,6 +122,7 @@ impl World {
         files.close(to);
         files.flush(from);
         files.rename(from, to);
+        files.redate_dirs(to, self.service.mark());
         let open = files
             .writer
             .as_ref()

@@ -6,7 +6,7 @@ use relayfile_state::{
 };
 
 use super::{Keep, Placing};
-use crate::{engine::departures::Side, local::Node};
+use crate::local::Node;
 
 impl Placing<'_> {
     /// Returns whether the file, which had `hash` at `stamp`, has gone. Like any other, it is moved aside
@@ -43,7 +43,7 @@ impl Placing<'_> {
         }
         self.paths.note_placed(path, Local::Absent);
         self.paths.agree(path, None, None);
-        self.departures.note_arrival((Side::Local, path), None, self.agenda, self.clock.instant());
+        self.departures.vacate(path, self.agenda, self.clock.instant());
         self.ledger.save_base(path, None);
         self.outlet.changed(path);
         true

@@ -11,7 +11,7 @@ use crate::{
         chores::Texts,
         clock::LOADED,
         paths::{Case, Trust},
-        schedule::agenda::{Gate, Standing},
+        schedule::agenda::{Gate, Queue, Standing},
     },
     local::Node,
     merge::{has_additions, leading_lines, repeats_a_line},
@@ -24,12 +24,13 @@ impl Placing<'_> {
         &mut self,
         path: &RelPath,
         case: &Case,
-        remote: &Bytes,
+        remote: Option<&Bytes>,
         unanswered: &[Bytes],
     ) -> io::Result<Standing> {
         if let Some(standing) = self.await_writer(path, case) {
             return Ok(standing);
         }
+        let Some(remote) = remote else { return Ok(Standing::Queued(Queue::Read)) };
         let has_link = [case.remote, case.base, case.local]
             .iter()
             .flatten()
@@ -55,7 +56,7 @@ impl Placing<'_> {
         let sight = self.paths.sight(path);
         let may_be_stored = case.row.sending().is_some()
             || sight.inherited
-            || sight.is_new_name
+            || sight.new_name.is_some()
             || sight.reply_lost > LOADED;
         merged.take_if(|merged| may_be_stored && repeats_a_line(&local, remote, merged));
         let keep = match merged {

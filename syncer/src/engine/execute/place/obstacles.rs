@@ -9,7 +9,7 @@ use crate::{
     engine::{
         paths::Case,
         problem::{Problem, ProblemKind},
-        schedule::agenda::Standing,
+        schedule::{agenda::Standing, retries::REFUSAL_REST},
     },
     local::Node,
 };
@@ -20,6 +20,12 @@ const WRITER_POLL: Duration = Duration::from_millis(20);
 
 impl Placing<'_> {
     pub(super) fn obstacle(&mut self, path: &RelPath, case: &Case) -> io::Result<Option<Standing>> {
+        // The chore would take a directory that is made here for the file that it replaces.
+        if !self.placer.swaps.is_empty()
+            && path.ancestors().any(|dir| self.placer.is_busy_with(&dir))
+        {
+            return Ok(Some(Standing::Until(self.clock.after(WRITER_POLL))));
+        }
         let reason = match case.node {
             Node::Dir if !self.tracks_files_below(path) && self.remove_empty_tree(path)? => {
                 return Ok(None);
@@ -30,6 +36,12 @@ impl Placing<'_> {
             }
             _ => return Ok(None),
         };
+        // The remote version has beaten the local delete, even if it cannot be placed.
+        if case.base.is_some() {
+            self.paths.drop_base(path);
+        }
+        // The obstacle may come and go between two scans.
+        self.agenda.wake_at(path, self.clock.after(REFUSAL_REST));
         Ok(Some(Standing::Parked(Problem::new(ProblemKind::Obstructed, reason))))
     }
 

@@ -209,6 +209,12 @@ impl Placing<'_> {
         if is_there || was_there {
             self.ledger.witness(path, Passage::arrival(&case.row, base, true));
             self.paths.agree(path, base, Some("0".into()));
+        } else if local.is_some()
+            && case.local != case.base
+            && matches!(case.node, Node::File(stamp) if stamp.size == 0)
+        {
+            // A power cut has emptied the new file, which is nobody's edit of the old one.
+            self.paths.drop_base(path);
         }
         Ok(Standing::Again)
     }

@@ -183,7 +183,8 @@ impl Writing<'_> {
         let Landed::Write(content) = landed else {
             self.paths.agree(path, None, None);
             // A write that was sent after the delete keeps its key, in case it landed too.
-            let later = sending.content.map(|_| Sending { earlier: Vec::new(), ..sending });
+            let later =
+                sending.content.map(|_| Sending { revision: None, earlier: Vec::new(), ..sending });
             return self.paths.set_sending(path, later);
         };
         let was_distrusted = self.paths.row(path).unvouched;
@@ -199,7 +200,7 @@ impl Writing<'_> {
             on_disk.then(|| self.disk.read(path.as_str()).ok()?.body.held().cloned())?
         });
         self.ledger.save_base(path, text);
-        if is_local {
+        if is_local && !self.paths.sight(path).outdates_write {
             let now = self.clock.tick();
             self.departures.note_stored(path, now, now);
         }

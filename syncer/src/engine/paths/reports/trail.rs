@@ -62,7 +62,7 @@ impl Expected {
         Self { version: remote.version().map(|it| (it.revision.clone(), it.hash)), origin, since }
     }
 
-    fn is(&self, remote: &Remote) -> bool {
+    pub fn is(&self, remote: &Remote) -> bool {
         match (&self.version, remote) {
             (Some((revision, hash)), Remote::File(version)) => {
                 *revision == version.revision && hash.zip(version.hash).is_none_or(|(a, b)| a == b)
@@ -80,10 +80,8 @@ impl Expected {
         written.is_some_and(|((_, hash), content)| hash.is_none_or(|hash| hash == content.hash))
     }
 
-    /// Whether the row still rests on it. A listing is there to find what has no event, so what it
-    /// found is not read twice.
-    pub fn needs_a_look(&self, remote: &Remote) -> bool {
-        self.is(remote) && !matches!(self.origin, Origin::Listing { .. })
+    pub fn is_listed(&self) -> bool {
+        matches!(self.origin, Origin::Listing { .. })
     }
 }
 
@@ -124,7 +122,7 @@ impl Trail {
         let is_precondition =
             sending.revision.as_ref().map_or(*remote == Remote::Absent, |it| it == revision);
         let is_event = |sent: &Content| same_bytes(Some(*sent), remote.content());
-        self.landed = sending.candidates().flatten().find(is_event).or(self.landed);
+        self.landed = self.landed.or(sending.candidates().flatten().find(is_event));
         self.landed.take_if(|_| is_precondition);
     }
 
@@ -185,8 +183,12 @@ impl Trail {
         self.landed
     }
 
+    pub fn forget_landing(&mut self) {
+        self.landed = None;
+    }
+
     pub fn awaits_event(&self) -> bool {
-        self.expected.iter().any(|it| !matches!(it.origin, Origin::Listing { .. }))
+        self.expected.iter().any(|it| !it.is_listed())
     }
 
     pub fn awaits_own_event(&self) -> bool {

@@ -272,6 +272,9 @@ impl Departures {
             Local::Absent => (self.pushes && !self.awaits_gap(path)).then_some(Side::Local),
             _ => (case.is_remote_absent() || withdrawn).then_some(Side::Remote),
         });
+        if side == Some(Side::Remote) && !withdrawn {
+            self.side_mut(Side::Local).note_deleted(path, paths);
+        }
         // A look at the service that is under way says nothing yet.
         let is_unknown =
             case.row.unconfirmed || case.row.remote.content().is_none() && !case.is_remote_absent();

@@ -183,7 +183,7 @@ impl Paths {
             };
             let ousted = sight.inode().zip(row.base.map(|base| was.unwrap_or(base))).filter(|_| replaced);
             sight.outdates_write |= match first_look {
-                true => now.is_none() && row.sending().is_some(),
+                true => now.is_none() && row.sending().is_some_and(|it| it.content.is_some()),
                 false => replaced || was_away,
             };
             sight.inherited |= first_look && differs;

@@ -74,7 +74,7 @@ impl Pairs {
         self.arrivals.get(new)?.stored
     }
 
-    /// Whether a remote version has taken the place of the file that left `old`.
+    /// Whether the file that left `old` cannot keep its new name, so that it gets this one back.
     pub fn is_lost(&self, old: &RelPath) -> bool {
         self.departed.get(old).is_some_and(|departed| departed.lost)
     }
@@ -124,10 +124,14 @@ impl Pairs {
         }
         for old in departures {
             let Some(departed) = self.departed.get_mut(*old) else { continue };
-            let mut found = hash_of(old).and_then(|hash| holders.get(&hash)).into_iter().flatten();
-            let has_twin = found.any(|it| it != old && Some(*it) != departed.new_name.as_ref());
-            departed.has_twin = Some(has_twin);
-            departed.lost |= has_twin && departed.new_name.is_none();
+            let found = hash_of(old).and_then(|hash| holders.get(&hash)).into_iter().flatten();
+            let twins: Vec<_> =
+                found.filter(|it| *it != old && Some(**it) != departed.new_name.as_ref()).collect();
+            let is_on_disk = |twin: &&&RelPath| {
+                paths.row(twin).local.content().map(|it| it.hash) == hash_of(old)
+            };
+            departed.has_twin = Some(!twins.is_empty());
+            departed.lost |= departed.new_name.is_none() && twins.iter().any(is_on_disk);
         }
     }
 
@@ -325,9 +329,12 @@ impl Pairs {
     pub fn note_replaced(&mut self, path: &RelPath) {
         if let Some(arrival) = self.arrivals.get_mut(path).filter(|it| it.stored.is_none()) {
             arrival.lost = true;
-            let departed = arrival.old_name.as_ref().and_then(|old| self.departed.get_mut(old));
-            departed.into_iter().for_each(|departed| departed.lost = true);
+            arrival.old_name.clone().into_iter().for_each(|old| self.lose(&old));
         }
+    }
+
+    pub fn lose(&mut self, old: &RelPath) {
+        self.departed.get_mut(old).into_iter().for_each(|departed| departed.lost = true);
     }
 
     /// The file has gone from its new name. Returns its old one, which has no new one now.
@@ -387,7 +394,10 @@ impl Pairs {
         let mut namesakes: BTreeMap<_, _> = left.keys().map(|path| (path.name(), None)).collect();
         for (path, row) in paths.below(&RelPath::root()) {
             let present = [row.local.content(), row.remote.content()][side as usize];
-            if let Some(namesake) = present.and_then(|_| namesakes.get_mut(path.name())) {
+            if let Some(namesake) = namesakes.get_mut(path.name())
+                && present.is_some()
+                && !left.contains_key(path)
+            {
                 *namesake = Some(path);
             }
             if let Some(Content { hash, .. }) =

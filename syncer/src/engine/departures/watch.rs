@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use relayfile_state::{RelPath, row::Remote};
+use relayfile_state::RelPath;
 
 use super::{
     NewName, Review, Ruling, Side,
@@ -126,6 +126,15 @@ impl Watch {
         }
         if self.brake.is_holding() {
             self.due.get_or_insert(now + GRACE);
+        }
+    }
+
+    /// The service has deleted `new`. If the reply to a write of its old name was lost, what looked
+    /// like that write may have been a peer that renamed the file back, so the old name stays.
+    pub fn note_deleted(&mut self, new: &RelPath, paths: &Paths) {
+        let old = self.pairs.stored_by(new).and(self.pairs.old_name(new)).cloned();
+        if let Some(old) = old.filter(|old| paths.sight(old).reply_lost > LOADED) {
+            self.pairs.lose(&old);
         }
     }
 
@@ -371,15 +380,10 @@ impl Watch {
             |new: &RelPath| paths.row(new).local.content().is_some() && agenda.since(new).is_some();
         let holder =
             base.filter(|_| is_unaccounted).and_then(|it| self.pairs.holder(path, it, is_open));
-        // What looked like our write in doubt may have been a peer that renamed the file back.
-        let may_be_back = |new: &RelPath| {
-            let is_gone =
-                paths.row(new).remote == Remote::Absent && progress(new) == NewName::Stored;
-            is_gone && paths.sight(path).reply_lost > LOADED
-        };
+
         let ruling = match (holder.as_ref(), paired) {
             (Some(holder), _) if self.pairs.was_replaced(holder) => Ruling::Displaced,
-            (None, Some(new)) if may_be_back(new) => Ruling::Displaced,
+
             (Some(new), _) | (None, Some(new)) => Ruling::Moved(new.clone(), progress(new)),
             (None, None) => Ruling::Cleared,
         };

@@ -171,8 +171,9 @@ impl Placing<'_> {
         let now = self.clock.tick();
         let sight = self.paths.sight(path);
         // The user has put the same bytes there again, perhaps from a name that the service has lost.
-        let was_put_again =
-            sight.witnessed && self.departures.is_unsent_arrival(path) && case.local == case.base;
+        let was_put_again = case.local == case.base
+            && self.departures.is_unsent_arrival(path)
+            && (sight.witnessed || self.departures.may_be_new_name(path));
         let is_unannounced = sight.unannounced || was_put_again;
         match case.trust {
             Trust::Refused => Keep::As(Copy::Invalid),

@@ -81,7 +81,7 @@ impl Placing<'_> {
     ) -> io::Result<Standing> {
         let node = self.disk.stat(to.as_str())?;
         let there = self.paths.case(to, node);
-        if self.placer.is_busy_with(to) {
+        if self.placer.is_busy_with(to) || self.paths.sight(to).was_away {
             return Ok(Standing::Behind(Gate::OtherName));
         }
         // One mirror renames `a` over `b`, and another `b` over `a`. Each would carry the other's write back for ever.

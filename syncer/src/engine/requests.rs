@@ -46,6 +46,9 @@ impl Engine {
 
     /// Asks for the fresh look at both sides that the goal needs. Returns the goal's mark.
     fn begin_observing(&mut self, goal: &Goal) -> Tick {
+        if matches!(goal, Goal::Flush { .. }) {
+            self.scanning().doubt_old_stamps();
+        }
         if !matches!(goal, Goal::Paths(_)) || !self.scanner.has_scanned() {
             self.scanner.request_whole(&mut self.clock);
         }

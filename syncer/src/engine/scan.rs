@@ -56,6 +56,8 @@ pub struct Scanner {
     patrol: Vec<RelPath>,
     patrol_due: Option<Instant>,
     first: First,
+    /// Whether the stamps from earlier runs have been weighed for a flush.
+    has_doubted_stamps: bool,
     /// Files that are being written: since when, and until when they rest.
     resting: BTreeMap<RelPath, (Instant, Instant)>,
     /// Files that had a writer when they were read. A store to a shared map need not change a stamp.
@@ -118,6 +120,7 @@ impl Scanner {
             patrol: Vec::new(),
             patrol_due: None,
             first: First::Unasked,
+            has_doubted_stamps: false,
             ignored: None,
             resting: BTreeMap::new(),
             open_files: BTreeSet::new(),

@@ -42,7 +42,8 @@ pub struct Directory {
     watcher: Option<Watcher>,
     writers: Writers,
     working_dirs: WorkingDirs,
-    /// The inodes in shared maps when the latest scan of the whole mirror began. See [`Self::mark`].
+    /// The inodes in shared maps at the latest flush, or with no leases at the latest scan of the whole
+    /// mirror. See [`Self::mark`].
     mapped: HashSet<u64>,
 }
 
@@ -54,7 +55,7 @@ impl Directory {
         Ok(Self { staging, root, watcher, writers, working_dirs, mapped })
     }
 
-    /// Under gVisor a store to a shared map moves no time. So a file's stamp differs while it is
+    /// A store to a shared map may move no time. So a file's stamp differs while it is
     /// mapped, which has it read, and its writer noticed, when the map comes and when it goes.
     fn mark(&self, stamp: Stamp) -> Stamp {
         Stamp { ctime: stamp.ctime + i64::from(self.mapped.contains(&stamp.inode)), ..stamp }
@@ -202,6 +203,15 @@ impl Disk for Directory {
 
     fn is_watched(&self) -> bool {
         self.watcher.as_ref().is_some_and(Watcher::is_complete)
+    }
+
+    fn mark_shared_maps(&mut self) -> bool {
+        let has_leases = self.has_leases();
+        let hides_stores = linux::hides_stores(&self.root, has_leases).unwrap_or(true);
+        if hides_stores && has_leases {
+            self.mapped = linux::shared_maps();
+        }
+        hides_stores
     }
 
     fn spare(&mut self, copy: &str) -> io::Result<()> {

@@ -79,6 +79,13 @@ pub trait Disk {
         false
     }
 
+    /// Returns whether a store to a shared map may leave a file's stamp as it was. If so, the next scan
+    /// finds the files changed that are mapped now.
+    #[doc(hidden)]
+    fn mark_shared_maps(&mut self) -> bool {
+        false
+    }
+
     /// Gives a conflict copy a second name, which `git clean` leaves alone.
     #[doc(hidden)]
     fn spare(&mut self, _copy: &str) -> io::Result<()> {

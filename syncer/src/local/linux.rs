@@ -20,7 +20,7 @@ use nix::{
     fcntl::{AtFlags, OFlag, OpenHow, RenameFlags, ResolveFlag, openat2, renameat2},
     sys::{
         stat::{Mode, fstat},
-        statfs::{FsType, NFS_SUPER_MAGIC, fstatfs},
+        statfs::{FsType, NFS_SUPER_MAGIC, TMPFS_MAGIC, fstatfs},
         time::TimeSpec,
     },
     time::{ClockId, clock_gettime},
@@ -133,6 +133,13 @@ pub fn ask_lease(file: &OwnedFd) -> nix::Result<bool> {
 /// Whether a refused lease can mean something other than a writer.
 pub fn leases_come_from_a_server(dir: &OwnedFd) -> nix::Result<bool> {
     Ok(LEASES_FROM_A_SERVER.contains(&fstatfs(dir)?.filesystem_type()))
+}
+
+/// Whether a store to a shared map may move no time: on tmpfs, and under gVisor, which is known by
+/// having no leases where there is no server to refuse them.
+pub fn hides_stores(dir: impl AsFd, has_leases: bool) -> nix::Result<bool> {
+    let kind = fstatfs(&dir)?.filesystem_type();
+    Ok(kind == TMPFS_MAGIC || !(has_leases || LEASES_FROM_A_SERVER.contains(&kind)))
 }
 
 /// An extended attribute; nothing, if the file or its file system lacks it.

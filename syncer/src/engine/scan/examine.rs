@@ -167,6 +167,18 @@ impl Scanning<'_> {
         change
     }
 
+    /// A store to a shared map that was closed before this process began may have left no trace. So
+    /// where the disk hides such stores, the next scan reads once what this process has not placed.
+    pub fn doubt_old_stamps(&mut self) {
+        if self.disk.mark_shared_maps()
+            && !std::mem::replace(&mut self.scanner.has_doubted_stamps, true)
+        {
+            let mut stamped = self.paths.select(|row| row.local.content().is_some());
+            stamped.retain(|path| !self.paths.sight(path).placed);
+            stamped.iter().for_each(|path| self.paths.forget_stamp(path));
+        }
+    }
+
     /// Has each file that had a writer read again when it is next examined, in this run or a later one.
     pub fn forget_stamps_of_open_files(&mut self) {
         self.scanner.open_files.iter().for_each(|path| self.paths.forget_stamp(path));

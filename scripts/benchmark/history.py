@@ -22,8 +22,8 @@ from support.service import Service
 OFF = ("--history-max-size", "0")
 # So many lines fill one file of the record.
 LINES_A_FILE = 700
-# About as many versions as the default size holds, for each 100,000 records.
-VERSIONS_A_RECORD = 0.6
+# The record names so many files, and the history has the last version of each.
+PATHS = 5000
 
 
 def _compared(turns: int, with_it: Callable[[], float], without: Callable[[], float]) -> Figures:
@@ -107,12 +107,12 @@ def _age(mirror: Mirror, records: int) -> None:
     for start in range(0, records, LINES_A_FILE):
         lines: list[object] = [{"after": start, "began": (began + start * step).isoformat()}]
         for seq in range(start + 1, min(start + LINES_A_FILE, records) + 1):
-            path, at = f"busy/{seq % 5000}.md", (began + seq * step).isoformat()
+            path, at = f"busy/{seq % PATHS}.md", (began + seq * step).isoformat()
             digest = hashlib.sha256(str(seq).encode()).hexdigest()
             content = {"hash": digest, "kind": "file"}
             change = {"change": "deleted", "from": "remote", "revision": None, "hash": None}
             lines.append({"seq": seq, "time": at, "made": at, "path": path, "before": content, "change": change})
-            if seq > records * (1 - VERSIONS_A_RECORD):
+            if seq > records - PATHS:
                 (versions / f"{digest}.{hashlib.sha256(path.encode()).hexdigest()[:32]}").write_text(str(seq))
         file = first.with_name(f"changes-v1-{start // LINES_A_FILE + 1:010}")
         file.write_text("".join(json.dumps(line) + "\n" for line in lines))

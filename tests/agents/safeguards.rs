@@ -98,10 +98,14 @@ fn a_conflict_copy_outlasts_git_clean_and_still_fails_the_flush() {
             scene.run(&["flush"]).exits(1).says("conflict");
             assert_eq!(scene.conflict_copies(), [b"mine\n"]);
         }
-        // Removing the copy by itself still settles the conflict, and for good.
-        for script in ["rm -r .relay/conflicts", "git clean -qfdx"] {
-            scene.shell(script);
-            scene.run(&["flush"]).exits(0);
-        }
+        // A flush comes when git has removed the copy, and not yet the rest.
+        scene.shell("rm -r .relay/conflicts");
+        scene.run(&["flush"]).exits(0);
+        scene.shell("git clean -qfdx");
+        scene.run(&["flush"]).exits(1);
+
+        scene.run(&["resolve", "--keep", "remote", "--all"]).exits(0);
+        scene.shell("git clean -qfdx");
+        scene.run(&["flush"]).exits(0);
     }
 }

@@ -219,7 +219,7 @@ impl Disk for Directory {
     }
 
     fn recall_spares(&mut self) -> io::Result<()> {
-        spares::recall(self)
+        spares::recall(&self.root.clone(), self)
     }
 
     fn is_in_use(&mut self, dir: &str) -> bool {

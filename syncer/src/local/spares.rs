@@ -5,6 +5,7 @@
 
 use std::{fs::File, io, path::Path};
 
+use jiff::Timestamp;
 use nix::{
     errno::Errno,
     fcntl::{AtFlags, OFlag},
@@ -17,11 +18,12 @@ use super::{Disk, NewFile, NewMode, Node, Root};
 const COPIES: &str = ".relay/conflicts";
 const SPARES: &str = ".relay/.git/conflicts";
 const MARK: &str = ".relay/spared";
+const CLEANING_SECONDS: i64 = 10;
 
 pub fn add(root: &Root, disk: &mut dyn Disk, copy: &str) -> io::Result<()> {
     // A new copy may come after a clean that nobody has noticed yet.
     if disk.stat(MARK)? == Node::Absent {
-        recall(disk)?;
+        recall(root, disk)?;
         disk.create(MARK, &NewFile { bytes: b"", symlink: false, mode: NewMode::default() })?;
     }
     let spare = copy.replacen(COPIES, SPARES, 1);
@@ -43,7 +45,7 @@ pub fn add(root: &Root, disk: &mut dyn Disk, copy: &str) -> io::Result<()> {
     }
 }
 
-pub fn recall(disk: &mut dyn Disk) -> io::Result<()> {
+pub fn recall(root: &Root, disk: &mut dyn Disk) -> io::Result<()> {
     let (mut dirs, mut has_recalled) = (vec![SPARES.to_owned()], false);
     while let Some(dir) = dirs.pop() {
         for (name, node) in disk.list(&dir)? {
@@ -55,7 +57,7 @@ pub fn recall(disk: &mut dyn Disk) -> io::Result<()> {
                     if disk.stat(MARK)? == Node::Absent {
                         disk.rename(&spare, &copy)?;
                         has_recalled = true;
-                    } else {
+                    } else if is_settled(root, &spare)? {
                         disk.remove_file(&spare)?;
                     }
                 }
@@ -67,6 +69,13 @@ pub fn recall(disk: &mut dyn Disk) -> io::Result<()> {
         tracing::warn!("conflict copies were removed with the rest of .relay/, and are put back");
     }
     Ok(())
+}
+
+/// A copy that was only moved has been settled. One that was removed just now, which has set the
+/// spare's ctime, may be the first victim of a command that has yet to reach the mark.
+fn is_settled(root: &Root, spare: &str) -> io::Result<bool> {
+    let found = root.stat(spare.as_ref())?;
+    Ok(found.st_nlink > 1 || Timestamp::now().as_second() > found.st_ctime + CLEANING_SECONDS)
 }
 
 fn duplicate(root: &Root, from: &str, to: &str) -> io::Result<()> {

@@ -89,7 +89,10 @@ def follow(binary: Path, service: Service, turns: int) -> dict[str, Figures]:
         # The first includes the reader's start.
         del delays[0]
         p95 = statistics.quantiles(delays, n=20, method="inclusive")[-1]
-        rows[f"log --follow, {'FUSE' if mode == 'fuse' else 'plain'}"] = {"ms": statistics.median(delays), "p95 ms": p95}
+        rows[f"log --follow, {'FUSE' if mode == 'fuse' else 'plain'}"] = {
+            "ms": statistics.median(delays),
+            "p95 ms": p95,
+        }
     return rows
 
 

@@ -12,7 +12,6 @@ mod restorer;
 
 use std::{
     collections::HashMap,
-    fs::File,
     io,
     os::unix::fs::FileExt,
     path::PathBuf,
@@ -23,6 +22,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use bytes::Bytes;
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 use relayfile_state::{
@@ -44,8 +44,8 @@ use crate::{
 
 const MAX_AGE: Duration = Duration::from_secs(7 * 24 * 3600);
 const UPKEEP_EVERY: Duration = Duration::from_secs(3600);
-/// Lets a start pass first.
-const UPKEEP_DELAY: Duration = Duration::from_millis(200);
+/// Lets a start pass first. A shorter run does its upkeep only if it keeps a version.
+const UPKEEP_DELAY: Duration = Duration::from_secs(2);
 /// The index is committed long before a change is this old.
 const UNCOMMITTED_AGE: SignedDuration = SignedDuration::from_secs(60);
 
@@ -56,8 +56,8 @@ pub(crate) struct History {
     versions: Versions,
     /// The number of the newest change.
     newest: watch::Sender<u64>,
-    /// Large files that have lost their names, and are yet to be copied.
-    in_transit: Mutex<HashMap<Hash, Arc<File>>>,
+    /// The versions that are yet to be written. A large one is a file that has lost its name.
+    in_transit: Mutex<HashMap<Hash, Body>>,
     /// By remote path.
     doomed: Mutex<HashMap<String, Doomed>>,
     is_failing: AtomicBool,
@@ -111,22 +111,20 @@ impl History {
 
     /// Keeps the first `size` bytes of `body` if they have this hash, and says whether they did.
     pub fn keep_body(&self, path: &RelPath, (hash, size): (Hash, u64), body: &Body) -> bool {
-        let bytes = match body {
-            _ if !self.versions.has_room_for(size) || size > body.size() => None,
-            Body::Bytes(bytes) => Some(bytes.slice(..size as usize)),
-            Body::File { file, .. } => read_start(file, size).map(Into::into),
-        };
-        let bytes = bytes.filter(|bytes| Hash::of(bytes) == hash);
+        let bytes = self.versions.has_room_for(size).then(|| start_of(body, hash, size)).flatten();
         bytes.map(|bytes| self.survive(self.versions.put(path, hash, &bytes))).is_some()
     }
 
-    /// A file that was only appended to still has its old version, which then need not be fetched.
-    pub fn keep_from_successor(&self, Doomed { path, hash, size, successor }: &Doomed) -> bool {
-        successor.as_ref().is_some_and(|body| self.keep_body(path, (*hash, *size), body))
+    /// Whether it could be kept unfetched: it is here already, or its file was only appended to.
+    pub fn keep_unfetched(&self, Doomed { path, hash, size, successor }: &Doomed) -> bool {
+        self.versions.renew(path, *hash)
+            || successor.as_ref().is_some_and(|body| self.keep_body(path, (*hash, *size), body))
     }
 
     pub fn version(&self, hash: Hash) -> Option<Vec<u8>> {
-        self.in_transit(hash).or_else(|| self.versions.get(hash))
+        let waiting = self.in_transit.lock().get(&hash).cloned();
+        let bytes = waiting.and_then(|body| start_of(&body, hash, body.size()));
+        bytes.map(Vec::from).or_else(|| self.versions.get(hash))
     }
 
     /// The versions that must be kept before `call` is made, by remote path.
@@ -161,12 +159,6 @@ impl History {
         self.with_writer(|writer| writer.trim(horizon.try_into().unwrap_or(Timestamp::MIN)));
     }
 
-    /// Nothing, if somebody has written to the file since it had this hash.
-    fn in_transit(&self, hash: Hash) -> Option<Vec<u8>> {
-        let file = self.in_transit.lock().get(&hash).cloned()?;
-        read_start(&file, file.metadata().ok()?.len()).filter(|bytes| Hash::of(bytes) == hash)
-    }
-
     fn with_writer(&self, work: impl FnOnce(&mut Writer) -> io::Result<()>) {
         let mut writer = self.writer.lock();
         let opened = match &mut *writer {
@@ -193,7 +185,16 @@ impl History {
     }
 }
 
-fn read_start(file: &File, size: u64) -> Option<Vec<u8>> {
-    let mut bytes = vec![0; size.try_into().ok()?];
-    file.read_exact_at(&mut bytes, 0).ok().map(|()| bytes)
+/// Its first `size` bytes, if they have this hash: somebody may have written to a file meanwhile.
+fn start_of(body: &Body, hash: Hash, size: u64) -> Option<Bytes> {
+    let size = usize::try_from(size).ok().filter(|_| size <= body.size())?;
+    let bytes = match body {
+        Body::Bytes(bytes) => bytes.slice(..size),
+        Body::File { file, .. } => {
+            let mut bytes = vec![0; size];
+            file.read_exact_at(&mut bytes, 0).ok()?;
+            bytes.into()
+        }
+    };
+    (Hash::of(&bytes) == hash).then_some(bytes)
 }

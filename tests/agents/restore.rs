@@ -140,7 +140,7 @@ fn what_history_lacks_is_named_and_sync_goes_on() {
 #[test]
 fn history_stays_within_its_size_and_a_rename_or_a_text_save_fetches_nothing() {
     let scene = project();
-    let _mount = daemon(&scene, &[], &["--history-max-size", "64K"]);
+    let mount = daemon(&scene, &[], &["--history-max-size", "64K"]);
     let fetched = || scene.service.requests().iter().filter(|it| fetches(it)).count();
     let before = fetched();
     scene.shell("mv utils/logo.png logo.png");
@@ -148,6 +148,7 @@ fn history_stays_within_its_size_and_a_rename_or_a_text_save_fetches_nothing() {
         scene.write("keep.md", letter.to_string().repeat(20 << 10));
         scene.run(&["flush"]).exits(0);
     }
+    mount.stop().exits(0);
     let sizes = versions(&scene).into_iter().map(|it| it.metadata().unwrap().len());
     assert_eq!((sizes.sum::<u64>(), fetched()), (60 << 10, before));
 }
@@ -159,7 +160,7 @@ fn the_versions_of_a_file_that_is_denied_are_forgotten() {
     let before = now();
     scene.put("secret", "second");
     scene.sync();
-    assert_eq!(versions(&scene).len(), 1);
+    wait_until("its first version is kept", || versions(&scene).len() == 1);
     let path = scene.remote_path("secret");
     let is_secret =
         move |request: &relayfile_fixtures::Request| fetches(request) && request.mentions(&path);

@@ -19,11 +19,16 @@ use relayfile_state::{
     row::{Content, Kind},
 };
 
-use super::{Archive, Doomed, History};
-use crate::local::{Root, stamp};
+use super::{Archive, Doomed, History, start_of};
+use crate::{
+    local::{Root, stamp},
+    remote::Body,
+};
 
-/// A larger file is copied on another thread.
-const COPIED_AT_ONCE: u64 = 256 << 10;
+/// A larger file waits for its turn as a descriptor.
+const MAX_HELD_BYTES: u64 = 256 << 10;
+/// With so many versions waiting, the engine writes the next one itself.
+const BACKLOG: usize = 32;
 /// A file's times come from a clock that lags by up to one of the kernel's ticks.
 const CLOCK_LAG: SignedDuration = SignedDuration::from_millis(10);
 
@@ -36,6 +41,7 @@ pub struct Archivist {
     root: Root,
     announce: Announce,
 
+    has_kept: bool,
     worker: Option<(mpsc::Sender<Task>, JoinHandle<()>)>,
 }
 
@@ -46,12 +52,32 @@ impl Archivist {
         let ((tasks, queue), served) = (mpsc::channel::<Task>(), history.clone());
         let work = move || queue.iter().for_each(|task| task(&served));
         let worker = Some((tasks, thread::Builder::new().name("history".into()).spawn(work)?));
-        Ok(Self { history, root, announce, worker })
+        Ok(Self { history, root, announce, has_kept: false, worker })
     }
 
     fn hand_over(&self, task: impl FnOnce(&History) + Send + 'static) {
         // The thread ends early only by a panic, which has printed itself.
         self.worker.as_ref().map(|(tasks, _)| tasks.send(Box::new(task)));
+    }
+
+    /// On the worker, since a save must not wait for a file to be made.
+    fn keep_body(&mut self, path: &RelPath, hash: Hash, body: Body) {
+        let (path, mut in_transit) = (path.clone(), self.history.in_transit.lock());
+        in_transit.insert(hash, body.clone());
+        let is_behind = in_transit.len() > BACKLOG;
+        drop(in_transit);
+        let write = move |history: &History| {
+            history.keep_body(&path, (hash, body.size()), &body);
+            history.in_transit.lock().remove(&hash);
+        };
+        if is_behind {
+            write(&self.history)
+        } else {
+            self.hand_over(write)
+        }
+        if !std::mem::replace(&mut self.has_kept, true) {
+            self.hand_over(History::expire);
+        }
     }
 
     fn ctime(&self, path: &RelPath, is_new: bool) -> Option<i64> {
@@ -93,31 +119,26 @@ impl Archive for Archivist {
         (self.announce)(path, change);
     }
 
-    fn wants(&mut self, path: &RelPath, hash: Hash, size: u64) -> bool {
-        self.history.versions.has_room_for(size) && !self.history.versions.renew(path, hash)
+    fn has_room_for(&self, size: u64) -> bool {
+        self.history.versions.has_room_for(size)
     }
 
     fn keep(&mut self, path: &RelPath, bytes: &[u8]) {
-        self.history.keep(path, bytes);
+        self.keep_body(path, Hash::of(bytes), Body::Bytes(bytes.to_vec().into()));
     }
 
     fn keep_file(&mut self, path: &RelPath, Content { hash, kind }: Content) -> io::Result<u16> {
         if kind == Kind::Symlink {
             let link = self.root.open(path.as_path(), OFlag::O_PATH, Mode::empty())?;
-            self.history.keep(path, readlinkat(&link, "")?.as_bytes());
+            self.keep(path, readlinkat(&link, "")?.as_bytes());
             return Ok(0o777);
         }
         let file = File::from(self.root.open_to_read(path.as_path())?);
-        let (found, path) = (file.metadata()?, path.clone());
-        if found.is_file() && self.history.versions.has_room_for(found.len()) {
-            self.history.in_transit.lock().insert(hash, Arc::new(file));
-            let copy = move |history: &History| {
-                if let Some(bytes) = history.in_transit(hash) {
-                    history.survive(history.versions.put(&path, hash, &bytes));
-                }
-                history.in_transit.lock().remove(&hash);
-            };
-            if found.len() > COPIED_AT_ONCE { self.hand_over(copy) } else { copy(&self.history) }
+        let found = file.metadata()?;
+        if found.is_file() && self.has_room_for(found.len()) {
+            let body = Body::File { file: Arc::new(file), len: found.len() };
+            let held = (found.len() <= MAX_HELD_BYTES).then(|| start_of(&body, hash, found.len()));
+            self.keep_body(path, hash, held.flatten().map_or(body, Body::Bytes));
         }
         Ok((found.mode() & 0o777) as u16)
     }

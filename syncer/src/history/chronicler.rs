@@ -42,8 +42,7 @@ pub trait Archive {
     /// A peer's change must show in a FUSE mount before a reader can hear of it.
     fn announce(&self, path: &RelPath, change: Verb);
 
-    /// Whether it has room for this version, and lacks it.
-    fn wants(&mut self, path: &RelPath, hash: Hash, size: u64) -> bool;
+    fn has_room_for(&self, size: u64) -> bool;
 
     fn keep(&mut self, path: &RelPath, bytes: &[u8]);
 
@@ -101,7 +100,7 @@ impl Chronicler {
             Passage::Sending { remote_path, hash, size, is_delete } => {
                 // A delete may be the second half of a rename, which destroys nothing.
                 let is_renamed = self.new_names.remove(&hash) && is_delete;
-                match self.archive.wants(path, hash, size).then(|| base_text(hash)) {
+                match self.archive.has_room_for(size).then(|| base_text(hash)) {
                     Some(Some(text)) => self.archive.keep(path, &text),
                     Some(None) if !is_renamed => {
                         self.archive.keep_remote(path, remote_path, hash, size)

@@ -31,7 +31,7 @@ impl Shared {
         }
         let rescue = |(path, doomed): (String, Doomed)| async move {
             let (history, version) = (self.history.clone(), doomed.clone());
-            if off_runtime(move || history.keep_from_successor(&version)).await {
+            if off_runtime(move || history.keep_unfetched(&version)).await {
                 return;
             }
             match self.fetch(path.clone(), urgent, sink).await {

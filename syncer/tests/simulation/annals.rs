@@ -105,8 +105,8 @@ impl Archive for MemoryArchive {
 
     fn announce(&self, _: &RelPath, _: Verb) {}
 
-    fn wants(&mut self, _: &RelPath, hash: Hash, _size: u64) -> bool {
-        !self.annals.borrow().versions.contains_key(&hash)
+    fn has_room_for(&self, _size: u64) -> bool {
+        true
     }
 
     fn keep(&mut self, path: &RelPath, bytes: &[u8]) {

@@ -72,7 +72,8 @@ def mounted(source: Path, cache_bytes: int, round_trip_ms: int) -> Iterator[Path
         point.mkdir()
         serve = ["rclone", "--quiet", "serve", "webdav", f"--addr={LOOPBACK}:{port}", str(source)]
         mount = [
-            *("rclone", "--quiet", "mount", ":webdav:", str(point), f"--webdav-url=http://{LOOPBACK}:{slow_port}"),
+            *("rclone", "mount", ":webdav:", str(point), f"--webdav-url=http://{LOOPBACK}:{slow_port}"),
+            f"--log-file={home}/log",
             *("--vfs-cache-mode=full", f"--vfs-cache-max-size={cache_bytes}B"),
             # By default it trims its cache once a minute, and would keep everything until then.
             "--vfs-cache-poll-interval=100ms",

@@ -87,6 +87,14 @@ impl Bases {
         if self.block.len() < BLOCK_BYTES { Ok(()) } else { self.healing(Self::write_block) }
     }
 
+    /// Like [`Self::put`], in a block of its own, so that forgetting it frees all that it took.
+    #[doc(hidden)]
+    pub fn put_apart(&mut self, path: RelPath, bytes: Option<&[u8]>) -> Result<(), BasesError> {
+        self.healing(Self::write_block)?;
+        self.put(path, bytes)?;
+        self.healing(Self::write_block)
+    }
+
     pub fn get(&mut self, path: &RelPath, hash: Hash) -> Result<Option<Vec<u8>>, BasesError> {
         let (block, place) = match self.members.get(path).cloned() {
             Some(None) => return Ok(None),
@@ -239,6 +247,18 @@ mod tests {
             assert_eq!(get(&mut bases), None);
             bases.commit().unwrap();
         }
+    }
+
+    #[test]
+    fn a_base_that_was_put_apart_keeps_no_other_alive() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut bases = Bases::open(folder.path()).unwrap();
+        for (name, text) in [("a", Some(&b"one"[..])), ("b", Some(b"two")), ("a", None)] {
+            bases.put_apart(path(name), text).unwrap();
+        }
+        let packed: Vec<u8> =
+            bases.connection.query_one("SELECT packed FROM blocks", [], |row| row.get(0)).unwrap();
+        assert_eq!(zstd::bulk::decompress(&packed, 99).unwrap(), b"two");
     }
 
     #[test]

@@ -85,6 +85,11 @@ impl Scope {
             || (self.lazy.matches(file) && !self.rule_files.contains(&file.name()))
     }
 
+    /// Whether the file counts against `--cache-max-size`.
+    pub fn is_cached(&self, file: &RelPath) -> bool {
+        self.coverage.cache_max_bytes.is_some() && self.is_lazy(file)
+    }
+
     pub fn is_in_lazy_repository(&self, file: &RelPath) -> bool {
         self.repositories.matches(file)
     }

@@ -63,6 +63,24 @@ fn what_is_open_unsent_or_pinned_stays_and_the_state_says_that_it_is_too_much() 
 }
 
 #[test]
+fn a_file_that_was_fetched_again_merges_and_one_in_conflict_stays() {
+    needs_fuse!();
+    let scene = Scene::with(&[("data/merged", "1\n2\n3\n4\n5\n"), ("data/contested", "old\n")]);
+    let beneath = Beneath::of(&scene);
+    let _daemon = mount_ready(&scene, &["--lazy", "**", "--cache-max-size", "1"]);
+    scene.shell("cat data/*").exits(0);
+    wait_until("all are evicted", || cached(&beneath).is_empty());
+    scene.service.fail_when(writes, Fault::refuse(503, "down"));
+    scene.shell("echo 6 >> data/merged; echo ours > data/contested").exits(0);
+    scene.put("data/merged", "0\n1\n2\n3\n4\n5\n");
+    scene.put("data/contested", "theirs\n");
+    wait_until("they meet", || scene.conflict_copies().len() == 1);
+    scene.service.clear_faults();
+    scene.wait_remote("data/merged", "0\n1\n2\n3\n4\n5\n6\n");
+    wait_until("only the merged one goes", || cached(&beneath) == ["contested"]);
+}
+
+#[test]
 fn a_file_that_is_larger_than_the_cache_is_fetched_once_and_read() {
     needs_fuse!();
     let scene = Scene::seeded(Profile::Go, files(1, 6 << 20, |_| "data/large".into()));

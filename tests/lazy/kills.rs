@@ -2,7 +2,12 @@
 //!
 //! `RELAYFILE_TEST_KILLS=300` makes a long run of it.
 
-use std::{fs, thread, time::Duration};
+use std::{
+    fs,
+    sync::atomic::{AtomicUsize, Ordering},
+    thread,
+    time::Duration,
+};
 
 use fastrand::Rng;
 use relayfile_fixtures::Profile;
@@ -10,7 +15,7 @@ use relayfile_fixtures::Profile;
 use super::files;
 use crate::{
     fuse::{mount, needs_fuse},
-    scene::{Scene, detach},
+    scene::{Scene, detach, wait_until},
 };
 
 const KILLS_A_SCENE: u64 = 10;
@@ -31,22 +36,22 @@ fn trial(seed: u64) -> usize {
     let (mut rng, mut evicted) = (Rng::with_seed(seed), 0);
     for _ in 0..KILLS_A_SCENE {
         let daemon = mount(&scene, &["--lazy", "**", "--cache-max-size", "100K"]);
-        let read = thread::scope(|threads| {
-            let (workspace, dir) = (&workspace, &scene.dir);
-            let reader = threads.spawn(move || {
-                let reads = workspace.iter().cycle().map_while(|(name, bytes)| {
-                    fs::read(dir.join(name))
-                        .ok()
-                        .map(|read| assert!(read == *bytes, "{name} differs"))
-                });
-                reads.count()
+        let (reads, enough) = (AtomicUsize::new(0), rng.usize(1..30));
+        thread::scope(|threads| {
+            let (dir, reads, workspace) = (&scene.dir, &reads, &workspace);
+            threads.spawn(move || {
+                for (name, bytes) in workspace.iter().cycle() {
+                    let Ok(read) = fs::read(dir.join(name)) else { return };
+                    assert!(read == *bytes, "{name} differs");
+                    reads.fetch_add(1, Ordering::Relaxed);
+                }
             });
-            thread::sleep(Duration::from_millis(rng.u64(100..600)));
+            wait_until("some files have been read", || reads.load(Ordering::Relaxed) >= enough);
+            thread::sleep(Duration::from_micros(rng.u64(..20_000)));
             daemon.crash();
-            reader.join().unwrap()
         });
         detach(&scene.dir);
-        evicted += usize::from(scene.files().len() < read.min(workspace.len()));
+        evicted += usize::from(scene.files().len() < reads.into_inner().min(workspace.len()));
         if let Some(flags) = [&[][..], &["--lazy", "d1/"], &["--exclude", "d2"]].get(rng.usize(..6))
         {
             scene.once(flags).exits(0);

@@ -169,6 +169,10 @@ impl Call {
         })
     }
 
+    pub fn forget_answers(&self) {
+        self.memory.lock().answers.clear();
+    }
+
     /// What the last run stopped to wait for, unless that needs a thread.
     pub fn take_question(&mut self) -> Option<Question> {
         self.memory.get_mut().question.take()

@@ -18,7 +18,10 @@ use std::{
     fs::File,
     io,
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
     time::{Duration, SystemTime},
 };
 
@@ -66,6 +69,8 @@ pub struct Tree {
     lazy_repos: lazy_repos::LazyRepos,
     vacancies: stand_ins::Vacancies,
     size_waits: sizes::SizeWaits,
+    /// How many there have been.
+    evictions: AtomicU64,
 }
 
 impl Tree {
@@ -82,6 +87,7 @@ impl Tree {
             lazy_repos: Default::default(),
             vacancies: Default::default(),
             size_waits: Default::default(),
+            evictions: AtomicU64::new(0),
         })
     }
 
@@ -94,19 +100,28 @@ impl Tree {
         if let Some(entry) = self.enter(at, None)? {
             return Ok(entry);
         }
-        self.occupy(call, at.parent);
+
         // Recorded before the last look, so that whatever comes after that look corrects it.
         let ttl = self.nodes.lock().miss(at, self.ttl);
-        let gap = match self.gap_path(&self.path_at(at)?) {
+        let path = self.gap_path(&self.path_at(at)?);
+        let evictions = self.evictions.load(Ordering::Acquire);
+        let (gap, evictions) = match &path {
             Some(path) => {
                 self.fill_repo(call, at.parent)?;
                 let (mirror, asked) = (self.mirror.clone(), path.clone());
-                call.wait_for(&path, async move { mirror.gap(asked).await })?
+                call.wait_for(path, async move { Ok((mirror.gap(asked).await?, evictions)) })?
             }
-            None => None,
+            None => (None, evictions),
         };
         if let Some(entry) = self.enter(at, gap.as_ref())? {
             return Ok(entry);
+        }
+        // It may have arrived before the engine's answer, and have been evicted after it.
+        if self.evictions.load(Ordering::Acquire) != evictions
+            && path.is_some_and(|path| self.mirror.likeness(&path).is_some())
+        {
+            call.forget_answers();
+            return self.lookup(call, at);
         }
         Ok(self.enter_stand_in(call, at)?.unwrap_or(Entry { attr: self.blank_attr(), ttl }))
     }

@@ -129,7 +129,7 @@ impl Cache {
             if is_binary && cache.files.contains_key(&path) {
                 cache.update(&path, |file| file.is_binary = true);
             }
-            let is_kept = cache.limit.is_some() && scope.is_lazy(&path);
+            let is_kept = scope.is_cached(&path);
             cache.likenesses.set(&path, likeness.filter(|_| is_kept));
             if cache.likenesses.follow(&path, paths.row(&path), now) || may_go || !is_kept {
                 cache.changed.insert(path);
@@ -187,7 +187,7 @@ impl Cache {
         progress: Progress,
         now: Now,
     ) -> bool {
-        if self.limit.is_none() || !scope.is_lazy(path) {
+        if !scope.is_cached(path) {
             return false;
         }
         let row = paths.row(path);
@@ -297,14 +297,16 @@ impl Cache {
 
     /// Whether a commit should begin now.
     pub fn wants_marks(&self) -> bool {
-        let is_due = self.nearing().is_some_and(|limit| self.bytes.loose > limit / 4);
+        let is_due = self.nearing().is_some_and(|limit| self.bytes.loose > limit / 6);
         !self.unmarked.is_empty() && (is_due || self.awaits_marks())
     }
 
-    /// Whether what is fetched now would have no room until a commit has ended.
+    /// Whether what is fetched now would have no room until a commit has ended. A quarter is kept in
+    /// hand, since some of the marked files will be in use when their turn comes.
     pub fn awaits_marks(&self) -> bool {
         let Bytes { all, expected, marked, loose } = self.bytes;
-        self.nearing().is_some_and(|limit| loose > limit / 16 && all + expected - marked > limit)
+        self.nearing()
+            .is_some_and(|limit| loose > limit / 16 && all + expected - marked > limit / 4 * 3)
     }
 
     /// For a commit that is beginning.

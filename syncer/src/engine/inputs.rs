@@ -206,7 +206,7 @@ impl Engine {
     }
 
     pub(super) fn make_room_for(&mut self, path: &RelPath, content: &[u8]) {
-        if self.scope.coverage().cache_max_bytes.is_some() && self.scope.is_lazy(path) {
+        if self.scope.is_cached(path) {
             let more =
                 self.cache.note_arriving(path, self.paths.row(path), content, self.clock.now());
             self.evicting().make_room(more);

@@ -27,6 +27,7 @@ use super::rooting::Rooting;
 use crate::{
     engine::{Ledger, Passage},
     history::Chronicler,
+    scope::Scope,
 };
 
 /// Bases that may wait to be compressed.
@@ -52,8 +53,9 @@ impl Keeper {
         mut committer: Committer,
         epoch: Epoch,
         chronicler: Chronicler,
+        scope: &Scope,
     ) -> io::Result<Self> {
-        let bases = BaseKeeper::new(&committer.folder);
+        let bases = BaseKeeper::new(&committer.folder, scope.clone());
         Ok(Self {
             journal: Journal::new(&committer.folder, epoch.generation),
             journal_failing: false,

@@ -139,7 +139,8 @@ pub(super) fn open(
     let archive = Archivist::start(shared.history.clone(), root.clone(), announce);
     let chronicler =
         Chronicler::new(Box::new(archive.map_err(&in_state)?), &shared.scope, bootstrapped);
-    let mut keeper = Keeper::start(committer, epoch, chronicler).map_err(&in_state)?;
+    let mut keeper =
+        Keeper::start(committer, epoch, chronicler, &shared.scope).map_err(&in_state)?;
     for (path, bytes) in bases {
         keeper.save_base(&path, Some(bytes));
     }

@@ -130,7 +130,9 @@ impl Ledger for MemoryLedger {
     }
 
     fn supplement(&mut self) -> Supplement {
-        self.stored.borrow().supplement.clone()
+        let mut supplement = self.stored.borrow().supplement.clone();
+        supplement.files.retain(|_, _| self.setup.keeps(Safeguard::Marks));
+        supplement
     }
 
     fn save_base(&mut self, path: &RelPath, bytes: Option<Bytes>) {

@@ -121,7 +121,8 @@ fn removing_any_safeguard_is_noticed() {
     let unnoticed = Mutex::new(Vec::new());
     in_parallel(Safeguard::ALL.len(), |number| {
         let safeguard = Safeguard::ALL[number];
-        let noticed = DEFAULT_SEEDS.clone().find_map(|seed| {
+        let first = if safeguard == Safeguard::Marks { PARTIAL_SEEDS } else { 0 };
+        let noticed = DEFAULT_SEEDS.map(|seed| first + seed).find_map(|seed| {
             let mut run = generator::run(seed, Some(safeguard), false);
             let fault = run.verdict.err()?;
             run.trace.0.retain(|step| *step != Step::Without(safeguard));

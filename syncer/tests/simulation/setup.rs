@@ -69,10 +69,12 @@ pub enum Safeguard {
     FlushFirst,
     /// It notices that the directory was wiped.
     Lineage,
+    /// It keeps the marks of the files that may be evicted.
+    Marks,
 }
 
 impl Safeguard {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::WritePreconditions,
         Self::DeletePreconditions,
         Self::Identities,
@@ -84,6 +86,7 @@ impl Safeguard {
         Self::Journal,
         Self::FlushFirst,
         Self::Lineage,
+        Self::Marks,
     ];
 }
 

@@ -1,11 +1,12 @@
 //! Lazy files that come and go beneath the mount, without its users being able to tell.
 //!
-//! A file is evicted only while nobody has it open and no call is busy with it or with its directory.
+//! A file is evicted only while nobody has it open and no call is busy with it, or is listing or
+//! renaming in its directory.
 //! Its node then is a gap again, with the attributes that it had.
 
 use std::{
     path::Path,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
@@ -112,6 +113,7 @@ impl Tree {
         if !remove(look) {
             return false;
         }
+        self.evictions.fetch_add(1, Ordering::Release);
         let mut nodes = self.nodes.lock();
         ino.into_iter().for_each(|ino| nodes.vacate(ino, &attr, look));
         // The listing that a reader is part-way through has it as a file.

@@ -13,6 +13,8 @@ use relayfile_state::{
     bases::{Bases, BasesError},
 };
 
+use crate::scope::Scope;
+
 /// Bases are committed once no more have come for this long.
 const LULL: Duration = Duration::from_millis(50);
 /// Waking this thread for each file would cost the engine a tenth of its time, so it naps instead.
@@ -27,6 +29,7 @@ pub enum Task {
 
 pub struct BaseKeeper {
     folder: PathBuf,
+    scope: Scope,
     /// Opened on first use, which a restart with no change never makes.
     bases: Option<Bases>,
     uncommitted: bool,
@@ -35,8 +38,8 @@ pub struct BaseKeeper {
 }
 
 impl BaseKeeper {
-    pub fn new(folder: &Path) -> Self {
-        Self { folder: folder.to_owned(), bases: None, uncommitted: false, failing: false }
+    pub fn new(folder: &Path, scope: Scope) -> Self {
+        Self { folder: folder.to_owned(), scope, bases: None, uncommitted: false, failing: false }
     }
 
     pub fn run(mut self, tasks: &Receiver<Task>) {
@@ -80,6 +83,9 @@ impl BaseKeeper {
             closed => closed.insert(Bases::open(&self.folder)?),
         };
         match task {
+            Task::Put(path, bytes) if self.scope.is_cached(&path) => {
+                bases.put_apart(path, bytes.as_deref())
+            }
             Task::Put(path, bytes) => bases.put(path, bytes.as_deref()),
             Task::Get(path, hash, answer) => {
                 answer.send(bases.get(&path, hash)?).ok();

@@ -128,17 +128,18 @@ fn offline_what_is_cached_reads_and_the_rest_fails() {
 #[test]
 fn the_brake_counts_files_that_were_never_listed() {
     needs_fuse!();
-    let scene = tree(Profile::Go);
+    let file = |n| (format!("d{}/{n:03}.md", n % 5), format!("file {n:03}\n").into());
+    let scene = Scene::seeded(Profile::Go, (0..125).map(file));
     let _daemon = mount_ready(&scene, &ALL_LAZY);
     scene.shell("rm -r d1").exits(0);
     scene.run(&["flush"]).exits(0);
-    assert_eq!(scene.remote_files().len(), 450);
+    assert_eq!(scene.remote_files().len(), 100);
     scene.shell("mv d2 moved").exits(0);
     scene.run(&["flush"]).exits(0);
-    assert_eq!(scene.remote("moved/e0/002.md").unwrap(), "file 002\n");
+    assert_eq!(scene.remote("moved/002.md").unwrap(), "file 002\n");
     scene.shell("rm -r *").exits(0);
     scene.run(&["flush"]).exits(1).says("mass delete");
-    assert!(scene.remote_files().len() >= 225);
+    assert!(scene.remote_files().len() >= 50);
 }
 
 #[test]

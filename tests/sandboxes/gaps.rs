@@ -5,6 +5,7 @@ use std::process::Command;
 
 use relayfile_fixtures::{Fault, Gate, Profile};
 
+use crate::fuse::waits_on_mount;
 use crate::scene::{Process, Scene, fetches, require_fuse, require_program, wait_until};
 
 const LOGO: [u8; 3000] = [0xfe; 3000];
@@ -24,26 +25,25 @@ fn git_and_tar_take_a_binary_gap_whole() {
     if !require_fuse() || !require_program("git") {
         return;
     }
-    for script in [
-        "export GIT_DIR=../git; git init -q; git --work-tree=. add data; git show :data/logo.txt > ../out",
-        "tar cf ../tar data; tar xOf ../tar data/logo.txt > ../out",
+    for (take, give) in [
+        ("git --git-dir=../git --work-tree=. add data", "git --git-dir=../git show :data/logo.txt"),
+        ("tar cf ../tar data", "tar xOf ../tar data/logo.txt"),
     ] {
         let (scene, gate, _daemon) = mounted_with_gaps();
-        let script = format!("cd \"$0\"; ls data > /dev/null; {script}");
+        scene.shell("ls data; git --git-dir=../git init -q").exits(0);
+        let script = format!("cd \"$0\"; exec {take}");
         let tool = Process::spawn(Command::new("sh").args(["-ec", &script]).arg(&scene.dir));
-        wait_until("a call waits for a file", || waits_for_a_file(&scene));
+        // Once the listing is in, only content keeps a call waiting from one look to the next.
+        let mut looks = 0;
+        wait_until("a call waits for a file", || {
+            looks = if waits_on_mount(&tool) { looks + 1 } else { 0 };
+            looks >= 10
+        });
         gate.open();
         tool.wait().exits(0);
+        scene.shell(&format!("{give} > ../out")).exits(0);
         assert_eq!(fs::read(scene.outside("out")).unwrap(), LOGO);
     }
-}
-
-/// Once the listing is in, a thread of this name can only be waiting for content.
-fn waits_for_a_file(scene: &Scene) -> bool {
-    let threads = fs::read_dir(format!("/proc/{}/task", scene.state()["writer"]["pid"]));
-    let mut names =
-        threads.into_iter().flatten().flatten().flat_map(|it| fs::read(it.path().join("comm")));
-    scene.service.requests().iter().any(fetches) && names.any(|name| name == b"fuse-wait\n")
 }
 
 #[test]

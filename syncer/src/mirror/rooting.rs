@@ -113,6 +113,10 @@ impl Rooting {
             // Without it, a `git clean` passes for a wipe, which loses nothing.
             written.has_spare = self.relay.keep_spare_identity(&bytes).is_ok();
         }
+        self.hide_from_git()
+    }
+
+    fn hide_from_git(&self) -> io::Result<()> {
         if self.relay.read(GITIGNORE.0)?.is_none() {
             self.relay.write(GITIGNORE.0, GITIGNORE.1)?;
         }
@@ -132,7 +136,10 @@ impl Rooting {
         }
         let is_cleaned = written.has_spare
             && Self::read(&self.relay).is_ok_and(|spare| spare.as_ref() == Some(&written.identity));
-        if !is_cleaned || self.store(written, written.identity.clone()).is_err() {
+        // A `git add` may follow the clean at once, and must not find the identity.
+        let mut put_back =
+            || self.hide_from_git().and_then(|()| self.store(written, written.identity.clone()));
+        if !is_cleaned || put_back().is_err() {
             self.uprooted.store(true, SeqCst);
         }
     }

@@ -32,6 +32,8 @@ const BURST: u32 = 64;
 const REFILL: Duration = Duration::from_millis(500);
 const SIDE_BY_SIDE: usize = 4;
 const ROUND_GAP: Duration = Duration::from_secs(1);
+/// A round goes through all that are followed, so after a large upload rounds are rarer.
+const GAP_PER_DELIVERY: Duration = Duration::from_millis(2);
 
 /// Which deliveries a round asks about.
 #[derive(Clone, Copy, PartialEq)]
@@ -130,7 +132,8 @@ impl Deliveries {
                             "cannot ask what the providers made of our writes: {failure}"
                         );
                     }
-                    sleep(ROUND_GAP).await;
+                    let followed = self.ask(|ledger| ledger.all().count() as u32).await;
+                    sleep(ROUND_GAP.max(GAP_PER_DELIVERY * followed)).await;
                     continue;
                 }
                 Some(due) => drop(timeout_at(due.into(), self.news.notified()).await),

@@ -240,15 +240,18 @@ impl Pairs {
         }
     }
 
-    /// Returns its new name.
-    pub fn remove_departure(&mut self, path: &RelPath) -> Option<RelPath> {
+    /// Returns its new name. That stays taken unless the file `is_back`: else one new file would
+    /// explain the deletes of all its twins, one after another.
+    pub fn remove_departure(&mut self, path: &RelPath, is_back: bool) -> Option<RelPath> {
         let departed = self.departed.remove(path)?;
         self.single_departures.remove(path, &departed.identity);
         let new = departed.new_name?;
         let arrival = self.arrivals.get_mut(&new)?;
         arrival.old_name = None;
-        self.paired_arrivals.remove(&new, &arrival.identity);
-        self.single_arrivals.insert(&new, &arrival.identity);
+        if is_back || !departed.exact {
+            self.paired_arrivals.remove(&new, &arrival.identity);
+            self.single_arrivals.insert(&new, &arrival.identity);
+        }
         Some(new)
     }
 
@@ -367,6 +370,7 @@ impl Pairs {
         };
         for (path, arrival) in self.arrivals.extract_if(.., |_, arrival| is_old(arrival)) {
             self.single_arrivals.remove(&path, &arrival.identity);
+            self.paired_arrivals.remove(&path, &arrival.identity);
         }
     }
 
@@ -383,11 +387,10 @@ impl Pairs {
         left.values().for_each(|hash| *copies.entry(*hash).or_default() += 1);
         let (mut contents, mut names) =
             (BTreeMap::<Hash, usize>::new(), BTreeMap::<&str, usize>::new());
-        for (path, arrival) in self
-            .arrivals
-            .iter()
-            .filter(|(_, it)| it.old_name.as_ref().is_none_or(|old| !self.is_exact(old)))
-        {
+        for (path, arrival) in self.arrivals.iter().filter(|(path, it)| match &it.old_name {
+            Some(old) => !self.is_exact(old),
+            None => self.single_arrivals.has(it.identity.by_content(), path),
+        }) {
             *contents.entry(arrival.identity.content.hash).or_default() += 1;
             *names.entry(path.name()).or_default() += 1;
         }

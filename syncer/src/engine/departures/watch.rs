@@ -204,7 +204,7 @@ impl Watch {
         }
         self.departures.remove(path)?;
         self.pending.remove(path);
-        self.pairs.remove_departure(path)
+        self.pairs.remove_departure(path, is_back)
     }
 
     pub fn end_holds(&mut self, held: &[RelPath], paths: &mut Paths, agenda: &mut Agenda) {

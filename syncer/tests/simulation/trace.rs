@@ -290,7 +290,7 @@ fn read(words: &[&str]) -> Value {
         [who @ ("user" | "face" | "mount"), at, ref rest @ ..] => {
             json!({ who: [read(&[at]), read(rest)] })
         }
-        ["service", ref rest @ ..] => json!({ "service": read(rest) }),
+        [verb @ ("service" | "cover"), ref rest @ ..] => json!({ verb: read(rest) }),
         [verb, only] => json!({ verb: read(&[only]) }),
         [verb, ref rest @ ..] => json!({ verb: rest.chunks(1).map(read).collect::<Value>() }),
     }

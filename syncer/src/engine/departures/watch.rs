@@ -133,7 +133,7 @@ impl Watch {
     /// like that write may have been a peer that renamed the file back, so the old name stays.
     pub fn note_deleted(&mut self, new: &RelPath, paths: &Paths) {
         let old = self.pairs.stored_by(new).and(self.pairs.old_name(new)).cloned();
-        if let Some(old) = old.filter(|old| paths.sight(old).reply_lost > LOADED) {
+        if let Some(old) = old.filter(|old| was_in_doubt(old, paths)) {
             self.pairs.lose(&old);
         }
     }
@@ -161,9 +161,11 @@ impl Watch {
             self.departures.insert(path.clone(), departure);
             let inode = paths.sight(path).inode().filter(|_| is_local);
             self.pairs.add_departure(path, Identity { inode, content: base });
-            match case.row.held {
-                true => self.pairs.pair_by_any(path),
-                false => self.reopen(path, now),
+            if case.row.held || (is_local && was_in_doubt(path, paths)) {
+                self.pairs.pair_by_any(path);
+            }
+            if !case.row.held {
+                self.reopen(path, now);
             }
             agenda.push_all(self.pairs.new_name(path).filter(|_| is_local).cloned());
         }
@@ -393,4 +395,10 @@ impl Watch {
         self.departures.entry(path.clone()).and_modify(|it| it.holder = holder);
         ruling
     }
+}
+
+/// Whether the reply to a write of the path has been lost, in this run or with the last.
+fn was_in_doubt(path: &RelPath, paths: &Paths) -> bool {
+    let sight = paths.sight(path);
+    sight.reply_lost > LOADED || sight.outdates_write
 }

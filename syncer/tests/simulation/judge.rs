@@ -77,6 +77,7 @@ struct Record {
     gap_moves: BTreeMap<String, (String, u64)>,
     /// Where its user's file has lost a conflict.
     outwritten: BTreeSet<String>,
+    has_had_conflict: bool,
     /// Writes that were sent, and never applied: the path and the content.
     offered: BTreeSet<(String, Option<Hash>)>,
     /// Where a write that was given up landed after a later one, and so came like a peer's; or

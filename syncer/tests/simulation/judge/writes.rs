@@ -234,8 +234,8 @@ impl Judge {
         }
         self.reached.insert(Branch::ConflictCopy);
         // A new file that has lost a conflict can pass for a deleted one that had its inode.
-        let may_restore =
-            self.setup.is(Given::ReusedInodes) && !self.records[at].outwritten.is_empty();
+        let may_restore = std::mem::replace(&mut self.records[at].has_had_conflict, true)
+            && self.setup.is(Given::ReusedInodes);
         self.records[at].outwritten.extend(self.setup.origin_of(path).map(String::from));
         let record = &self.records[at];
         let had_rival = |path: &String| {

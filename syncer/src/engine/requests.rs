@@ -312,6 +312,7 @@ impl Engine {
     /// Has every file looked at, whatever the service does. Returns a mark for [`Engine::has_scanned`].
     #[doc(hidden)]
     pub fn request_scan(&mut self) -> u64 {
+        self.scanning().end_rests();
         self.scanner.request_whole(&mut self.clock)
     }
 

@@ -109,7 +109,7 @@ impl Pairs {
     }
 
     /// Takes one pass over the rows for them all. One that has a twin and no new name may have been
-    /// renamed onto the twin, and so keeps its name.
+    /// renamed onto the twin, and so is paired with it.
     pub fn look_for_twins(&mut self, departures: &[&RelPath], paths: &Paths) {
         let hash_of = |path: &RelPath| Some(paths.row(path).base?.hash);
         let mut holders: BTreeMap<_, _> =
@@ -125,13 +125,24 @@ impl Pairs {
         for old in departures {
             let Some(departed) = self.departed.get_mut(*old) else { continue };
             let found = hash_of(old).and_then(|hash| holders.get(&hash)).into_iter().flatten();
-            let twins: Vec<_> =
-                found.filter(|it| *it != old && Some(**it) != departed.new_name.as_ref()).collect();
-            let is_on_disk = |twin: &&&RelPath| {
-                paths.row(twin).local.content().map(|it| it.hash) == hash_of(old)
-            };
+            let twins: Vec<_> = found
+                .copied()
+                .filter(|it| it != old && Some(*it) != departed.new_name.as_ref())
+                .collect();
+            let is_on_disk =
+                |twin: &&RelPath| paths.row(twin).local.content().map(|it| it.hash) == hash_of(old);
             departed.has_twin = Some(!twins.is_empty());
-            departed.lost |= departed.new_name.is_none() && twins.iter().any(is_on_disk);
+            let is_single = departed.new_name.is_none();
+            let new = twins
+                .into_iter()
+                .filter(is_on_disk)
+                .find(|it| is_single && self.old_name(it).is_none());
+            if let Some((new, content)) =
+                new.and_then(|it| Some((it, paths.row(it).local.content()?)))
+            {
+                let file = Identity { inode: paths.sight(new).inode(), content };
+                self.add_arrival(new, file, None, |other| other == *old);
+            }
         }
     }
 

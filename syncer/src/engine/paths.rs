@@ -170,18 +170,28 @@ impl Paths {
             }
             let replaced = sight.inode().zip(inode).is_some_and(|(old, new)| old != new);
             // `mv a b; mv b a` changes nothing else.
-            let was_moved = matches!((row.local, found), (Local::File { stamp: Some(old), .. }, Some(new)) if old.ctime != new.ctime);
+            let was_moved = match (row.local, found) {
+                (Local::File { stamp: Some(old), .. }, Some(new)) => old.ctime != new.ctime,
+                _ => false,
+            };
             let was_away = std::mem::take(&mut sight.was_away);
- let was_unreadable = row.local == Local::Opaque && !differs;
- let is_new = (was != now && !was_unreadable) || replaced || was_moved || was_away;
+            let was_unreadable = row.local == Local::Opaque && !differs;
+            let is_new = (was != now && !was_unreadable) || replaced || was_moved || was_away;
             // The index may be older than a file that an earlier run placed or stored.
             let arrived = match row.intent.as_deref() {
                 _ if !first_look => is_new,
                 Some(Intent::Place { local, .. }) if same_bytes(now, *local) => false,
                 Some(Intent::Send(_)) => true,
-                _ => differs || replaced || was_moved || (was.is_none() && sight.inode().is_some()) || sight.new_name.is_some(),
+                _ => {
+                    differs
+                        || replaced
+                        || was_moved
+                        || (was.is_none() && sight.inode().is_some())
+                        || sight.new_name.is_some()
+                }
             };
-            let ousted = sight.inode().zip(row.base.map(|base| was.unwrap_or(base))).filter(|_| replaced);
+            let ousted =
+                sight.inode().zip(row.base.map(|base| was.unwrap_or(base))).filter(|_| replaced);
             sight.outdates_write |= match first_look {
                 true => now.is_none() && row.sending().is_some_and(|it| it.content.is_some()),
                 false => replaced || was_away,
@@ -189,7 +199,7 @@ impl Paths {
             sight.inherited |= first_look && differs;
             sight.witnessed |= watching && is_new;
             sight.hinted = false;
- sight.heard_gone &= now.is_none();
+            sight.heard_gone &= now.is_none();
             sight.set_inode(inode.or(sight.inode()));
             row.local = local;
             LocalChange {

@@ -62,7 +62,7 @@ pub enum News {
     /// The engine put this at a path, or cleared it.
     Placed(String, Option<Text>),
     /// It renamed a file in the mirror.
-    Moved(String, String),
+    Moved(String, String, Text),
     /// The user saved this line at a path just before the engine changed it.
     Raced(String, LineId),
     /// With when the user made it, unless it is the working directory.

@@ -5,14 +5,15 @@
 
 mod agents;
 mod covers;
+mod lone;
 mod themes;
 
 use std::collections::VecDeque;
 
 use fastrand::Rng;
 
-use self::themes::{THEMES, Theme};
-pub use self::{agents::AGENT_SEEDS, covers::PARTIAL_SEEDS};
+use self::themes::{THEMES, Theme, draw_themes};
+pub use self::{agents::AGENT_SEEDS, covers::PARTIAL_SEEDS, lone::LONE_SEEDS};
 use crate::{
     cover::Cover,
     judge::Scene,
@@ -70,7 +71,9 @@ pub struct Generator {
 
 pub fn run(seed: u64, without: Option<Safeguard>, verbose: bool) -> Run {
     let mut generator = Generator::new(seed);
-    if seed >= PARTIAL_SEEDS {
+    if seed >= LONE_SEEDS {
+        generator.leave_alone();
+    } else if seed >= PARTIAL_SEEDS {
         generator.add_covers();
     } else if seed >= AGENT_SEEDS {
         generator.add_agents();
@@ -83,12 +86,7 @@ pub fn run(seed: u64, without: Option<Safeguard>, verbose: bool) -> Run {
 impl Generator {
     fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let mut themes = Vec::new();
-        for theme in THEMES {
-            if rng.u8(..100) < theme.odds {
-                themes.extend(std::iter::repeat_n(theme, rng.usize(1..=theme.weight)));
-            }
-        }
+        let themes = draw_themes(THEMES, &mut rng);
         let longest = if rng.u8(..12) == 0 { 120 } else { 30 };
         let (most_paths, kinds_of_edit) = (rng.usize(1..=PATHS.len()), rng.usize(1..=4));
         let mut generator = Self {

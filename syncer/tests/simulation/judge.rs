@@ -22,6 +22,7 @@ use relayfile_state::Hash;
 use self::lines::Lines;
 pub use self::{claims::Asked, writes::Motive};
 use crate::{
+    cover::Cover,
     disk::{Files, InodeId},
     mount::Mount,
     paths::{RULES_FILE, is_ignored, is_within},
@@ -54,6 +55,8 @@ pub struct Judge {
     pub has_denials: bool,
     /// Whether reads have been, so that it may have taken a file off the disk that the service still has.
     pub has_withdrawals: bool,
+    /// Whether a mount has excluded or evicted, and so may put back a file that its user has had.
+    pub may_refetch: bool,
     /// Whether there has been a reset, wipe, power cut or clone, after which a mount may doubt any file.
     pub shaken: bool,
     pub reached: BTreeSet<Branch>,
@@ -136,8 +139,9 @@ impl Judge {
     pub fn unlinked_gap(&mut self, service: &Service, at: usize, path: &str) {
         let moved = self.records[at].gap_moves.remove(path);
         let source = moved.as_ref().map_or(path, |(source, _)| source);
-        // A gap that was moved there gives way to a peer's file, once the service has lost it.
-        let was_lost = service.changes_of(source, 0).any(|change| change.new.is_none());
+        // A gap that was moved there gives way to a save, or to a peer's file once the service has lost it.
+        let was_lost = self.records[at].touched.get(path) > moved.as_ref().map(|(_, act)| act)
+            || service.changes_of(source, 0).any(|change| change.new.is_none());
         for shown in [source].into_iter().chain(was_lost.then_some(path)) {
             for text in service.states(shown, 0).flatten() {
                 self.lines.saved(shown, Some(text), None);
@@ -191,8 +195,13 @@ impl Judge {
         self.records[at].overtaken.insert(path);
     }
 
-    pub fn started(&mut self, service: &Service, at: usize) {
-        self.records[at].born.get_or_insert(service.mark());
+    pub fn started(&mut self, service: &Service, at: usize, cover: Cover) {
+        let Record { born, touched, vacated, refilled, overtaken, .. } = &mut self.records[at];
+        born.get_or_insert(service.mark());
+        // To a new process, the file at such a name is an edit of the one that was renamed away.
+        vacated.retain(|path| !refilled.contains(path));
+        // An excluded path is not followed, so a write of it that lands comes like a peer's.
+        overtaken.extend(touched.keys().filter(|path| cover.excludes(path)).cloned());
     }
 
     pub fn service_was_reset(&mut self, scene: Scene<'_>) {

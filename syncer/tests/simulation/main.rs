@@ -37,7 +37,7 @@ use parking_lot::Mutex;
 
 use crate::{
     campaign::{Findings, in_parallel},
-    generator::{AGENT_SEEDS, PARTIAL_SEEDS},
+    generator::{AGENT_SEEDS, LONE_SEEDS, PARTIAL_SEEDS},
     setup::Safeguard,
     trace::{Step, Trace},
     verdict::Branch,
@@ -68,6 +68,11 @@ fn agents_review_publish_and_restore() {
 #[test]
 fn mounts_that_are_lazy_exclude_or_evict() {
     check_seeds(PARTIAL_SEEDS..PARTIAL_SEEDS + 500, |branch| branch >= Branch::Evicted);
+}
+
+#[test]
+fn a_lone_writer_is_never_overruled() {
+    check_seeds(LONE_SEEDS..LONE_SEEDS + 500, |_| false);
 }
 
 fn check_seeds(default: Range<u64>, must_reach: fn(Branch) -> bool) {

@@ -109,6 +109,10 @@ impl Setup {
         self.given & 1 << given as u32 != 0
     }
 
+    pub fn less(self, given: Given) -> Self {
+        Self { given: self.given & !(1 << given as u32), ..self }
+    }
+
     pub fn keeps(self, safeguard: Safeguard) -> bool {
         self.without != Some(safeguard)
     }

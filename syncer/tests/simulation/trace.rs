@@ -46,6 +46,8 @@ pub enum Act {
     /// By renaming a new file over it, as editors do.
     Save(String, Edit),
     Copy(String, String),
+    /// Puts back, as a checkout does, what the service had there so many versions ago.
+    Revert(String, usize),
     Rename(String, String),
     Remove(String),
     Mkdir(String),

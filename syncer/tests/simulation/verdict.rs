@@ -21,6 +21,8 @@ pub enum Property {
     Hidden,
     NeedlessHold,
     NeedlessConflict,
+    /// A mount undid what its user had done, with no peer's change to call for that.
+    Undone,
     DirectoryRemoved,
     /// A run that was asked only for paths sent something.
     FetchSent,

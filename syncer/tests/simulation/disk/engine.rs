@@ -222,9 +222,8 @@ impl Disk for MemoryDisk {
     fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {
         let mut files = self.to_change()?;
         files.displace(from, to)?;
-        files.news.extend(
-            (!is_private(from) && !is_private(to)).then(|| News::Moved(from.into(), to.into())),
-        );
+        let moved = files.text(to).filter(|_| !is_private(from) && !is_private(to)).cloned();
+        files.news.extend(moved.map(|text| News::Moved(from.into(), to.into(), text)));
         Ok(())
     }
 
@@ -255,6 +254,10 @@ impl Disk for MemoryDisk {
         files.remove(path);
         files.news.extend(is_users.then(|| News::RemovedUsersDir(path.into(), made)));
         true
+    }
+
+    fn flush(&mut self, path: &str) -> io::Result<()> {
+        self.to_read().map(|mut files| files.flush(path))
     }
 
     /// Modes are not modelled.

@@ -1,5 +1,7 @@
 //! The themes of a run, and the moves of each. A move is one step, or a few that belong together.
 
+use fastrand::Rng;
+
 use super::{CROWD, CROWDED_DIR, EDITS, Generator};
 use crate::{
     judge::Scene,
@@ -18,6 +20,17 @@ pub struct Theme {
 
 const fn theme(odds: u8, weight: usize, draw: fn(&mut Generator, Scene<'_>)) -> Theme {
     Theme { odds, weight, prepare: |_| {}, draw }
+}
+
+/// Some of them, each as often as its weight in this run.
+pub fn draw_themes(all: &'static [Theme], rng: &mut Rng) -> Vec<&'static Theme> {
+    let mut themes = Vec::new();
+    for theme in all {
+        if rng.u8(..100) < theme.odds {
+            themes.extend(std::iter::repeat_n(theme, rng.usize(1..=theme.weight)));
+        }
+    }
+    themes
 }
 
 pub static THEMES: &[Theme] = &[
@@ -56,6 +69,18 @@ pub static THEMES: &[Theme] = &[
     theme(22, 2, Generator::reset),
     theme(10, 2, Generator::refuse),
     Theme { prepare: Generator::blank_at_first, ..theme(4, 1, |it, _| it.blank()) },
+];
+
+/// Those in which nobody else writes, and no mount has cause to doubt its own files.
+pub static THEMES_WITHOUT_PEERS: &[Theme] = &[
+    theme(70, 4, Generator::save),
+    theme(30, 3, Generator::copy),
+    theme(30, 3, Generator::move_directory),
+    theme(30, 2, Generator::ask),
+    theme(50, 6, Generator::interleave),
+    theme(60, 4, Generator::spoil_call),
+    theme(30, 2, Generator::lose_news),
+    theme(40, 3, Generator::end_process),
 ];
 
 const DIRS: [&str; 5] = ["d", "d", "k", "n", "d/f"];

@@ -35,7 +35,11 @@ impl Judge {
         let sendable = files.mirrored().filter(|(path, text)| !self.may_stay_local(path, text));
         let lines =
             sendable.flat_map(|(path, text)| text.lines().iter().map(move |it| (path, *it)));
-        let owed = lines.filter(|(path, line)| self.lines[*line].is_owed_at(path));
+        // A line that has left a path is owed there again only by the user who has put it back.
+        let owed = lines.filter(|(path, line)| {
+            let is_touched = self.records[at].touched.contains_key(*path);
+            self.lines[*line].is_owed_at(path) && (is_touched || !self.lines[*line].has_left(path))
+        });
         let saved = owed.map(|(path, line)| (path.to_owned(), line)).collect();
         Asked { goal, mark: scene.service.mark(), acts: self.acts, saved }
     }
@@ -185,8 +189,11 @@ impl Judge {
         let files = scene.mounts[at].files.borrow();
         // A file that may have been renamed to a name that lost a conflict keeps its old one.
         let has_conflict = files.within(".relay").any(|it| is_open_conflict(it.0));
-        !self.has_denials
+        self.records[at].touched.contains_key(path)
+            && !self.records[at].overtaken.contains(path)
+            && !self.has_denials
             && !has_conflict
+            && !scene.mounts[at].covered.cover.excludes(path)
             && files.text(path).is_none()
             && scene.service.changes_of(path, *mark).next().is_none()
     }

@@ -42,6 +42,11 @@ impl Line {
         self.homes.iter().any(|home| home == path)
     }
 
+    /// Whether the service has had it at the path, and has told mirrors to drop it there.
+    pub fn has_left(&self, path: &str) -> bool {
+        self.left.iter().any(|other| other == path)
+    }
+
     pub fn times_brought(&self, path: &str) -> usize {
         self.brought.iter().filter(|other| *other == path).count()
     }
@@ -123,12 +128,13 @@ impl Lines {
     }
 
     /// A mount has taken its user's file to the name that a peer gave it.
-    pub fn moved(&mut self, from: &str, to: &str, by: Author) {
-        let is_meant =
-            |line: &&mut Line| line.author == by && !line.was_stored && line.is_owed_at(from);
-        for line in self.0.iter_mut().filter(is_meant) {
-            line.homes.retain(|home| home != from);
-            line.settle_at(to);
+    pub fn moved(&mut self, from: &str, to: &str, text: &Text, by: Author) {
+        for id in text.lines() {
+            let line = &mut self[*id];
+            if line.author == by && !line.was_stored && line.is_owed_at(from) {
+                line.homes.retain(|home| home != from);
+                line.settle_at(to);
+            }
         }
     }
 

@@ -54,14 +54,18 @@ impl Judge {
     fn new_name(&self, scene: Scene<'_>, at: usize, old: &str) -> Option<String> {
         let (record, files) = (&self.records[at], scene.mounts[at].files.borrow());
         let stored = scene.service.text(old).filter(|_| record.vacated.contains(old))?;
+        let cover = scene.mounts[at].covered.cover;
+        // A move to an excluded name is a delete.
+        if files.mirrored().any(|(path, text)| text == stored && cover.excludes(path)) {
+            return None;
+        }
         let inode = record.agreed.get(old).and_then(|(_, inode)| *inode);
         let mut candidates = files.within("").filter(|(path, text)| {
             let is_shown =
                 !is_private(path) || (is_open_conflict(path) && !record.refilled.contains(old));
             let name = self.setup.origin_of(path).unwrap_or(path);
             let is_apart = name != old && !are_nested(name, old);
-            let is_excluded = scene.mounts[at].covered.cover.excludes(name);
-            is_shown && is_apart && !is_excluded && !self.may_stay_local(path, text)
+            is_shown && is_apart && !cover.excludes(name) && !self.may_stay_local(path, text)
         });
         let found = candidates.find(|(path, text)| {
             (*text == stored
@@ -117,11 +121,16 @@ impl Judge {
         let is_carried =
             |other: &String| new.is_some() && other != path && service.text(other) == new.as_ref();
         let follows_rename = follows_rename || self.records[at].touched.keys().any(is_carried);
-        // What a service has lost, a mount may give back.
-        let gives_back = new.is_some() && service.resets > 0;
+        // What a service has lost, a mount may give back, or take for its own once a peer has.
+        let was_ours = |it: &Change| it.by == change.by && it.new == *old;
+        let gives_back =
+            service.resets > 0 && (new.is_some() || service.changes_of(path, 0).any(was_ours));
         // A mount whose write went unanswered cannot tell it from a peer's write of the same bytes.
-        let takes_back =
-            self.records[at].offered.contains(&(path.clone(), old.as_ref().map(Text::hash)));
+        let lines = old.as_ref().map_or(&[][..], Text::lines);
+        let starts = (1..lines.len()).map(|end| Some(Text::of(&lines[..end]).hash()));
+        let takes_back = starts
+            .chain([old.as_ref().map(Text::hash)])
+            .any(|hash| self.records[at].offered.contains(&(path.clone(), hash)));
         if motive.act.is_none() && !follows_rename && !gives_back && !takes_back {
             let detail = format!("mount {at} made {path} {new:?}, which its user had left alone");
             return Property::Unprompted.broken(detail);
@@ -195,7 +204,10 @@ impl Judge {
         }
         news.iter().try_for_each(|news| match news {
             News::Dropped(text) => self.lines.check_kept(scene, text),
-            News::Placed(path, Some(text)) => self.check_placed(scene.service, at, path, text),
+            News::Placed(path, Some(text)) => {
+                self.check_placed(scene.service, at, path, text)?;
+                self.check_left_alone(scene.service, at, path)
+            }
             News::RemovedUsersDir(dir, made) => {
                 self.check_dir_may_go(scene.service, at, dir, *made)
             }
@@ -207,14 +219,20 @@ impl Judge {
                 self.reached.insert(Branch::DiskError);
                 Ok(())
             }
-            News::Moved(from, to) => {
-                self.lines.moved(from, to, Author::Mount(at));
+            News::Moved(from, to, text) => {
+                self.lines.moved(from, to, text, Author::Mount(at));
                 if self.records[at].touched.contains_key(from) {
                     self.touch(at, to);
                 }
                 Ok(())
             }
-            News::Placed(_, None) => Ok(()),
+            // A file that the mount has taken away, as by an eviction, is no delete of its user's.
+            News::Placed(path, None) => {
+                if self.may_refetch {
+                    self.records[at].agreed.entry(path.clone()).and_modify(|it| it.1 = None);
+                }
+                Ok(())
+            }
         })
     }
 
@@ -238,17 +256,16 @@ impl Judge {
             && self.setup.is(Given::ReusedInodes);
         self.records[at].outwritten.extend(self.setup.origin_of(path).map(String::from));
         let record = &self.records[at];
-        let had_rival = |path: &String| {
-            let agreed = record.agreed.get(path).map_or(0, |(mark, _)| *mark);
-            record.overtaken.contains(path)
-                || service.changes_of(path, agreed).any(|change| change.by != Author::Mount(at))
-        };
+        let had_rival = |path: &String| self.had_rival(service, at, path);
         // The version that it gave way to may be back because a peer has taken its new name.
         let winner = self.setup.origin_of(path).and_then(|origin| service.text(origin));
         let lines = text.lines().iter().chain(winner.into_iter().flat_map(Text::lines));
         let mut places = lines.flat_map(|line| &self.lines[*line].brought);
         let follows_rename = !record.vacated.is_empty() && record.vacated.iter().any(had_rival);
+        // After a death amid an eviction, nothing tells an edit of the file from a new one in its place.
+        let crossed_eviction = self.may_refetch && self.reached.contains(&Branch::DiedMidway);
         if self.shaken
+            || crossed_eviction
             || self.has_denials
             || self.has_withdrawals
             || text.lines().is_empty()
@@ -259,6 +276,31 @@ impl Judge {
             return Ok(());
         }
         Property::NeedlessConflict.broken(format!("mount {at} was the only writer, yet has {path}"))
+    }
+
+    /// Whether somebody else has changed the path since the mirror last agreed with the service on it.
+    fn had_rival(&self, service: &Service, at: usize, path: &str) -> bool {
+        let record = &self.records[at];
+        let agreed = record.agreed.get(path).map_or(0, |(mark, _)| *mark);
+        record.overtaken.contains(path)
+            || service.changes_of(path, agreed).any(|change| change.by != Author::Mount(at))
+    }
+
+    /// The mount has put a file at the path. Where its user has been at work, that takes a cause.
+    fn check_left_alone(&self, service: &Service, at: usize, path: &str) -> Verdict {
+        let touched = &self.records[at].touched;
+        let has_cause = self.shaken
+            || self.has_denials
+            || self.has_withdrawals
+            || self.may_refetch
+            || self.setup.is(Given::History)
+            || self.records[at].has_had_conflict
+            || [Branch::HeldLocal, Branch::QuietCopy].iter().any(|it| self.reached.contains(it))
+            || touched.keys().any(|other| self.had_rival(service, at, other));
+        if has_cause || !touched.contains_key(path) {
+            return Ok(());
+        }
+        Property::Undone.broken(format!("mount {at} was the only writer, yet placed {path}"))
     }
 
     /// A directory that a user made, or works in, may go only to make room for a file.

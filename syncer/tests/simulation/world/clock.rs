@@ -178,6 +178,7 @@ impl World {
             drop(files);
             tops.into_iter().try_for_each(|top| self.act(at, &Act::Remove(top)))?;
         }
+        self.setup = self.setup.less(Given::Restoring);
         self.converge(false)?;
         let footprint =
             |mount: &Mount| mount.process.as_ref().map_or(0, |it| it.engine.footprint());

@@ -14,6 +14,7 @@ use crate::{
     verdict::{Branch, Fault, Property, Verdict},
 };
 
+const REFUSAL_REST: Duration = Duration::from_secs(60);
 /// Longer than any wait after a failure.
 const LISTING_PATIENCE: usize = 120;
 
@@ -38,7 +39,9 @@ impl World {
         let partial = (0..MOUNTS).filter(|at| self.mounts[*at].covered.cover != Cover::Whole);
         let partial: Vec<_> = partial.collect();
         if !partial.is_empty() {
-            self.work(0..MOUNTS, FULL_LOOK)?;
+            // Convergence says nothing of a lazy file that is missing, whose delete may have been refused.
+            let was_refused = self.judge.has_denials || self.judge.has_withdrawals;
+            self.work(0..MOUNTS, FULL_LOOK + REFUSAL_REST * u32::from(was_refused))?;
         }
         for &at in &partial {
             if self.mounts[at].mode() == Some(Mode::Fuse) {
@@ -87,6 +90,7 @@ impl World {
         let (answer, mut answered) = oneshot::channel();
         self.tell(at, |engine| engine.list_gaps(RelPath::new(dir).unwrap(), answer))?;
         for _ in 0..LISTING_PATIENCE {
+            self.work(at..at + 1, Duration::ZERO)?;
             if let Ok(Ok(gaps)) = answered.try_recv() {
                 return Ok(gaps.iter().map(|gap| paths::join(dir, &gap.name)).collect());
             }

@@ -255,6 +255,8 @@ impl World {
         }
         if self.change_now(at, |engine| engine.commit_move(ticket)) == Some(true) {
             self.judge.reached.insert(Branch::GapMoved);
+            // A call that never returned may have moved only some of a directory's gaps.
+            self.judge.shaken |= gaps.len() > 1 && self.mounts[at].files.borrow().faults.has_died();
             for gap in gaps {
                 self.judge.renamed_gap(&self.service, at, &gap, &paths::moved(&gap, from, to));
             }

@@ -349,11 +349,11 @@ impl World {
             }
             let mark = std::mem::replace(&mut self.service, trial).mark();
             self.judge.reached.extend(flight.caller.is_none().then_some(Branch::CommitUnheard));
-            // A fork's writes have keys of their own, so only the feed shows that an earlier one landed.
-            if self.setup.is(Given::Scoped) {
+            self.judge.service_changed(scene!(self), mark, &fork.motives)?;
+            // A fork's writes have keys of their own, so only the feed's hashes show that an earlier one landed.
+            if self.setup.is(Given::Scoped) || self.setup.is(Given::Hashless) {
                 self.judge.landed_unseen(at);
             }
-            self.judge.service_changed(scene!(self), mark, &fork.motives)?;
             if flight.caller.is_some() {
                 self.publications.running[at].iter_mut().for_each(|it| it.has_landed = true);
                 self.check_whole(at)?;

@@ -145,7 +145,7 @@ impl World {
         let paths: Vec<_> = restored.files.into_iter().map(|file| file.path).collect();
         let held = paths.iter().filter(|path| past.rows.get(*path).is_some_and(|row| row.held));
         self.judge.ruled_on(at, held.map(ToString::to_string));
-        self.tell(at, |engine| engine.overrule_deletes(paths))?;
+        self.tell(at, |engine| engine.on_restored(paths))?;
         self.scan(at).map(drop)
     }
 

@@ -8,6 +8,7 @@ use tokio::sync::oneshot;
 
 use super::{World, scene};
 use crate::{
+    cover::Cover,
     service::Author,
     setup::Safeguard,
     trace::{Choice, Event, Mode, Question},
@@ -31,7 +32,10 @@ impl World {
         let files = self.mounts[at].files.clone();
         match event {
             Event::Start(mode) => return self.start(at, mode),
-            Event::Cover(cover) => self.mounts[at].next_cover = cover,
+            Event::Cover(cover) => {
+                self.mounts[at].next_cover = cover;
+                self.judge.may_refetch |= !matches!(cover, Cover::Whole | Cover::Lazy);
+            }
             Event::Stop => return self.stop(at),
             Event::Crash => self.crash(at),
             Event::DieAfter(writes) => files.borrow_mut().faults.life = Some(writes),
@@ -94,7 +98,7 @@ impl World {
             return Ok(());
         }
         self.starts += 1;
-        self.judge.started(&self.service, at);
+        self.judge.started(&self.service, at, self.mounts[at].next_cover);
         let now = self.now();
         self.mounts[at].start(mode, self.setup, now, self.service.mark(), self.starts);
         self.tell(at, |_| {})

@@ -26,6 +26,13 @@ impl World {
                 let text = files.borrow().text(from).cloned();
                 text.into_iter().for_each(|text| self.put(at, to, text, false));
             }
+            Act::Revert(path, versions) => {
+                let texts: Vec<_> = self.service.states(path, 0).flatten().cloned().collect();
+                if let Some(text) = texts.into_iter().nth_back(*versions) {
+                    self.remove(at, path);
+                    self.put(at, path, text, true);
+                }
+            }
             Act::Rename(from, to) => self.rename(at, from, to),
             Act::Remove(top) => self.remove(at, top),
             Act::Mkdir(dir) => drop(files.borrow_mut().make_dirs(dir, Some(self.service.mark()))),

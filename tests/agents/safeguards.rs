@@ -89,8 +89,9 @@ fn a_conflict_copy_outlasts_git_clean_and_still_fails_the_flush() {
     if !require_program("git") {
         return;
     }
-    for face in faces().into_iter().map(Some).chain([None]) {
-        let scene = on_collision_course();
+    let cases = faces().into_iter().map(|face| (Some(face), ""));
+    for (face, lacks) in cases.chain([(None, ""), (None, "links")]) {
+        let scene = on_collision_course().without(lacks);
         let _mount = face.map(|face| daemon(&scene, face, &["--history-max-size", "0"]));
         scene.run(&["flush"]).exits(1);
         for _ in 0..2 {

@@ -175,7 +175,11 @@ impl Disk for Directory {
         // A person may be waiting for this, so it gets censuses of its own, and not the rationed one.
         let census = |_| Writers::default().hold(&self.root, from.as_ref());
         let is_free = || (0..CENSUS_TRIES).find_map(census) == Some(false);
-        self.staging.rename(from, to, is_free)
+        self.staging.rename(from, to, is_free)?;
+        if let Err(error) = spares::release(&self.root, from) {
+            tracing::debug!("the spare of {from} stays until a later count: {error}");
+        }
+        Ok(())
     }
 
     fn remove_file(&mut self, path: &str) -> io::Result<()> {

@@ -3,7 +3,12 @@
 //! Removing a copy is one way to settle its conflict. A mark beside the copies tells that from a
 //! command that took all of `.relay/`, which has removed the mark too.
 
-use std::{fs::File, io, path::Path};
+use std::{
+    fs::{File, FileTimes},
+    io,
+    path::Path,
+    time::{SystemTime, UNIX_EPOCH},
+};
 
 use jiff::Timestamp;
 use nix::{
@@ -45,6 +50,12 @@ pub fn add(root: &Root, disk: &mut dyn Disk, copy: &str) -> io::Result<()> {
     }
 }
 
+/// `moved` has left its name. If it was a copy, that has settled its conflict.
+pub fn release(root: &Root, moved: &str) -> io::Result<()> {
+    let spare = moved.strip_prefix(COPIES).map(|rest| format!("{SPARES}{rest}"));
+    spare.map_or(Ok(()), |spare| root.remove_all(spare.as_ref()))
+}
+
 pub fn recall(root: &Root, disk: &mut dyn Disk) -> io::Result<()> {
     let (mut dirs, mut has_recalled) = (vec![SPARES.to_owned()], false);
     while let Some(dir) = dirs.pop() {
@@ -75,6 +86,11 @@ pub fn recall(root: &Root, disk: &mut dyn Disk) -> io::Result<()> {
 /// spare's ctime, may be the first victim of a command that has yet to reach the mark.
 fn is_settled(root: &Root, spare: &str) -> io::Result<bool> {
     let found = root.stat(spare.as_ref())?;
+    // A duplicate's ctime is set here, when its copy is first missed.
+    if found.st_atime == 0 && found.st_nlink == 1 {
+        let times = FileTimes::new().set_accessed(SystemTime::now());
+        return File::from(root.open_to_read(spare.as_ref())?).set_times(times).map(|()| false);
+    }
     Ok(found.st_nlink > 1 || Timestamp::now().as_second() > found.st_ctime + CLEANING_SECONDS)
 }
 
@@ -84,5 +100,5 @@ fn duplicate(root: &Root, from: &str, to: &str) -> io::Result<()> {
     let mut new = File::from(root.open(to.as_ref(), flags, Mode::S_IRUSR | Mode::S_IWUSR)?);
     let modified = old.metadata()?.modified()?;
     io::copy(&mut old, &mut new)?;
-    new.set_modified(modified)
+    new.set_times(FileTimes::new().set_accessed(UNIX_EPOCH).set_modified(modified))
 }

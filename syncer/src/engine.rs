@@ -90,6 +90,8 @@ use crate::{
 
 /// A step or two leads to another. More than this means that the disk keeps changing under them.
 const MAX_STEPS: usize = 8;
+/// A mirror that bootstraps again, as under other patterns, takes so many new files for possible new names.
+const MAX_REFILL: usize = 10_000;
 const BUSY_PATH_REST: Duration = Duration::from_millis(50);
 
 pub struct Engine {
@@ -316,7 +318,9 @@ impl Engine {
             change,
             (&mut self.paths, &mut self.agenda, &mut self.clock),
         );
-        let may_be_new = self.readiness.is_bootstrapped()
+        let was_ready =
+            self.readiness.reconciled_at().is_some() && self.departures.len() < MAX_REFILL;
+        let may_be_new = (self.readiness.is_bootstrapped() || was_ready)
             && self.paths.totals().all.bases > 0
             && !self.scope.is_lazy(path);
         self.departures.note_remote((path, case), may_be_new, &mut self.agenda, now);

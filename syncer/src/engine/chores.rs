@@ -181,6 +181,11 @@ impl Chores {
         }
     }
 
+    /// The file has left its name. If it comes back, it may have been edited under another.
+    pub fn forget(&mut self, file: &str) {
+        self.read.remove(file);
+    }
+
     /// For a caller that has no use for an outdated reading.
     pub fn read_again(&mut self, clock: &mut Clock, file: &str, stamp: Stamp) {
         self.read.remove(file);

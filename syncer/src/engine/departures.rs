@@ -167,7 +167,8 @@ impl Departures {
             };
         };
         // With nothing synced, nothing can have been renamed.
-        if change.arrived && !row.held && paths.totals().sent_or_synced > 0 {
+        let may_be_new_name = change.arrived && (!row.held || change.ousted.is_some());
+        if may_be_new_name && paths.totals().sent_or_synced > 0 {
             watch.arrive(path, Identity { inode: paths.sight(path).inode(), content }, agenda, now);
         }
         let pairs = watch.pairs_mut();
@@ -197,6 +198,11 @@ impl Departures {
             None if case.is_remote_absent() => watch.vacate(path, agenda, now),
             _ => {}
         }
+    }
+
+    /// The service has a file that is given no row, and that may be the new name of one which has.
+    pub fn note_unfollowed(&mut self, name: Hash, content: Option<Hash>, now: Instant) {
+        self.side_mut(Side::Remote).pairs_mut().add_unfollowed(name, content, now);
     }
 
     /// The name that the file at `path` was renamed from, while the service still has it.
@@ -272,7 +278,8 @@ impl Departures {
             Local::Absent => (self.pushes && !self.awaits_gap(path)).then_some(Side::Local),
             _ => (case.is_remote_absent() || withdrawn).then_some(Side::Remote),
         });
-        if side == Some(Side::Remote) && !withdrawn {
+        // An old event may tell of a delete that came before our write.
+        if side == Some(Side::Remote) && !withdrawn && !case.row.unconfirmed {
             self.side_mut(Side::Local).note_deleted(path, paths);
         }
         // A look at the service that is under way says nothing yet.

@@ -269,6 +269,13 @@ impl Showing<'_> {
         // Every listing is asked for, so that they run side by side.
         (unsure.iter().filter(|entry| !self.peek_entry(entry)).count() == 0).then_some(())?;
         let (files, dirs) = self.fetching.paths.children(dir);
+        // Beside a write in doubt, the service's file is no gap, and is on the disk once it has been read.
+        let is_arriving = |(path, row): &(&RelPath, &Row)| {
+            row.is_only_remote()
+                && row.sending().is_some()
+                && self.fetching.agenda.is_being_read(path)
+        };
+        (!files.iter().any(is_arriving)).then_some(())?;
         let files: BTreeSet<_> =
             files.into_iter().map(|(path, _)| path.clone()).chain(self.moved_into(dir)).collect();
         let gaps = files.iter().filter_map(|path| self.describe(path)).collect();

@@ -38,6 +38,7 @@ impl Engine {
             Job::Read(paths) => self.fetching().on_read(paths, id, reply),
             Job::Write(sent) => {
                 self.writing().on_reply(sent, id, reply);
+                self.service.keep_cursor(false);
                 if self.service.is_unanchored() {
                     self.service.want_drain();
                 }
@@ -165,6 +166,9 @@ impl Engine {
                 }
                 Finding::GapDeleted(_) => {}
                 Finding::Discovered(files) => self.departures.note_discovered(files),
+                Finding::Unfollowed(name, content) => {
+                    self.departures.note_unfollowed(name, content, now)
+                }
             }
         }
         self.work();

@@ -367,9 +367,12 @@ impl Engine {
         self.work();
     }
 
-    /// Undoes a peer's held deletes of these paths, as `resolve --restore-deletes` does of all.
+    /// A restore has changed these paths. That undoes a peer's held deletes of them, and what a failure
+    /// has left aside becomes a conflict copy.
     #[doc(hidden)]
-    pub fn overrule_deletes(&mut self, paths: Vec<RelPath>) {
+    pub fn on_restored(&mut self, paths: Vec<RelPath>) {
+        self.placing().recover_displaced();
+        paths.iter().for_each(|path| self.scanning().note_restored(path));
         let held = self.held(Side::Remote);
         let paths: Vec<_> = paths.into_iter().filter(|it| held.binary_search(it).is_ok()).collect();
         if !held.is_empty() && paths.len() == held.len() {
@@ -389,7 +392,7 @@ impl Engine {
     /// [`Engine::on_reply`] the outcomes of them all.
     #[doc(hidden)]
     pub fn begin_publishing(&mut self, paths: Vec<RelPath>) -> Result<(CallId, Vec<Call>), String> {
-        self.writing().begin_publishing(paths)
+        self.writing().begin_publishing(paths).inspect(|_| self.service.keep_cursor(true))
     }
 
     pub fn has_gaps(&self) -> bool {

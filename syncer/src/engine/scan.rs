@@ -53,6 +53,8 @@ pub struct Scanner {
     retry_at: Option<Instant>,
     /// Files that were found changed, and are not read yet: since when.
     unread: BTreeMap<RelPath, (Tick, Unread)>,
+    /// What the history last heard of a file, where its row says otherwise, as after a look that failed.
+    last_recorded: BTreeMap<RelPath, Local>,
     patrol: Vec<RelPath>,
     patrol_due: Option<Instant>,
     first: First,
@@ -117,6 +119,7 @@ impl Scanner {
             failed: BTreeSet::new(),
             retry_at: None,
             unread: BTreeMap::new(),
+            last_recorded: BTreeMap::new(),
             patrol: Vec::new(),
             patrol_due: None,
             first: First::Unasked,
@@ -190,7 +193,8 @@ impl Scanner {
     }
 
     pub fn len(&self) -> usize {
-        self.unread.len() + self.resting.len() + self.open_files.len() + self.strays.len()
+        let files = self.unread.len() + self.last_recorded.len() + self.open_files.len();
+        files + self.resting.len() + self.strays.len()
     }
 
     fn request(&mut self, dir: RelPath, clock: &mut Clock) {

@@ -20,8 +20,8 @@ use std::{
 
 use jiff::Timestamp;
 use relayfile_state::{
-    RelPath,
-    meta::{Meta, Walk},
+    Hash, RelPath,
+    meta::{Cursor, Meta, Walk},
     report::EventListener,
 };
 
@@ -86,6 +86,8 @@ pub enum Finding {
     GapDeleted(RelPath),
     /// So many files have come out of directories that were unlisted.
     Discovered(u64),
+    /// A file was written where no row is kept: the hashes of its name and of its content.
+    Unfollowed(Hash, Option<Hash>),
 }
 
 /// Whether a row can be taken for the service's present state.
@@ -111,6 +113,8 @@ pub struct Service {
     listing: Listing,
     peeks: Peeks,
     frontier: Frontier,
+    /// What is committed in the place of the feed's cursor, while a publication is under way.
+    kept_cursor: Option<Option<Cursor>>,
     /// When a reset may last have gone unnoticed. A listing that begins later ends that.
     broken_at: Option<Tick>,
     /// Every remote change from before this tick is in the rows, as was learnt at this time.
@@ -141,6 +145,7 @@ impl Service {
             peeks: Peeks::new(scope.is_partial()),
             frontier,
             broken_at: (!meta.listed || !meta.following || meta.cursor.is_none()).then_some(0),
+            kept_cursor: None,
             drained: (0, None),
             horizon: 0,
             cursor_revision: None,
@@ -154,11 +159,17 @@ impl Service {
     pub fn meta(&self) -> Meta {
         Meta {
             following: self.feed.is_following(),
-            cursor: self.feed.cursor().cloned(),
+            cursor: self.kept_cursor.clone().unwrap_or_else(|| self.feed.cursor().cloned()),
             listed: self.listing.is_listed(),
             listed_at: self.listing.listed_at(),
             ..Meta::default()
         }
+    }
+
+    /// Only its events show that a publication landed, if a peer then deletes its new files. So until it
+    /// has ended, a restart must read them again.
+    pub fn keep_cursor(&mut self, keeps: bool) {
+        self.kept_cursor = keeps.then(|| self.feed.cursor().cloned());
     }
 
     pub fn unfinished_listing(&self) -> Option<Walk> {

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use relayfile_state::{
-    RelPath,
+    Hash, RelPath,
     coverage::{Supplement, Terms},
     index::Batch,
     row::{Local, Row},
@@ -46,8 +46,10 @@ impl Amendments {
         amendments.set_aside_excluded(scope, past);
         // Patterns that were stored were sound.
         let was_excluded = Patterns::new(&old.exclude).unwrap_or_default();
+        let noted: BTreeSet<_> = past.notes.iter().map(|note| &note.path).collect();
         for (path, row) in &mut past.snapshot.rows {
-            let may_be_evicted = stored.files.get(path).into_iter().flatten().any(|it| it.may_go);
+            let is_marked = stored.files.get(path).into_iter().flatten().any(|it| it.may_go);
+            let may_be_evicted = is_marked && !noted.contains(path);
             let is_let_in = was_excluded.matches(path);
             if !may_be_evicted && !is_let_in {
                 continue;
@@ -57,7 +59,13 @@ impl Amendments {
                 let Row { base, base_revision, local, unvouched, .. } = *row.clone();
                 **row = Row { base, base_revision, local, unvouched, ..Row::default() };
             }
-            if !matches!(disk.stat(path.as_str()), Ok(Node::File(_) | Node::Symlink(_))) {
+            let was_empty = row.base.is_some_and(|base| base.hash == Hash::of([]));
+            let is_there = match disk.stat(path.as_str()) {
+                // A power cut can leave a file empty that was evicted and fetched again.
+                Ok(Node::File(stamp)) => stamp.size > 0 || !may_be_evicted || was_empty,
+                found => matches!(found, Ok(Node::Symlink(_))),
+            };
+            if !is_there {
                 (row.base, row.local, row.unvouched) = (None, Local::Absent, false);
                 row.base_revision.clear();
             }

@@ -78,7 +78,8 @@ impl Viewing<'_> {
             looked: news.looked,
             currency: self.service.currency(sight.reply_lost, now),
             drained_since_write: self.service.has_drained_since(sight.reply_lost),
-            announced_landing: self.paths.announced_landing(path),
+            // Another write is repeated under its key. A publication's would be new to the service.
+            announced_landing: self.paths.announced_landing(path, self.rights.is_under_review()),
             witnessed: sight.witnessed,
             ignored: self.is_ignored(path, case),
             // Whatever is in a gap's way on disk would hide it, so it is dealt with at once.

@@ -92,7 +92,7 @@ impl From<Outcome> for Restored {
     }
 }
 
-/// Unless it is a dry run, the engine must then overrule any held delete of the files that it lists.
+/// Unless it is a dry run, the engine must then be told of the files that it lists.
 pub fn restore(
     request: &Restoration,
     past: &Past,
@@ -101,9 +101,12 @@ pub fn restore(
 ) -> Restored {
     let (mut targets, mut failures) = plan(request, past);
     targets.retain(|path, _| past.rows.contains_key(path) || !sources.is_ignored(path));
-    // The engine does not look at a file while it is being sent, so its row may be out of date.
-    let sending =
-        past.rows.iter().filter(|(path, row)| row.sending().is_some() && request.covers(path));
+    // The engine does not look at a file while it is being sent, nor read a large one again while it
+    // waits to be, so its row may be out of date.
+    let sending = past.rows.iter().filter(|(path, row)| {
+        let is_unsure = matches!(row.local, Local::File { stamp: None, .. });
+        (is_unsure || row.sending().is_some()) && request.covers(path)
+    });
     for (path, row) in sending {
         if disk.read(path.as_str()).ok().map(|it| it.content) != row.local.content() {
             targets.remove(path);

@@ -13,7 +13,7 @@ use nix::{
     errno::Errno,
     fcntl::{OFlag, readlinkat},
     sys::stat::{FileStat, Mode, fchmod, fstat},
-    unistd::{UnlinkatFlags, unlinkat},
+    unistd::{UnlinkatFlags, fdatasync, unlinkat},
 };
 use relayfile_state::{
     Hash, Hasher, RelPath,
@@ -216,6 +216,14 @@ impl Disk for Directory {
             self.mapped = linux::shared_maps();
         }
         hides_stores
+    }
+
+    fn flush(&mut self, path: &str) -> io::Result<()> {
+        match self.root.open_to_read(path.as_ref()).and_then(fdatasync) {
+            // A symlink, a file that has gone, or a file system that has no such call.
+            Err(Errno::ELOOP | Errno::ENOENT | Errno::EINVAL) => Ok(()),
+            flushed => Ok(flushed?),
+        }
     }
 
     fn spare(&mut self, copy: &str) -> io::Result<()> {

@@ -86,6 +86,12 @@ pub trait Disk {
         false
     }
 
+    /// Has the file's bytes outlast a power cut.
+    #[doc(hidden)]
+    fn flush(&mut self, _path: &str) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Gives a conflict copy a second name, which `git clean` leaves alone.
     #[doc(hidden)]
     fn spare(&mut self, _copy: &str) -> io::Result<()> {

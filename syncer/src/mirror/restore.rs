@@ -71,7 +71,7 @@ impl Mirror {
         };
         let restored = off_runtime(move || restore(&request, &past, &mut disk, &mut sources)).await;
         let paths = restored.files.iter().filter(|_| !dry_run).map(|it| it.path.clone()).collect();
-        self.read(|engine| engine.overrule_deletes(paths)).await.map_err(unfinished)?;
+        self.read(|engine| engine.on_restored(paths)).await.map_err(unfinished)?;
         // So that the index agrees with the record. The files are restored either way.
         self.scan().await.ok();
         self.settle_cache().await;

@@ -39,6 +39,10 @@ pub(super) fn settle(view: &PathView<'_>, context: &Context) -> Option<Decision>
     if let Some(landed) = shown.filter(|_| is_last || case.remote.is_none()) {
         return Some(Decision::Landed(landed));
     }
+    let announced = facts.announced_landing.map(Landed::Write);
+    if let Some(landed) = announced.filter(|_| context.review) {
+        return Some(Decision::Landed(landed));
+    }
     if let Some(pause) = facts.pause_out.as_ref().filter(|_| case.local != case.base) {
         return Some(Decision::WaitOut(pause.clone()));
     }
@@ -49,7 +53,6 @@ pub(super) fn settle(view: &PathView<'_>, context: &Context) -> Option<Decision>
     if let Some(waiting) = await_current(view) {
         return Some(waiting);
     }
-    let announced = facts.announced_landing.map(Landed::Write);
     if let Some(landed) =
         announced.or(shown).or_else(|| landed_and_replaced(sending, view)).filter(|_| moved_on)
     {

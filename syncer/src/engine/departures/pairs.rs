@@ -1,7 +1,7 @@
 //! Which file that has arrived on one side is which that has left: by inode, and else by content.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, VecDeque},
     time::{Duration, Instant},
 };
 
@@ -11,10 +11,15 @@ use super::{
     Side,
     files::{Files, Identity, Key, MAX_ALIKE, Ousted},
 };
-use crate::engine::{clock::Tick, paths::Paths};
+use crate::{
+    engine::{clock::Tick, paths::Paths},
+    plan::same_bytes,
+};
 
 /// How long a file that needs no more work may still turn out to be a new name.
 const MEMORY: Duration = Duration::from_secs(60);
+/// So that events about what nobody has looked at cost no more than a little memory.
+const MAX_UNFOLLOWED: usize = 8192;
 
 #[derive(Debug)]
 struct Arrival {
@@ -51,11 +56,13 @@ pub struct Pairs {
     single_departures: Files,
     paired_arrivals: Files,
     ousted: Ousted,
+    /// Files that have come to lazy or excluded places, newest first: their names, contents and times.
+    unfollowed: VecDeque<(Hash, Option<Hash>, Instant)>,
 }
 
 impl Pairs {
     pub fn len(&self) -> usize {
-        self.arrivals.len() + self.ousted.len()
+        self.arrivals.len() + self.ousted.len() + self.unfollowed.len()
     }
 
     pub fn new_name(&self, old: &RelPath) -> Option<&RelPath> {
@@ -161,7 +168,9 @@ impl Pairs {
         let holds = |path: &&RelPath| {
             self.arrivals.get(*path).is_some_and(|arrival| {
                 let is_unsent = arrival.stored.is_none() && (arrival.lost || is_open(path));
-                is_unsent && !arrival.old_name.as_ref().is_some_and(is_twin)
+                let is_another = file.inode.is_some_and(|it| arrival.identity.inode != Some(it))
+                    && arrival.old_name.as_ref().is_some_and(is_twin);
+                is_unsent && !is_another
             })
         };
         let ousted = self.ousted.from(old).filter(|it| it.is_link() == file.is_link());
@@ -186,6 +195,19 @@ impl Pairs {
         self.ousted.name_of(self.arrivals.get(new).filter(|it| !it.lost)?.identity, new)
     }
 
+    /// Set if `file` takes the place of another arrival: whether that still had its old name's bytes.
+    pub fn would_oust(&self, path: &RelPath, file: Identity) -> Option<bool> {
+        let ousted = self.arrivals.get(path).filter(|it| it.identity.inode != file.inode)?;
+        let departed = ousted.old_name.as_ref().and_then(|old| self.departed.get(old));
+        Some(departed.is_some_and(|it| it.identity.by_content() == ousted.identity.by_content()))
+    }
+
+    /// `name` is the hash of the last part of its path.
+    pub fn add_unfollowed(&mut self, name: Hash, content: Option<Hash>, now: Instant) {
+        self.unfollowed.truncate(MAX_UNFOLLOWED - 1);
+        self.unfollowed.push_front((name, content, now));
+    }
+
     /// Returns the departures whose pairing has changed. One that `is_ruled` on has had its chance
     /// to be paired by inode, and so is paired by content too.
     pub fn add_arrival(
@@ -207,7 +229,7 @@ impl Pairs {
         let stored = stored.filter(|_| same_file && former.is_some());
         self.arrivals.insert(
             path.clone(),
-            Arrival { identity, stored, not_before, lost: false, settled_at, old_name: None },
+            Arrival { identity, stored: None, not_before, lost: false, settled_at, old_name: None },
         );
         self.single_arrivals.insert(path, &identity);
         let by_inode = identity.by_inode().and_then(|key| self.single_departures.find(key, path));
@@ -217,6 +239,10 @@ impl Pairs {
         let is_save = known.is_some_and(|(was, ..)| was.is_link() == identity.is_link());
         let old = by_inode.or(former.as_ref().filter(|_| is_save)).or(by_content).cloned();
         old.iter().for_each(|old| self.pair(old, path));
+        // What was stored for one old name may lack what was written under another.
+        self.arrivals
+            .entry(path.clone())
+            .and_modify(|it| it.stored = stored.filter(|_| old == former));
         // The file that was here may have gone on to a name that has been seen already.
         former.iter().filter(|it| Some(*it) != old.as_ref()).for_each(|it| self.pair_by_inode(it));
         former.into_iter().chain(old).collect()
@@ -277,7 +303,7 @@ impl Pairs {
 
     /// After `mv a z; mv b z`, the second file can pass for a save of the first. So one that is still
     /// single takes a new name that has its inode or bytes from one that had others. Returns that other.
-    pub fn reclaim(&mut self, old: &RelPath) -> Option<RelPath> {
+    pub fn reclaim(&mut self, old: &RelPath, paths: &Paths) -> Option<RelPath> {
         let identity = self.departed.get(old)?.identity;
         self.single_departures.has(identity.by_content(), old).then_some(())?;
         let (new, rival) = identity.keys().find_map(|key| {
@@ -294,6 +320,8 @@ impl Pairs {
         departed.new_name = None;
         self.single_departures.insert(&rival, &departed.identity);
         self.pair(old, &new);
+        let [_, base, local] = paths.row(&new).trees();
+        self.arrivals.get_mut(&new)?.stored.take_if(|_| !same_bytes(base, local));
         Some(rival)
     }
 
@@ -351,10 +379,15 @@ impl Pairs {
         self.departed.get_mut(old).into_iter().for_each(|departed| departed.lost = true);
     }
 
-    /// The file has gone from its new name. Returns its old one, which has no new one now.
-    pub fn vacate(&mut self, path: &RelPath) -> Option<RelPath> {
-        self.arrivals.get(path).filter(|arrival| !arrival.lost)?;
-        self.remove_arrival(path)
+    /// The file has gone from its new name. Returns its old ones, which have no new one now.
+    pub fn vacate(&mut self, path: &RelPath) -> Vec<RelPath> {
+        let Some(arrival) = self.arrivals.get(path).filter(|it| !it.lost) else {
+            return Vec::new();
+        };
+        let key = arrival.identity.by_inode();
+        let unpaired = key.into_iter().flat_map(|key| self.single_departures.all(key, path));
+        let unpaired: Vec<_> = unpaired.take(MAX_ALIKE).cloned().collect();
+        self.remove_arrival(path).into_iter().chain(unpaired).collect()
     }
 
     /// A file that we have written is no longer taken for a peer's new name, unless it is one already.
@@ -376,6 +409,7 @@ impl Pairs {
 
     pub fn forget_old_arrivals(&mut self, now: Instant) {
         self.ousted.forget(|at| now >= at + MEMORY);
+        self.unfollowed.retain(|(.., at)| now < *at + MEMORY);
         let is_old = |it: &Arrival| {
             it.old_name.is_none() && it.settled_at.is_some_and(|at| now >= at + MEMORY)
         };
@@ -396,14 +430,17 @@ impl Pairs {
     ) -> Vec<RelPath> {
         let mut copies = BTreeMap::<Hash, usize>::new();
         left.values().for_each(|hash| *copies.entry(*hash).or_default() += 1);
-        let (mut contents, mut names) =
-            (BTreeMap::<Hash, usize>::new(), BTreeMap::<&str, usize>::new());
+        let [mut contents, mut names] = [(); 2].map(|()| BTreeMap::<Hash, usize>::new());
+        for (name, content, _) in &self.unfollowed {
+            content.iter().for_each(|hash| *contents.entry(*hash).or_default() += 1);
+            *names.entry(*name).or_default() += 1;
+        }
         for (path, arrival) in self.arrivals.iter().filter(|(path, it)| match &it.old_name {
             Some(old) => !self.is_exact(old),
             None => self.single_arrivals.has(it.identity.by_content(), path),
         }) {
             *contents.entry(arrival.identity.content.hash).or_default() += 1;
-            *names.entry(path.name()).or_default() += 1;
+            *names.entry(Hash::of(path.name())).or_default() += 1;
         }
         let mut namesakes: BTreeMap<_, _> = left.keys().map(|path| (path.name(), None)).collect();
         for (path, row) in paths.below(&RelPath::root()) {
@@ -425,7 +462,7 @@ impl Pairs {
         let mut is_explained = |path: &RelPath, hash: &Hash| {
             self.is_exact(path)
                 || take(contents.get_mut(hash))
-                || take(names.get_mut(path.name()))
+                || take(names.get_mut(&Hash::of(path.name())))
                 || self.new_name(path).is_some_and(|new| resembles(path, *hash, new))
                 || namesakes
                     .remove(path.name())

@@ -111,18 +111,27 @@ impl Watch {
     }
 
     pub fn wake_old_names(&mut self, path: &RelPath, agenda: &mut Agenda) {
-        agenda.push_all(self.pairs.old_name(path).cloned());
+        // Two names that have lost their files to each other would wake each other for ever.
+        let old = self.pairs.old_name(path).filter(|_| !self.departures.contains_key(path));
+        agenda.push_all(old.cloned());
         agenda.push_all(self.waiting.remove(path).unwrap_or_default());
     }
 
     pub fn arrive(&mut self, path: &RelPath, file: Identity, agenda: &mut Agenda, now: Instant) {
         let is_ruled = |old: &RelPath| !self.pending.contains(old);
         let settled_at = (self.side == Side::Remote).then_some(now);
+        // A file that was here may have gone on to a name that only a scan will find.
+        let ousts = self.pairs.would_oust(path, file);
         for old in self.pairs.add_arrival(path, file, settled_at, is_ruled) {
-            if self.pairs.new_name(&old).is_none() {
+            let new = self.pairs.new_name(&old).cloned();
+            if new.is_none() || ousts == Some(true) {
                 self.reopen(&old, now);
             }
+            agenda.push_all(new.filter(|new| new != path));
             agenda.push(&old);
+        }
+        for old in ousts.and_then(|_| self.waiting.get(path).cloned()).unwrap_or_default() {
+            self.reopen(&old, now);
         }
         if self.brake.is_holding() {
             self.due.get_or_insert(now + GRACE);
@@ -140,7 +149,9 @@ impl Watch {
 
     /// If `path` was a new name, the file may have been renamed once more, which takes a moment to show.
     pub fn vacate(&mut self, path: &RelPath, agenda: &mut Agenda, now: Instant) {
-        if let Some(old) = self.pairs.vacate(path) {
+        for old in
+            self.pairs.vacate(path).into_iter().chain(self.waiting.remove(path).unwrap_or_default())
+        {
             self.reopen(&old, now);
             agenda.push(&old);
         }
@@ -276,7 +287,7 @@ impl Watch {
     /// Finds the new names of the `ripe`, and takes out those that cannot be ruled on after all.
     fn pair_up(&mut self, ripe: &mut Vec<RelPath>, paths: &Paths, agenda: &mut Agenda) {
         ripe.iter().for_each(|path| self.pairs.pair_by_any(path));
-        agenda.push_all(ripe.iter().filter_map(|path| self.pairs.reclaim(path)));
+        agenda.push_all(ripe.iter().filter_map(|path| self.pairs.reclaim(path, paths)));
         // A run that died just after it had sent the file has left no word of its inode.
         let is_untraced = |path: &RelPath| {
             let sight = paths.sight(path);
@@ -370,7 +381,9 @@ impl Watch {
         }
         let progress = |new: &RelPath| match (self.pairs.stored_by(new), agenda.problem(new)) {
             (Some(tick), _) if paths.awaits_event(new, tick) => NewName::Unannounced,
-            (Some(_), _) if paths.trust(new) == Trust::Agreed => NewName::Stored,
+            (Some(_), _) if paths.trust(new) == Trust::Agreed && !paths.row(new).unconfirmed => {
+                NewName::Stored
+            }
             (_, Some(problem)) => NewName::Refused(problem.clone()),
             (_, None) => NewName::Unsent,
         };

@@ -284,6 +284,9 @@ impl Writing<'_> {
         if let Some((hash, size)) = row.remote.version().and_then(|it| Some((it.hash?, it.size))) {
             let (remote_path, is_delete) = (self.names.remote(&path), content.is_none());
             self.ledger.witness(&path, Passage::Sending { remote_path, hash, size, is_delete });
+        } else if row.base.is_some() && row.base != content {
+            // Our edit beats a peer's delete, so the base is the last copy of what both had.
+            self.ledger.witness(&path, Passage::Replacing { local: None, base: row.base });
         }
         let sending = Sending { content, revision, key, sent_at: self.clock.wall(), earlier };
         self.paths.set_sending(&path, Some(sending.clone()));

@@ -58,7 +58,7 @@ impl Paths {
                 sight.ahead = 0;
             }
             // The echo of a write that we have already followed with another.
-            if sight.ahead > 0 && !row.unconfirmed && trail.is_own(&revision, &remote) {
+            if trail.take_own(&revision, &remote) && sight.ahead > 0 && !row.unconfirmed {
                 return;
             }
             // After a reset this is a new file, whatever its bytes and revision, and no delete is meant for it.
@@ -118,7 +118,8 @@ impl Paths {
             return false;
         }
         if origin.is_own() {
-            self.trails.entry(path.clone()).or_default().note_own(revision.clone(), &remote, now);
+            let awaited = revision.clone().filter(|_| !announced);
+            self.trails.entry(path.clone()).or_default().note_own(awaited, &remote, now);
         }
         let trail = self.trails.get_mut(path);
         self.table.update(path, |row, sight| {
@@ -200,8 +201,8 @@ impl Paths {
     }
 
     /// What the feed showed of a write whose reply was lost.
-    pub fn announced_landing(&self, path: &RelPath) -> Option<Content> {
-        self.trails.get(path)?.landed()
+    pub fn announced_landing(&self, path: &RelPath, even_if_undone: bool) -> Option<Content> {
+        self.trails.get(path)?.landed(even_if_undone)
     }
 
     /// Whether a version that a reply had shown by `tick` is still waiting for its event.

@@ -45,6 +45,8 @@ impl Paths {
     /// The index may be older than the step in the note, on the remote side too.
     fn replay(&mut self, Note { path, base, intent, .. }: Note) {
         self.table.update(&path, |row, sight| {
+            // Even where the index has no row, events that are older than the step are yet to come.
+            (sight.seen, sight.ahead, sight.reply_lost) = (LOADED, LOADED, LOADED);
             let expected = match intent.as_deref() {
                 Some(Intent::Place { base, .. }) => *base,
                 _ => base,
@@ -60,16 +62,17 @@ impl Paths {
             let was_tracked = base.or(expected).or(row.base).is_some();
             let outdated =
                 row.remote != Remote::Unknown && !same_bytes(row.remote.content(), expected);
-            row.unconfirmed |= was_tracked && outdated;
+            let sent_on = match intent.as_deref() {
+                Some(Intent::Send(sending)) => sending.revision.clone(),
+                _ => None,
+            };
+            let was_rewritten = sent_on.is_some() && sent_on.as_ref() != row.remote.revision();
+            row.unconfirmed |= was_tracked && (outdated || was_rewritten);
             // So is the cursor, which would not show a restore that has undone the step.
             sight.unannounced |= expected.is_some() && outdated;
             row.unvouched &= row.base == base;
             // The same bytes may have been written again since, under a revision that no note has.
             if base.is_some() || row.base.is_some() {
-                let sent_on = match intent.as_deref() {
-                    Some(Intent::Send(sending)) => sending.revision.clone(),
-                    _ => None,
-                };
                 row.base_revision = base.map(|_| sent_on.unwrap_or("0".into())).unwrap_or_default();
             }
             (row.base, row.intent) = (base, intent);

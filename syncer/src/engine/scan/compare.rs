@@ -50,7 +50,7 @@ impl Scanning<'_> {
         if !untracked.is_empty() && !self.scanner.ignores_dir(dir) {
             self.sort_out(dir, untracked, &mut findings);
         }
-        self.forget_unreached(dir, &findings.subdirs);
+        self.forget_unreached(dir, &findings.subdirs, &entries);
         self.set_strays(dir, findings.strays);
         for path in findings.changed {
             // One that is being written is looked at when it rests, unless it may be a new name.
@@ -143,12 +143,18 @@ impl Scanning<'_> {
     }
 
     /// Forgets what is known of the directories below `dir` that no scan will reach.
-    fn forget_unreached(&mut self, dir: &RelPath, subdirs: &[RelPath]) {
+    fn forget_unreached(&mut self, dir: &RelPath, subdirs: &[RelPath], entries: &Entries) {
         let reached: BTreeSet<_> = subdirs.iter().collect();
         let is_gone =
             |below: &RelPath| below.step_from(dir).is_none_or(|sub| !reached.contains(&sub));
         self.scanner.strays.extract_if(dir.below(), |below, _| is_gone(below)).for_each(drop);
-        let gone = self.scanner.users_dirs.range(dir.below()).filter(|below| is_gone(below));
+        // One that a rule keeps scans out of is still the user's when that rule has gone.
+        let on_disk = entries.iter().filter(|(_, node)| *node == Node::Dir);
+        let on_disk: BTreeSet<_> = on_disk.filter_map(|(name, _)| name.to_str()).collect();
+        let is_on_disk =
+            |below: &RelPath| below.step_from(dir).is_some_and(|sub| on_disk.contains(sub.name()));
+        let users_dirs = self.scanner.users_dirs.range(dir.below());
+        let gone = users_dirs.filter(|below| !is_on_disk(below));
         for dir in gone.cloned().collect::<Vec<_>>() {
             self.set_users_dir(&dir, false);
         }

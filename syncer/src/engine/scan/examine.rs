@@ -14,7 +14,7 @@ use crate::{
         chores::Read,
         paths::LocalChange,
         problem::{Problem, ProblemKind},
-        schedule::retries::fault_of_path,
+        schedule::retries::{Way, fault_of_path},
     },
     local::Node,
     plan::same_bytes,
@@ -34,6 +34,7 @@ impl Scanning<'_> {
             Poll::Ready(found) => {
                 if matches!(found, Ok((_, Local::Absent))) {
                     self.look_elsewhere(path);
+                    self.chores.forget(path.as_str());
                 }
                 self.scanner.unread.remove(path);
             }
@@ -43,6 +44,10 @@ impl Scanning<'_> {
             Err(error) => {
                 // A gap stays one while the disk is failing, so that it is still shown.
                 if !(self.scanner.is_reading(path) && self.paths.row(path).is_only_remote()) {
+                    self.scanner
+                        .last_recorded
+                        .entry(path.clone())
+                        .or_insert(self.paths.row(path).local);
                     self.paths.saw_nothing(path, self.scanner.suspicion.is_some());
                 }
                 Poll::Ready(Err(error))
@@ -140,7 +145,8 @@ impl Scanning<'_> {
             _ => None,
         };
         let (watching, row) = (self.scanner.has_scanned(), self.paths.row(path));
-        if let Some(seen) = Passage::seen(row.local, local)
+        let was = self.scanner.last_recorded.remove(path).unwrap_or(row.local);
+        if let Some(seen) = Passage::seen(was, local)
             && (row.base.is_some() || !self.scanner.rules().ignores(path, false))
         {
             self.ledger.witness(path, seen);
@@ -165,6 +171,13 @@ impl Scanning<'_> {
             self.set_users_dir(&path.parent(), true);
         }
         change
+    }
+
+    /// A restore has told the history of a change that the row lacks, and may never get if it is undone.
+    pub fn note_restored(&mut self, path: &RelPath) {
+        if self.agenda.is_in_flight(path, Way::Out) {
+            self.scanner.last_recorded.insert(path.clone(), Local::Opaque);
+        }
     }
 
     /// A store to a shared map that was closed before this process began may have left no trace. So

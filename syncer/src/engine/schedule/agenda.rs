@@ -214,12 +214,12 @@ impl Agenda {
 
     /// Whether a local change waits for a drain of the feed, or for a read of its path.
     pub fn awaits_service(&self, path: &RelPath) -> bool {
-        let mut sets = self
-            .gated
-            .get(&Gate::Feed)
-            .into_iter()
-            .chain([self.queue(Queue::Read), self.in_flight(Way::In)]);
-        self.is_unsent(path) && sets.any(|set| set.contains(path))
+        let awaits_feed = self.gated.get(&Gate::Feed).is_some_and(|paths| paths.contains(path));
+        self.is_unsent(path) && (awaits_feed || self.is_being_read(path))
+    }
+
+    pub fn is_being_read(&self, path: &RelPath) -> bool {
+        self.queue(Queue::Read).contains(path) || self.is_in_flight(path, Way::In)
     }
 
     pub fn dequeue(&mut self, queue: Queue, path: &RelPath) {

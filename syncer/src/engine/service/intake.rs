@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use relayfile_state::{
-    RelPath,
+    Hash, RelPath,
     row::{Remote, Version},
 };
 
@@ -189,6 +189,7 @@ impl Intake<'_> {
         let now = self.clock.tick();
         let service = &mut *self.service;
         (service.broken_at, service.drained.1) = (Some(now), None);
+        service.keep_cursor(false);
         service.socket.distrust(now);
         service.listing.start_over(witness);
         self.paths.expect_no_events();
@@ -307,6 +308,9 @@ impl Intake<'_> {
         let path = self.locate(&remote_path, !deleted)?;
         if self.withholds(&path) || !self.follows(&path, deleted) {
             self.service.listing.note_event(&path, deleted, 0);
+            let written =
+                remote.version().map(|it| Finding::Unfollowed(Hash::of(path.name()), it.hash));
+            self.service.findings.extend(written);
             return None;
         }
         if deleted && is_left_for_demand(self.scope, &path, self.paths.row(&path)) {

@@ -35,7 +35,11 @@ pub fn replace(
     }
     let (name, aside) = (path.as_str(), name_to_keep(path));
     match (disk.stat(name)?, file) {
-        (Node::File(_) | Node::Symlink(_), Some(file)) => drop(disk.exchange(name, &file, &aside)?),
+        // Left empty by a power cut, the new file would be sent as an edit.
+        (Node::File(_) | Node::Symlink(_), Some(file)) => {
+            disk.exchange(name, &file, &aside)?;
+            disk.flush(name)?;
+        }
         (Node::File(_) | Node::Symlink(_), None) => {
             disk.rename(name, &aside)?;
             remove_empty_dirs(disk, path);
@@ -44,7 +48,7 @@ pub fn replace(
             disk.remove_dir_if_empty(name);
             disk.create(name, &file)?;
             sources.changed(path, None, content);
-            return Ok(None);
+            return disk.flush(name).map(|()| None);
         }
         (_, None) => return Ok(None),
     }

@@ -309,6 +309,10 @@ impl Placing<'_> {
                 if has_writer != Some(false) || in_grace || (!is_safe && may_wait) {
                     return Ok(false);
                 }
+                // Its lines may have gone on to a conflict copy, which no commit flushes.
+                if matches!(keep, Keep::Until { flushed: Some(_), .. }) {
+                    self.copies.of(&displaced.path).try_for_each(|it| self.disk.flush(&it.copy))?;
+                }
                 (!is_safe).then_some(Copy::Quiet)
             }
             // A writer that opened the file just as it moved is given the grace period to close it.

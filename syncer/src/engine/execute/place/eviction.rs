@@ -2,6 +2,7 @@
 
 use relayfile_state::{
     Hash, RelPath,
+    journal::Note,
     row::{Local, Stamp},
 };
 
@@ -20,6 +21,8 @@ impl Placing<'_> {
             self.agenda.push(path);
             return false;
         }
+        // After a crash, a file that somebody makes here must not pass for an edit of this one.
+        self.ledger.note(&Note { path: path.clone(), base: None, intent: None, unflushed: false });
         let aside = self.name_displaced(path, (hash, None), Keep::No);
         let put_away = self.disk.rename(path.as_str(), &aside).and_then(|()| {
             match is_idle(self, &aside, &|found| Stamp { ctime: stamp.ctime, ..found } == stamp) {
@@ -39,6 +42,7 @@ impl Placing<'_> {
         self.agenda.push(path);
         // In doubt the base goes: a file that has one and is missing would be deleted on the service.
         if matches!(self.disk.stat(path.as_str()), Ok(Node::File(_) | Node::Symlink(_))) {
+            self.paths.journal(self.ledger, path);
             return false;
         }
         self.paths.note_placed(path, Local::Absent);

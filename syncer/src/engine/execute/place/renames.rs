@@ -6,6 +6,7 @@ use std::io;
 use bytes::Bytes;
 use relayfile_state::{
     Hash, RelPath,
+    journal::Note,
     row::{Intent, Kind, Local, Version},
 };
 
@@ -43,7 +44,9 @@ impl Placing<'_> {
         self.paths.set_intent(path, None);
         if placed {
             self.paths.claim_gap(path);
-            self.ledger.witness(path, Passage::Vacated(self.paths.row(path).base));
+            if case.row.local == Local::Absent {
+                self.ledger.witness(path, Passage::Vacated(self.paths.row(path).base));
+            }
             self.ledger.save_base(path, remote.cloned());
         }
         self.paths.journal(self.ledger, path);
@@ -108,10 +111,13 @@ impl Placing<'_> {
         keep.never_drop();
         self.witness_replacing(to, &there);
         self.rewrite(to, (old.hash, &bytes), keep)?;
+        self.disk.flush(to.as_str())?;
         tracing::info!("{path} was renamed to {to} here, so a peer's edit of it goes there");
         self.departures.require_write(to, self.clock.tick());
         self.paths.agree(path, case.remote, None);
-        self.paths.journal(self.ledger, path);
+        // After a crash, a file that somebody has made at the old name is no edit of the peer's.
+        let intent = Some(Box::new(Intent::Place { local: None, base: case.remote, doubt: None }));
+        self.ledger.note(&Note { path: path.clone(), base: None, intent, unflushed: false });
         self.ledger.save_base(path, Some(remote.clone()));
         self.hand_over(path, to);
         Ok(Standing::Again)

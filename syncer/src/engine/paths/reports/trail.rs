@@ -45,6 +45,8 @@ pub struct Trail {
     expected: Vec<Expected>,
     /// What the feed showed of a write whose reply was lost, though the path has changed again.
     landed: Option<Content>,
+    /// The same, where the path has since gone back to what the write was conditional on.
+    undone: Option<Content>,
     touched: Tick,
 }
 
@@ -116,14 +118,13 @@ impl Trail {
     /// conditional on is announced after it.
     fn note_landing(&mut self, row: &Row, remote: &Remote, revision: &Revision) {
         let Some(sending) = row.sending() else {
-            self.landed = None;
-            return;
+            return self.forget_landing();
         };
         let is_precondition =
             sending.revision.as_ref().map_or(*remote == Remote::Absent, |it| it == revision);
         let is_event = |sent: &Content| same_bytes(Some(*sent), remote.content());
         self.landed = self.landed.or(sending.candidates().flatten().find(is_event));
-        self.landed.take_if(|_| is_precondition);
+        self.undone = self.landed.take_if(|_| is_precondition).or(self.undone);
     }
 
     pub fn expect(&mut self, remote: &Remote, origin: &Origin, now: Tick) {
@@ -146,7 +147,8 @@ impl Trail {
         revision
             .into_iter()
             .for_each(|revision| remember(&mut self.own, (revision, hash_of(remote))));
-        (self.landed, self.touched) = (None, now);
+        self.forget_landing();
+        self.touched = now;
     }
 
     /// The service has lost the file, and may give our revisions to a peer's writes of the same bytes.
@@ -175,16 +177,19 @@ impl Trail {
         !self.announced.is_empty()
     }
 
-    pub fn is_own(&self, revision: &Revision, remote: &Remote) -> bool {
-        has(&self.own, revision, remote)
+    /// Whether this is the event of one of our writes. A restored service may give its revision again.
+    pub fn take_own(&mut self, revision: &Revision, remote: &Remote) -> bool {
+        let is_own = has(&self.own, revision, remote);
+        self.own.retain(|(own, _)| own != revision);
+        is_own
     }
 
-    pub fn landed(&self) -> Option<Content> {
-        self.landed
+    pub fn landed(&self, even_if_undone: bool) -> Option<Content> {
+        self.landed.or(self.undone.filter(|_| even_if_undone))
     }
 
     pub fn forget_landing(&mut self) {
-        self.landed = None;
+        (self.landed, self.undone) = (None, None);
     }
 
     pub fn awaits_event(&self) -> bool {

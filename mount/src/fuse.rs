@@ -21,6 +21,7 @@ mod trial;
 
 use std::{
     io,
+    os::fd::AsFd,
     path::PathBuf,
     sync::Arc,
     thread,
@@ -34,7 +35,7 @@ use tokio::runtime::Handle;
 
 use self::{
     adapter::Adapter, announcer::Announcer, call::Calls, coherence::Coherence, host::Use,
-    tree::Tree,
+    naps::Naps, tree::Tree,
 };
 pub use self::{
     host::{Covering, covering, detach, probe},
@@ -84,8 +85,10 @@ fn start(mirror: Mirror, options: Options, runtime: Handle) -> io::Result<Mounte
     let tree = Arc::new(Tree::new(mirror.clone(), options.ttl)?);
     let calls = Arc::new(Calls::new(runtime, options.timeout));
     let announcer = Arc::new(Announcer::default());
-    let adapter = Adapter::new(Arc::clone(&tree), Arc::clone(&calls), Arc::clone(&announcer));
+    let naps = Arc::new(Naps::default());
+    let adapter = Adapter::new(tree.clone(), calls.clone(), announcer.clone(), naps.clone());
     let mut session = Session::new(adapter, &mirror.config().local_dir, &session_config(options))?;
+    naps.connect(session.as_fd().try_clone_to_owned()?);
     trial::invalidate(&session.notifier())?;
     tree.connect(session.notifier());
     let coherence = Coherence::start(&mirror, tree, Arc::clone(&calls), announcer)?;

@@ -42,16 +42,21 @@ pub struct Adapter {
     calls: Arc<Calls>,
     announcer: Arc<Announcer>,
     capabilities: InitFlags,
-    naps: Naps,
+    naps: Arc<Naps>,
 }
 
 impl Adapter {
-    pub fn new(tree: Arc<Tree>, calls: Arc<Calls>, announcer: Arc<Announcer>) -> Self {
-        Self { tree, calls, announcer, capabilities: InitFlags::empty(), naps: Naps::default() }
+    pub fn new(
+        tree: Arc<Tree>,
+        calls: Arc<Calls>,
+        announcer: Arc<Announcer>,
+        naps: Arc<Naps>,
+    ) -> Self {
+        Self { tree, calls, announcer, capabilities: InitFlags::empty(), naps }
     }
 
     fn dispatch<R: Reply>(&self, request: &Request, reply: R) -> Dispatch<'_, R> {
-        Dispatch::new(&self.tree, &self.calls, request, reply)
+        Dispatch::new(&self.tree, &self.calls, request, reply, self.naps.turn())
     }
 }
 

@@ -6,6 +6,7 @@ use fuser::{INodeNo, Request};
 
 use super::{
     call::{Call, Calls, Fault, Parked, Result},
+    naps::Turn,
     reply::{ListReply, Reply},
     tree::Tree,
 };
@@ -17,11 +18,19 @@ pub struct Dispatch<'a, R> {
     call: Call,
     locks: &'a [INodeNo],
     reply: R,
+    /// Last, so that it ends after the call. A call that has left its dispatcher has none.
+    _turn: Option<Turn<'a>>,
 }
 
 impl<'a, R: Reply> Dispatch<'a, R> {
-    pub fn new(tree: &'a Arc<Tree>, calls: &'a Arc<Calls>, request: &Request, reply: R) -> Self {
-        Self { tree, calls, call: Call::new(request, calls), locks: &[], reply }
+    pub fn new(
+        tree: &'a Arc<Tree>,
+        calls: &'a Arc<Calls>,
+        request: &Request,
+        reply: R,
+        turn: Turn<'a>,
+    ) -> Self {
+        Self { tree, calls, call: Call::new(request, calls), locks: &[], reply, _turn: Some(turn) }
     }
 
     /// Names the directories that the kernel keeps locked until the reply.
@@ -61,7 +70,7 @@ impl<'a, R: Reply> Dispatch<'a, R> {
             Err(Fault::WouldWait) => {}
             outcome => return finish(self, outcome),
         }
-        let Self { tree, calls, mut call, locks, reply } = self;
+        let Self { tree, calls, mut call, locks, reply, .. } = self;
         let parked = calls.park(&mut call, locks);
         let (tree, calls) = (Arc::clone(tree), Arc::clone(calls));
         Waiting { tree, calls, _parked: parked, reply, operation, finish }.wait(call);
@@ -103,7 +112,10 @@ where
             Err(Fault::WouldWait) => self.wait(call),
             outcome => {
                 let (tree, calls, reply) = (&self.tree, &self.calls, self.reply);
-                (self.finish)(Dispatch { tree, calls, call, locks: &[], reply }, outcome);
+                (self.finish)(
+                    Dispatch { tree, calls, call, locks: &[], reply, _turn: None },
+                    outcome,
+                );
             }
         }
     }

@@ -1,11 +1,18 @@
-//! Keeps the spare dispatchers out of the way of a lone caller.
+//! Spares a lone caller the time that it takes to wake a dispatcher.
 //!
 //! The kernel gives each request to the dispatcher that has waited longest. When one program goes
 //! through many files, that wakes a cold thread on another core although the last one is about to be
-//! free, and doubles the time of a `grep -r`. So all dispatchers but one then take naps.
+//! free, and doubles the time of a `grep -r`. So all dispatchers but one then take naps. In a virtual
+//! machine, waking even that one costs more than serving the request, so it stays up for the next.
 
-use std::{thread, time::Duration};
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    sync::OnceLock,
+    thread,
+    time::{Duration, Instant},
+};
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
 
 use super::DISPATCHERS;
@@ -14,9 +21,15 @@ use super::DISPATCHERS;
 const LONE_OPENS: u32 = 8;
 /// Also the longest that a slow call on the remaining dispatcher can hold up the others.
 const NAP: Duration = Duration::from_millis(10);
+/// Long enough for the caller to be woken, search a small file, and ask again.
+const VIGIL: Duration = Duration::from_micros(120);
 
 #[derive(Default)]
-pub struct Naps(Mutex<State>);
+pub struct Naps {
+    state: Mutex<State>,
+    /// Where the requests come from.
+    device: OnceLock<OwnedFd>,
+}
 
 #[derive(Default)]
 struct State {
@@ -25,27 +38,55 @@ struct State {
     napping: usize,
 }
 
+/// Held while a request is served. If the other dispatchers nap, dropping it watches for the next.
+pub struct Turn<'a>(&'a Naps);
+
 impl Naps {
+    pub fn connect(&self, device: OwnedFd) {
+        self.device.get_or_init(|| device);
+    }
+
     pub fn note_opener(&self, thread: u32) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         // All threads outside our pid namespace are 0, and may be many.
         let is_same = thread == state.opener && thread != 0;
         state.opens = if is_same { state.opens.saturating_add(1) } else { 1 };
         state.opener = thread;
     }
 
+    pub fn turn(&self) -> Turn<'_> {
+        Turn(self)
+    }
+
     /// Call on a dispatcher that has replied.
     pub fn offer(&self) {
-        if self.0.lock().begin_nap() {
+        if self.state.lock().begin_nap() {
             thread::sleep(NAP);
-            self.0.lock().napping -= 1;
+            self.state.lock().napping -= 1;
+        }
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let Naps { state, device } = self.0;
+        let Some(device) = device.get().filter(|_| state.lock().is_one_awake()) else { return };
+        let until = Instant::now() + VIGIL;
+        let mut requests = [PollFd::new(device.as_fd(), PollFlags::POLLIN)];
+        // An error ends the watch too, and the read that follows reports it.
+        while poll(&mut requests, PollTimeout::ZERO) == Ok(0) && Instant::now() < until {
+            thread::yield_now();
         }
     }
 }
 
 impl State {
+    fn is_one_awake(&self) -> bool {
+        self.napping + 1 == DISPATCHERS
+    }
+
     fn begin_nap(&mut self) -> bool {
-        let is_spare = self.opens >= LONE_OPENS && self.napping + 1 < DISPATCHERS;
+        let is_spare = self.opens >= LONE_OPENS && !self.is_one_awake();
         self.napping += usize::from(is_spare);
         is_spare
     }
@@ -58,7 +99,7 @@ mod tests {
     fn nappers(openers: &[u32]) -> usize {
         let naps = Naps::default();
         openers.repeat(100).into_iter().for_each(|thread| naps.note_opener(thread));
-        (0..DISPATCHERS).filter(|_| naps.0.lock().begin_nap()).count()
+        (0..DISPATCHERS).filter(|_| naps.state.lock().begin_nap()).count()
     }
 
     #[test]

@@ -11,7 +11,7 @@ use std::{
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::{Path, PathBuf},
     sync::{Mutex, PoisonError},
-    time::SystemTime,
+    time::{SystemTime, UNIX_EPOCH},
 };
 
 use nix::sys::statvfs::statvfs;
@@ -39,21 +39,21 @@ pub struct Versions {
 #[derive(Default)]
 struct Stock {
     kept: HashMap<Hash, Kept>,
-    all: Pile,
-    by_owner: HashMap<String, Pile>,
+    bytes: u64,
+    by_age: BTreeSet<(SystemTime, Hash)>,
+    by_owner: BTreeSet<(Owner, SystemTime, Hash)>,
+    /// How many versions each owner has, and their bytes.
+    shares: HashMap<Owner, (usize, u64)>,
     /// The owners of more than [`FEW`] versions, by the bytes that those take.
-    busy: BTreeSet<(u64, String)>,
+    busy: BTreeSet<(u64, Owner)>,
 }
+
+/// The first half of a path's hash.
+type Owner = [u8; 16];
 
 struct Kept {
-    owner: String,
+    owner: Owner,
     time: SystemTime,
-    bytes: u64,
-}
-
-#[derive(Default)]
-struct Pile {
-    by_age: BTreeSet<(SystemTime, Hash)>,
     bytes: u64,
 }
 
@@ -95,7 +95,7 @@ impl Versions {
         };
         let file = self.file(hash, &owner(path));
         self.with_stock(|stock| {
-            let fits_disk = stock.all.bytes.saturating_add(free).saturating_sub(RESERVE_BYTES);
+            let fits_disk = stock.bytes.saturating_add(free).saturating_sub(RESERVE_BYTES);
             let room = self.max_bytes.min(fits_disk).checked_sub(size);
             self.shrink(stock, room.ok_or(io::ErrorKind::StorageFull)?)?;
             stock.add(hash, Kept { owner: owner(path), time: SystemTime::now(), bytes: size });
@@ -124,7 +124,7 @@ impl Versions {
     pub fn forget_path(&self, path: &RelPath) -> io::Result<()> {
         let owner = owner(path);
         self.with_stock(|stock| {
-            while let Some((_, hash)) = stock.by_owner.get(&owner).and_then(Pile::oldest) {
+            while let Some(hash) = stock.oldest_of(owner) {
                 self.discard(stock, hash)?;
             }
             Ok(())
@@ -134,7 +134,8 @@ impl Versions {
     /// Drops what was kept before `time`, and whatever is over the limit.
     pub fn expire(&self, time: SystemTime) -> io::Result<()> {
         self.with_stock(|stock| {
-            while let Some((_, hash)) = stock.all.oldest().filter(|(kept_at, _)| *kept_at < time) {
+            while let Some(&(_, hash)) = stock.by_age.first().filter(|(kept_at, _)| *kept_at < time)
+            {
                 self.discard(stock, hash)?;
             }
             self.shrink(stock, self.max_bytes)
@@ -148,10 +149,10 @@ impl Versions {
     /// A log that grows all day would push every other file out, so a path that has many versions,
     /// and more than its share, gives up its own first.
     fn shrink(&self, stock: &mut Stock, bytes: u64) -> io::Result<()> {
-        while stock.all.bytes > bytes {
+        while stock.bytes > bytes {
             let hog = stock.busy.last().filter(|(taken, _)| *taken > bytes / SHARES);
-            let pile = hog.map_or(&stock.all, |(_, owner)| &stock.by_owner[owner]);
-            let Some((_, hash)) = pile.oldest() else { break };
+            let own = hog.and_then(|(_, owner)| stock.oldest_of(*owner));
+            let Some(hash) = own.or(stock.by_age.first().map(|(_, hash)| *hash)) else { break };
             self.discard(stock, hash)?;
         }
         Ok(())
@@ -182,11 +183,11 @@ impl Versions {
             let entry = entry?;
             let (name, found) = (entry.file_name(), entry.metadata()?);
             let parts = name.to_str().and_then(|name| name.split_once('.'));
-            match parts.and_then(|(hash, owner)| Some((hash.parse().ok()?, owner))) {
+            match parts.and_then(|(hash, owner)| Some((hash.parse().ok()?, parse_owner(owner)?))) {
                 _ if !found.is_file() => {}
-                Some((hash, owner)) if owner != PARTIAL && !stock.kept.contains_key(&hash) => {
-                    let (time, bytes) = (found.modified()?, footprint(found.len()));
-                    stock.add(hash, Kept { owner: owner.into(), time, bytes });
+                Some((hash, owner)) if !stock.kept.contains_key(&hash) => {
+                    let (time, bytes) = (found.modified()?.max(UNIX_EPOCH), footprint(found.len()));
+                    stock.add(hash, Kept { owner, time, bytes });
                 }
                 _ => remove(&entry.path())?,
             }
@@ -194,47 +195,50 @@ impl Versions {
         Ok(stock)
     }
 
-    fn file(&self, hash: Hash, owner: &str) -> PathBuf {
-        self.dir.join(format!("{hash}.{owner}"))
+    fn file(&self, hash: Hash, owner: &Owner) -> PathBuf {
+        self.dir.join(format!("{hash}.{:032x}", u128::from_be_bytes(*owner)))
     }
 }
 
 impl Stock {
     fn add(&mut self, hash: Hash, kept: Kept) {
         self.remove(hash);
-        self.change_piles(&kept.owner, |pile| {
-            pile.by_age.insert((kept.time, hash));
-            pile.bytes += kept.bytes;
-        });
+        self.bytes += kept.bytes;
+        self.by_age.insert((kept.time, hash));
+        self.by_owner.insert((kept.owner, kept.time, hash));
+        self.change_share(kept.owner, |count, bytes| (count + 1, bytes + kept.bytes));
         self.kept.insert(hash, kept);
     }
 
     fn remove(&mut self, hash: Hash) {
         let Some(kept) = self.kept.remove(&hash) else { return };
-        self.change_piles(&kept.owner, |pile| {
-            pile.by_age.remove(&(kept.time, hash));
-            pile.bytes -= kept.bytes;
-        });
+        self.bytes -= kept.bytes;
+        self.by_age.remove(&(kept.time, hash));
+        self.by_owner.remove(&(kept.owner, kept.time, hash));
+        self.change_share(kept.owner, |count, bytes| (count - 1, bytes - kept.bytes));
     }
 
-    fn change_piles(&mut self, owner: &str, change: impl Fn(&mut Pile)) {
-        let mut own = self.by_owner.remove(owner).unwrap_or_default();
-        self.busy.remove(&(own.bytes, owner.into()));
-        change(&mut self.all);
-        change(&mut own);
-        self.busy.extend((own.by_age.len() > FEW).then(|| (own.bytes, owner.into())));
-        self.by_owner.extend((own.bytes > 0).then(|| (owner.into(), own)));
+    fn change_share(&mut self, owner: Owner, change: impl Fn(usize, u64) -> (usize, u64)) {
+        let (count, bytes) = self.shares.remove(&owner).unwrap_or_default();
+        self.busy.remove(&(bytes, owner));
+        let (count, bytes) = change(count, bytes);
+        self.busy.extend((count > FEW).then_some((bytes, owner)));
+        self.shares.extend((count > 0).then_some((owner, (count, bytes))));
     }
-}
 
-impl Pile {
-    fn oldest(&self) -> Option<(SystemTime, Hash)> {
-        self.by_age.first().copied()
+    fn oldest_of(&self, owner: Owner) -> Option<Hash> {
+        let (found, _, hash) = self.by_owner.range((owner, UNIX_EPOCH, Hash([0; 32]))..).next()?;
+        (*found == owner).then_some(*hash)
     }
 }
 
-fn owner(path: &RelPath) -> String {
-    Hash::of(path.as_str()).short()
+fn owner(path: &RelPath) -> Owner {
+    let Hash(hash) = Hash::of(path.as_str());
+    std::array::from_fn(|index| hash[index])
+}
+
+fn parse_owner(text: &str) -> Option<Owner> {
+    u128::from_str_radix(text, 16).ok().filter(|_| text.len() == 32).map(u128::to_be_bytes)
 }
 
 fn footprint(size: u64) -> u64 {
@@ -276,7 +280,8 @@ mod tests {
             "a",
         )
         .unwrap();
-        fs::write(dir.join(format!("{}.0", Hash::of("b"))), "damaged").unwrap();
+        fs::write(dir.join(format!("{}.{}", Hash::of("b"), Hash::of("b").short())), "damaged")
+            .unwrap();
         assert_eq!(kept(&Versions::new(folder.path(), 1 << 20)), [true, false, false]);
     }
 
@@ -287,7 +292,7 @@ mod tests {
         ["a", "b", "a", "c", &"too large".repeat(1000)].iter().for_each(|it| put(&versions, it));
         assert_eq!(kept(&versions), [true, false, true]);
         let mode = versions
-            .file(Hash::of("a"), &Hash::of("a").short())
+            .file(Hash::of("a"), &owner(&RelPath::new("a").unwrap()))
             .metadata()
             .unwrap()
             .permissions()

@@ -16,7 +16,8 @@ const BACKLOG: usize = 1 << 14;
 pub struct Chores {
     /// The thread drops what is still queued once this is gone, and so it is dropped first.
     _wanted: Arc<()>,
-    worker: Worker<Chore>,
+    /// Boxed, since the queue takes the memory of all its places at once.
+    worker: Worker<Box<Chore>>,
 }
 
 impl Chores {
@@ -24,7 +25,7 @@ impl Chores {
         let mut disk = Directory::new(shared.root.clone(), shared.config.permissions, None)?;
         let wanted = Arc::new(());
         let is_wanted = Arc::downgrade(&wanted);
-        let run = move |chores: mpsc::Receiver<Chore>| {
+        let run = move |chores: mpsc::Receiver<Box<Chore>>| {
             for chore in chores.iter().take_while(|_| is_wanted.strong_count() > 0) {
                 let done = chore.run(&mut disk);
                 inbox.tell(|engine| engine.on_chore(done));
@@ -34,6 +35,6 @@ impl Chores {
     }
 
     pub fn hand_over(&self, chore: Chore) {
-        self.worker.send(chore);
+        self.worker.send(Box::new(chore));
     }
 }

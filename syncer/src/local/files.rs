@@ -46,13 +46,22 @@ impl Root {
 
     /// Makes a whole file appear, with its directories, in place of whatever was there.
     pub(crate) fn replace_file(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
+        self.replace_file_by(path, |file| file.write_all(bytes))
+    }
+
+    /// The same, for content that is written piece by piece.
+    pub(crate) fn replace_file_by(
+        &self,
+        path: &Path,
+        write: impl FnOnce(&mut File) -> io::Result<()>,
+    ) -> io::Result<()> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
         let (dir, temporary) = (self.make_dirs(parent)?, parent.join(".new"));
         self.remove_all(&temporary)?;
         let mut file =
             self.open_file(&temporary, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?;
         fchmod(&file, PUBLIC)?;
-        file.write_all(bytes)?;
+        write(&mut file)?;
         Ok(renameat(&dir, ".new", &dir, name)?)
     }
 

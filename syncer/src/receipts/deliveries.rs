@@ -44,7 +44,7 @@ fn notes<'a>(root: &RemoteRoot, deliveries: impl Iterator<Item = &'a Delivery>) 
 }
 
 fn failures(ledger: &Ledger) -> impl Iterator<Item = &Delivery> {
-    ledger.all().filter(|it| it.needs_attention())
+    ledger.notable().filter(|it| it.needs_attention())
 }
 
 impl Deliveries {
@@ -54,7 +54,7 @@ impl Deliveries {
             let counts = ledger.counts();
             report.outbox.acked = counts.acked;
             report.outbox.failed =
-                ledger.all().filter(|it| it.stage != Stage::Waiting).count() as u64;
+                ledger.notable().filter(|it| it.stage != Stage::Waiting).count() as u64;
             report.outbox.needs_attention += counts.needs_attention;
             report.skipped_paths_total += counts.needs_attention;
             let room = LIST_CAP.saturating_sub(report.skipped_paths.len());

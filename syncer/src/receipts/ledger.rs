@@ -50,6 +50,12 @@ pub struct Ledger {
     markers: usize,
     /// The files in `acked/` and `failed/`; nothing, if those have changed since they were counted.
     counted: Option<(u64, u64)>,
+    /// Only if every delivery is plain. A report, several a second, then need not go through them.
+    is_plain: bool,
+    /// No less than the [`upkeep::weight`] of all paths.
+    weight: usize,
+    /// Lines of the ledger's file that later ones stand for.
+    superseded: usize,
     unsaved: bool,
 }
 
@@ -64,12 +70,20 @@ impl Ledger {
             lost: 0,
             markers: 0,
             counted: None,
+            is_plain: true,
+            weight: 0,
+            superseded: 0,
             unsaved: false,
         }
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Delivery> {
         self.paths.values().flatten()
+    }
+
+    /// Those that have a receipt, or have failed.
+    pub fn notable(&self) -> impl Iterator<Item = &Delivery> {
+        self.all().take_while(|_| !self.is_plain).filter(|it| !it.is_plain())
     }
 
     pub fn at(&self, remote_path: &str) -> &[Delivery] {
@@ -86,7 +100,7 @@ impl Ledger {
 
     pub fn counts(&mut self) -> Outbox {
         super::warn_on(self.notice_removed_markers().and_then(|()| self.notice_removed_records()));
-        let count = |wanted: fn(&&Delivery) -> bool| self.all().filter(wanted).count() as u64;
+        let count = |wanted: fn(&&Delivery) -> bool| self.notable().filter(wanted).count() as u64;
         let (acked, failed) = self.counted.unwrap_or_default();
         Outbox {
             pending: count(|it| it.has_receipt && it.stage == Stage::Waiting),
@@ -168,15 +182,18 @@ impl Ledger {
     fn insert(&mut self, new: Delivery) {
         let known = self.paths.entry(new.record.remote_path.clone()).or_default();
         let before = known.len();
+        self.is_plain &= new.is_plain();
+        self.weight += if before == 0 { upkeep::weight(&new.record.remote_path) } else { 0 };
         known.retain(|old| {
             let is_alike = old.stage == new.stage && old.is_delete == new.is_delete;
             let stands_alone = old.has_receipt || old.needs_attention();
             old.record.command_id != new.record.command_id && (stands_alone || !is_alike)
         });
-        self.unsaved |= known.len() < before;
+        self.superseded += before - known.len();
         // Nearly every path has one, and a plain push would make room for four.
         known.reserve_exact(1);
         known.push(new);
+        self.unsaved |= self.superseded > self.paths.len();
     }
 
     /// Takes an event's word.
@@ -203,13 +220,14 @@ impl Ledger {
     ) -> io::Result<()> {
         let Some((index, delivery)) = self.find_mut(path, key) else { return Ok(()) };
         let operation = operation.filter(|operation| delivery.is_about(operation));
+        let age = Timestamp::now().duration_since(delivery.record.first_seen_at).unsigned_abs();
         let wait = match operation {
             // Its reason is known now, and only somebody's replay can change it.
             Some(operation) if operation.has_failed() => LONGEST_WAIT,
-            _ if delivery.due <= now => delivery.wait * 2,
+            // Its age stands for the doublings that a restart, or a busy time, has left out.
+            _ if delivery.due <= now => (delivery.wait * 2).max(age / 2),
             _ => delivery.wait,
         };
-        let age = Timestamp::now().duration_since(delivery.record.first_seen_at).unsigned_abs();
         let is_lost = delivery.stage == Stage::Waiting && age > UNKNOWN_PATIENCE;
         let was_named = !delivery.record.op_id.is_empty();
         let taken = match operation {
@@ -267,7 +285,7 @@ impl Ledger {
                 // An event gives no reason, and the operation does.
                 delivery.rest(Instant::now(), FIRST_WAIT);
             }
-            self.counted = None;
+            (self.counted, self.is_plain) = (None, false);
             upkeep::mark(&self.root, delivery, &mut self.markers)
         } else {
             return Ok(());

@@ -179,7 +179,7 @@ fn find(
 ) -> io::Result<Vec<Unsent>> {
     let mut keys: HashSet<_> = Folder::Pending.keys(root)?.into_iter().collect();
     passed.retain(|key, _| keys.contains(key));
-    for delivery in ledger.all().filter(|it| it.has_receipt) {
+    for delivery in ledger.notable().filter(|it| it.has_receipt) {
         keys.remove(&delivery.record.command_id);
     }
     let mut found = Vec::new();

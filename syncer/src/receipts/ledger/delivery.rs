@@ -1,7 +1,7 @@
 //! One stored write on its way to a provider, and the file that holds all of them.
 
 use std::{
-    io,
+    io::{self, BufWriter, Write},
     time::{Duration, Instant},
 };
 
@@ -54,6 +54,11 @@ impl Delivery {
         matches!(self.stage, Stage::Failed | Stage::Marked)
     }
 
+    /// Nothing counts it, and no file of the outbox stands for it. Nearly all are such.
+    pub fn is_plain(&self) -> bool {
+        self.stage == Stage::Waiting && !self.has_receipt
+    }
+
     pub fn rest(&mut self, now: Instant, wait: Duration) {
         self.wait = wait.clamp(FIRST_WAIT, LONGEST_WAIT);
         self.due = now + self.wait;
@@ -90,12 +95,15 @@ pub fn load(root: &Root) -> io::Result<Vec<Delivery>> {
 }
 
 pub fn save<'a>(root: &Root, all: impl Iterator<Item = &'a Delivery>) -> io::Result<()> {
-    let lines: Vec<_> = all.map(Delivery::line).collect::<io::Result<_>>()?;
-    if lines.is_empty() {
-        root.remove_all(FILE.as_ref())
-    } else {
-        root.replace_file(FILE.as_ref(), &lines.concat())
+    let mut all = all.peekable();
+    if all.peek().is_none() {
+        return root.remove_all(FILE.as_ref());
     }
+    root.replace_file_by(FILE.as_ref(), |file| {
+        let mut file = BufWriter::new(file);
+        all.try_for_each(|delivery| file.write_all(&delivery.line()?))?;
+        file.flush()
+    })
 }
 
 #[cfg(test)]

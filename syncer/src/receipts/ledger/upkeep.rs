@@ -10,6 +10,12 @@ use crate::{
 
 const PATH_BYTES: usize = 100;
 
+/// It is memory that must be bounded, and a name is held, and saved, several times over. So a long one
+/// counts as several, and one of kilobytes as hundreds.
+pub fn weight(path: &str) -> usize {
+    1 + (path.len() / PATH_BYTES).pow(2)
+}
+
 /// Gives a failure its record in `failed/` and its marker, if there is room. A receipt always moves.
 pub fn mark(root: &Root, delivery: &mut Delivery, markers: &mut usize) -> io::Result<()> {
     if delivery.stage == Stage::Failed && *markers >= MAX_RECORDS && !delivery.has_receipt {
@@ -50,7 +56,7 @@ impl Ledger {
         all.retain(|it| it.record.workspace_id == self.workspace);
         all.sort_by_key(|it| it.record.first_seen_at);
         all.into_iter().for_each(|delivery| self.insert(delivery));
-        self.markers = self.all().filter(|it| it.stage == Stage::Marked).count();
+        self.markers = self.notable().filter(|it| it.stage == Stage::Marked).count();
         loaded
     }
 
@@ -63,6 +69,7 @@ impl Ledger {
         if !std::mem::take(&mut self.unsaved) {
             return Ok(());
         }
+        self.superseded = 0;
         delivery::save(&self.root, self.all())
     }
 
@@ -86,7 +93,7 @@ impl Ledger {
 
     /// A failure that needs no attention is counted until its record is removed.
     pub(super) fn notice_removed_records(&mut self) -> io::Result<()> {
-        if !self.all().any(|it| it.stage == Stage::Seen) {
+        if !self.notable().any(|it| it.stage == Stage::Seen) {
             return Ok(());
         }
         let present: HashSet<_> = Folder::Failed.keys(&self.root)?.into_iter().collect();
@@ -100,12 +107,11 @@ impl Ledger {
     }
 
     pub fn tidy(&mut self) -> io::Result<()> {
-        // It is memory that must be bounded, and a name is held, and saved, several times over. So a
-        // long one counts as several, and one of kilobytes as hundreds.
-        let weight: usize =
-            self.paths.keys().map(|path| 1 + (path.len() / PATH_BYTES).pow(2)).sum();
-        if weight > MAX_PATHS {
-            self.give_up_oldest(weight);
+        if self.weight > MAX_PATHS {
+            self.weight = self.paths.keys().map(|path| weight(path)).sum();
+        }
+        if self.weight > MAX_PATHS {
+            self.give_up_oldest(self.weight);
         }
         if self.counted.is_some() {
             return Ok(());
@@ -126,6 +132,8 @@ impl Ledger {
             (oldest.has_receipt, self.unsaved) = (false, true);
             outbox::remove(&self.root, Folder::Pending, &oldest.record.command_id)?;
         }
+        let is_plain = self.all().all(Delivery::is_plain);
+        self.is_plain = is_plain;
         let prune = |folder| outbox::prune(&self.root, folder, MAX_RECORDS);
         self.counted = Some((prune(Folder::Acked)?, prune(Folder::Failed)?));
         Ok(())

@@ -24,7 +24,7 @@ use super::{
     cache::Cache,
     departures::Departures,
     execute::{fetch::Fetching, place::Placer},
-    paths::Paths,
+    paths::{Paths, UNKNOWN_REVISION},
     problem::ProblemKind,
     rights::Rights,
     schedule::{agenda::Gate, retries::Way},
@@ -129,7 +129,7 @@ pub fn is_left_for_demand(scope: &Scope, path: &RelPath, row: &Row) -> bool {
 /// The mark is in the file's row, which is committed with the cursor.
 pub fn track_announced(scope: &Scope, paths: &mut Paths, path: &RelPath) {
     if scope.fetches_announced(path) && is_left_for_demand(scope, path, paths.row(path)) {
-        paths.track(path, "0".into());
+        paths.track(path, UNKNOWN_REVISION.into());
     }
 }
 

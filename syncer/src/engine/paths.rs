@@ -24,6 +24,9 @@ use self::{reports::Trail, table::Table};
 use super::{Ledger, clock::Tick};
 use crate::plan::same_bytes;
 
+/// Stands for the revision of a base that was found in the journal, which has none, or not yet fetched.
+pub const UNKNOWN_REVISION: &str = "0";
+
 #[derive(Debug, Default)]
 pub struct Paths {
     table: Table,

@@ -40,7 +40,6 @@ pub struct Archivist {
     history: Arc<History>,
     root: Root,
     announce: Announce,
-
     has_kept: bool,
     worker: Option<(mpsc::Sender<Task>, JoinHandle<()>)>,
 }

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     engine::{
         clock::{LOADED, Tick},
-        paths::{Case, Paths, Trust},
+        paths::{Case, Paths, Trust, UNKNOWN_REVISION},
         schedule::{agenda::Agenda, retries::Way},
     },
     patterns::Patterns,
@@ -138,8 +138,8 @@ impl Watch {
         }
     }
 
-    /// The service has deleted `new`. If the reply to a write of its old name was lost, what looked
-    /// like that write may have been a peer that renamed the file back, so the old name stays.
+    /// The service has deleted `new`. If its old name was in doubt, what looked like that name's base
+    /// may have been a peer that renamed the file back, so the old name stays.
     pub fn note_deleted(&mut self, new: &RelPath, paths: &Paths) {
         let old = self.pairs.stored_by(new).and(self.pairs.old_name(new)).cloned();
         if let Some(old) = old.filter(|old| was_in_doubt(old, paths)) {
@@ -398,7 +398,6 @@ impl Watch {
 
         let ruling = match (holder.as_ref(), paired) {
             (Some(holder), _) if self.pairs.was_replaced(holder) => Ruling::Displaced,
-
             (Some(new), _) | (None, Some(new)) => Ruling::Moved(new.clone(), progress(new)),
             (None, None) => Ruling::Cleared,
         };
@@ -410,8 +409,11 @@ impl Watch {
     }
 }
 
-/// Whether the reply to a write of the path has been lost, in this run or with the last.
+/// Whether a peer's write of the base's bytes could pass for the base: the reply to a write of the path
+/// has been lost, in this run or with the last, or a crash has taken the base's revision.
 fn was_in_doubt(path: &RelPath, paths: &Paths) -> bool {
     let sight = paths.sight(path);
-    sight.reply_lost > LOADED || sight.outdates_write
+    sight.reply_lost > LOADED
+        || sight.outdates_write
+        || paths.row(path).base_revision == UNKNOWN_REVISION
 }

@@ -5,7 +5,7 @@ use relayfile_state::{
     row::{Content, Kind, Remote, Row, Version},
 };
 
-use super::Paths;
+use super::{Paths, UNKNOWN_REVISION};
 use crate::{
     local::Node,
     plan::{Action, plan, same_bytes},
@@ -78,7 +78,7 @@ impl Case {
     /// Whether the base's bytes have been written again, as by a peer that renamed its copy to this name.
     pub fn is_claimed(&self) -> bool {
         let Row { remote, base_revision, .. } = &self.row;
-        !matches!(&**base_revision, "" | "0")
+        !matches!(&**base_revision, "" | UNKNOWN_REVISION)
             && self.base.is_some()
             && remote.revision().is_some_and(|it| it != base_revision)
     }

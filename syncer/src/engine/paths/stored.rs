@@ -15,7 +15,7 @@ use relayfile_state::{
     row::{Intent, Local, Remote, Row, Stamp},
 };
 
-use super::{Paths, Sight, case::is_stand_in, reports::Trail, table::Table};
+use super::{Paths, Sight, UNKNOWN_REVISION, case::is_stand_in, reports::Trail, table::Table};
 use crate::{engine::clock::LOADED, plan::same_bytes};
 
 /// No file has these sizes, so such a stamp matches none.
@@ -73,7 +73,8 @@ impl Paths {
             row.unvouched &= row.base == base;
             // The same bytes may have been written again since, under a revision that no note has.
             if base.is_some() || row.base.is_some() {
-                row.base_revision = base.map(|_| sent_on.unwrap_or("0".into())).unwrap_or_default();
+                row.base_revision =
+                    base.map(|_| sent_on.unwrap_or(UNKNOWN_REVISION.into())).unwrap_or_default();
             }
             (row.base, row.intent) = (base, intent);
         });

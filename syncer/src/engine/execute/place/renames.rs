@@ -16,7 +16,7 @@ use crate::{
         Passage,
         execute::copies::Copy,
         names::link_stays_inside,
-        paths::Case,
+        paths::{Case, UNKNOWN_REVISION},
         schedule::agenda::{Gate, Standing},
     },
     local::{NewFile, Node},
@@ -183,7 +183,7 @@ impl Placing<'_> {
         );
         self.paths.journal(self.ledger, to);
         let renamed = self.disk.rename(path.as_str(), to.as_str());
-        self.paths.agree(to, case.base.filter(|_| renamed.is_ok()), Some("0".into()));
+        self.paths.agree(to, case.base.filter(|_| renamed.is_ok()), Some(UNKNOWN_REVISION.into()));
         self.paths.journal(self.ledger, to);
         if let Err(error) = renamed {
             tracing::warn!("cannot move {path} to its new name, {to}, so both stay: {error}");

@@ -14,7 +14,7 @@ use crate::{
     engine::{
         Passage,
         chores::Put,
-        paths::Case,
+        paths::{Case, UNKNOWN_REVISION},
         schedule::agenda::{Gate, Standing},
     },
     local::{NewMode, Node},
@@ -208,7 +208,7 @@ impl Placing<'_> {
         self.paths.set_sending(path, doubt);
         if is_there || was_there {
             self.ledger.witness(path, Passage::arrival(&case.row, base, true));
-            self.paths.agree(path, base, Some("0".into()));
+            self.paths.agree(path, base, Some(UNKNOWN_REVISION.into()));
         } else if local.is_some()
             && case.local != case.base
             && matches!(case.node, Node::File(stamp) if stamp.size == 0)

@@ -83,8 +83,9 @@ pub struct Facts {
     pub is_stranger: bool,
     /// Whether its local change was made while no process ran.
     pub inherited: bool,
-    /// Set while the content of a renamed gap is on its way to this path: what keeps it away.
-    pub awaits_gap: Option<Option<Problem>>,
+    /// Whether the content of a renamed gap is on its way to this path, and what keeps it away.
+    pub awaits_gap: bool,
+    pub gap_obstacle: Option<Problem>,
     /// Why a local change may not be sent.
     pub objection: Option<Problem>,
     /// Until when it is being written, or has only just been sent.
@@ -272,8 +273,8 @@ fn act(view: &PathView<'_>, context: &Context) -> Decision {
 }
 
 fn await_gap(facts: &Facts) -> Option<Decision> {
-    let obstacle = facts.awaits_gap.clone()?;
-    Some(obstacle.map_or(Decision::Wait(Gate::OtherName), |it| Decision::Park(it, None)))
+    let parked = facts.gap_obstacle.clone().map(|it| Decision::Park(it, None));
+    parked.or(facts.awaits_gap.then_some(Decision::Wait(Gate::OtherName)))
 }
 
 /// Nothing, if the file that has left `side` may leave the other.

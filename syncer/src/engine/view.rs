@@ -73,6 +73,7 @@ impl Viewing<'_> {
             (self.clock.instant(), self.paths.sight(path), self.agenda.retries());
         let is_unsent_name = self.departures.is_unsent_name(path, case.trust);
         let is_changed = case.local != case.base || is_unsent_name;
+        let gap = self.departures.moved_gaps().get(path);
         Facts {
             content: news.bytes_for(&case.row).cloned(),
             looked: news.looked,
@@ -93,11 +94,8 @@ impl Viewing<'_> {
             is_unsent_name,
             is_stranger: sight.base_moved || (sight.inherited && sight.size == 0),
             inherited: sight.inherited,
-            awaits_gap: self
-                .departures
-                .moved_gaps()
-                .get(path)
-                .map(|gap| self.agenda.problem(gap).cloned()),
+            awaits_gap: gap.is_some(),
+            gap_obstacle: gap.and_then(|gap| self.agenda.problem(gap).cloned()),
             objection: is_changed.then(|| self.objection(path, case, link)).flatten(),
             resting: self.scanner.resting_until(path).max(self.sender.paced_until(path, now)),
             pause_in: retries.pause(path, Way::In, now),

@@ -101,6 +101,9 @@ const MOVING: Change = |it| it.facts.departure = Some(Ruling::Moved(new_name(), 
 const MOVED: Change = |it| it.facts.departure = Some(Ruling::Moved(new_name(), NewName::Stored));
 const CERTAIN: Change = |it| it.facts.follows = Some(new_name());
 const NEW_NAME: Change = |it| it.facts.is_unsent_name = true;
+const GAP_COMES: Change = |it| it.facts.awaits_gap = true;
+const GAP_DENIED: Change =
+    |it| it.facts.gap_obstacle = Some(Problem::new(ProblemKind::ReadDenied, ""));
 const STRANGER: Change = |it| it.facts.is_stranger = true;
 const REWRITTEN: Change = |it| it.row.base_revision = "older".into();
 const SENT_B: Change = |it| in_doubt(it, 'b');
@@ -173,6 +176,8 @@ fn each_case_has_its_step() {
         ("a new name that a peer has taken",   "aa-", &[|it| it.facts.departure = Some(Ruling::Displaced)], restore(false)),
         ("a new name that the service has",    "aaa", &[NEW_NAME], Upload),
         ("a new name that a peer has deleted", "-aa", &[NEW_NAME, CLEARED], Upload),
+        ("a file that a renamed gap replaces", "baa", &[GAP_COMES], Wait(Gate::OtherName)),
+        ("the same, if the gap is denied",     "baa", &[GAP_COMES, GAP_DENIED], park(ProblemKind::ReadDenied)),
         ("a peer edits what we renamed",       "ba-", &[MOVED, CERTAIN, FETCHED], CarryTo(new_name())),
         ("the same, with the pair in doubt",   "ba-", &[MOVED, FETCHED], Download),
         ("we edit what a peer renamed",        "-ab", &[MOVED, CERTAIN], FollowTo(new_name())),

@@ -126,7 +126,8 @@ pub fn bootstrap(pulses: &[Pulse]) -> Option<Bootstrap> {
 
 pub fn files(bootstrap: &Bootstrap) -> String {
     match bootstrap.files_total {
-        Some(total) => format!("{} of {total} files", bootstrap.files_synced),
+        // The count never falls, but a peer's deletes lower the total.
+        Some(total) => format!("{} of {total} files", bootstrap.files_synced.min(total)),
         None => format!("{} files so far", bootstrap.files_synced),
     }
 }
@@ -153,6 +154,7 @@ mod tests {
             "2 of 10 files"
         );
         assert_eq!(summed(&[counted, listing]).unwrap(), "3 files so far");
+        assert_eq!(summed(&[pulse(Some((8, Some(7))))]).unwrap(), "7 of 7 files");
         assert_eq!(summed(&[pulse(None)]), None);
     }
 }

@@ -188,3 +188,12 @@ fn a_wait_that_began_before_the_review_keeps_to_it() {
     scene.run(&["flush"]).exits(1);
     assert_eq!(scene.service.writes().len(), 0);
 }
+
+#[test]
+fn a_pull_only_mirror_shows_its_edits() {
+    let scene = Scene::with(&[("a", "1\n")]);
+    scene.once(&["--sync-mode", "pull-only"]).exits(0);
+    scene.shell("chmod u+w a; echo 2 >> a; echo new > new; echo ignored > x.tmp");
+    scene.run(&["diff", "--stat"]).exits(0).says("updated a (+1 -0)").says("2 files changed");
+    assert!(scene.service.writes().is_empty());
+}

@@ -9,6 +9,7 @@ use crate::{
         schedule::{agenda::within, retries::Way},
     },
     local::Node,
+    plan::same_bytes,
 };
 
 #[derive(Debug, Clone)]
@@ -30,11 +31,16 @@ impl Answering<'_> {
             (path, (!is_ready).then(|| it.problem.reason.clone()))
         });
         let waiting = within(self.agenda.open(Way::Out), top).map(|(path, _)| (path, None));
+        // No flush waits for an edit in a pull-only mirror, but the service lacks it all the same.
+        let rows = (!self.config.sync_mode.pushes()).then(|| self.paths.below(&RelPath::root()));
+        let kept = rows.into_iter().flatten().filter(|(path, row)| {
+            path.starts_with(top) && !same_bytes(row.local.content(), row.base)
+        });
         let describe = |(path, obstacle): (&RelPath, _)| {
             let case = self.paths.case(path, Node::Absent);
             let old = case.remote.or(case.base).filter(|_| !case.is_remote_absent());
             Unsent { path: path.clone(), old, obstacle, modes_travel: self.paths.modes_travel() }
         };
-        parked.chain(waiting).map(describe).collect()
+        parked.chain(waiting).chain(kept.map(|(path, _)| (path, None))).map(describe).collect()
     }
 }

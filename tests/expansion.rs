@@ -118,6 +118,20 @@ fn a_new_token_that_never_ends_is_given_up() {
 }
 
 #[test]
+fn word_of_the_providers_that_never_ends_is_asked_for_again() {
+    for (route, files) in [(Route::Op, 1), (Route::Ops, 20)] {
+        let scene = Scene::with(&[]);
+        numbered(files).for_each(|(name, bytes)| scene.write(&name, bytes));
+        scene.sync();
+        let before = scene.service.count(route);
+        scene.service.set_op_status("succeeded");
+        scene.service.fail_times(route, 1, endless_text(200, "status"));
+        capped(&scene, &["flush", "--delivered"]).exits(0);
+        assert!(scene.service.count(route) > before, "{route:?} was never asked");
+    }
+}
+
+#[test]
 fn a_fork_whose_answer_never_ends_publishes_nothing() {
     let scene = Scene::with(&[]);
     scene.once(&["--review"]).exits(0);

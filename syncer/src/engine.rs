@@ -397,6 +397,11 @@ impl Engine {
             (Decision::Remove, _) => return self.placing().remove(path, case),
             (Decision::Agree, _) => self.placing().agree(path, case)?,
             (Decision::Renew, _) => self.paths.agree(path, case.row.base, None),
+            (Decision::Reclaim(new), _) => {
+                self.paths.learn_revision(path);
+                self.departures.require_write(&new, self.clock.tick());
+                self.agenda.push(&new);
+            }
             (Decision::TrustBase, _) => self.paths.trust_base(path),
             (Decision::AdoptBase, _) => self.paths.adopt_base(path, case.remote),
             (Decision::ForgetWrite, _) => self.paths.set_sending(path, None),

@@ -110,6 +110,8 @@ pub enum Decision {
     Agree,
     /// The same bytes have a new revision.
     Renew,
+    /// Takes the present revision for that of an old name's base, and has the new name written again.
+    Reclaim(RelPath),
     TrustBase,
     AdoptBase,
     Landed(Landed),

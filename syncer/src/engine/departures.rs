@@ -176,7 +176,11 @@ impl Departures {
             pairs.note_stored(path, clock.tick(), clock.tick());
         }
         if let Some((inode, content)) = change.ousted {
-            agenda.push_all(pairs.oust(path, Identity { inode: Some(inode), content }, now));
+            let file = Identity { inode: Some(inode), content };
+            agenda.push_all(pairs.oust(path, file, now));
+            if pairs.has_copy(path, file) {
+                paths.note_base_moved(path);
+            }
         }
         agenda.push_all(pairs.ousted_from(path).filter(|old| paths.note_base_moved(old)).cloned());
     }
@@ -227,7 +231,7 @@ impl Departures {
 
     /// Whether the file at `path` has an old name, or would have if its departure had been ruled on.
     pub fn may_be_new_name(&self, path: &RelPath) -> bool {
-        self.local().may_be_new_name(path)
+        self.local().possible_old_name(path).is_some()
     }
 
     /// Whether the file at `path` is a new name that the service is yet to be sure to have.
@@ -245,7 +249,7 @@ impl Departures {
         self.side_mut(Side::Remote).pairs_mut().forget_single(path);
     }
 
-    /// The new name has been given more of the old one's content, which must be stored too.
+    /// The new name must be stored once more, as when it has been given more of the old one's content.
     pub fn require_write(&mut self, path: &RelPath, now: Tick) {
         self.local_mut().require_write(path, now);
     }
@@ -254,9 +258,12 @@ impl Departures {
         self.local().has_required_write(path)
     }
 
-    /// A remote version has taken the place of the file at `path`.
-    pub fn note_replaced(&mut self, path: &RelPath) {
+    /// A remote version has taken the place of the file at `path`, which may have had the base's bytes.
+    pub fn note_replaced(&mut self, path: &RelPath, was_unmodified: bool) {
         self.local_mut().note_replaced(path);
+        if was_unmodified {
+            self.local_mut().forget_inode(path);
+        }
     }
 
     /// The service may have lost every new name.

@@ -309,6 +309,13 @@ impl Paths {
         });
     }
 
+    /// Takes the remote side's revision for the base's.
+    pub fn learn_revision(&mut self, path: &RelPath) {
+        self.table.update(path, |row, _| {
+            row.base_revision = row.remote.revision().cloned().unwrap_or_default()
+        });
+    }
+
     /// The service has the base's bytes after all.
     pub fn trust_base(&mut self, path: &RelPath) {
         self.table.update(path, |row, sight| (row.unvouched, sight.remembered) = (false, false));

@@ -33,6 +33,8 @@ pub struct Covered {
     pub cover: Cover,
     /// Whether a call of the FUSE face is under way, which keeps its files.
     pub is_occupied: Rc<Cell<bool>>,
+    /// Whether the last walk is in such a call.
+    pub is_listing: bool,
     pub evictions: Rc<Cell<u64>>,
 }
 

@@ -68,6 +68,8 @@ struct Record {
     /// When its first process started.
     born: Option<Mark>,
     is_clone: bool,
+    /// What its latest process was started with.
+    cover: Cover,
     /// When the two last agreed on each path, and the file that was there.
     agreed: BTreeMap<String, (Mark, Option<InodeId>)>,
     /// The user's last act on each.
@@ -196,12 +198,15 @@ impl Judge {
     }
 
     pub fn started(&mut self, service: &Service, at: usize, cover: Cover) {
+        let former = std::mem::replace(&mut self.records[at].cover, cover);
         let Record { born, touched, vacated, refilled, overtaken, .. } = &mut self.records[at];
         born.get_or_insert(service.mark());
         // To a new process, the file at such a name is an edit of the one that was renamed away.
         vacated.retain(|path| !refilled.contains(path));
-        // An excluded path is not followed, so a write of it that lands comes like a peer's.
-        overtaken.extend(touched.keys().filter(|path| cover.excludes(path)).cloned());
+        // An excluded path is not followed: a write of it that lands comes like a peer's, and removing
+        // it deletes nothing.
+        let is_excluded = |path: &&String| cover.excludes(path) || former.excludes(path);
+        overtaken.extend(touched.keys().filter(is_excluded).cloned());
     }
 
     pub fn service_was_reset(&mut self, scene: Scene<'_>) {

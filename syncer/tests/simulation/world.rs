@@ -149,7 +149,8 @@ impl World {
     /// Gives an engine some news and one turn, and judges whatever it then does and claims.
     fn tell(&mut self, at: usize, news: impl FnOnce(&mut Engine)) -> Verdict {
         let now = self.now();
-        self.mounts[at].covered.is_occupied.set(self.faces[at].is_busy());
+        let covered = &self.mounts[at].covered;
+        covered.is_occupied.set(covered.is_listing || self.faces[at].is_busy());
         let before = self.mounts[at].covered.evictions.get();
         let Some(process) = &mut self.mounts[at].process else { return Ok(()) };
         process.engine.set_time(now);

@@ -5,6 +5,7 @@ use relayfile_state::row::Kind;
 use super::{Context, Decision, PathView, await_gap};
 use crate::engine::{
     departures::{NewName, Ruling},
+    paths::UNKNOWN_REVISION,
     problem::{Problem, ProblemKind},
     schedule::{agenda::Gate, retries::Pause},
     service::Currency,
@@ -56,6 +57,11 @@ pub(super) fn delete(view: &PathView<'_>, context: &Context) -> Decision {
         }
         // Both names are published together.
         _ if context.review => await_review(context),
+        // After a crash, nothing shows whether a peer has renamed the file back and is about to delete the
+        // new name. Writing that name once more makes such a delete fail.
+        Some(Ruling::Moved(new, _)) if case.row.base_revision == UNKNOWN_REVISION => {
+            await_current(view).or(Some(Decision::Reclaim(new.clone())))
+        }
         // The service has no rename. Were the delete to go first, a refused create would leave no name.
         Some(Ruling::Moved(_, NewName::Unsent)) => Some(Decision::Wait(Gate::OtherName)),
         Some(Ruling::Moved(_, NewName::Unannounced)) => Some(Decision::Wait(Gate::Feed)),

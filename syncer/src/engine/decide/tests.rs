@@ -170,6 +170,7 @@ fn each_case_has_its_step() {
 
         ("an old name, before the new one",    "aa-", &[MOVING], Wait(Gate::OtherName)),
         ("an old name, after the new one",     "aa-", &[MOVED], Delete),
+        ("the same, with its revision lost",   "aa-", &[MOVED, |it| it.row.base_revision = "0".into()], Reclaim(new_name())),
         ("an old name that a peer has taken",  "aa-", &[MOVED, REWRITTEN], restore(false)),
         ("the same, with a new file there",    "aab", &[STRANGER, REWRITTEN], restore(false)),
         ("a new file at an old name",          "aab", &[STRANGER], Upload),

@@ -54,9 +54,11 @@ impl Files {
     }
 
     pub fn remove(&mut self, path: &RelPath, identity: &Identity) {
-        for key in identity.keys() {
-            self.0.remove(&(key, path.clone()));
-        }
+        identity.keys().for_each(|key| self.remove_key(path, key));
+    }
+
+    pub fn remove_key(&mut self, path: &RelPath, key: Key) {
+        self.0.remove(&(key, path.clone()));
     }
 
     pub fn has(&self, key: Key, path: &RelPath) -> bool {

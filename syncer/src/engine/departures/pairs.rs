@@ -86,12 +86,10 @@ impl Pairs {
         self.departed.get(old).is_some_and(|departed| departed.lost)
     }
 
-    /// Whether a file with the content of the one at `new` has left some other name.
-    pub fn may_be_new_name(&self, new: &RelPath) -> bool {
-        self.arrivals.get(new).is_some_and(|arrival| {
-            arrival.old_name.is_some()
-                || self.single_departures.find(arrival.identity.by_content(), new).is_some()
-        })
+    /// The old name of the file at `new`, or else one that a file with its content has left.
+    pub fn possible_old_name(&self, new: &RelPath) -> Option<&RelPath> {
+        let Arrival { old_name, identity, .. } = self.arrivals.get(new)?;
+        old_name.as_ref().or_else(|| self.single_departures.find(identity.by_content(), new))
     }
 
     pub fn is_unsent_arrival(&self, path: &RelPath) -> bool {
@@ -187,7 +185,14 @@ impl Pairs {
     /// Another file has taken the name of this one. Returns where it is now, if it has been seen.
     pub fn oust(&mut self, path: &RelPath, file: Identity, now: Instant) -> Option<RelPath> {
         self.ousted.insert(path, file, now);
+        // The newcomer may have the inode of a still earlier file, and is not stored for that.
+        self.arrivals.get_mut(path).into_iter().for_each(|arrival| arrival.stored = None);
         self.arrivals_with(file.by_inode()?, path).next().cloned()
+    }
+
+    /// Whether a file with these bytes has lately arrived under another name than `path`.
+    pub fn has_copy(&self, path: &RelPath, file: Identity) -> bool {
+        self.arrivals_with(file.by_content(), path).next().is_some()
     }
 
     /// The name that the very file at `new` had, and that another file has now.
@@ -375,6 +380,18 @@ impl Pairs {
         }
     }
 
+    /// The file at `path` had no bytes of its own, so no copy keeps its inode from the next new file.
+    pub fn forget_inode(&mut self, path: &RelPath) {
+        let Some(arrival) = self.arrivals.get_mut(path).filter(|it| it.old_name.is_none()) else {
+            return;
+        };
+        if let Some(key) = arrival.identity.by_inode() {
+            self.single_arrivals.remove_key(path, key);
+            self.paired_arrivals.remove_key(path, key);
+            arrival.identity.inode = None;
+        }
+    }
+
     pub fn lose(&mut self, old: &RelPath) {
         self.departed.get_mut(old).into_iter().for_each(|departed| departed.lost = true);
     }
@@ -386,8 +403,9 @@ impl Pairs {
         };
         let key = arrival.identity.by_inode();
         let unpaired = key.into_iter().flat_map(|key| self.single_departures.all(key, path));
-        let unpaired: Vec<_> = unpaired.take(MAX_ALIKE).cloned().collect();
-        self.remove_arrival(path).into_iter().chain(unpaired).collect()
+        let others: Vec<_> =
+            unpaired.take(MAX_ALIKE).chain(self.ousted_from(path)).cloned().collect();
+        self.remove_arrival(path).into_iter().chain(others).collect()
     }
 
     /// A file that we have written is no longer taken for a peer's new name, unless it is one already.

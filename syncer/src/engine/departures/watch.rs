@@ -122,6 +122,7 @@ impl Watch {
         let settled_at = (self.side == Side::Remote).then_some(now);
         // A file that was here may have gone on to a name that only a scan will find.
         let ousts = self.pairs.would_oust(path, file);
+        let swapped = ousts.and(self.pairs.ousted_from(path)).cloned();
         for old in self.pairs.add_arrival(path, file, settled_at, is_ruled) {
             let new = self.pairs.new_name(&old).cloned();
             if new.is_none() || ousts == Some(true) {
@@ -130,9 +131,9 @@ impl Watch {
             agenda.push_all(new.filter(|new| new != path));
             agenda.push(&old);
         }
-        for old in ousts.and_then(|_| self.waiting.get(path).cloned()).unwrap_or_default() {
-            self.reopen(&old, now);
-        }
+        let waiting = ousts.and_then(|_| self.waiting.get(path).cloned()).unwrap_or_default();
+        waiting.iter().chain(&swapped).for_each(|old| self.reopen(old, now));
+        agenda.push_all(swapped);
         if self.brake.is_holding() {
             self.due.get_or_insert(now + GRACE);
         }
@@ -141,8 +142,12 @@ impl Watch {
     /// The service has deleted `new`. If its old name was in doubt, what looked like that name's base
     /// may have been a peer that renamed the file back, so the old name stays.
     pub fn note_deleted(&mut self, new: &RelPath, paths: &Paths) {
-        let old = self.pairs.stored_by(new).and(self.pairs.old_name(new)).cloned();
-        if let Some(old) = old.filter(|old| was_in_doubt(old, paths)) {
+        let [_, base, local] = paths.row(new).trees();
+        let is_reclaimed = self.pairs.has_required_write(new) && same_bytes(base, local);
+        let is_stored = self.pairs.stored_by(new).is_some();
+        let old = self.pairs.possible_old_name(new).cloned();
+        if let Some(old) = old.filter(|old| is_reclaimed || (is_stored && was_in_doubt(old, paths)))
+        {
             self.pairs.lose(&old);
         }
     }

@@ -187,8 +187,12 @@ impl Judge {
     pub(super) fn awaits_delete(&self, scene: Scene<'_>, at: usize, path: &str) -> bool {
         let Some((mark, Some(_))) = self.records[at].agreed.get(path) else { return false };
         let files = scene.mounts[at].files.borrow();
-        // A file that may have been renamed to a name that lost a conflict keeps its old one.
-        let has_conflict = files.within(".relay").any(|it| is_open_conflict(it.0));
+        // A file that may have been renamed to a name that a peer has taken keeps its old one.
+        let is_displaced = |text| {
+            self.records[at].vacated.contains(path) && scene.service.text(path) == Some(text)
+        };
+        let has_conflict =
+            files.within(".relay").any(|it| is_open_conflict(it.0) || is_displaced(it.1));
         self.records[at].touched.contains_key(path)
             && !self.records[at].overtaken.contains(path)
             && !self.has_denials

@@ -59,7 +59,9 @@ impl World {
     fn check_walk(&mut self, at: usize) -> Verdict {
         let (mut dirs, mut shown) = (vec![String::new()], BTreeSet::new());
         while let Some(dir) = dirs.pop() {
+            self.mounts[at].covered.is_listing = true;
             let gaps = self.list_patiently(at, &dir)?;
+            self.mounts[at].covered.is_listing = false;
             if let Some(gap) = gaps.iter().find(|gap| self.service.text(gap).is_none()) {
                 return Property::Stuck.broken(format!("mount {at} shows {gap}, which has gone"));
             }

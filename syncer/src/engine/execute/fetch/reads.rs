@@ -229,6 +229,10 @@ impl Fetching<'_> {
             .failing_since(path, Way::In)
             .is_some_and(|since| self.clock.instant() >= since + patience)
         {
+            // No event tells of a restore, and a listing ends the doubt either way.
+            if self.paths.row(path).unconfirmed {
+                self.service.want_listing();
+            }
             let reason = "the service names this file, but answers 404 when it is read";
             return retries.refuse(
                 path,

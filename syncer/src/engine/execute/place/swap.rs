@@ -158,7 +158,7 @@ impl Placing<'_> {
     }
 
     fn record_swap(&mut self, path: &RelPath, swap: &Swap, stamp: Option<Stamp>) -> Standing {
-        let new = swap.new.as_ref();
+        let (new, [_, base, local]) = (swap.new.as_ref(), self.paths.row(path).trees());
         self.paths.note_placed(
             path,
             new.map_or(Local::Absent, |new| Local::File { content: new.local, stamp }),
@@ -170,7 +170,7 @@ impl Placing<'_> {
         self.ledger.save_base(path, new.map(|new| new.remote.clone()));
         let is_merge = new.is_some_and(|new| new.local.hash != new.base.hash);
         if !is_merge {
-            self.departures.note_replaced(path);
+            self.departures.note_replaced(path, same_bytes(local, base));
         }
         if let Some(new) = new {
             self.outlet.count().files_downloaded += 1;

@@ -1,5 +1,7 @@
 //! Which file that has arrived on one side is which that has left: by inode, and else by content.
 
+mod evidence;
+
 use std::{
     collections::{BTreeMap, VecDeque},
     time::{Duration, Instant},
@@ -7,10 +9,7 @@ use std::{
 
 use relayfile_state::{Hash, RelPath, row::Content};
 
-use super::{
-    Side,
-    files::{Files, Identity, Key, MAX_ALIKE, Ousted},
-};
+use super::files::{Files, Identity, Key, MAX_ALIKE, Ousted};
 use crate::{
     engine::{clock::Tick, paths::Paths},
     plan::same_bytes,
@@ -18,8 +17,6 @@ use crate::{
 
 /// How long a file that needs no more work may still turn out to be a new name.
 const MEMORY: Duration = Duration::from_secs(60);
-/// So that events about what nobody has looked at cost no more than a little memory.
-const MAX_UNFOLLOWED: usize = 8192;
 
 #[derive(Debug)]
 struct Arrival {
@@ -45,6 +42,8 @@ struct Departed {
     inode_matched: bool,
     /// Whether some third file has its bytes, once that has been looked into.
     has_twin: Option<bool>,
+    /// Whether it was paired with a file that has its bytes, and was not seen to arrive.
+    is_guess: bool,
     lost: bool,
 }
 
@@ -103,7 +102,8 @@ impl Pairs {
 
     /// The two have one inode, or content that is not empty and that no other file has.
     pub fn certain_new_name(&self, old: &RelPath) -> Option<&RelPath> {
-        let is_certain = |it: &&Departed| it.same_inode || it.has_twin == Some(false);
+        let is_certain =
+            |it: &&Departed| !it.is_guess && (it.same_inode || it.has_twin == Some(false));
         self.departed.get(old).filter(is_certain)?.new_name.as_ref()
     }
 
@@ -147,6 +147,7 @@ impl Pairs {
             {
                 let file = Identity { inode: paths.sight(new).inode(), content };
                 self.add_arrival(new, file, None, |other| other == *old);
+                self.departed.entry((*old).clone()).and_modify(|it| it.is_guess = true);
             }
         }
     }
@@ -205,12 +206,6 @@ impl Pairs {
         let ousted = self.arrivals.get(path).filter(|it| it.identity.inode != file.inode)?;
         let departed = ousted.old_name.as_ref().and_then(|old| self.departed.get(old));
         Some(departed.is_some_and(|it| it.identity.by_content() == ousted.identity.by_content()))
-    }
-
-    /// `name` is the hash of the last part of its path.
-    pub fn add_unfollowed(&mut self, name: Hash, content: Option<Hash>, now: Instant) {
-        self.unfollowed.truncate(MAX_UNFOLLOWED - 1);
-        self.unfollowed.push_front((name, content, now));
     }
 
     /// Returns the departures whose pairing has changed. One that `is_ruled` on has had its chance
@@ -272,6 +267,7 @@ impl Pairs {
             same_inode: false,
             inode_matched: false,
             has_twin: None,
+            is_guess: false,
             lost: false,
         };
         self.departed.insert(path.clone(), departed);
@@ -435,61 +431,5 @@ impl Pairs {
             self.single_arrivals.remove(&path, &arrival.identity);
             self.paired_arrivals.remove(&path, &arrival.identity);
         }
-    }
-
-    /// Which of the files that have `left` have not reappeared in any form: edited, as one of several
-    /// with the same bytes, under their own name in another directory, or in an earlier run.
-    pub fn unexplained(
-        &self,
-        side: Side,
-        left: &BTreeMap<RelPath, Hash>,
-        paths: &Paths,
-        resembles: &mut dyn FnMut(&RelPath, Hash, &RelPath) -> bool,
-    ) -> Vec<RelPath> {
-        let mut copies = BTreeMap::<Hash, usize>::new();
-        left.values().for_each(|hash| *copies.entry(*hash).or_default() += 1);
-        let [mut contents, mut names] = [(); 2].map(|()| BTreeMap::<Hash, usize>::new());
-        for (name, content, _) in &self.unfollowed {
-            content.iter().for_each(|hash| *contents.entry(*hash).or_default() += 1);
-            *names.entry(*name).or_default() += 1;
-        }
-        for (path, arrival) in self.arrivals.iter().filter(|(path, it)| match &it.old_name {
-            Some(old) => !self.is_exact(old),
-            None => self.single_arrivals.has(it.identity.by_content(), path),
-        }) {
-            *contents.entry(arrival.identity.content.hash).or_default() += 1;
-            *names.entry(Hash::of(path.name())).or_default() += 1;
-        }
-        let mut namesakes: BTreeMap<_, _> = left.keys().map(|path| (path.name(), None)).collect();
-        for (path, row) in paths.below(&RelPath::root()) {
-            let present = [row.local.content(), row.remote.content()][side as usize];
-            if let Some(namesake) = namesakes.get_mut(path.name())
-                && present.is_some()
-                && !left.contains_key(path)
-            {
-                *namesake = Some(path);
-            }
-            if let Some(Content { hash, .. }) =
-                present.filter(|it| copies.get(&it.hash) == Some(&1))
-            {
-                contents.insert(hash, 1);
-            }
-        }
-        let take =
-            |spare: Option<&mut usize>| spare.filter(|it| **it > 0).map(|it| *it -= 1).is_some();
-        let mut is_explained = |path: &RelPath, hash: &Hash| {
-            self.is_exact(path)
-                || take(contents.get_mut(hash))
-                || take(names.get_mut(&Hash::of(path.name())))
-                || self.new_name(path).is_some_and(|new| resembles(path, *hash, new))
-                || namesakes
-                    .remove(path.name())
-                    .flatten()
-                    .is_some_and(|new| resembles(path, *hash, new))
-        };
-        left.iter()
-            .filter(|(path, hash)| !is_explained(path, hash))
-            .map(|(path, _)| path.clone())
-            .collect()
     }
 }

@@ -293,10 +293,11 @@ impl Watch {
     fn pair_up(&mut self, ripe: &mut Vec<RelPath>, paths: &Paths, agenda: &mut Agenda) {
         ripe.iter().for_each(|path| self.pairs.pair_by_any(path));
         agenda.push_all(ripe.iter().filter_map(|path| self.pairs.reclaim(path, paths)));
-        // A run that died just after it had sent the file has left no word of its inode.
+        // A run that died just after it had sent or placed the file has left no word of its inode.
         let is_untraced = |path: &RelPath| {
-            let sight = paths.sight(path);
-            sight.outdates_write && sight.inode().is_none() && self.pairs.new_name(path).is_none()
+            let is_single =
+                paths.sight(path).inode().is_none() && self.pairs.new_name(path).is_none();
+            self.side == Side::Local && is_single && was_in_doubt(path, paths)
         };
         let doubtful = ripe.iter().filter(|it| self.may_follow(it, paths) || is_untraced(it));
         self.pairs.look_for_twins(&doubtful.collect::<Vec<_>>(), paths);

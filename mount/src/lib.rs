@@ -63,6 +63,8 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> Exit {
 fn run_async(invocation: Invocation) -> Result<Exit> {
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     use_built_in_name_services();
+    #[cfg(target_env = "gnu")]
+    return_large_buffers();
     raise_descriptor_limit();
     let workers = thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_WORKERS));
     let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -101,6 +103,20 @@ fn raise_descriptor_limit() {
     let limit = Resource::RLIMIT_NOFILE;
     if let Err(error) = getrlimit(limit).and_then(|(_, hard)| setrlimit(limit, hard, hard)) {
         tracing::debug!("cannot raise the limit on open files: {error}");
+    }
+}
+
+/// Once a large buffer has been freed, glibc takes later ones from each thread's heap, which keeps
+/// them. Reading lazy files of 1 MiB then triples our memory. Setting the thresholds stops them rising.
+#[cfg(target_env = "gnu")]
+fn return_large_buffers() {
+    // Above a batch of uploads, which would be slower in fresh pages.
+    const LARGE_BYTES: libc::c_int = 1 << 20;
+    for (setting, bytes) in
+        [(libc::M_MMAP_THRESHOLD, LARGE_BYTES), (libc::M_TRIM_THRESHOLD, 2 * LARGE_BYTES)]
+    {
+        // SAFETY: it takes two integers, and no other thread has started yet.
+        unsafe { libc::mallopt(setting, bytes) };
     }
 }
 

@@ -78,6 +78,10 @@ impl Showing<'_> {
 
     fn close(&mut self, path: &RelPath, source: &RelPath) {
         self.departures.end_gap_move(path);
+        self.delete(path, source);
+    }
+
+    fn delete(&mut self, path: &RelPath, source: &RelPath) {
         self.fetching.paths.claim_gap(source);
         self.ledger.witness(source, Passage::Vacated(self.fetching.paths.row(source).base));
         self.fetching.paths.journal(self.ledger, source);
@@ -115,14 +119,17 @@ impl Showing<'_> {
     pub fn commit(&mut self, Ticket { from, to, replaced_gap, is_gap, alive }: Ticket) -> bool {
         self.gaps.prepared.retain(|it| !it.ticket.ptr_eq(&Arc::downgrade(&alive)));
         self.fetching.agenda.open_gate(Gate::Ticket);
-        if let Some(source) = self.source(&to).filter(|it| Some(it) == replaced_gap.as_ref()) {
-            self.close(&to, &source);
+        let replaced = replaced_gap.filter(|it| self.source(&to).as_ref() == Some(it));
+        if replaced.is_some() {
+            self.departures.end_gap_move(&to);
         }
         // A file that a peer has just made, and whose new path would be too long, stays where it is.
         let gaps = self.within(&from).filter(|gap| is_gap || *gap != from);
         let moves: Vec<_> =
             gaps.filter_map(|gap| Some((renamed(&gap, &from, &to).ok()?, gap))).collect();
         moves.iter().for_each(|(new, old)| self.move_gap(old, new));
+        // Noted last, so that a crash cannot leave it as a delete without the rename.
+        replaced.iter().for_each(|source| self.delete(&to, source));
         !moves.is_empty()
     }
 
@@ -143,14 +150,13 @@ impl Showing<'_> {
         let Some(source) = self.source(from) else { return };
         self.departures.end_gap_move(from);
         let intent = (source != *to).then(|| Intent::Move { to: to.clone() });
+        let replaced = self.departures.moved_gaps().get(to).filter(|_| intent.is_some()).cloned();
         if intent.is_some() {
-            if let Some(other) = self.departures.moved_gaps().get(to).cloned() {
-                self.close(to, &other);
-            }
             self.departures.move_gap(source.clone(), to.clone());
         }
         self.fetching.paths.set_intent(&source, intent);
         self.fetching.paths.journal(self.ledger, &source);
+        replaced.iter().for_each(|other| self.delete(to, other));
         self.fetching.agenda.push_all([source, from.clone()]);
     }
 }

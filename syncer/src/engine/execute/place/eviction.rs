@@ -3,7 +3,7 @@
 use relayfile_state::{
     Hash, RelPath,
     journal::Note,
-    row::{Local, Stamp},
+    row::{Intent, Local, Stamp},
 };
 
 use super::{Keep, Placing};
@@ -21,8 +21,11 @@ impl Placing<'_> {
             self.agenda.push(path);
             return false;
         }
-        // After a crash, a file that somebody makes here must not pass for an edit of this one.
-        self.ledger.note(&Note { path: path.clone(), base: None, intent: None, unflushed: false });
+        // After a crash, the path keeps its base only if this file is found there. One that somebody
+        // has made since must not pass for an edit of it.
+        let base = self.paths.row(path).base;
+        let intent = Some(Box::new(Intent::Place { local: base, base, doubt: None }));
+        self.ledger.note(&Note { path: path.clone(), base: None, intent, unflushed: false });
         let aside = self.name_displaced(path, (hash, None), Keep::No);
         let put_away = self.disk.rename(path.as_str(), &aside).and_then(|()| {
             match is_idle(self, &aside, &|found| Stamp { ctime: stamp.ctime, ..found } == stamp) {

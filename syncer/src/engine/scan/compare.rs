@@ -16,6 +16,7 @@ use crate::{
     engine::{
         clock::Tick,
         problem::{Problem, ProblemKind},
+        schedule::retries::Way,
     },
     local::{Entries, Node},
     providers,
@@ -154,7 +155,10 @@ impl Scanning<'_> {
         let is_on_disk =
             |below: &RelPath| below.step_from(dir).is_some_and(|sub| on_disk.contains(sub.name()));
         let users_dirs = self.scanner.users_dirs.range(dir.below());
-        let gone = users_dirs.filter(|below| !is_on_disk(below));
+        // If the user makes it again, the rows of the files that are being sent will hide that it is new.
+        let sending = self.agenda.in_flight(Way::Out);
+        let gone =
+            users_dirs.filter(|it| !is_on_disk(it) && sending.range(it.below()).next().is_none());
         for dir in gone.cloned().collect::<Vec<_>>() {
             self.set_users_dir(&dir, false);
         }

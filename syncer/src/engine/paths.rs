@@ -79,6 +79,11 @@ impl Paths {
         self.table.range(dir.below())
     }
 
+    pub fn within<'a>(&'a self, top: &'a RelPath) -> impl Iterator<Item = (&'a RelPath, &'a Row)> {
+        let own = Some((top, self.row(top))).filter(|(_, row)| !row.is_spent());
+        own.into_iter().chain(self.below(top))
+    }
+
     /// The rows below `dir`: those after `path` first, and then all from the start.
     pub fn around(&self, path: &RelPath, dir: &RelPath) -> impl Iterator<Item = (&RelPath, &Row)> {
         self.table.range((Bound::Excluded(path.clone()), dir.below().1)).chain(self.below(dir))

@@ -328,8 +328,7 @@ impl Engine {
     /// The rows at and below `top`.
     #[doc(hidden)]
     pub fn rows<'a>(&'a self, top: &'a RelPath) -> impl Iterator<Item = (&'a RelPath, &'a Row)> {
-        let own = Some((top, self.paths.row(top))).filter(|(_, row)| !row.is_spent());
-        own.into_iter().chain(self.paths.below(top))
+        self.paths.within(top)
     }
 
     pub(crate) fn is_parked(&self, path: &RelPath) -> bool {

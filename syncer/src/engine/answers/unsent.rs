@@ -32,10 +32,11 @@ impl Answering<'_> {
         });
         let waiting = within(self.agenda.open(Way::Out), top).map(|(path, _)| (path, None));
         // No flush waits for an edit in a pull-only mirror, but the service lacks it all the same.
-        let rows = (!self.config.sync_mode.pushes()).then(|| self.paths.below(&RelPath::root()));
-        let kept = rows.into_iter().flatten().filter(|(path, row)| {
-            path.starts_with(top) && !same_bytes(row.local.content(), row.base)
-        });
+        let rows = (!self.config.sync_mode.pushes()).then(|| self.paths.within(top));
+        let kept = rows
+            .into_iter()
+            .flatten()
+            .filter(|(_, row)| !same_bytes(row.local.content(), row.base));
         let describe = |(path, obstacle): (&RelPath, _)| {
             let case = self.paths.case(path, Node::Absent);
             let old = case.remote.or(case.base).filter(|_| !case.is_remote_absent());

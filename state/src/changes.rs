@@ -260,6 +260,15 @@ pub fn read_since(folder: &Path, time: Timestamp) -> io::Result<Span> {
     Ok(span)
 }
 
+/// The entries of the two newest files, which are at least a thousand if there are so many.
+pub fn read_latest(folder: &Path) -> io::Result<Vec<Entry>> {
+    let (files, mut latest) = (files(folder)?, Vec::new());
+    for (_, path) in &files[files.len().saturating_sub(2)..] {
+        latest.extend(entries(&read_if_present(path)?));
+    }
+    Ok(latest)
+}
+
 fn has_gap(seqs: impl Iterator<Item = u64> + Clone) -> bool {
     seqs.clone().zip(seqs.skip(1)).any(|(one, next)| next < one || next - one > 1)
 }

@@ -1,10 +1,12 @@
 //! What the engine's host gives it, and what it gets back.
 
-use std::time::Instant;
+use std::{collections::BTreeMap, time::Instant};
 
 use bytes::Bytes;
 use jiff::Timestamp;
-use relayfile_state::{Hash, RelPath, coverage::Supplement, index::Batch, journal::Note};
+use relayfile_state::{
+    Hash, RelPath, coverage::Supplement, index::Batch, journal::Note, row::Content,
+};
 use tokio::sync::oneshot;
 
 #[cfg(doc)]
@@ -62,6 +64,12 @@ pub trait Ledger {
     /// Hears what a history needs to know of the path.
     #[doc(hidden)]
     fn witness(&mut self, _path: &RelPath, _passage: Passage) {}
+
+    /// What the history has last heard of the files that changed lately. It is asked once, at the start.
+    #[doc(hidden)]
+    fn last_shown(&mut self) -> BTreeMap<RelPath, Option<Content>> {
+        BTreeMap::new()
+    }
 }
 
 #[derive(Debug)]

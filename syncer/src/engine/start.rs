@@ -163,6 +163,7 @@ impl Engine {
         self.copies.recount(self.disk.as_mut(), &mut self.outlet);
         self.copies.prune(self.disk.as_mut(), self.clock.now(), &mut self.outlet);
         self.scanning().load_top_rules();
+        self.scanning().catch_up_with_history();
         let (top_files, _) = self.paths.children(&RelPath::root());
         let is_synced = |(_, row): &(_, &relayfile_state::row::Row)| {
             row.base.is_some() && self.config.sync_mode.pushes()

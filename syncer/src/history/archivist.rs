@@ -15,7 +15,7 @@ use nix::{
 };
 use relayfile_state::{
     Hash, RelPath,
-    changes::{Entry, Verb},
+    changes::{self, Entry, Verb},
     row::{Content, Kind},
 };
 
@@ -112,6 +112,11 @@ impl Archive for Archivist {
 
     fn since(&self, time: Timestamp) -> Vec<Entry> {
         self.history.since(time).unwrap_or_default().entries
+    }
+
+    fn latest(&self) -> Vec<Entry> {
+        let latest = changes::read_latest(&self.history.folder);
+        latest.map_err(|error| self.history.survive(Err(error))).unwrap_or_default()
     }
 
     fn announce(&self, path: &RelPath, change: Verb) {

@@ -5,7 +5,7 @@
 //! has stored it, for `log`. A peer's change has one for both.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     io,
 };
 
@@ -39,6 +39,9 @@ pub trait Archive {
     /// The entries since `time`, after the last ones before it, which a crash may have kept from the index.
     fn since(&self, time: Timestamp) -> Vec<Entry>;
 
+    /// The newest entries, as many as a start can read without being slowed.
+    fn latest(&self) -> Vec<Entry>;
+
     /// A peer's change must show in a FUSE mount before a reader can hear of it.
     fn announce(&self, path: &RelPath, change: Verb);
 
@@ -60,6 +63,8 @@ pub struct Chronicler {
     archive: Box<dyn Archive>,
     scope: Scope,
     started: Timestamp,
+    /// The directory has been a mirror since then, at least.
+    mirror_since: Timestamp,
     is_bootstrapped: bool,
     /// The permission bits of the files that are being replaced.
     modes: HashMap<RelPath, u16>,
@@ -75,7 +80,26 @@ impl Chronicler {
     pub fn new(archive: Box<dyn Archive>, scope: &Scope, is_bootstrapped: bool) -> Self {
         let (scope, started) = (scope.clone(), archive.now());
         let (modes, new_names, inherited, gone) = Default::default();
-        Self { archive, scope, started, is_bootstrapped, modes, new_names, inherited, gone }
+        Self {
+            archive,
+            scope,
+            started,
+            mirror_since: started,
+            is_bootstrapped,
+            modes,
+            new_names,
+            inherited,
+            gone,
+        }
+    }
+
+    /// What the newest entries say that the disk has. Lazy files come and go with no entry, and are left out.
+    pub fn last_shown(&mut self) -> BTreeMap<RelPath, Option<Content>> {
+        let entries = self.archive.latest();
+        self.mirror_since = entries.first().map_or(self.started, |it| it.time.min(self.started));
+        let is_followed = |path| !self.scope.is_lazy(path) && !self.scope.excludes(path);
+        let shown = entries.iter().filter(|it| it.made.is_some() && is_followed(&it.path));
+        shown.map(|it| (it.path.clone(), it.after)).collect()
     }
 
     pub fn set_bootstrapped(&mut self, is_bootstrapped: bool) {
@@ -116,7 +140,7 @@ impl Chronicler {
     fn record_seen(&mut self, path: &RelPath, Shown { before, after }: Shown) {
         let (made, time) = (self.archive.changed_at(path, before.is_none()), self.archive.now());
         // What the directory held when it became a mirror is no change of it.
-        if before.is_some() || self.is_bootstrapped || made > self.started + START_MARGIN {
+        if before.is_some() || self.is_bootstrapped || made > self.mirror_since + START_MARGIN {
             let made = Some(made.min(time));
             self.append(Entry { made, before, after, ..Entry::blank(path.clone(), time) });
         }

@@ -5,6 +5,7 @@ mod bases;
 mod commits;
 
 use std::{
+    collections::BTreeMap,
     io,
     sync::{Arc, mpsc},
     thread::{self, JoinHandle},
@@ -19,6 +20,7 @@ use relayfile_state::{
     identity::Epoch,
     index::Batch,
     journal::{Journal, Note},
+    row::Content,
 };
 
 use self::bases::{BaseKeeper, Task};
@@ -119,6 +121,10 @@ impl Ledger for Keeper {
 
     fn witness(&mut self, path: &RelPath, passage: Passage) {
         self.chronicler.witness(path, passage, |hash| load(&self.bases, path, hash));
+    }
+
+    fn last_shown(&mut self) -> BTreeMap<RelPath, Option<Content>> {
+        self.chronicler.last_shown()
     }
 
     fn was_uprooted(&mut self) -> bool {

@@ -103,6 +103,10 @@ impl Archive for MemoryArchive {
         self.annals.borrow().entries.clone()
     }
 
+    fn latest(&self) -> Vec<Entry> {
+        self.annals.borrow().entries.clone()
+    }
+
     fn announce(&self, _: &RelPath, _: Verb) {}
 
     fn has_room_for(&self, _size: u64) -> bool {

@@ -14,7 +14,7 @@ use relayfile_state::{
     index::{Batch, Snapshot},
     journal::Note,
     meta::{Meta, Suspicion},
-    row::Row,
+    row::{Content, Row},
 };
 use relayfile_syncer::{
     engine::{Ledger, Passage, Past},
@@ -149,6 +149,10 @@ impl Ledger for MemoryLedger {
         if let Some(chronicler) = &mut self.chronicler {
             chronicler.witness(path, passage, |hash| self.stored.borrow().base(path, hash));
         }
+    }
+
+    fn last_shown(&mut self) -> BTreeMap<RelPath, Option<Content>> {
+        self.chronicler.as_mut().map(Chronicler::last_shown).unwrap_or_default()
     }
 
     fn was_uprooted(&mut self) -> bool {

@@ -173,6 +173,23 @@ impl Scanning<'_> {
         change
     }
 
+    /// A crash can leave the history ahead of the index. If the disk has since gone back to what the index
+    /// has, no look would find a change, and the history would never hear of it.
+    pub fn catch_up_with_history(&mut self) {
+        for (path, shown) in self.ledger.last_shown() {
+            let row = self.paths.row(&path);
+            let known =
+                if row.is_only_remote() { &row.trees()[..] } else { &[row.local.content()] };
+            if !known.contains(&shown) {
+                let shown =
+                    shown.map_or(Local::Absent, |content| Local::File { content, stamp: None });
+                self.scanner.last_recorded.insert(path.clone(), shown);
+                self.paths.hint(&path, None);
+                self.agenda.push(&path);
+            }
+        }
+    }
+
     /// A restore has told the history of a change that the row lacks, and may never get if it is undone.
     pub fn note_restored(&mut self, path: &RelPath) {
         if self.agenda.is_in_flight(path, Way::Out) {

@@ -102,6 +102,17 @@ fn a_slow_link_gets_the_tar_unless_json_is_compressed_or_has_no_hashes() {
     }
 }
 
+#[test]
+fn a_few_large_files_come_as_a_tar_only_if_they_may_shrink() {
+    for (name, format) in [("data.csv", "tar"), ("film.mp4", "json")] {
+        let config = Config { round_trip: Duration::from_millis(10), ..Profile::Go.into() };
+        let scene = Scene::seeded(config, [(name.into(), workspace::noise(2 << 20, 1))]);
+        scene.sync();
+        scene.assert_mirrored();
+        assert_eq!(formats(&scene), [format]);
+    }
+}
+
 /// Its first page is listed again, directory by directory.
 #[test]
 fn a_tree_whose_listing_is_split_comes_as_one_tar_and_one_listing() {

@@ -15,7 +15,7 @@ use tokio::{sync::watch, time::timeout};
 use self::tarball::{Tarball, Unfinished};
 use crate::{
     bootstrap::{Reach, Walker},
-    remote::{Call, Client, Failure, FailureKind, Page, Reply, Sink},
+    remote::{Call, Client, Failure, FailureKind, Page, Reply, Sink, is_packed},
 };
 
 /// How long the engine's page may take to be asked for, and to arrive. The sum is below the silence
@@ -47,6 +47,7 @@ struct Seen {
     files: u64,
     hashed: u64,
     bytes: u64,
+    packed_bytes: u64,
     /// The most files that the service has counted below one directory.
     total_files: u64,
     tar_is_useless: bool,
@@ -56,10 +57,15 @@ struct Seen {
 
 impl Seen {
     fn add(&mut self, page: &Page) {
-        for version in page.entries.iter().filter_map(|entry| entry.version.as_ref()) {
+        for (path, version) in
+            page.entries.iter().filter_map(|it| Some((&it.path, it.version.as_ref()?)))
+        {
             self.files += 1;
             self.hashed += u64::from(version.hash.is_some());
             self.bytes = self.bytes.saturating_add(version.size);
+            if is_packed(path) {
+                self.packed_bytes = self.packed_bytes.saturating_add(version.size);
+            }
         }
         self.total_files = self.total_files.max(page.total_files.unwrap_or(self.files));
     }
@@ -67,6 +73,11 @@ impl Seen {
     /// Only a listed hash ties a member to a revision.
     fn allows_tar(&self) -> bool {
         !self.tar_is_useless && self.hashed * 2 >= self.files
+    }
+
+    /// The tar then saves only what base64 adds, and on a fast link takes several times as long.
+    fn is_mostly_packed(&self) -> bool {
+        self.files >= self.total_files && self.packed_bytes > self.bytes / 4 * 3
     }
 
     fn is_heavy(&self) -> bool {
@@ -148,7 +159,8 @@ impl Exporter {
             });
         }
         let (link, seen) = (self.client.link(), self.seen.lock());
-        !link.compresses() && !link.is_fast() && seen.is_heavy() && seen.allows_tar()
+        let is_slow = !link.is_fast() && (link.is_timed() || !seen.is_mostly_packed());
+        !link.compresses() && is_slow && seen.is_heavy() && seen.allows_tar()
     }
 
     async fn see_a_page(&self) {

@@ -27,6 +27,7 @@ mod write;
 pub(crate) use archive::ArchiveQuery;
 pub use call::*;
 pub use client::{Client, ClientConfig, SetupError, ShortFirstTries, Sink};
+pub(crate) use content_type::is_packed;
 pub use credentials::CredentialSource;
 pub use export::ExportParser;
 pub use failure::{Failure, FailureKind};

@@ -2,6 +2,13 @@
 
 use crate::repository::split_suffix;
 
+/// Whether the name is that of an image, an archive or the like, which gzip would not shrink.
+pub fn is_packed(path: &str) -> bool {
+    let kind = of(path);
+    !kind.starts_with("text/")
+        && !["json", "xml", "tar", "wasm"].iter().any(|it| kind.ends_with(it))
+}
+
 pub fn of(path: &str) -> &'static str {
     // The `.json` of a cloned file's stored name says nothing about its bytes.
     let is_cloned =

@@ -56,6 +56,10 @@ impl Readings {
         self.compresses
     }
 
+    pub fn is_timed(self) -> bool {
+        self.bytes > 0
+    }
+
     /// Whether plain bytes beat compressed ones. Without a sample, only a nearby service is taken
     /// for fast: that mistake costs three times the bytes, and the other far less.
     pub fn is_fast(self) -> bool {

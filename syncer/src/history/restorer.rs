@@ -100,7 +100,8 @@ pub fn restore(
     sources: &mut dyn Sources,
 ) -> Restored {
     let (mut targets, mut failures) = plan(request, past);
-    targets.retain(|path, _| past.rows.contains_key(path) || !sources.is_ignored(path));
+    let is_tracked = |path: &RelPath| past.rows.get(path).is_some_and(|row| !row.is_spent());
+    targets.retain(|path, _| is_tracked(path) || !sources.is_ignored(path));
     // The engine does not look at a file while it is being sent, nor read a large one again while it
     // waits to be, so its row may be out of date.
     let sending = past.rows.iter().filter(|(path, row)| {

@@ -193,8 +193,10 @@ impl Departures {
         agenda: &mut Agenda,
         now: Instant,
     ) {
-        let is_new = may_be_new && case.base.is_none() && case.row.base_revision.is_empty();
         let watch = self.side_mut(Side::Remote);
+        // A name that a peer has only just deleted is as good as new.
+        let is_new = (may_be_new && case.base.is_none() && case.row.base_revision.is_empty())
+            || (watch.is_pending(path) && !case.row.unconfirmed);
         match case.remote {
             Some(content) if is_new => {
                 watch.arrive(path, Identity { inode: None, content }, agenda, now)
@@ -246,7 +248,9 @@ impl Departures {
     /// The service has stored what `path` held at `read_at`.
     pub fn note_stored(&mut self, path: &RelPath, read_at: Tick, now: Tick) {
         self.local_mut().note_stored(path, read_at, now);
-        self.side_mut(Side::Remote).pairs_mut().forget_single(path);
+        let remote = self.side_mut(Side::Remote);
+        remote.end(path, true);
+        remote.pairs_mut().forget_single(path);
     }
 
     /// The new name must be stored once more, as when it has been given more of the old one's content.
@@ -254,7 +258,7 @@ impl Departures {
         self.local_mut().require_write(path, now);
     }
 
-    pub fn has_carried_to(&self, path: &RelPath) -> bool {
+    pub fn has_required_write(&self, path: &RelPath) -> bool {
         self.local().has_required_write(path)
     }
 

@@ -68,6 +68,8 @@ pub enum Question {
         span: SpanId,
     },
     Glance(RelPath),
+    /// How many files there are.
+    Count,
 }
 
 #[derive(Debug)]
@@ -237,9 +239,9 @@ impl Service {
         }
     }
 
-    /// Whether more remote changes are known to be on their way.
+    /// Whether more remote changes are known to be on their way, or the listing that would show a reset is.
     pub fn has_more(&self) -> bool {
-        self.feed.is_paging()
+        self.feed.is_paging() || (self.broken_at.is_some() && self.is_draining())
     }
 
     pub fn is_failing(&self) -> bool {
@@ -261,6 +263,12 @@ impl Service {
 
     pub fn want_listing(&mut self) {
         self.listing.want(false);
+    }
+
+    /// The service may have changed with no event since the last listing.
+    pub fn doubt_listing(&mut self, now: Tick) {
+        self.broken_at = Some(now);
+        self.want_listing();
     }
 
     /// Asks for what is missing at the start. A single run's goal asks for the rest.

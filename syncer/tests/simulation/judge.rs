@@ -83,7 +83,11 @@ struct Record {
     /// Where its user's file has lost a conflict.
     outwritten: BTreeSet<String>,
     has_had_conflict: bool,
-    /// Writes that were sent, and never applied: the path and the content.
+    /// The files that it has removed from its disk since a reset emptied the service.
+    forgotten: BTreeSet<String>,
+    /// Whether its user has ruled on held deletes.
+    was_asked: bool,
+    /// Writes that were sent, and never answered as applied: the path and the content.
     offered: BTreeSet<(String, Option<Hash>)>,
     /// Where a write that was given up landed after a later one, and so came like a peer's; or
     /// where an evicted file was written over unseen.
@@ -181,6 +185,7 @@ impl Judge {
     /// A user has ruled on these held deletes, which is a change of each.
     pub fn ruled_on(&mut self, at: usize, paths: impl Iterator<Item = String>) {
         for path in paths {
+            self.records[at].was_asked = true;
             self.records[at].agreed.remove(&path);
             self.records[at].vacated.remove(&path);
             self.touch(at, &path);

@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 pub enum Property {
     /// A saved line that no user has removed is nowhere.
     Lost,
+    /// A mount emptied itself without a word, after a reset had emptied the service.
+    Unnoticed,
     /// A file has a line twice.
     Doubled,
     AppliedTwice,
@@ -101,7 +103,8 @@ branches! {
     /// A run ended with a file on one side where the other has a directory.
     Obstructed,
     KeptIgnored,
-    ChoreDone,DiedMidway,
+    ChoreDone,
+    DiedMidway,
     DiskError,
     TornFile,
     CloneWrote,

@@ -123,7 +123,7 @@ impl World {
         self.note_moment();
         match step {
             Step::Given(_) | Step::Without(_) | Step::Expect(_) => Ok(()),
-            Step::User(at, act) => self.act_amid_evictions(at, &act),
+            Step::User(at, act) => self.act_past_the_mount(at, &act),
             Step::Face(at, call) => self.call_face(at, call),
             Step::Mount(at, event) => self.befall(at, event),
             Step::Wire(at, fate, route) => {

@@ -174,8 +174,12 @@ impl Pairs {
         };
         let ousted = self.ousted.from(old).filter(|it| it.is_link() == file.is_link());
         let keys = file.keys().chain(ousted.filter_map(Identity::by_inode));
-        let mut found = keys.flat_map(|key| self.arrivals_with(key, old));
-        found.find(holds).filter(|_| content.hash != Hash::of([])).cloned()
+        // Empty files are too common to be taken for each other.
+        let is_alike = |path: &&RelPath| {
+            content.hash != Hash::of([])
+                || self.arrivals.get(*path).is_some_and(|it| it.identity == file)
+        };
+        keys.flat_map(|key| self.arrivals_with(key, old)).filter(is_alike).find(holds).cloned()
     }
 
     fn arrivals_with<'a>(&'a self, key: Key, other: &RelPath) -> impl Iterator<Item = &'a RelPath> {
@@ -271,7 +275,7 @@ impl Pairs {
             lost: false,
         };
         self.departed.insert(path.clone(), departed);
-        // Empty files are too common to be taken for each other, and have nothing to lose.
+        // An empty file is given no pair, since a new one may have its inode too. It only waits for a `holder`.
         if identity.content.hash != Hash::of([]) {
             self.single_departures.insert(path, &identity);
             self.pair_by_inode(path);

@@ -190,9 +190,19 @@ impl Paths {
         for path in &lacking {
             self.presume(path, Remote::Absent, now);
             self.trails.get_mut(path).into_iter().for_each(Trail::forget_own);
-            self.table.update(path, |_, sight| sight.unannounced = true);
+            self.table
+                .update(path, |_, sight| (sight.unannounced, sight.was_unlisted) = (true, true));
         }
         lacking
+    }
+
+    /// Whether only a 404 has shown a synced file to be gone, and no event or listing.
+    pub fn has_vanished(&self, path: &RelPath) -> bool {
+        has_vanished(self.row(path), &self.sight(path))
+    }
+
+    pub fn vanished(&self) -> Vec<RelPath> {
+        self.table.select(has_vanished)
     }
 
     /// Whether an event has named the path lately.
@@ -267,6 +277,12 @@ impl Paths {
     }
 }
 
+fn has_vanished(row: &Row, sight: &Sight) -> bool {
+    let is_trusted = row.base.is_some() && (!row.unvouched || sight.remembered);
+    let is_unexplained = sight.unannounced && !sight.was_unlisted && !row.held;
+    is_trusted && row.remote == Remote::Absent && is_unexplained
+}
+
 /// Hashes have the last word: a reset service reuses revisions.
 fn is_same(known: &Remote, reported: &Remote) -> bool {
     match (known, reported) {
@@ -310,5 +326,6 @@ fn adopt(row: &mut Row, sight: &mut Sight, mut reported: Remote, vouched: bool) 
     let left_base = row.base.is_some() && !same_bytes(reported.content(), row.base);
     sight.unannounced = left_base && (sight.unannounced || !vouched);
     sight.rechecked = false;
+    sight.was_unlisted &= reported == Remote::Absent;
     row.remote = reported;
 }

@@ -53,6 +53,8 @@ pub struct Sight {
     pub inherited: bool,
     /// Whether `remote` left the base with no event to show it, and none is to come.
     pub unannounced: bool,
+    /// Whether a whole listing has lacked it, since the service last had it.
+    pub was_unlisted: bool,
     /// Whether `remote` is being read again because its event never came.
     pub rechecked: bool,
     pub remembered: bool,

@@ -21,8 +21,8 @@ pub struct Frontier {
     unlisted: BTreeSet<RelPath>,
     /// Directories that have an excluded entry, which an export of them would bring.
     withholding: BTreeSet<RelPath>,
-    /// About how many files the unlisted directories hold, where the service has said.
-    unseen_files: u64,
+    /// About how many files the unlisted directories hold. It is not stored, so each run must ask.
+    unseen_files: Option<u64>,
     changes: BTreeMap<String, Option<String>>,
 }
 
@@ -49,16 +49,23 @@ impl Frontier {
     }
 
     pub fn unseen_files(&self) -> u64 {
-        if self.unlisted.is_empty() { 0 } else { self.unseen_files }
+        if self.unlisted.is_empty() { 0 } else { self.unseen_files.unwrap_or(0) }
+    }
+
+    /// Whether the service is to be asked how many they hold, which it is once.
+    pub fn take_question(&mut self) -> bool {
+        let is_due = self.unseen_files.is_none() && !self.unlisted.is_empty();
+        self.unseen_files = self.unseen_files.or(is_due.then_some(0));
+        is_due
     }
 
     pub fn set_unseen_files(&mut self, files: u64) {
-        self.unseen_files = files;
+        self.unseen_files = Some(files);
     }
 
     /// A file has come out of an unlisted directory, or has been deleted there.
     pub fn count_off(&mut self) {
-        self.unseen_files = self.unseen_files.saturating_sub(1);
+        self.unseen_files = self.unseen_files.map(|files| files.saturating_sub(1));
     }
 
     /// The unlisted directory that `path` is somewhere in.

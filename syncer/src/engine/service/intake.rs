@@ -114,6 +114,13 @@ impl Intake<'_> {
                 page.into_iter().for_each(|page| self.take_page(page, sent));
                 self.advance_pass();
             }
+            // Without an answer, the brake is only quicker to hold.
+            Question::Count => {
+                if let Some(total) = page(reply).ok().and_then(|page| page.total_files) {
+                    let known = self.paths.totals().all.remote;
+                    service.frontier.set_unseen_files(total.saturating_sub(known));
+                }
+            }
             Question::Glance(dir) => {
                 let page = service.peeks.on_glance((&dir, sent), page(reply).ok(), names);
                 page.into_iter().for_each(|page| self.take_page(page, sent));
@@ -203,7 +210,7 @@ impl Intake<'_> {
 
     fn take_events(&mut self, page: feed::Page) {
         if page.adrift && (self.bootstrapped || !page.events.is_empty()) {
-            self.doubt_listing();
+            self.service.doubt_listing(self.clock.tick());
         }
         self.apply(page.events);
         if page.more {
@@ -213,17 +220,11 @@ impl Intake<'_> {
         self.note_drained(page.sent);
         let (missed, were_listed) = self.paths.give_up_on_events(page.sent, self.clock.tick());
         if were_listed {
-            self.doubt_listing();
+            self.service.doubt_listing(self.clock.tick());
         }
         self.agenda.push_all(missed.iter().cloned());
         self.service.findings.push(Finding::Unannounced(Some(missed)));
         self.forget_reports(page.sent);
-    }
-
-    /// The service may have changed with no event since the last listing.
-    fn doubt_listing(&mut self) {
-        self.service.broken_at = Some(self.clock.tick());
-        self.service.listing.want(false);
     }
 
     /// Everything from before `as_of` is in the rows.
@@ -231,6 +232,11 @@ impl Intake<'_> {
         let held = self.service.socket.trust(as_of);
         self.apply(held);
         self.service.drained = (as_of, Some(self.clock.instant()));
+        if !self.service.listing.is_pending() && self.service.frontier.take_question() {
+            let call =
+                Call::Tree { path: self.config.root.as_str().into(), depth: 1, cursor: None };
+            self.ask(Lane::Control, (Question::Count, call));
+        }
         self.agenda.open_gate(Gate::Feed);
     }
 
@@ -417,13 +423,14 @@ impl Intake<'_> {
             }
         }
         // A service with no files, or one that has announced nothing, has more likely forgotten these
-        // than deleted them.
-        let forgot = pass.is_empty || (self.service.is_unanchored() && !first);
-        for path in lacking {
-            if forgot {
-                self.paths.distrust_base(&path, false);
+        // than deleted them. So too those that a read has found gone first.
+        if pass.is_empty || (self.service.is_unanchored() && !first) {
+            for path in self.paths.vanished().iter().chain(&lacking) {
+                self.paths.distrust_base(path, false);
+                self.agenda.push(path);
             }
-
+        }
+        for path in lacking {
             self.gap_changed(&path);
             self.agenda.push(&path);
         }

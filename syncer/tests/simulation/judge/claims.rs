@@ -11,6 +11,7 @@ use relayfile_syncer::request::{self, Goal, Outcome};
 
 use super::{Judge, Scene};
 use crate::{
+    mount::Mount,
     paths::{SETTLED_COPIES, ancestors, are_nested, is_open_conflict, is_within},
     service::{Author, Mark, Service},
     text::{LineId, Text},
@@ -157,9 +158,17 @@ impl Judge {
             let mut copies = files.within(".relay").filter(|(_, text)| text.has(*id));
             // A drain asks the service nothing, so it speaks only of what was sent.
             // A restore that no cursor shows looks like a peer's change, whose quiet copy may be yet to come.
+            // So does the change of a peer who has the line in an open conflict, and must settle that.
+            let is_in_conflict = |mount: &Mount| {
+                mount
+                    .files
+                    .borrow()
+                    .within(".relay")
+                    .any(|it| is_open_conflict(it.0) && it.1.has(*id))
+            };
             let is_being_replaced = report.pending_downloads > 0
                 && report.pending_writeback == 0
-                && scene.service.resets > 0;
+                && (scene.service.resets > 0 || scene.mounts.iter().any(is_in_conflict));
             let was_sent = line.was_stored && (asked.goal == Goal::Drain || is_being_replaced);
             let is_set_aside = copies.any(|(copy, _)| match is_open_conflict(copy) {
                 true => asked.goal != Goal::Flush { strict: true },

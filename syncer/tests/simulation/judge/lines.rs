@@ -51,6 +51,14 @@ impl Line {
         self.brought.iter().filter(|other| *other == path).count()
     }
 
+    /// Where no user has put it, a rename has carried it from where one has.
+    fn was_brought_twice(&self, path: &str) -> bool {
+        match self.times_brought(path) {
+            0 => self.brought.iter().any(|other| self.times_brought(other) > 1),
+            times => times > 1,
+        }
+    }
+
     /// Away from its homes, the user saw it where a rename had taken it, or was yet to.
     fn remove(&mut self, path: &str) {
         let is_home = self.is_owed_at(path);
@@ -227,7 +235,7 @@ impl Lines {
     pub fn check_single(&self, path: &str, text: &Text) -> Verdict {
         let lines = text.lines();
         let is_doubled = |(at, line): &(usize, &LineId)| {
-            lines[..*at].contains(line) && self[**line].times_brought(path) < 2
+            lines[..*at].contains(line) && !self[**line].was_brought_twice(path)
         };
         match lines.iter().enumerate().find(is_doubled).filter(|_| !is_private(path)) {
             Some((_, line)) => Property::Doubled.broken(format!("{path} has line {line} twice")),

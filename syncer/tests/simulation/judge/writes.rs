@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use relayfile_state::Hash;
 use relayfile_syncer::remote::{Call, Upload};
 
-use super::{Judge, Scene};
+use super::{Judge, Record, Scene};
 use crate::{
     disk::{InodeId, News},
     paths::{QUIET_COPIES, are_nested, is_ignored, is_open_conflict, is_private, is_within},
@@ -34,6 +34,9 @@ impl Judge {
             let offer =
                 |it: &Upload| (self.setup.local(&it.path).to_owned(), it.body.held().map(Hash::of));
             self.records[at].offered.extend(uploads.iter().map(offer));
+        }
+        if let Call::Delete { path, .. } = call {
+            self.records[at].offered.insert((self.setup.local(path).to_owned(), None));
         }
         let motive = |remote: &str, is_delete| {
             let path = self.setup.local(remote);
@@ -88,9 +91,7 @@ impl Judge {
                 let motive = &motives[&change.path];
                 self.check_prompted(scene.service, at, change, motive)?;
                 self.check_named(scene.service, change, motive)?;
-                self.records[at]
-                    .offered
-                    .remove(&(change.path.clone(), change.new.as_ref().map(Text::hash)));
+
                 self.count_branches(at, change);
             }
             self.lines.stored(change);
@@ -102,6 +103,13 @@ impl Judge {
             }
         }
         Ok(())
+    }
+
+    /// The reply to the call that made the changes since `mark` is on its way, and will not be lost.
+    pub fn answered(&mut self, service: &Service, at: usize, mark: Mark) {
+        for Change { path, new, .. } in service.since(mark) {
+            self.records[at].offered.remove(&(path.clone(), new.as_ref().map(Text::hash)));
+        }
     }
 
     fn check_prompted(
@@ -228,6 +236,13 @@ impl Judge {
             }
             // A file that the mount has taken away, as by an eviction, is no delete of its user's.
             News::Placed(path, None) => {
+                let last = scene.service.changes_of(path, 0).last();
+                if last.is_some_and(|it| it.by == Author::Reset)
+                    && scene.service.resets == 1
+                    && scene.service.files().next().is_none()
+                {
+                    self.records[at].forgotten.insert(path.clone());
+                }
                 if self.may_refetch {
                     self.records[at].agreed.entry(path.clone()).and_modify(|it| it.1 = None);
                 }
@@ -237,7 +252,13 @@ impl Judge {
     }
 
     fn check_placed(&mut self, service: &Service, at: usize, path: &str, text: &Text) -> Verdict {
-        self.reached.extend(is_within(path, QUIET_COPIES).then_some(Branch::QuietCopy));
+        if is_within(path, QUIET_COPIES) {
+            self.reached.insert(Branch::QuietCopy);
+            if service.files().next().is_none() {
+                self.check_not_forgotten(at, path)?;
+            }
+        }
+        self.records[at].forgotten.remove(path);
         // What the mount has brought to a path once more, it may send once more.
         self.records[at]
             .applied
@@ -276,6 +297,18 @@ impl Judge {
             return Ok(());
         }
         Property::NeedlessConflict.broken(format!("mount {at} was the only writer, yet has {path}"))
+    }
+
+    /// A service that one reset has emptied cannot pass for one whose files a peer has deleted.
+    fn check_not_forgotten(&self, at: usize, copy: &str) -> Verdict {
+        let Record { forgotten, was_asked, .. } = &self.records[at];
+        let is_of =
+            |it: &&String| copy.starts_with(&format!("{QUIET_COPIES}{}.", self.setup.remote(it)));
+        match forgotten.iter().find(is_of).filter(|_| !was_asked) {
+            Some(path) => Property::Unnoticed
+                .broken(format!("mount {at} quietly removed {path}, which the service had lost")),
+            None => Ok(()),
+        }
     }
 
     /// Whether somebody else has changed the path since the mirror last agreed with the service on it.

@@ -19,12 +19,16 @@ const REFUSAL_REST: Duration = Duration::from_secs(60);
 const LISTING_PATIENCE: usize = 120;
 
 impl World {
-    /// A user acts on the disk itself, past any mount. So one who takes the name of an evicted file has not
-    /// seen that file, just as if a peer had written it.
-    pub(super) fn act_amid_evictions(&mut self, at: usize, act: &Act) -> Verdict {
+    /// A user acts on the disk itself, past any mount. So one who takes the name of a file that was evicted,
+    /// or that a directory has kept away, has not seen that file, just as if a peer had written it.
+    pub(super) fn act_past_the_mount(&mut self, at: usize, act: &Act) -> Verdict {
         let files = self.mounts[at].files.clone();
-        let stored = self.service.files().filter(|_| self.judge.reached.contains(&Branch::Evicted));
-        let missing = stored.map(|it| it.0).filter(|path| files.borrow().text(path).is_none());
+        let is_away = |path: &&str| {
+            self.judge.reached.contains(&Branch::Evicted)
+                || self.service.files().any(|(other, _)| are_nested(path, other))
+        };
+        let stored = self.service.files().map(|it| it.0).filter(is_away);
+        let missing = stored.filter(|path| files.borrow().text(path).is_none());
         let missing: Vec<_> = missing.map(String::from).collect();
         self.act(at, act)?;
         let is_taken =

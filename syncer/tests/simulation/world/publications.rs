@@ -355,6 +355,7 @@ impl World {
                 self.judge.landed_unseen(at);
             }
             if flight.caller.is_some() {
+                self.judge.answered(&self.service, at, mark);
                 self.publications.running[at].iter_mut().for_each(|it| it.has_landed = true);
                 self.check_whole(at)?;
             }

@@ -241,6 +241,9 @@ impl World {
         message.is_stalled = matches!(message.fate, Some(Fate::StallReply | Fate::Hang));
         message.fate =
             message.fate.filter(|fate| *fate != Fate::StallReply).and(Some(Fate::LoseReply));
+        if message.fate.is_none() {
+            self.judge.answered(&self.service, message.mount, mark);
+        }
         message.leg = Leg::Reply(reply, files, self.service.resets);
         self.wire.messages.push(message);
         Ok(())

@@ -208,7 +208,12 @@ impl Fetching<'_> {
         match failure.kind {
             FailureKind::NotFound if may_be_gone => {
                 self.outlet.note_progress();
-                return self.report(path, Remote::Absent, sent);
+                let is_known = self.report(path, Remote::Absent, sent);
+                // If that was the last file, a listing shows whether the service has lost them all.
+                if self.paths.has_vanished(path) && self.paths.totals().all.remote == 0 {
+                    self.service.doubt_listing(self.clock.tick());
+                }
+                return is_known;
             }
             FailureKind::NotFound => self.on_missing(path),
             _ => {

@@ -89,7 +89,7 @@ impl Placing<'_> {
         }
         // One mirror renames `a` over `b`, and another `b` over `a`. Each would carry the other's write back for ever.
         let is_append = case.base.is_some_and(|base| leading_lines(remote, base.hash).is_some());
-        if self.departures.has_carried_to(to) && !is_append {
+        if self.departures.has_required_write(to) && !is_append {
             return self.download(path, case, Some(remote));
         }
         let are_files = [case.remote, case.base, there.local]

@@ -23,6 +23,8 @@ fn creates_edits_and_deletes_arrive_inline_and_are_not_sent_back() {
     let scene = Scene::with(&[("edited", "1"), ("d/e/deleted", "1")]);
     let _daemon = listening(&scene);
     scene.wait_state("it listens", |state| state["eventListener"]["status"] == "listening");
+    // A socket's content is used only once a poll has followed its opening.
+    scene.run(&["flush"]).exits(0);
     scene.service.clear_journal();
     scene.put("edited", "2");
     scene.put("new/empty", "");

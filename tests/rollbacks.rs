@@ -127,7 +127,8 @@ fn an_edit_in_a_mirror_that_lost_only_its_relay_folder_is_not_lost() {
 fn removing_a_live_mirror_succeeds_and_deletes_nothing_on_the_service() {
     let scene = Scene::seeded(Profile::Go, workspace::tiny(200, 1));
     let daemon = scene.daemon(&[]);
-    scene.shell("cd ..; rm -rf mirror");
+    // A write of `state.json` that was under way as `rm` began fails it once, as any writer's would.
+    scene.shell("cd ..; rm -rf mirror || rm -rf mirror");
     daemon.stop();
     assert_eq!(scene.service.writes(), []);
 }

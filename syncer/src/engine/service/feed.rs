@@ -257,6 +257,16 @@ impl Feed {
     }
 
     fn take(&mut self, page: Page) -> Step {
+        // A socket has moved the cursor on since the poll was sent, but in a history that has been lost.
+        let is_another =
+            |event: &Event, cursor: &Cursor| event.id == cursor.id && !names(cursor, event);
+        if self
+            .cursor
+            .as_ref()
+            .is_some_and(|it| page.events.iter().any(|event| is_another(event, it)))
+        {
+            return self.lose(true);
+        }
         (self.backoff, self.losses, self.paging) = (Backoff::default(), 0, page.more);
         self.wanted |= page.more;
         Step::Page(page)

@@ -41,7 +41,7 @@ impl Engine {
             true => (patience.total, patience.idle),
             false => (patience.bootstrap_total, patience.bootstrap_idle),
         };
-        self.goals.add(goal, (began, self.clock.instant()), limits, answer);
+        self.goals.add(goal, (began, self.clock.instant()), limits, self.copies.settled(), answer);
     }
 
     /// Asks for the fresh look at both sides that the goal needs. Returns the goal's mark.
@@ -108,7 +108,7 @@ impl Engine {
         if let Stage::Settling(mark) = round.stage
             && self.has_settled(&round.goal, mark)
         {
-            if round.takes_another_look() {
+            if round.takes_another_look(self.copies.settled()) {
                 round.stage = Stage::Observing(self.scanner.request_whole(&mut self.clock));
                 return None;
             }

@@ -55,16 +55,22 @@ pub struct Copies {
     open: BTreeSet<Conflict>,
     /// Of the open copies.
     inodes: BTreeSet<u64>,
+    /// How many have been settled, by whatever means.
+    settled: usize,
     pruned_at: Option<Instant>,
 }
 
 impl Copies {
     pub fn new(root: RemoteRoot) -> Self {
-        Self { root, open: BTreeSet::new(), inodes: BTreeSet::new(), pruned_at: None }
+        Self { root, open: BTreeSet::new(), inodes: BTreeSet::new(), settled: 0, pruned_at: None }
     }
 
     pub fn open(&self) -> &BTreeSet<Conflict> {
         &self.open
+    }
+
+    pub fn settled(&self) -> usize {
+        self.settled
     }
 
     pub fn has_inode(&self, inode: Option<u64>) -> bool {
@@ -147,8 +153,11 @@ impl Copies {
         }
         let conflict =
             |(copy, _): (String, Node)| Some(Conflict { path: self.path_of(&copy)?, copy });
-        let open = found.map(|files| files.into_iter().filter_map(conflict).collect());
-        open.map(|open| self.open = open).is_some()
+        let Some(files) = found else { return false };
+        let open = files.into_iter().filter_map(conflict).collect();
+        self.settled += self.open.difference(&open).count();
+        self.open = open;
+        true
     }
 
     fn path_of(&self, copy: &str) -> Option<RelPath> {
@@ -188,7 +197,7 @@ impl Copies {
         } else {
             disk.rename(copy, path.as_str())?;
         }
-        self.open.remove(conflict);
+        self.settled += usize::from(self.open.remove(conflict));
         self.recount(disk, outlet);
         Ok(())
     }

@@ -34,6 +34,8 @@ pub struct Round {
     /// Whether a file that it waits for has left its name, and how often that had it scan again.
     lost_sight: bool,
     looks: u32,
+    /// How many conflicts had been settled when it last looked.
+    settled: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -53,6 +55,7 @@ impl Goals {
         goal: Goal,
         (began, began_at): (Tick, Instant),
         (total, idle): (Option<Duration>, Option<Duration>),
+        settled: usize,
         answer: oneshot::Sender<Outcome>,
     ) {
         let stage = Stage::Observing(began);
@@ -66,6 +69,7 @@ impl Goals {
             idle,
             lost_sight: false,
             looks: 0,
+            settled,
         });
     }
 
@@ -119,8 +123,10 @@ impl Round {
         now - self.began_at
     }
 
-    /// Whether it must scan once more, which is then counted.
-    pub fn takes_another_look(&mut self) -> bool {
+    /// Whether it must scan once more, which is then counted. A conflict that has been `settled` meanwhile
+    /// no longer fails it, and its copy may have become a file that is unsent.
+    pub fn takes_another_look(&mut self, settled: usize) -> bool {
+        self.lost_sight |= std::mem::replace(&mut self.settled, settled) != settled;
         let again = std::mem::take(&mut self.lost_sight) && self.looks < MAX_LOOKS;
         self.looks += u32::from(again);
         again && !matches!(self.goal, Goal::Paths(_))

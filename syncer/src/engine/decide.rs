@@ -66,6 +66,8 @@ pub struct Facts {
     /// Whether the feed has been drained since the reply to a write was lost, and what it showed of it.
     pub drained_since_write: bool,
     pub announced_landing: Option<Content>,
+    /// Whether it showed the write, and then the path going back to how it was.
+    pub was_undone: bool,
     /// Whether the file was written while we watched.
     pub witnessed: bool,
     /// Whether it has never been synced, and a rule keeps it local.

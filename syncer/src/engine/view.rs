@@ -81,6 +81,7 @@ impl Viewing<'_> {
             drained_since_write: self.service.has_drained_since(sight.reply_lost),
             // Another write is repeated under its key. A publication's would be new to the service.
             announced_landing: self.paths.announced_landing(path, self.rights.is_under_review()),
+            was_undone: self.paths.announced_landing(path, true).is_some(),
             witnessed: sight.witnessed,
             ignored: self.is_ignored(path, case),
             // Whatever is in a gap's way on disk would hide it, so it is dealt with at once.

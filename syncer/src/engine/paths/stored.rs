@@ -44,6 +44,8 @@ impl Paths {
 
     /// The index may be older than the step in the note, on the remote side too.
     fn replay(&mut self, Note { path, base, intent, .. }: Note) {
+        // The event of the revision that the index has does not bring the feed up to this step.
+        self.trails.get_mut(&path).into_iter().for_each(|trail| trail.run_ahead(None, LOADED));
         self.table.update(&path, |row, sight| {
             // Even where the index has no row, events that are older than the step are yet to come.
             (sight.seen, sight.ahead, sight.reply_lost) = (LOADED, LOADED, LOADED);

@@ -309,6 +309,7 @@ impl Paths {
             row.base_revision = base.and(revision).unwrap_or_default();
             (row.unvouched, row.held, row.intent) = (false, false, None);
             (sight.remembered, sight.refused, sight.base_moved) = (false, false, false);
+            sight.was_unlisted = false;
             sight.inherited &= !same_bytes(row.local.content(), base);
             sight.unannounced &= !same_bytes(row.remote.content(), base);
         });

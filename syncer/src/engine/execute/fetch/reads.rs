@@ -234,8 +234,8 @@ impl Fetching<'_> {
             .failing_since(path, Way::In)
             .is_some_and(|since| self.clock.instant() >= since + patience)
         {
-            // No event tells of a restore, and a listing ends the doubt either way.
-            if self.paths.row(path).unconfirmed {
+            // No event tells of a restore, nor does an empty feed. A listing ends the doubt either way.
+            if self.paths.row(path).unconfirmed || self.service.is_unanchored() {
                 self.service.want_listing();
             }
             let reason = "the service names this file, but answers 404 when it is read";

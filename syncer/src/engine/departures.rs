@@ -326,11 +326,8 @@ impl Departures {
         let limit = (self.tree(side, review.paths), self.max_share);
         let [local, remote] = &mut self.sides;
         match side {
-            Side::Local => local.review(limit, review, |_| true),
-            // A file that the service has lost needs a scan only if it may be another's new name.
-            Side::Remote => {
-                remote.review(limit, review, |path| local.pairs().is_unsent_arrival(path))
-            }
+            Side::Local => local.review(limit, review, None),
+            Side::Remote => remote.review(limit, review, Some(local)),
         }
     }
 

@@ -27,8 +27,17 @@ struct Arrival {
     not_before: Tick,
     /// Whether a remote version took its place before it was.
     lost: bool,
+    /// Set if it then had only its base's bytes: its inode, which any new file may have now.
+    freed_inode: Option<u64>,
     settled_at: Option<Instant>,
     old_name: Option<RelPath>,
+}
+
+impl Arrival {
+    /// A file that was only saved again as it was, and then replaced, is no new name of its twins.
+    fn may_be(&self, file: Identity) -> bool {
+        self.freed_inode.zip(file.inode).is_none_or(|(own, other)| own == other)
+    }
 }
 
 #[derive(Debug)]
@@ -169,7 +178,7 @@ impl Pairs {
                 let is_unsent = arrival.stored.is_none() && (arrival.lost || is_open(path));
                 let is_another = file.inode.is_some_and(|it| arrival.identity.inode != Some(it))
                     && arrival.old_name.as_ref().is_some_and(is_twin);
-                is_unsent && !is_another
+                is_unsent && !is_another && arrival.may_be(file)
             })
         };
         let ousted = self.ousted.from(old).filter(|it| it.is_link() == file.is_link());
@@ -233,7 +242,15 @@ impl Pairs {
         let stored = stored.filter(|_| same_file && former.is_some());
         self.arrivals.insert(
             path.clone(),
-            Arrival { identity, stored: None, not_before, lost: false, settled_at, old_name: None },
+            Arrival {
+                identity,
+                stored: None,
+                not_before,
+                lost: false,
+                freed_inode: None,
+                settled_at,
+                old_name: None,
+            },
         );
         self.single_arrivals.insert(path, &identity);
         let by_inode = identity.by_inode().and_then(|key| self.single_departures.find(key, path));
@@ -331,9 +348,11 @@ impl Pairs {
     }
 
     fn pair_by(&mut self, old: &RelPath, key: impl Fn(&Identity) -> Option<Key>) {
-        let key = self.departed.get(old).and_then(|departed| key(&departed.identity));
-        let key = key.filter(|key| self.single_departures.has(*key, old));
-        if let Some(new) = key.and_then(|key| self.single_arrivals.find(key, old)).cloned() {
+        let Some(file) = self.departed.get(old).map(|departed| departed.identity) else { return };
+        let key = key(&file).filter(|key| self.single_departures.has(*key, old));
+        let fits = |new: &&RelPath| self.arrivals.get(*new).is_some_and(|it| it.may_be(file));
+        let find = |key| self.single_arrivals.all(key, old).take(MAX_ALIKE).find(fits);
+        if let Some(new) = key.and_then(find).cloned() {
             self.pair(old, &new);
         }
     }
@@ -388,7 +407,7 @@ impl Pairs {
         if let Some(key) = arrival.identity.by_inode() {
             self.single_arrivals.remove_key(path, key);
             self.paired_arrivals.remove_key(path, key);
-            arrival.identity.inode = None;
+            arrival.freed_inode = arrival.identity.inode.take();
         }
     }
 

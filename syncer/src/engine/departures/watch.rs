@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use relayfile_state::RelPath;
+use relayfile_state::{RelPath, row::Local};
 
 use super::{
     NewName, Review, Ruling, Side,
@@ -231,15 +231,25 @@ impl Watch {
         held.iter().for_each(|path| self.rule(path, false, paths, agenda));
     }
 
-    /// `limit` is the tree, and the share of it that may vanish.
+    /// `limit` is the tree, and the share of it that may vanish. The service's side is given the `local` one.
     pub fn review(
         &mut self,
         limit: ([Tree; 2], f64),
         review: &mut Review<'_>,
-        needs_scan: impl Fn(&RelPath) -> bool,
+        local: Option<&Self>,
     ) {
+        // A file that the service has lost needs a scan only if it may be another's new name.
+        let needs_scan = |path: &RelPath| local.is_none_or(|it| it.pairs.is_unsent_arrival(path));
         let mut ripe = self.find_ripe(review, needs_scan);
         self.pair_up(&mut ripe, review.paths, review.agenda);
+        // Our user may have renamed the peer's new name to the old one, which must then not be removed.
+        let is_leaving = |new: &RelPath, local: &Self| {
+            let row = review.paths.row(new);
+            local.is_pending(new) || (row.local == Local::Absent && row.sending().is_some())
+        };
+        ripe.retain(|it| {
+            !self.pairs.new_name(it).zip(local).is_some_and(|(new, local)| is_leaving(new, local))
+        });
         let (moved, others): (Vec<_>, Vec<_>) = ripe
             .into_iter()
             .partition(|path| self.pairs.is_exact(path) || self.pairs.is_lost(path));

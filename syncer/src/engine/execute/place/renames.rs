@@ -68,6 +68,8 @@ impl Placing<'_> {
         match self.disk.create(to.as_str(), &file) {
             // Placed before a crash; or the name was taken since.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                // It is a new name all the same, and so is written before the old one goes.
+                self.paths.saw_away(to);
                 Ok(self.disk.read(to.as_str())?.content.hash == Hash::of(bytes))
             }
             created => created.map(|_| true),

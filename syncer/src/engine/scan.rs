@@ -12,7 +12,7 @@ use std::{
 
 use relayfile_state::{RelPath, meta::Suspicion, row::Local};
 
-pub use self::examine::too_large;
+pub use self::examine::{is_unchanged, too_large};
 use super::{
     Ledger,
     chores::Chores,

@@ -1,18 +1,19 @@
 //! Starting under other patterns than the rows were kept under, and storing the new ones.
 //!
 //! The row of an excluded file is not loaded, so nothing can happen to it. It stays in the index if it
-//! has a base, by which a later run without the pattern tells an edit from an old copy.
+//! has a base or an unfinished step, by which a later run without the pattern tells an edit from an old copy.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use relayfile_state::{
-    Hash, RelPath,
+    RelPath,
     coverage::{Supplement, Terms},
     index::Batch,
-    row::{Local, Row},
+    journal::Note,
+    row::Row,
 };
 
-use super::Past;
+use super::{Past, execute::place::eviction, paths::UNKNOWN_REVISION, scan::is_unchanged};
 use crate::{
     local::{Disk, Node},
     patterns::Patterns,
@@ -56,18 +57,23 @@ impl Amendments {
             }
             if is_let_in {
                 // No event has been followed for it.
-                let Row { base, base_revision, local, unvouched, .. } = *row.clone();
-                **row = Row { base, base_revision, local, unvouched, ..Row::default() };
+                let Row { base, base_revision, local, unvouched, intent, .. } = *row.clone();
+                **row = Row { base, base_revision, local, unvouched, intent, ..Row::default() };
             }
-            let was_empty = row.base.is_some_and(|base| base.hash == Hash::of([]));
-            let is_there = match disk.stat(path.as_str()) {
-                // A power cut can leave a file empty that was evicted and fetched again.
-                Ok(Node::File(stamp)) => stamp.size > 0 || !may_be_evicted || was_empty,
-                found => matches!(found, Ok(Node::Symlink(_))),
-            };
-            if !is_there {
-                (row.base, row.local, row.unvouched) = (None, Local::Absent, false);
-                row.base_revision.clear();
+            match disk.stat(path.as_str()) {
+                Ok(node @ (Node::File(_) | Node::Symlink(_))) => {
+                    // A power cut can take the note of an eviction, and this may be a new file.
+                    if may_be_evicted && !is_unchanged(row.local, node) {
+                        row.intent = Some(Box::new(eviction(row.base.take())));
+                    }
+                }
+                _ => {
+                    **row = Row {
+                        remote: row.remote.clone(),
+                        unconfirmed: row.unconfirmed,
+                        ..Row::default()
+                    }
+                }
             }
             amendments.rows.push((path.clone(), (!row.is_spent()).then(|| row.clone())));
         }
@@ -76,11 +82,19 @@ impl Amendments {
     }
 
     fn set_aside_excluded(&mut self, scope: &Scope, Past { snapshot, notes }: &mut Past) {
-        let noted: BTreeSet<_> = notes.iter().map(|note| &note.path).collect();
-        let is_suspect = snapshot.meta.suspicion.is_some();
-        for (path, row) in snapshot.rows.extract_if(.., |(path, _)| scope.excludes(path)) {
-            if row.base.is_none() || row.intent.is_some() || noted.contains(&path) || is_suspect {
-                self.rows.push((path, None));
+        let excluded = snapshot.rows.extract_if(.., |(path, _)| scope.excludes(path));
+        let mut rows: BTreeMap<_, _> = excluded.map(|(path, row)| (path, (row, false))).collect();
+        for Note { path, base, intent, .. } in notes.iter().filter(|it| scope.excludes(&it.path)) {
+            let base_revision = base.map(|_| UNKNOWN_REVISION.into()).unwrap_or_default();
+            let row = Row { base: *base, base_revision, intent: intent.clone(), ..Row::default() };
+            rows.insert(path.clone(), (Box::new(row), true));
+        }
+        for (path, (row, is_noted)) in rows {
+            let is_of_use =
+                row.moving_to().is_none() && (row.base.is_some() || row.intent.is_some());
+            let stays = is_of_use && snapshot.meta.suspicion.is_none();
+            if is_noted || !stays {
+                self.rows.push((path, stays.then_some(row)));
             }
         }
     }

@@ -57,6 +57,7 @@ pub struct Judge {
     pub has_withdrawals: bool,
     /// Whether a mount has excluded or evicted, and so may put back a file that its user has had.
     pub may_refetch: bool,
+    pub has_crashed: bool,
     /// Whether there has been a reset, wipe, power cut or clone, after which a mount may doubt any file.
     pub shaken: bool,
     pub reached: BTreeSet<Branch>,
@@ -83,8 +84,8 @@ struct Record {
     /// Where its user's file has lost a conflict.
     outwritten: BTreeSet<String>,
     has_had_conflict: bool,
-    /// The files that it has removed from its disk since a reset emptied the service.
-    forgotten: BTreeSet<String>,
+    /// The files that it has removed from its disk since a reset emptied the service, as that had them.
+    forgotten: BTreeMap<String, Text>,
     /// Whether its user has ruled on held deletes.
     was_asked: bool,
     /// Writes that were sent, and never answered as applied: the path and the content.
@@ -108,7 +109,8 @@ impl Judge {
     /// Somebody saw `old` at the path, and made it `new`.
     pub fn saved(&mut self, by: Author, path: &str, old: Option<&Text>, new: Option<&Text>) {
         self.lines.saved(path, old, new);
-        self.deletions += usize::from(old.is_some() && new.is_none());
+        // Nothing ties an empty file to the one that is saved over it.
+        self.deletions += usize::from(old.is_some_and(|it| new.is_none() || it.lines().is_empty()));
         self.has_rules_file |= path == RULES_FILE;
         if let Author::Mount(at) = by {
             let record = &mut self.records[at];
@@ -180,6 +182,17 @@ impl Judge {
     /// The paths that unfetched files were renamed to.
     pub fn gap_destinations(&self, at: usize) -> impl Iterator<Item = &str> {
         self.records[at].gap_moves.keys().map(String::as_str)
+    }
+
+    /// A user has taken a conflict copy with this text to `path`.
+    pub fn kept_local(&mut self, service: &Service, at: usize, path: &str, text: &Text) {
+        // A crash has taken the copy's own path.
+        if path == "recovered" {
+            self.lines.move_home(text, path);
+        }
+        // If it was renamed to there, its old name has been given back, and stays.
+        let Record { vacated, overtaken, .. } = &mut self.records[at];
+        overtaken.extend(vacated.iter().filter(|old| service.text(old) == Some(text)).cloned());
     }
 
     /// A user has ruled on these held deletes, which is a change of each.

@@ -19,10 +19,13 @@ use relayfile_state::{
     row::{Content, Kind, Version},
 };
 
-pub use self::displaced::{Grace, name_to_keep};
 use self::{
     displaced::{DisplacedFiles, Keep},
     swap::{Replacement, Swap},
+};
+pub use self::{
+    displaced::{Grace, name_to_keep},
+    eviction::eviction,
 };
 use super::copies::{Copies, Copy};
 use crate::{

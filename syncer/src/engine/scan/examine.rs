@@ -222,7 +222,7 @@ pub fn too_large(size: u64, limit: u64) -> Problem {
     Problem::new(ProblemKind::Unsendable, reason)
 }
 
-pub(super) fn is_unchanged(known: Local, node: Node) -> bool {
+pub fn is_unchanged(known: Local, node: Node) -> bool {
     match (known, node) {
         (Local::File { stamp, .. }, Node::File(found) | Node::Symlink(found)) => {
             stamp == Some(found)

@@ -146,6 +146,14 @@ impl Lines {
         }
     }
 
+    pub fn move_home(&mut self, text: &Text, to: &str) {
+        for id in text.lines() {
+            if self[*id].is_owed() && !self[*id].was_stored {
+                self[*id].homes = vec![to.into()];
+            }
+        }
+    }
+
     pub fn brought_again(&mut self, path: &str, text: &Text) {
         text.lines().iter().for_each(|line| self[*line].brought.push(path.into()));
     }

@@ -59,7 +59,8 @@ impl Judge {
         let stored = scene.service.text(old).filter(|_| record.vacated.contains(old))?;
         let cover = scene.mounts[at].covered.cover;
         // A move to an excluded name is a delete.
-        if files.mirrored().any(|(path, text)| text == stored && cover.excludes(path)) {
+        let is_it = |text: &Text| text.bytes().starts_with(stored.bytes());
+        if files.mirrored().any(|(path, text)| is_it(text) && cover.excludes(path)) {
             return None;
         }
         let inode = record.agreed.get(old).and_then(|(_, inode)| *inode);
@@ -237,11 +238,11 @@ impl Judge {
             // A file that the mount has taken away, as by an eviction, is no delete of its user's.
             News::Placed(path, None) => {
                 let last = scene.service.changes_of(path, 0).last();
-                if last.is_some_and(|it| it.by == Author::Reset)
+                if let Some(Change { by: Author::Reset, old: Some(lost), .. }) = last
                     && scene.service.resets == 1
                     && scene.service.files().next().is_none()
                 {
-                    self.records[at].forgotten.insert(path.clone());
+                    self.records[at].forgotten.insert(path.clone(), lost.clone());
                 }
                 if self.may_refetch {
                     self.records[at].agreed.entry(path.clone()).and_modify(|it| it.1 = None);
@@ -255,7 +256,7 @@ impl Judge {
         if is_within(path, QUIET_COPIES) {
             self.reached.insert(Branch::QuietCopy);
             if service.files().next().is_none() {
-                self.check_not_forgotten(at, path)?;
+                self.check_not_forgotten(at, path, text)?;
             }
         }
         self.records[at].forgotten.remove(path);
@@ -283,8 +284,9 @@ impl Judge {
         let lines = text.lines().iter().chain(winner.into_iter().flat_map(Text::lines));
         let mut places = lines.flat_map(|line| &self.lines[*line].brought);
         let follows_rename = !record.vacated.is_empty() && record.vacated.iter().any(had_rival);
-        // After a death amid an eviction, nothing tells an edit of the file from a new one in its place.
-        let crossed_eviction = self.may_refetch && self.reached.contains(&Branch::DiedMidway);
+        // After a death beside a cache, nothing tells an edit of a file from a new one in an evicted one's place.
+        let crossed_eviction =
+            self.may_refetch && (self.has_crashed || self.reached.contains(&Branch::DiedMidway));
         if self.shaken
             || crossed_eviction
             || self.has_denials
@@ -300,12 +302,14 @@ impl Judge {
     }
 
     /// A service that one reset has emptied cannot pass for one whose files a peer has deleted.
-    fn check_not_forgotten(&self, at: usize, copy: &str) -> Verdict {
+    fn check_not_forgotten(&self, at: usize, copy: &str, text: &Text) -> Verdict {
         let Record { forgotten, was_asked, .. } = &self.records[at];
-        let is_of =
-            |it: &&String| copy.starts_with(&format!("{QUIET_COPIES}{}.", self.setup.remote(it)));
+        let is_of = |(path, lost): &(&String, &Text)| {
+            *lost == text
+                && copy.starts_with(&format!("{QUIET_COPIES}{}.", self.setup.remote(path)))
+        };
         match forgotten.iter().find(is_of).filter(|_| !was_asked) {
-            Some(path) => Property::Unnoticed
+            Some((path, _)) => Property::Unnoticed
                 .broken(format!("mount {at} quietly removed {path}, which the service had lost")),
             None => Ok(()),
         }

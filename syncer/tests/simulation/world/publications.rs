@@ -71,7 +71,7 @@ type Fork = Rc<RefCell<Overlay>>;
 struct Overlay {
     calls: Vec<Call>,
     motives: BTreeMap<String, Motive>,
-    /// How many resets there had been by its first request. Another one ends it.
+    /// How many resets there had been when its first request left. Another one ends it.
     resets: Option<u32>,
     is_gone: bool,
 }
@@ -268,6 +268,7 @@ impl World {
                 let trap = traps.iter().position(|trap| (trap.0, trap.2) == (at, kind));
                 let (fate, caller, sent) =
                     (trap.map(|it| traps.remove(it).1), Some(caller), self.elapsed);
+                fork.borrow_mut().resets.get_or_insert(self.service.resets);
                 flights.push(Flight {
                     mount: at,
                     fork,
@@ -327,7 +328,7 @@ impl World {
             "the service hears {:?} of mount {at}: {:?}",
             flight.kind, flight.call
         ));
-        if fork.is_gone || *fork.resets.get_or_insert(self.service.resets) != self.service.resets {
+        if fork.is_gone || fork.resets != Some(self.service.resets) {
             return Ok(Err(Failure::new(FailureKind::NotFound, "no such fork")));
         }
         let (mut trial, grants) = (self.service.clone(), self.mounts[at].grants(self.setup));

@@ -37,7 +37,10 @@ impl World {
                 self.judge.may_refetch |= !matches!(cover, Cover::Whole | Cover::Lazy);
             }
             Event::Stop => return self.stop(at),
-            Event::Crash => self.crash(at),
+            Event::Crash => {
+                self.judge.has_crashed = true;
+                self.crash(at);
+            }
             Event::DieAfter(writes) => files.borrow_mut().faults.life = Some(writes),
             Event::PowerCut(tears, notes) => return self.cut_power(at, tears, notes),
             Event::Wipe => self.wipe(at),
@@ -209,6 +212,9 @@ impl World {
         let resolution = match (choice, open.conflicts.first().cloned()) {
             (Choice::KeepLocal, Some(conflict)) => {
                 let (files, path) = (files.borrow(), conflict.path.as_str());
+                if let Some(text) = files.text(&conflict.copy) {
+                    self.judge.kept_local(&self.service, at, path, text);
+                }
                 self.judge.saved(
                     Author::Mount(at),
                     path,

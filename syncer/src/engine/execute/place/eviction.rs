@@ -3,11 +3,17 @@
 use relayfile_state::{
     Hash, RelPath,
     journal::Note,
-    row::{Intent, Local, Stamp},
+    row::{Content, Intent, Local, Stamp},
 };
 
 use super::{Keep, Placing};
 use crate::local::Node;
+
+/// For a row whose `base` has been taken away, since its file may have been evicted. It gets that back only
+/// if the file is found there: one that somebody has made since must not pass for an edit of it.
+pub fn eviction(base: Option<Content>) -> Intent {
+    Intent::Place { local: base, base, doubt: None }
+}
 
 impl Placing<'_> {
     /// Returns whether the file, which had `hash` at `stamp`, has gone. Like any other, it is moved aside
@@ -21,10 +27,7 @@ impl Placing<'_> {
             self.agenda.push(path);
             return false;
         }
-        // After a crash, the path keeps its base only if this file is found there. One that somebody
-        // has made since must not pass for an edit of it.
-        let base = self.paths.row(path).base;
-        let intent = Some(Box::new(Intent::Place { local: base, base, doubt: None }));
+        let intent = Some(Box::new(eviction(self.paths.row(path).base)));
         self.ledger.note(&Note { path: path.clone(), base: None, intent, unflushed: false });
         let aside = self.name_displaced(path, (hash, None), Keep::No);
         let put_away = self.disk.rename(path.as_str(), &aside).and_then(|()| {

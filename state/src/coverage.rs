@@ -56,6 +56,9 @@ pub struct Terms {
 pub struct CacheRecord {
     /// If the file is missing, it was evicted and not deleted. This is flushed before it goes.
     pub may_go: bool,
+    /// The machine's boot in which that was set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boot: Option<u32>,
     /// Whether it is known to have no merge base.
     pub is_binary: bool,
     pub likeness: Option<Likeness>,

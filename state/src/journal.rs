@@ -44,6 +44,11 @@ fn boot_id() -> Option<String> {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()
 }
 
+/// A number for the present boot of the machine. Until it ends, no note is lost.
+pub fn boot() -> Option<u32> {
+    u32::from_str_radix(boot_id()?.get(..8)?, 16).ok()
+}
+
 pub struct Journal {
     folder: PathBuf,
     generation: u64,

@@ -101,8 +101,11 @@ fn sample_supplement() -> Supplement {
     let likeness = Some(Likeness { revision: "rev_4".into(), hash: Some(Hash([4; 32])), look });
     Supplement {
         terms: Some(Terms { lazy, exclude, pins: [path("data/keep")].into() }),
-        files: [(path("data/a"), Some(CacheRecord { may_go: true, is_binary: true, likeness }))]
-            .into(),
+        files: [(
+            path("data/a"),
+            Some(CacheRecord { may_go: true, boot: Some(7), is_binary: true, likeness }),
+        )]
+        .into(),
     }
 }
 

@@ -35,6 +35,7 @@ pub type Usher = Box<dyn Fn(&RelPath, &mut dyn FnMut(Look) -> bool) -> bool>;
 #[derive(Default)]
 pub struct Cache {
     limit: Option<u64>,
+    boot: Option<u32>,
     /// Without it nothing is evicted.
     usher: Option<Usher>,
     files: BTreeMap<RelPath, File>,
@@ -109,9 +110,10 @@ impl Cache {
     pub fn load(
         (scope, paths): (&Scope, &Paths),
         records: BTreeMap<RelPath, Option<CacheRecord>>,
+        boot: Option<u32>,
         now: Now,
     ) -> Self {
-        let mut cache = Self { limit: scope.coverage().cache_max_bytes, ..Self::default() };
+        let mut cache = Self { boot, limit: scope.coverage().cache_max_bytes, ..Self::default() };
         let root = RelPath::root();
         let rows = paths.below(&root).filter(|_| cache.limit.is_some());
         let mut by_age: Vec<_> = rows
@@ -125,7 +127,7 @@ impl Cache {
             cache.note(path, (scope, paths), Progress::Settled, now);
         }
         for (path, record) in records {
-            let CacheRecord { may_go, is_binary, likeness } = record.unwrap_or_default();
+            let CacheRecord { may_go, is_binary, likeness, .. } = record.unwrap_or_default();
             if is_binary && cache.files.contains_key(&path) {
                 cache.update(&path, |file| file.is_binary = true);
             }
@@ -319,8 +321,10 @@ impl Cache {
         }
         let record = |path: RelPath| {
             let file = self.files.get(&path);
+            let may_go = file.is_some_and(|file| file.mark != Mark::None);
             let record = CacheRecord {
-                may_go: file.is_some_and(|file| file.mark != Mark::None),
+                may_go,
+                boot: self.boot.filter(|_| may_go),
                 is_binary: file.is_some_and(|file| file.is_binary),
                 likeness: self.likenesses.of(&path),
             };

@@ -162,7 +162,13 @@ impl Departures {
     ) {
         let (row, now, watch) = (paths.row(path), clock.instant(), self.side_mut(Side::Local));
         let Some(content) = row.local.content() else {
-            return if row.local == Local::Absent {
+            // If the watcher has yet to tell of this, it has yet to tell of the next name.
+            if let Some(old) =
+                watch.pairs().old_name(path).filter(|_| !paths.sight(path).heard_gone)
+            {
+                paths.hear(old, false);
+            }
+            return if paths.row(path).local == Local::Absent {
                 watch.vacate(path, agenda, now)
             };
         };
@@ -234,6 +240,11 @@ impl Departures {
     /// Whether the file at `path` has an old name, or would have if its departure had been ruled on.
     pub fn may_be_new_name(&self, path: &RelPath) -> bool {
         self.local().possible_old_name(path).is_some()
+    }
+
+    /// Whether the file at `path` has lately come from another name, even one that has gone by now.
+    pub fn was_renamed_to(&self, path: &RelPath) -> bool {
+        self.local().was_renamed_to(path) || self.may_be_new_name(path)
     }
 
     /// Whether the file at `path` is a new name that the service is yet to be sure to have.

@@ -55,6 +55,12 @@ pub trait Ledger {
         Supplement::default()
     }
 
+    /// The same number as in an earlier run says that all of that run's notes are there.
+    #[doc(hidden)]
+    fn boot(&self) -> Option<u32> {
+        None
+    }
+
     /// Like `commit`. Once it has succeeded, a `supplement` that is not empty must outlive a power cut.
     #[doc(hidden)]
     fn commit_with(&mut self, batch: Batch, _supplement: Supplement) {

@@ -95,8 +95,8 @@ impl Engine {
         let reconcile = matches!(round.goal, Goal::Reconcile { .. });
         let is_out_of_budget =
             self.readiness.budget() == Some(0) && !self.agenda.queue(Queue::Read).is_empty();
-        if reconcile && is_out_of_budget && !matches!(round.stage, Stage::Committing(_)) {
-            round.stage = Stage::Committing(self.request_commit());
+        if reconcile && is_out_of_budget && !matches!(round.stage, Stage::Committing(..)) {
+            round.stage = Stage::Committing(self.request_commit(), 0);
         }
         if let Stage::Observing(scan) = round.stage
             && self.has_observed(&round.goal, round.began)
@@ -112,16 +112,29 @@ impl Engine {
                 round.stage = Stage::Observing(self.scanner.request_whole(&mut self.clock));
                 return None;
             }
+            // A write that was on its way may have been stored, and lost, before the look at the service.
+            let is_checked =
+                matches!(round.goal, Goal::Drain | Goal::Paths(_)) || round.began > round.asked;
+            if !is_checked && self.paths.awaits_write_before(round.asked) {
+                self.service.begin_check();
+                round.observe_again(self.clock.tick());
+                return None;
+            }
             if reconcile && self.readiness.is_done() {
                 self.note_reconciled();
                 self.checkpoint.force();
             }
-            round.stage = Stage::Committing(self.request_commit());
+            round.stage = Stage::Committing(self.request_commit(), mark);
         }
-        let Stage::Committing(generation) = round.stage else { return None };
+        let Stage::Committing(generation, mark) = round.stage else { return None };
         // What the service has stored is safe whether or not the index can say so.
         let sends_only = matches!(round.goal, Goal::Flush { .. } | Goal::Drain);
         if !sends_only && !self.checkpoint.is_committed(generation) {
+            return None;
+        }
+        // A path that was parked would have failed it. If that has been saved again since, it is waited for.
+        if reconcile && mark > 0 && !self.agenda.is_clear(Way::Out, mark) {
+            round.stage = Stage::Settling(mark);
             return None;
         }
         let outcome = self.answering().judge(&round.goal);

@@ -247,6 +247,7 @@ impl Scanning<'_> {
                 First::Done { found_nothing: self.paths.totals().all.on_disk == 0 };
             self.scanner.patrol_due = self.config.live.then(|| self.clock.after(PATROL_REST));
             self.scanner.suspicion = None;
+            self.end_catching_up();
         }
         ended
     }

@@ -102,9 +102,9 @@ impl Engine {
         now: Now,
         seed: u64,
     ) -> Self {
-        let stored = ledger.supplement();
+        let (stored, boot) = (ledger.supplement(), ledger.boot());
         let (amendments, has_new_terms) =
-            Amendments::adopt(&mut scope, &stored, &mut past, disk.as_mut());
+            Amendments::adopt(&mut scope, (&stored, boot), &mut past, disk.as_mut());
         let Snapshot { mut meta, rows, mut skipped, aliases } = past.snapshot;
         let checkpoint = Checkpoint::new(&meta);
         // A write-only mirror has followed nothing, and a partial one has left files out.
@@ -117,7 +117,7 @@ impl Engine {
             frontier.forget_withheld();
         }
         let paths = Paths::load(rows, past.notes, meta.following && config.sync_mode.pulls());
-        let cache = Cache::load((&scope, &paths), stored.files, now);
+        let cache = Cache::load((&scope, &paths), stored.files, boot, now);
         Self {
             clock: Clock::new(now, seed),
             outlet: Outlet::new(&config, now),

@@ -31,7 +31,7 @@ impl Amendments {
     /// Fits `past` to the scope, which gets its pins back. Returns also whether the patterns are others.
     pub fn adopt(
         scope: &mut Scope,
-        stored: &Supplement,
+        (stored, boot): (&Supplement, Option<u32>),
         past: &mut Past,
         disk: &mut dyn Disk,
     ) -> (Self, bool) {
@@ -49,8 +49,8 @@ impl Amendments {
         let was_excluded = Patterns::new(&old.exclude).unwrap_or_default();
         let noted: BTreeSet<_> = past.notes.iter().map(|note| &note.path).collect();
         for (path, row) in &mut past.snapshot.rows {
-            let is_marked = stored.files.get(path).into_iter().flatten().any(|it| it.may_go);
-            let may_be_evicted = is_marked && !noted.contains(path);
+            let mark = stored.files.get(path).into_iter().flatten().find(|it| it.may_go);
+            let may_be_evicted = mark.is_some() && !noted.contains(path);
             let is_let_in = was_excluded.matches(path);
             if !may_be_evicted && !is_let_in {
                 continue;
@@ -63,7 +63,8 @@ impl Amendments {
             match disk.stat(path.as_str()) {
                 Ok(node @ (Node::File(_) | Node::Symlink(_))) => {
                     // A power cut can take the note of an eviction, and this may be a new file.
-                    if may_be_evicted && !is_unchanged(row.local, node) {
+                    let has_rebooted = mark.is_some_and(|it| boot.is_none() || it.boot != boot);
+                    if may_be_evicted && has_rebooted && !is_unchanged(row.local, node) {
                         row.intent = Some(Box::new(eviction(row.base.take())));
                     }
                 }
@@ -86,7 +87,15 @@ impl Amendments {
         let mut rows: BTreeMap<_, _> = excluded.map(|(path, row)| (path, (row, false))).collect();
         for Note { path, base, intent, .. } in notes.iter().filter(|it| scope.excludes(&it.path)) {
             let base_revision = base.map(|_| UNKNOWN_REVISION.into()).unwrap_or_default();
-            let row = Row { base: *base, base_revision, intent: intent.clone(), ..Row::default() };
+            let unvouched =
+                rows.get(path).is_some_and(|(row, _)| row.unvouched && row.base == *base);
+            let row = Row {
+                base: *base,
+                base_revision,
+                unvouched,
+                intent: intent.clone(),
+                ..Row::default()
+            };
             rows.insert(path.clone(), (Box::new(row), true));
         }
         for (path, (row, is_noted)) in rows {

@@ -63,8 +63,6 @@ pub struct Chronicler {
     archive: Box<dyn Archive>,
     scope: Scope,
     started: Timestamp,
-    /// The directory has been a mirror since then, at least.
-    mirror_since: Timestamp,
     is_bootstrapped: bool,
     /// The permission bits of the files that are being replaced.
     modes: HashMap<RelPath, u16>,
@@ -80,23 +78,13 @@ impl Chronicler {
     pub fn new(archive: Box<dyn Archive>, scope: &Scope, is_bootstrapped: bool) -> Self {
         let (scope, started) = (scope.clone(), archive.now());
         let (modes, new_names, inherited, gone) = Default::default();
-        Self {
-            archive,
-            scope,
-            started,
-            mirror_since: started,
-            is_bootstrapped,
-            modes,
-            new_names,
-            inherited,
-            gone,
-        }
+        Self { archive, scope, started, is_bootstrapped, modes, new_names, inherited, gone }
     }
 
     /// What the newest entries say that the disk has. Lazy files come and go with no entry, and are left out.
-    pub fn last_shown(&mut self) -> BTreeMap<RelPath, Option<Content>> {
+    pub fn last_shown(&self) -> BTreeMap<RelPath, Option<Content>> {
         let entries = self.archive.latest();
-        self.mirror_since = entries.first().map_or(self.started, |it| it.time.min(self.started));
+
         let is_followed = |path| !self.scope.is_lazy(path) && !self.scope.excludes(path);
         let shown = entries.iter().filter(|it| it.made.is_some() && is_followed(&it.path));
         shown.map(|it| (it.path.clone(), it.after)).collect()
@@ -140,7 +128,7 @@ impl Chronicler {
     fn record_seen(&mut self, path: &RelPath, Shown { before, after }: Shown) {
         let (made, time) = (self.archive.changed_at(path, before.is_none()), self.archive.now());
         // What the directory held when it became a mirror is no change of it.
-        if before.is_some() || self.is_bootstrapped || made > self.mirror_since + START_MARGIN {
+        if before.is_some() || self.is_bootstrapped || made > self.started + START_MARGIN {
             let made = Some(made.min(time));
             self.append(Entry { made, before, after, ..Entry::blank(path.clone(), time) });
         }

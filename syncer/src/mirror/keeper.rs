@@ -19,7 +19,7 @@ use relayfile_state::{
     directories::Directories,
     identity::Epoch,
     index::Batch,
-    journal::{Journal, Note},
+    journal::{self, Journal, Note},
     row::Content,
 };
 
@@ -96,6 +96,10 @@ impl Ledger for Keeper {
 
     fn supplement(&mut self) -> Supplement {
         std::mem::take(&mut self.supplement)
+    }
+
+    fn boot(&self) -> Option<u32> {
+        journal::boot()
     }
 
     fn commit(&mut self, batch: Batch) {

@@ -57,7 +57,6 @@ pub struct Judge {
     pub has_withdrawals: bool,
     /// Whether a mount has excluded or evicted, and so may put back a file that its user has had.
     pub may_refetch: bool,
-    pub has_crashed: bool,
     /// Whether there has been a reset, wipe, power cut or clone, after which a mount may doubt any file.
     pub shaken: bool,
     pub reached: BTreeSet<Branch>,

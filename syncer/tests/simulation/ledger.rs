@@ -38,6 +38,7 @@ pub struct Stored {
     supplement: Supplement,
     committing: Option<Batch>,
     supplementing: Supplement,
+    power_cuts: u32,
 }
 
 impl Stored {
@@ -84,6 +85,7 @@ impl Stored {
         self.notes.truncate(surviving_notes);
         self.notes.retain(|(_, note)| !note.unflushed);
         self.bases.clear();
+        self.power_cuts += 1;
         noted
     }
 
@@ -135,6 +137,10 @@ impl Ledger for MemoryLedger {
         supplement
     }
 
+    fn boot(&self) -> Option<u32> {
+        Some(self.stored.borrow().power_cuts)
+    }
+
     fn save_base(&mut self, path: &RelPath, bytes: Option<Bytes>) {
         if self.files.borrow_mut().faults.lives_on() {
             self.stored.borrow_mut().bases.insert(path.clone(), bytes.unwrap_or_default());
@@ -152,7 +158,7 @@ impl Ledger for MemoryLedger {
     }
 
     fn last_shown(&mut self) -> BTreeMap<RelPath, Option<Content>> {
-        self.chronicler.as_mut().map(Chronicler::last_shown).unwrap_or_default()
+        self.chronicler.as_ref().map(Chronicler::last_shown).unwrap_or_default()
     }
 
     fn was_uprooted(&mut self) -> bool {

@@ -27,6 +27,8 @@ struct Arrival {
     not_before: Tick,
     /// Whether a remote version took its place before it was.
     lost: bool,
+    /// Whether it has had an old name, with a base of its own.
+    was_renamed: bool,
     /// Set if it then had only its base's bytes: its inode, which any new file may have now.
     freed_inode: Option<u64>,
     settled_at: Option<Instant>,
@@ -97,7 +99,22 @@ impl Pairs {
     /// The old name of the file at `new`, or else one that a file with its content has left.
     pub fn possible_old_name(&self, new: &RelPath) -> Option<&RelPath> {
         let Arrival { old_name, identity, .. } = self.arrivals.get(new)?;
-        old_name.as_ref().or_else(|| self.single_departures.find(identity.by_content(), new))
+        old_name.as_ref().or_else(|| self.departed_with(identity.content, new))
+    }
+
+    /// A name other than `path` that a file with this content has left, for no known one.
+    pub fn departed_with(&self, content: Content, path: &RelPath) -> Option<&RelPath> {
+        self.single_departures.find(Identity { inode: None, content }.by_content(), path)
+    }
+
+    /// Whether the file that left `old` has no new name, and was taken to have other bytes than these.
+    pub fn is_single_other_than(&self, old: &RelPath, content: Content) -> bool {
+        let single = self.departed.get(old).filter(|it| it.new_name.is_none() && !it.lost);
+        single.is_some_and(|it| !it.identity.content.same_bytes(&content))
+    }
+
+    pub fn was_renamed_to(&self, new: &RelPath) -> bool {
+        self.arrivals.get(new).is_some_and(|arrival| arrival.was_renamed)
     }
 
     pub fn is_unsent_arrival(&self, path: &RelPath) -> bool {
@@ -143,8 +160,11 @@ impl Pairs {
                 .copied()
                 .filter(|it| it != old && Some(*it) != departed.new_name.as_ref())
                 .collect();
-            let is_on_disk =
-                |twin: &&RelPath| paths.row(twin).local.content().map(|it| it.hash) == hash_of(old);
+            let inode = departed.identity.inode;
+            let is_on_disk = |twin: &&RelPath| {
+                paths.row(twin).local.content().map(|it| it.hash) == hash_of(old)
+                    && inode.is_none_or(|it| paths.sight(twin).inode() == Some(it))
+            };
             departed.has_twin = Some(!twins.is_empty());
             let is_single = departed.new_name.is_none();
             let new = twins
@@ -235,6 +255,7 @@ impl Pairs {
         if known.is_some() && identity.inode.is_none() {
             return Vec::new();
         }
+        let was_renamed = self.was_renamed_to(path);
         let former = self.remove_arrival(path);
         let same_file = known.as_ref().is_some_and(|(was, ..)| was.inode == identity.inode);
         let (stored, not_before) =
@@ -247,6 +268,7 @@ impl Pairs {
                 stored: None,
                 not_before,
                 lost: false,
+                was_renamed,
                 freed_inode: None,
                 settled_at,
                 old_name: None,
@@ -370,6 +392,7 @@ impl Pairs {
             departed.identity.inode.is_some() && departed.identity.inode == arrival.identity.inode;
         departed.inode_matched = departed.identity.inode == arrival.identity.inode;
         departed.lost |= arrival.lost;
+        arrival.was_renamed = true;
         departed.has_twin = None;
         // If the file is renamed once more, it is found by the inode that it has now.
         departed.identity.inode = arrival.identity.inode;

@@ -26,8 +26,8 @@ use crate::{
 pub const GRACE: Duration = Duration::from_millis(150);
 /// How often departures are looked at while they wait for a scan or a lull.
 const REVIEW_GAP: Duration = Duration::from_millis(20);
-/// A file or directory that cannot be read may be a new name, but holds deletes up only so long.
-const UNREADABLE_PATIENCE: Duration = Duration::from_secs(60);
+/// What cannot be read, or has a write in doubt, may be a new name, but holds deletes up only so long.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Stage {
@@ -172,6 +172,10 @@ impl Watch {
         now: Instant,
     ) -> Option<Ruling> {
         let (base, is_local) = (case.base?, self.side == Side::Local);
+        // A write in doubt turns out to have landed, so it is another file that has left.
+        if self.pairs.is_single_other_than(path, base) {
+            self.end(path, false);
+        }
         if !self.departures.contains_key(path) {
             let departure = Departure { since: now, stage: Stage::Held, holder: None };
             self.departures.insert(path.clone(), departure);
@@ -192,6 +196,7 @@ impl Watch {
         let deletes = if is_local { !case.is_remote_absent() } else { case.local == case.base };
         if !deletes && !is_local {
             self.brake.forget(path);
+            paths.set_held(path, false);
         } else if deletes && self.pending.contains(path) {
             // A service that has forgotten its files has not deleted them, however few they are.
             let forgotten = !is_local && case.trust == Trust::EarlierHistory;
@@ -245,10 +250,18 @@ impl Watch {
         // Our user may have renamed the peer's new name to the old one, which must then not be removed.
         let is_leaving = |new: &RelPath, local: &Self| {
             let row = review.paths.row(new);
-            local.is_pending(new) || (row.local == Local::Absent && row.sending().is_some())
+            let is_in_doubt = row.local == Local::Absent && row.sending().is_some();
+            local.is_pending(new) || (is_in_doubt && review.agenda.problem(new).is_none())
         };
-        ripe.retain(|it| {
-            !self.pairs.new_name(it).zip(local).is_some_and(|(new, local)| is_leaving(new, local))
+        let may_be_renamed_back = |old: &RelPath, local: &Self| {
+            let twin = review.paths.row(old).base.and_then(|it| local.pairs.departed_with(it, old));
+            self.pairs.new_name(old).into_iter().chain(twin).any(|new| is_leaving(new, local))
+        };
+        let now = review.clock.instant();
+        let is_overdue =
+            |old: &RelPath| self.departures.get(old).is_none_or(|it| now >= it.since + PATIENCE);
+        ripe.retain(|old| {
+            is_overdue(old) || !local.is_some_and(|local| may_be_renamed_back(old, local))
         });
         let (moved, others): (Vec<_>, Vec<_>) = ripe
             .into_iter()
@@ -294,7 +307,7 @@ impl Watch {
             let (done, tried) = *done
                 .entry(mark)
                 .or_insert_with(|| (scanner.is_done(mark), scanner.has_tried(mark)));
-            done || (tried && now >= departure.since + UNREADABLE_PATIENCE)
+            done || (tried && now >= departure.since + PATIENCE)
         };
         self.pending.iter().filter(is_ripe).cloned().collect()
     }
@@ -303,11 +316,13 @@ impl Watch {
     fn pair_up(&mut self, ripe: &mut Vec<RelPath>, paths: &Paths, agenda: &mut Agenda) {
         ripe.iter().for_each(|path| self.pairs.pair_by_any(path));
         agenda.push_all(ripe.iter().filter_map(|path| self.pairs.reclaim(path, paths)));
-        // A run that died just after it had sent or placed the file has left no word of its inode.
+        // An earlier run may have met the new name and not missed the old one. If it died just after it
+        // had sent or placed the file, it has left no word of its inode either.
         let is_untraced = |path: &RelPath| {
-            let is_single =
-                paths.sight(path).inode().is_none() && self.pairs.new_name(path).is_none();
-            self.side == Side::Local && is_single && was_in_doubt(path, paths)
+            let sight = paths.sight(path);
+            let is_lost =
+                if sight.inode().is_some() { sight.inherited } else { was_in_doubt(path, paths) };
+            self.side == Side::Local && self.pairs.new_name(path).is_none() && is_lost
         };
         let doubtful = ripe.iter().filter(|it| self.may_follow(it, paths) || is_untraced(it));
         self.pairs.look_for_twins(&doubtful.collect::<Vec<_>>(), paths);

@@ -52,7 +52,10 @@ impl Showing<'_> {
     pub fn discard(&mut self, path: &RelPath) -> io::Result<bool> {
         let Some(source) = self.idle_source(path)? else { return Ok(false) };
         // Somebody may have taken the name past the mount.
-        if source == *path && !matches!(self.disk.stat(path.as_str())?, Node::Absent) {
+        let node = self.disk.stat(path.as_str())?;
+        if matches!(node, Node::File(_) | Node::Symlink(_))
+            || (source == *path && node != Node::Absent)
+        {
             self.fetching.paths.hint(path, None);
             self.fetching.agenda.push(path);
             return Ok(false);
@@ -111,7 +114,9 @@ impl Showing<'_> {
         let paths = [from.clone(), to.clone()];
         self.gaps.prepared.push(Prepared { paths, ticket: Arc::downgrade(&alive), until });
         let is_gap = node == Node::Absent && from != to && self.source(from).is_some();
-        let replaced_gap = self.source(to);
+        // A directory replaces no file, not even one that has appeared since the kernel looked.
+        let is_file = is_gap || from == to || !matches!(node, Node::Dir | Node::Absent);
+        let replaced_gap = self.source(to).filter(|_| is_file);
         Some(Ok(Ticket { from: from.clone(), to: to.clone(), replaced_gap, is_gap, alive }))
     }
 

@@ -102,7 +102,7 @@ impl Paths {
         let is_after_cursor =
             vantage.following && numbers.is_some_and(|(number, first)| number > first);
         if (expects_event || is_after_cursor) && !same && !announced {
-            self.trails.entry(path.clone()).or_default().expect(&remote, &origin, now);
+            self.trails.entry(path.clone()).or_default().expect(&remote, &origin, (sent, now));
         }
         // What a whole listing has shown since is not undone, even where it showed nothing.
         if sent < vantage.listed_from && !same {
@@ -174,6 +174,13 @@ impl Paths {
         }
     }
 
+    /// Whatever has replaced the base on the service may have come with a reset.
+    pub fn doubt_successor(&mut self, path: &RelPath) {
+        self.table.update(path, |row, sight| {
+            sight.unannounced |= !same_bytes(row.remote.content(), row.base);
+        });
+    }
+
     /// Counts the path for listing `number`. Returns whether that had not named it before.
     pub fn mark_listed(&mut self, path: &RelPath, number: u32) -> bool {
         self.table.update(path, |_, sight| std::mem::replace(&mut sight.listing, number) != number)
@@ -218,6 +225,11 @@ impl Paths {
     /// Whether a version that a reply had shown by `tick` is still waiting for its event.
     pub fn awaits_event(&self, path: &RelPath, tick: Tick) -> bool {
         self.trails.get(path).is_some_and(|trail| trail.awaits_event_since(tick))
+    }
+
+    /// The same, of any write of ours that was sent before `tick`.
+    pub fn awaits_write_before(&self, tick: Tick) -> bool {
+        self.trails.values().any(|trail| trail.awaits_write_before(tick))
     }
 
     /// A drain that was sent at `sent` has ended. Returns the paths whose event it should have brought,
@@ -280,7 +292,7 @@ impl Paths {
 fn has_vanished(row: &Row, sight: &Sight) -> bool {
     let is_trusted = row.base.is_some() && (!row.unvouched || sight.remembered);
     let is_unexplained = sight.unannounced && !sight.was_unlisted && !row.held;
-    is_trusted && row.remote == Remote::Absent && is_unexplained
+    is_trusted && row.remote == Remote::Absent && row.local != Local::Absent && is_unexplained
 }
 
 /// Hashes have the last word: a reset service reuses revisions.

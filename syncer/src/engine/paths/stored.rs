@@ -34,6 +34,10 @@ impl Paths {
                 row.unconfirmed = false;
                 paths.trails.insert(path.clone(), Trail::awaiting(&row.remote, is_own));
             }
+            // The cursor of a publication is kept back, so it would not show that a restore has undone this.
+            if row.sending().is_some_and(|it| it.revision.as_ref() != row.remote.revision()) {
+                (row.remote, row.unconfirmed) = (Remote::Unknown, true);
+            }
             let sight = unpack(&mut row);
             (path, row, sight)
         });
@@ -71,8 +75,9 @@ impl Paths {
             let was_rewritten = sent_on.is_some() && sent_on.as_ref() != row.remote.revision();
             row.unconfirmed |= was_tracked && (outdated || was_rewritten);
             // So is the cursor, which would not show a restore that has undone the step.
-            sight.unannounced |= expected.is_some() && outdated;
+            sight.unannounced |= expected.is_some() && (outdated || row.remote == Remote::Unknown);
             row.unvouched &= row.base == base;
+            row.held &= !matches!(intent.as_deref(), Some(Intent::Send(_)));
             // The same bytes may have been written again since, under a revision that no note has.
             if base.is_some() || row.base.is_some() {
                 row.base_revision =

@@ -7,7 +7,7 @@ use relayfile_state::{
     row::{Local, Stamp},
 };
 
-use super::{Scanning, Unread};
+use super::{Scanner, Scanning, Unread};
 use crate::{
     engine::{
         Passage,
@@ -167,7 +167,8 @@ impl Scanning<'_> {
             self.agenda.clear_way(path);
         }
         let row = self.paths.row(path);
-        if change.arrived && row.base.is_none() && row.intent.is_none() {
+        if change.arrived && row.base.is_none() && (row.intent.is_none() || row.sending().is_some())
+        {
             self.set_users_dir(&path.parent(), true);
         }
         change
@@ -185,9 +186,16 @@ impl Scanning<'_> {
                     shown.map_or(Local::Absent, |content| Local::File { content, stamp: None });
                 self.scanner.last_recorded.insert(path.clone(), shown);
                 self.paths.hint(&path, None);
-                self.agenda.push(&path);
             }
         }
+    }
+
+    /// Examines those of them that the first scan has passed over, now that it has read the rules.
+    pub(super) fn end_catching_up(&mut self) {
+        let Scanner { last_recorded, rules, .. } = &mut *self.scanner;
+        last_recorded
+            .retain(|path, _| !self.paths.row(path).is_spent() || !rules.ignores(path, false));
+        self.agenda.push_all(last_recorded.keys().cloned());
     }
 
     /// A restore has told the history of a change that the row lacks, and may never get if it is undone.

@@ -24,7 +24,8 @@ pub struct Goals(Vec<Round>);
 #[derive(Debug)]
 pub struct Round {
     pub goal: Goal,
-    /// When it was asked for.
+    /// When it was asked for, and when it last began to observe the service.
+    pub asked: Tick,
     pub began: Tick,
     pub stage: Stage,
     answer: oneshot::Sender<Outcome>,
@@ -44,8 +45,8 @@ pub enum Stage {
     Observing(Tick),
     /// Waiting for the work that was known at this tick.
     Settling(Tick),
-    /// Waiting for this generation of the index.
-    Committing(u64),
+    /// Waiting for this generation of the index, with the work that was known at this tick done.
+    Committing(u64, Tick),
 }
 
 impl Goals {
@@ -61,6 +62,7 @@ impl Goals {
         let stage = Stage::Observing(began);
         self.0.push(Round {
             goal,
+            asked: began,
             began,
             stage,
             answer,
@@ -75,9 +77,7 @@ impl Goals {
 
     /// What the goals had seen of the service no longer holds, so they observe it again.
     pub fn on_reset(&mut self, now: Tick) {
-        for round in &mut self.0 {
-            (round.began, round.stage) = (now, Stage::Observing(now));
-        }
+        self.0.iter_mut().for_each(|round| round.observe_again(now));
     }
 
     pub fn take(&mut self) -> Vec<Round> {
@@ -101,7 +101,7 @@ impl Goals {
             round.lost_sight |= match round.stage {
                 Stage::Observing(_) => true,
                 Stage::Settling(mark) => since <= mark,
-                Stage::Committing(_) => false,
+                Stage::Committing(..) => false,
             };
         }
     }
@@ -117,6 +117,10 @@ impl Round {
         let idle =
             self.idle.zip(progressed_at).map(|(idle, at)| later(self.began_at.max(at), idle));
         self.total.map(|total| later(self.began_at, total)).into_iter().chain(idle).min()
+    }
+
+    pub fn observe_again(&mut self, now: Tick) {
+        (self.began, self.stage) = (now, Stage::Observing(now));
     }
 
     pub fn waited(&self, now: Instant) -> Duration {

@@ -78,6 +78,10 @@ impl Retries {
         self.get(path, way).map_or(0, |retry| retry.backoff.failures())
     }
 
+    pub fn was_refused(&self, path: &RelPath, way: Way) -> bool {
+        self.get(path, way).is_some_and(|retry| retry.problem.is_some())
+    }
+
     pub fn failing_since(&self, path: &RelPath, way: Way) -> Option<Instant> {
         Some(self.get(path, way)?.first)
     }

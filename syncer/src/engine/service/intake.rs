@@ -209,7 +209,8 @@ impl Intake<'_> {
     }
 
     fn take_events(&mut self, page: feed::Page) {
-        if page.adrift && (self.bootstrapped || !page.events.is_empty()) {
+        let is_just_listed = !self.bootstrapped && self.service.listing.is_of_this_run();
+        if page.adrift && !(is_just_listed && page.events.is_empty()) {
             self.service.doubt_listing(self.clock.tick());
         }
         self.apply(page.events);

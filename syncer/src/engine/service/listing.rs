@@ -120,6 +120,11 @@ impl Listing {
         self.completed.0
     }
 
+    /// Whether this process has begun a pass.
+    pub fn is_of_this_run(&self) -> bool {
+        self.number > 0
+    }
+
     pub fn is_pending(&self) -> bool {
         self.pass.is_some() || self.wanted.is_some()
     }

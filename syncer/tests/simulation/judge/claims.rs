@@ -57,9 +57,11 @@ impl Judge {
         // A file whose removal is held is on the disk on purpose.
         let holds = report.held_deletes.remote > 0;
         let mut wrong = self.wrong_paths(scene, at, since, named).into_iter();
-        match wrong
-            .find(|path| !(holds && scene.service.states(path, since).any(|it| it.is_none())))
-        {
+        let is_leaving = |path: &String| {
+            scene.service.states(path, since).any(|it| it.is_none())
+                || scene.service.refusals.reads.iter().any(|top| is_within(path, top))
+        };
+        match wrong.find(|path| !(holds && is_leaving(path))) {
             Some(path) => {
                 Property::FalseReady.broken(format!("mount {at} is ready, with {path} wrong"))
             }
@@ -168,7 +170,12 @@ impl Judge {
             };
             let is_being_replaced = report.pending_downloads > 0
                 && report.pending_writeback == 0
-                && (scene.service.resets > 0 || scene.mounts.iter().any(is_in_conflict));
+                && (scene.service.resets > 0
+                    || scene
+                        .mounts
+                        .iter()
+                        .enumerate()
+                        .any(|(other, it)| other != at && is_in_conflict(it)));
             let was_sent = line.was_stored && (asked.goal == Goal::Drain || is_being_replaced);
             let is_set_aside = copies.any(|(copy, _)| match is_open_conflict(copy) {
                 true => asked.goal != Goal::Flush { strict: true },
@@ -217,8 +224,8 @@ impl Judge {
         self.reached.extend((report.counters.merges > 0).then_some(Branch::Merge));
         self.reached.extend((held.local > 0).then_some(Branch::HeldLocal));
         self.reached.extend((held.remote > 0).then_some(Branch::HeldRemote));
-        let may_have_forgotten =
-            service.resets > 0 || (self.service_was_empty && self.deletions > 0);
+        let may_have_forgotten = service.resets > 0
+            || (self.service_was_empty && (self.deletions > 0 || self.may_refetch));
         if self.deletions > FEW || (held.local == 0 && (held.remote == 0 || may_have_forgotten)) {
             return Ok(());
         }

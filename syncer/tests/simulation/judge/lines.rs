@@ -51,12 +51,9 @@ impl Line {
         self.brought.iter().filter(|other| *other == path).count()
     }
 
-    /// Where no user has put it, a rename has carried it from where one has.
-    fn was_brought_twice(&self, path: &str) -> bool {
-        match self.times_brought(path) {
-            0 => self.brought.iter().any(|other| self.times_brought(other) > 1),
-            times => times > 1,
-        }
+    /// To any one path, since a rename may carry that file's edits to another.
+    fn was_brought_twice(&self) -> bool {
+        self.brought.iter().any(|path| self.times_brought(path) > 1)
     }
 
     /// Away from its homes, the user saw it where a rename had taken it, or was yet to.
@@ -243,7 +240,7 @@ impl Lines {
     pub fn check_single(&self, path: &str, text: &Text) -> Verdict {
         let lines = text.lines();
         let is_doubled = |(at, line): &(usize, &LineId)| {
-            lines[..*at].contains(line) && !self[**line].was_brought_twice(path)
+            lines[..*at].contains(line) && !self[**line].was_brought_twice()
         };
         match lines.iter().enumerate().find(is_doubled).filter(|_| !is_private(path)) {
             Some((_, line)) => Property::Doubled.broken(format!("{path} has line {line} twice")),

@@ -95,6 +95,7 @@ impl Judge {
 
                 self.count_branches(at, change);
             }
+            self.records.iter_mut().for_each(|it| drop(it.forgotten.remove(&change.path)));
             self.lines.stored(change);
             self.lines.follow_rename(scene, change);
             self.service_was_empty |= scene.service.files().next().is_none();
@@ -241,6 +242,7 @@ impl Judge {
                 if let Some(Change { by: Author::Reset, old: Some(lost), .. }) = last
                     && scene.service.resets == 1
                     && scene.service.files().next().is_none()
+                    && scene.service.since(0).last().is_some_and(|it| it.by == Author::Reset)
                 {
                     self.records[at].forgotten.insert(path.clone(), lost.clone());
                 }
@@ -284,9 +286,8 @@ impl Judge {
         let lines = text.lines().iter().chain(winner.into_iter().flat_map(Text::lines));
         let mut places = lines.flat_map(|line| &self.lines[*line].brought);
         let follows_rename = !record.vacated.is_empty() && record.vacated.iter().any(had_rival);
-        // After a death beside a cache, nothing tells an edit of a file from a new one in an evicted one's place.
-        let crossed_eviction =
-            self.may_refetch && (self.has_crashed || self.reached.contains(&Branch::DiedMidway));
+        // After a death amid an eviction, nothing tells an edit of the file from a new one in its place.
+        let crossed_eviction = self.may_refetch && self.reached.contains(&Branch::DiedMidway);
         if self.shaken
             || crossed_eviction
             || self.has_denials

@@ -37,10 +37,7 @@ impl World {
                 self.judge.may_refetch |= !matches!(cover, Cover::Whole | Cover::Lazy);
             }
             Event::Stop => return self.stop(at),
-            Event::Crash => {
-                self.judge.has_crashed = true;
-                self.crash(at);
-            }
+            Event::Crash => self.crash(at),
             Event::DieAfter(writes) => files.borrow_mut().faults.life = Some(writes),
             Event::PowerCut(tears, notes) => return self.cut_power(at, tears, notes),
             Event::Wipe => self.wipe(at),

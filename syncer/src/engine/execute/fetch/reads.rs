@@ -209,8 +209,8 @@ impl Fetching<'_> {
             FailureKind::NotFound if may_be_gone => {
                 self.outlet.note_progress();
                 let is_known = self.report(path, Remote::Absent, sent);
-                // If that was the last file, a listing shows whether the service has lost them all.
-                if self.paths.has_vanished(path) && self.paths.totals().all.remote == 0 {
+                // A listing shows whether the service has lost more than this.
+                if self.paths.has_vanished(path) {
                     self.service.doubt_listing(self.clock.tick());
                 }
                 return is_known;
@@ -234,8 +234,8 @@ impl Fetching<'_> {
             .failing_since(path, Way::In)
             .is_some_and(|since| self.clock.instant() >= since + patience)
         {
-            // No event tells of a restore, nor does an empty feed. A listing ends the doubt either way.
-            if self.paths.row(path).unconfirmed || self.service.is_unanchored() {
+            // No event tells of a restore, so the tree is listed once. That ends a doubt either way.
+            if self.paths.row(path).unconfirmed || !retries.was_refused(path, Way::In) {
                 self.service.want_listing();
             }
             let reason = "the service names this file, but answers 404 when it is read";

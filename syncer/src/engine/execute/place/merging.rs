@@ -52,11 +52,13 @@ impl Placing<'_> {
             };
             merged = result;
         }
-        // The service may have our lines already: a reply was lost, or a power cut took the journal.
+        // The service may have our lines already: a reply was lost, a power cut took the journal, or a peer
+        // has made the same rename and carried them here.
         let sight = self.paths.sight(path);
         let may_be_stored = case.row.sending().is_some()
             || sight.inherited
             || sight.new_name.is_some()
+            || self.departures.was_renamed_to(path)
             || sight.reply_lost > LOADED;
         merged.take_if(|merged| may_be_stored && repeats_a_line(&local, remote, merged));
         let keep = match merged {

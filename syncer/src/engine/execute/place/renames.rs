@@ -40,6 +40,10 @@ impl Placing<'_> {
             Some((version, bytes)) => self.place_moved(to, version, bytes)?,
             None => false,
         };
+        // A new file under the old name is sent without waiting for the new name.
+        if placed && case.row.local != Local::Absent {
+            self.disk.flush(to.as_str())?;
+        }
         self.departures.end_gap_move(to);
         self.paths.set_intent(path, None);
         if placed {
@@ -48,6 +52,10 @@ impl Placing<'_> {
                 self.ledger.witness(path, Passage::Vacated(self.paths.row(path).base));
             }
             self.ledger.save_base(path, remote.cloned());
+        } else if remote.is_none() && self.paths.row(to).local == Local::Absent {
+            // With nothing to take its place, the file that the gap was renamed over comes back.
+            self.paths.drop_base(to);
+            self.paths.journal(self.ledger, to);
         }
         self.paths.journal(self.ledger, path);
         self.hand_over(path, to);

@@ -193,6 +193,9 @@ impl Writing<'_> {
         if was_distrusted && !same_bytes(remote, Some(content)) {
             self.paths.distrust_base(path, false);
         }
+        if !self.service.vantage().following {
+            self.paths.doubt_successor(path);
+        }
         let is_local = same_bytes(local, Some(content));
         let on_disk = is_local && self.paths.sight(path).size as usize <= MAX_BASE_BYTES;
         let kept = texts.into_iter().find(|text| Hash::of(text) == content.hash);

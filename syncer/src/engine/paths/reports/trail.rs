@@ -56,12 +56,19 @@ pub struct Expected {
     /// Nothing, for a delete.
     version: Option<(Revision, Option<Hash>)>,
     origin: Origin,
+    /// When its call was sent, and when the reply came.
+    sent: Tick,
     since: Tick,
 }
 
 impl Expected {
-    fn new(remote: &Remote, origin: Origin, since: Tick) -> Self {
-        Self { version: remote.version().map(|it| (it.revision.clone(), it.hash)), origin, since }
+    fn new(remote: &Remote, origin: Origin, (sent, since): (Tick, Tick)) -> Self {
+        Self {
+            version: remote.version().map(|it| (it.revision.clone(), it.hash)),
+            origin,
+            sent,
+            since,
+        }
     }
 
     pub fn is(&self, remote: &Remote) -> bool {
@@ -102,7 +109,7 @@ impl Trail {
     /// For a row that was stored before its event came.
     pub fn awaiting(remote: &Remote, is_own: bool) -> Self {
         let origin = if is_own { Origin::Write(None) } else { Origin::Read };
-        let expected = vec![Expected::new(remote, origin, LOADED)];
+        let expected = vec![Expected::new(remote, origin, (LOADED, LOADED))];
         Self { expected, ahead: remote.revision().cloned(), ..Self::default() }
     }
 
@@ -127,14 +134,14 @@ impl Trail {
         self.undone = self.landed.take_if(|_| is_precondition).or(self.undone);
     }
 
-    pub fn expect(&mut self, remote: &Remote, origin: &Origin, now: Tick) {
+    pub fn expect(&mut self, remote: &Remote, origin: &Origin, ticks: (Tick, Tick)) {
         // A log is written many times between two polls, and each write shows that the one before held.
         let is_replaced = |it: &mut Expected| {
             let revision = it.version.as_ref().map(|(revision, _)| revision.clone());
             it.is(remote) || (it.is_own() && *origin == Origin::Write(revision))
         };
         self.expected.extract_if(.., is_replaced).for_each(drop);
-        self.expected.push(Expected::new(remote, origin.clone(), now));
+        self.expected.push(Expected::new(remote, origin.clone(), ticks));
     }
 
     /// Returns what a drain sent at `sent` should have announced.
@@ -193,11 +200,15 @@ impl Trail {
     }
 
     pub fn awaits_event(&self) -> bool {
-        self.expected.iter().any(|it| !it.is_listed())
+        self.expected.iter().any(|it| it.origin != Origin::Listing { announced: true })
     }
 
     pub fn awaits_own_event(&self) -> bool {
-        self.expected.iter().any(Expected::is_own)
+        self.awaits_write_before(Tick::MAX)
+    }
+
+    pub fn awaits_write_before(&self, tick: Tick) -> bool {
+        self.expected.iter().any(|it| it.is_own() && it.sent < tick)
     }
 
     pub fn awaits_event_since(&self, tick: Tick) -> bool {

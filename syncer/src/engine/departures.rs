@@ -15,7 +15,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use relayfile_state::{Hash, RelPath, row::Local};
+use relayfile_state::{
+    Hash, RelPath,
+    row::{Content, Local},
+};
 
 use self::{brake::Tree, files::Identity, pairs::Pairs, watch::Watch};
 use super::{
@@ -240,6 +243,11 @@ impl Departures {
     /// Whether the file at `path` has an old name, or would have if its departure had been ruled on.
     pub fn may_be_new_name(&self, path: &RelPath) -> bool {
         self.local().possible_old_name(path).is_some()
+    }
+
+    /// A name that a file with this content has left, for no known one.
+    pub fn departed_with(&self, content: Content, other: &RelPath) -> Option<&RelPath> {
+        self.local().departed_with(content, other)
     }
 
     /// Whether the file at `path` has lately come from another name, even one that has gone by now.

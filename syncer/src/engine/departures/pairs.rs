@@ -7,11 +7,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-use relayfile_state::{Hash, RelPath, row::Content};
+use relayfile_state::{
+    Hash, RelPath,
+    row::{Content, Remote},
+};
 
 use super::files::{Files, Identity, Key, MAX_ALIKE, Ousted};
 use crate::{
-    engine::{clock::Tick, paths::Paths},
+    engine::{
+        clock::{LOADED, Tick},
+        paths::Paths,
+    },
+    local::Node,
     plan::same_bytes,
 };
 
@@ -160,10 +167,15 @@ impl Pairs {
                 .copied()
                 .filter(|it| it != old && Some(*it) != departed.new_name.as_ref())
                 .collect();
-            let inode = departed.identity.inode;
+            // A twin that a peer has deleted is brought back only if that peer may have renamed it to here.
+            let (inode, sight) = (departed.identity.inode, paths.sight(old));
+            let is_contested = sight.outdates_write
+                || sight.reply_lost > LOADED
+                || paths.case(old, Node::Absent).is_claimed();
             let is_on_disk = |twin: &&RelPath| {
                 paths.row(twin).local.content().map(|it| it.hash) == hash_of(old)
                     && inode.is_none_or(|it| paths.sight(twin).inode() == Some(it))
+                    && (is_contested || paths.row(twin).remote != Remote::Absent)
             };
             departed.has_twin = Some(!twins.is_empty());
             let is_single = departed.new_name.is_none();

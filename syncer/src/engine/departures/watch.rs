@@ -247,22 +247,9 @@ impl Watch {
         let needs_scan = |path: &RelPath| local.is_none_or(|it| it.pairs.is_unsent_arrival(path));
         let mut ripe = self.find_ripe(review, needs_scan);
         self.pair_up(&mut ripe, review.paths, review.agenda);
-        // Our user may have renamed the peer's new name to the old one, which must then not be removed.
-        let is_leaving = |new: &RelPath, local: &Self| {
-            let row = review.paths.row(new);
-            let is_in_doubt = row.local == Local::Absent && row.sending().is_some();
-            local.is_pending(new) || (is_in_doubt && review.agenda.problem(new).is_none())
-        };
-        let may_be_renamed_back = |old: &RelPath, local: &Self| {
-            let twin = review.paths.row(old).base.and_then(|it| local.pairs.departed_with(it, old));
-            self.pairs.new_name(old).into_iter().chain(twin).any(|new| is_leaving(new, local))
-        };
-        let now = review.clock.instant();
-        let is_overdue =
-            |old: &RelPath| self.departures.get(old).is_none_or(|it| now >= it.since + PATIENCE);
-        ripe.retain(|old| {
-            is_overdue(old) || !local.is_some_and(|local| may_be_renamed_back(old, local))
-        });
+        if let Some(local) = local {
+            ripe.retain(|old| !self.may_be_renamed_back(old, local, review));
+        }
         let (moved, others): (Vec<_>, Vec<_>) = ripe
             .into_iter()
             .partition(|path| self.pairs.is_exact(path) || self.pairs.is_lost(path));
@@ -277,6 +264,18 @@ impl Watch {
             _ => soon,
         };
         self.due = self.pending.iter().filter_map(|path| self.departures.get(path)).map(next).min();
+    }
+
+    /// Whether our user may have renamed the peer's new name to the `old` one, which must then not be removed.
+    fn may_be_renamed_back(&self, old: &RelPath, local: &Self, review: &Review<'_>) -> bool {
+        let is_recent = |it: &Departure| review.clock.instant() < it.since + PATIENCE;
+        let is_leaving = |new: &RelPath| {
+            let row = review.paths.row(new);
+            let is_in_doubt = row.local == Local::Absent && row.sending().is_some();
+            local.is_pending(new) || (is_in_doubt && review.agenda.problem(new).is_none())
+        };
+        self.departures.get(old).is_some_and(is_recent)
+            && self.pairs.new_name(old).is_some_and(is_leaving)
     }
 
     /// Returns the departures that have had their moment and their scan.

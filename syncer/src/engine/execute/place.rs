@@ -177,7 +177,11 @@ impl Placing<'_> {
         let was_put_again = case.local == case.base
             && self.departures.is_unsent_arrival(path)
             && (sight.witnessed || self.departures.may_be_new_name(path));
-        let is_unannounced = sight.unannounced || was_put_again;
+        // Or may have, while no process ran.
+        let twin = case.local.and_then(|local| self.departures.departed_with(local, path));
+        let is_unannounced = sight.unannounced
+            || was_put_again
+            || twin.is_some_and(|it| self.paths.sight(it).inherited);
         match case.trust {
             Trust::Refused => Keep::As(Copy::Invalid),
             Trust::Leftover => Keep::As(Copy::Conflict),

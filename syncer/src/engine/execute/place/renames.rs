@@ -7,7 +7,7 @@ use bytes::Bytes;
 use relayfile_state::{
     Hash, RelPath,
     journal::Note,
-    row::{Intent, Kind, Local, Version},
+    row::{Intent, Kind, Local, Row, Version},
 };
 
 use super::{Placing, displaced::Keep};
@@ -52,7 +52,9 @@ impl Placing<'_> {
                 self.ledger.witness(path, Passage::Vacated(self.paths.row(path).base));
             }
             self.ledger.save_base(path, remote.cloned());
-        } else if remote.is_none() && self.paths.row(to).local == Local::Absent {
+        } else if remote.is_none()
+            && matches!(self.paths.row(to), Row { local: Local::Absent, intent: None, .. })
+        {
             // With nothing to take its place, the file that the gap was renamed over comes back.
             self.paths.drop_base(to);
             self.paths.journal(self.ledger, to);

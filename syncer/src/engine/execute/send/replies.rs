@@ -211,6 +211,14 @@ impl Writing<'_> {
             revision: self.paths.row(path).remote.revision().cloned(),
             ..Stored::default()
         };
+        // An earlier write's bytes may be a peer's, so the last one keeps its key too.
+        if !is_local && same_bytes(local, sending.content) && local.is_some() {
+            let revision = stored.revision.clone();
+            self.paths.set_sending(
+                path,
+                Some(Sending { revision, earlier: Vec::new(), ..sending.clone() }),
+            );
+        }
         let (remote_path, hash, key) = (self.names.remote(path), content.hash, sending.key);
         self.outlet.emit(Effect::Delivered { remote_path, hash, key, stored });
     }

@@ -1,24 +1,18 @@
 //! Which file that has arrived on one side is which that has left: by inode, and else by content.
 
 mod evidence;
+mod twins;
 
 use std::{
     collections::{BTreeMap, VecDeque},
     time::{Duration, Instant},
 };
 
-use relayfile_state::{
-    Hash, RelPath,
-    row::{Content, Remote},
-};
+use relayfile_state::{Hash, RelPath, row::Content};
 
 use super::files::{Files, Identity, Key, MAX_ALIKE, Ousted};
 use crate::{
-    engine::{
-        clock::{LOADED, Tick},
-        paths::Paths,
-    },
-    local::Node,
+    engine::{clock::Tick, paths::Paths},
     plan::same_bytes,
 };
 
@@ -131,66 +125,6 @@ impl Pairs {
     /// Whether a remote version has taken the place of the file at `new`, before it was stored.
     pub fn was_replaced(&self, new: &RelPath) -> bool {
         self.arrivals.get(new).is_some_and(|arrival| arrival.lost)
-    }
-
-    /// The two have one inode, or content that is not empty and that no other file has.
-    pub fn certain_new_name(&self, old: &RelPath) -> Option<&RelPath> {
-        let is_certain =
-            |it: &&Departed| !it.is_guess && (it.same_inode || it.has_twin == Some(false));
-        self.departed.get(old).filter(is_certain)?.new_name.as_ref()
-    }
-
-    /// Whether it has a new name that may be certain, once other files with its bytes are looked for.
-    pub fn is_unexamined(&self, old: &RelPath) -> bool {
-        let departed = self.departed.get(old).filter(|it| it.new_name.is_some());
-        departed.is_some_and(|it| !it.same_inode && it.has_twin.is_none())
-    }
-
-    /// Takes one pass over the rows for them all. One that has a twin and no new name may have been
-    /// renamed onto the twin, and so is paired with it.
-    pub fn look_for_twins(&mut self, departures: &[&RelPath], paths: &Paths) {
-        let hash_of = |path: &RelPath| Some(paths.row(path).base?.hash);
-        let mut holders: BTreeMap<_, _> =
-            departures.iter().filter_map(|old| Some((hash_of(old)?, Vec::new()))).collect();
-        let rows = (!holders.is_empty()).then(|| paths.below(&RelPath::root()));
-        for (path, row) in rows.into_iter().flatten() {
-            for content in row.trees().into_iter().flatten() {
-                let found =
-                    holders.get_mut(&content.hash).filter(|it| it.len() < 3 && !it.contains(&path));
-                found.into_iter().for_each(|found| found.push(path));
-            }
-        }
-        for old in departures {
-            let Some(departed) = self.departed.get_mut(*old) else { continue };
-            let found = hash_of(old).and_then(|hash| holders.get(&hash)).into_iter().flatten();
-            let twins: Vec<_> = found
-                .copied()
-                .filter(|it| it != old && Some(*it) != departed.new_name.as_ref())
-                .collect();
-            // A twin that a peer has deleted is brought back only if that peer may have renamed it to here.
-            let (inode, sight) = (departed.identity.inode, paths.sight(old));
-            let is_contested = sight.outdates_write
-                || sight.reply_lost > LOADED
-                || paths.case(old, Node::Absent).is_claimed();
-            let is_on_disk = |twin: &&RelPath| {
-                paths.row(twin).local.content().map(|it| it.hash) == hash_of(old)
-                    && inode.is_none_or(|it| paths.sight(twin).inode() == Some(it))
-                    && (is_contested || paths.row(twin).remote != Remote::Absent)
-            };
-            departed.has_twin = Some(!twins.is_empty());
-            let is_single = departed.new_name.is_none();
-            let new = twins
-                .into_iter()
-                .filter(is_on_disk)
-                .find(|it| is_single && self.old_name(it).is_none());
-            if let Some((new, content)) =
-                new.and_then(|it| Some((it, paths.row(it).local.content()?)))
-            {
-                let file = Identity { inode: paths.sight(new).inode(), content };
-                self.add_arrival(new, file, None, |other| other == *old);
-                self.departed.entry((*old).clone()).and_modify(|it| it.is_guess = true);
-            }
-        }
     }
 
     /// After `mv a b; mv b c`, both old names must wait for `c`, which can be paired with only one.

@@ -319,12 +319,15 @@ impl Watch {
         // had sent or placed the file, it has left no word of its inode either.
         let is_untraced = |path: &RelPath| {
             let sight = paths.sight(path);
-            let is_lost =
-                if sight.inode().is_some() { sight.inherited } else { was_in_doubt(path, paths) };
+            let is_lost = match sight.inode() {
+                Some(_) => sight.inherited && !self.pairs.has_looked_for_twins(path),
+                None => was_in_doubt(path, paths),
+            };
             self.side == Side::Local && self.pairs.new_name(path).is_none() && is_lost
         };
         let doubtful = ripe.iter().filter(|it| self.may_follow(it, paths) || is_untraced(it));
-        self.pairs.look_for_twins(&doubtful.collect::<Vec<_>>(), paths);
+        let doubtful: Vec<_> = doubtful.collect();
+        agenda.push_all(self.pairs.look_for_twins(&doubtful, paths));
         // A path is not examined while its write is under way, and the file may have gone back there.
         let sending = agenda.in_flight(Way::Out).iter().filter(|_| self.side == Side::Local);
         let present = sending.filter(|it| paths.row(it).local.content().is_some());

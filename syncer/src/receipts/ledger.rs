@@ -3,6 +3,8 @@
 //! A path's latest write and latest delete stand for the earlier ones, unless those have receipts.
 
 mod delivery;
+#[cfg(test)]
+mod tests;
 mod upkeep;
 
 use std::{

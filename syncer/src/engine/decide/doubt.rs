@@ -62,7 +62,8 @@ pub(super) fn settle(view: &PathView<'_>, context: &Context) -> Option<Decision>
         return None;
     }
     // Though no longer wanted, it may still land while its precondition holds, unless it has been seen to.
-    let may_land = !moved_on && !(facts.was_undone && sending.revision.is_none());
+    let has_landed = facts.was_undone && sending.revision.is_none();
+    let may_land = !moved_on && !has_landed;
     let age = context.now.wall.duration_since(sending.sent_at).unsigned_abs();
     Some(match LATEST_LANDING.checked_sub(age).filter(|left| may_land && !left.is_zero()) {
         Some(left) => Decision::Linger(later(context.now.instant, left)),

@@ -197,6 +197,7 @@ fn each_case_has_its_step() {
         ("the feed has shown ours",            "dac", &[SENT_B, |it| it.facts.announced_landing = content('b')], landed('b')),
         ("a peer wrote what we had given up",  "bac", &[SENT_C_AFTER_B, |it| it.facts.announced_landing = content('c')], landed('c')),
         ("a write in doubt that was undone",   "aaa", &[SENT_B], Linger(now + Duration::from_secs(300))),
+        ("a create that the feed saw come and go", "---", &[SENT_B, |it| it.facts.was_undone = true], ForgetWrite),
         ("a delete whose reply was lost",      "-a-", &[SENT_DELETE], Landed(super::Landed::Delete)),
     ];
     for (scenario, sides, changes, expected) in cases {

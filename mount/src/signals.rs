@@ -1,5 +1,7 @@
 //! What signals mean: TERM and INT ask for a stop, and neither HUP nor USR1 ever kills.
 
+use std::time::{Duration, Instant};
+
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
     sync::watch,
@@ -13,6 +15,12 @@ pub struct Stop(watch::Sender<bool>);
 
 impl Stop {
     pub fn on_signals() -> Result<Self> {
+        Self::on_signals_after(Duration::ZERO)
+    }
+
+    /// Passes over the signals that come within `deaf_for`.
+    pub fn on_signals_after(deaf_for: Duration) -> Result<Self> {
+        let hears_from = Instant::now() + deaf_for;
         let (mut terminate, mut interrupt) =
             (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
         // A handler stays for the life of the process, with or without a listener.
@@ -20,11 +28,16 @@ impl Stop {
         let stop = Self::manual();
         let signalled = stop.clone();
         tokio::spawn(async move {
-            tokio::select! {
-                _ = terminate.recv() => {}
-                _ = interrupt.recv() => {}
+            while !signalled.is_requested() {
+                tokio::select! {
+                    Some(()) = terminate.recv() => {}
+                    Some(()) = interrupt.recv() => {}
+                    else => return,
+                }
+                if Instant::now() >= hears_from {
+                    signalled.request();
+                }
             }
-            signalled.request();
         });
         Ok(stop)
     }

@@ -2,7 +2,7 @@
 
 mod child;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use relayfile_syncer::{
     config::Face,
@@ -22,6 +22,9 @@ use crate::{
     settings::{self, Settings},
     signals::Stop,
 };
+
+/// On a busy machine, the signal that ended the command can reach us this long after its exit has.
+const SIGNAL_LAG: Duration = Duration::from_millis(250);
 
 pub async fn run(context: &Context, args: RunArgs) -> Result<Exit> {
     let flags = &*context.flags;
@@ -88,7 +91,7 @@ async fn session(
     let status = child::run(&args.command, &working_dir(&context.flags)?).await?;
 
     // The signals so far were meant for the command; only a further one cuts the flush short.
-    let (flags, stop) = (context.flags.clone(), Stop::on_signals()?);
+    let (flags, stop) = (context.flags.clone(), Stop::on_signals_after(SIGNAL_LAG)?);
     let context = Context { flags, typed: Vec::new(), stop, board: Board::default(), ..*context };
     let (patience, conflicts) = (context.patience(None), context.flags.safeguards.conflicts);
     let flush = async |link: &mut Link, _| match link.settings()?.config.sync_mode.pushes() {

@@ -103,7 +103,7 @@ fn sample_supplement() -> Supplement {
         terms: Some(Terms { lazy, exclude, pins: [path("data/keep")].into() }),
         files: [(
             path("data/a"),
-            Some(CacheRecord { may_go: true, boot: Some(7), is_binary: true, likeness }),
+            Some(CacheRecord { may_go: true, boot: None, is_binary: true, likeness }),
         )]
         .into(),
     }

@@ -75,7 +75,7 @@ impl Evicting<'_> {
             && !paths.awaits_event(path, Tick::MAX)
             && copies.of(path).next().is_none()
             && !departures.may_be_new_name(path)
-&& !departures.is_unsent_arrival(path)
+            && !departures.is_unsent_arrival(path)
             && !self.gaps.is_prepared(path)
     }
 

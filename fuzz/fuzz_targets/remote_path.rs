@@ -6,7 +6,7 @@ use std::path::Component;
 
 use libfuzzer_sys::fuzz_target;
 use relayfile_state::{RELAY_DIR, RelPath, RemoteRoot};
-use relayfile_syncer::upstream::short_name;
+use relayfile_syncer::engine::short_name;
 
 fuzz_target!(|input: &str| {
     let (root, remote) = input.split_once('\n').unwrap_or(("/", input));

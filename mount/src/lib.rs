@@ -9,7 +9,6 @@ mod control;
 mod daemon;
 mod disk;
 mod exit;
-mod fuse;
 mod head_start;
 mod lease;
 mod link;
@@ -24,6 +23,7 @@ mod signals;
 use std::{env, ffi::OsString, thread};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use relayfile_fuse as fuse;
 
 pub use crate::exit::Exit;
 use crate::{

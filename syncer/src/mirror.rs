@@ -32,6 +32,7 @@ use std::{
     time::Duration,
 };
 
+use futures_channel::oneshot;
 use relayfile_state::{
     RelPath,
     changes::Verb,
@@ -41,7 +42,7 @@ use relayfile_state::{
 };
 use tokio::{
     runtime::Handle,
-    sync::{oneshot, watch},
+    sync::watch,
     time::{sleep, timeout},
 };
 
@@ -50,12 +51,10 @@ pub use self::{changes::Viewer, diff::Differences, open::StartError};
 use crate::{
     config::{Config, Safeguards},
     engine::{Engine, Likenesses, Ticket},
-    exporter::Exporter,
     history::History,
     local::Root,
     receipts::Deliveries,
-    remote::Client,
-    repository::Repository,
+    remote::{Client, exporter::Exporter, repository::Repository},
     request::{Explanation, Gap, Goal, Outcome, Patience, Resolution, Unresolved, Verdict},
     scope::Scope,
 };

@@ -9,10 +9,9 @@
 //! | `follower` | Asking the service about them, at a bounded cost |
 //! | `deliveries` | The answers for `state.json`, `status PATH` and `flush` |
 //! | `unsent` | Sending the records that the `relayfile` command left |
-//! | `outbox`, `drafts` | The files that launchers read, and which writes get one |
+//! | `outbox` | The files that launchers read |
 
 mod deliveries;
-mod drafts;
 mod follower;
 mod ledger;
 pub(crate) mod outbox;
@@ -29,12 +28,11 @@ use tokio::{
     task::JoinSet,
 };
 
-pub use self::drafts::{identity, is_draft};
 use self::{follower::Thrift, ledger::Ledger, unsent::Passed};
 use crate::{
     config::Config,
     local::Root,
-    providers::WRITE_INVALID,
+    providers::{WRITE_INVALID, drafts::is_draft},
     remote::{Client, Operation, Stored, off_runtime, quote},
 };
 

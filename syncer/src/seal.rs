@@ -12,10 +12,12 @@ use serde_json::{Value, json};
 use crate::{
     config::Config,
     local::{Directory, Disk, Root},
-    remote::{Client, Failure, FailureKind, off_runtime},
+    remote::{
+        Client, Failure, FailureKind, off_runtime, survey,
+        survey::{Locator, Survey},
+    },
     request::Verdict,
     scope::Scope,
-    survey::{self, Locator, Survey},
 };
 
 /// What a launcher needs of a seal, beside what repeats the request.
@@ -73,7 +75,7 @@ pub async fn seal_within(
     let (mut survey, hidden) = off_runtime(move || {
         let is_left_out = |real| {
             let path = top.strip(real).and_then(|tail| RelPath::new(tail).ok());
-            path.is_some_and(|path| scope.leaves_out(&path, &disk))
+            path.is_some_and(|path| scope.leaves_out(&path, || disk.lacks(&path)))
         };
         let hidden = survey.files.keys().filter(|it| survey.shown_as(it).is_none_or(is_left_out));
         let hidden: BTreeSet<_> = hidden.cloned().collect();

@@ -20,6 +20,7 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use crate::{
     config::{Config, SyncMode},
+    engine::short_path,
     local::Root,
     receipts::outbox::{self, Record},
     remote,
@@ -30,9 +31,6 @@ const MAX_STATE_BYTES: u64 = 256 << 20;
 /// Upstream keeps one private state for each way of being started.
 const MOUNT_KINDS: [&str; 3] = ["daemon", "flush", "initial-sync"];
 const SHADOW_DIR: &str = ".relay/.mount-shadow";
-/// Upstream shortens a longer name to this, keeping an extension of up to the second length.
-const MAX_NAME_BYTES: usize = 220;
-const MAX_EXTENSION_BYTES: usize = 32;
 
 #[derive(Debug, Default)]
 pub struct Legacy {
@@ -214,21 +212,6 @@ impl Tracked {
         let (hash, symlink) = (self.hash.parse().ok()?, self.kind == "symlink");
         Some(LegacyFile { remote_path, local_path, revision: self.revision, hash, symlink, dirty })
     }
-}
-
-/// Where upstream puts a path below the root.
-pub(crate) fn short_path(path: &str) -> String {
-    path.split('/').map(short_name).collect::<Vec<_>>().join("/")
-}
-
-/// Upstream's name on disk for one segment of a path.
-pub fn short_name(name: &str) -> String {
-    if name.len() <= MAX_NAME_BYTES {
-        return name.to_owned();
-    }
-    let dot = name.rfind('.').filter(|&dot| name.len() - dot <= MAX_EXTENSION_BYTES);
-    let tail = format!("~rf-{}{}", Hash::of(name).short(), dot.map_or("", |dot| &name[dot..]));
-    format!("{}{tail}", &name[..name.floor_char_boundary(MAX_NAME_BYTES - tail.len())])
 }
 
 /// Nothing, for a record of another mirror or one whose content is not in it.

@@ -14,10 +14,12 @@ use crate::{
     config::Config,
     engine::{LEADS_OUTSIDE, link_stays_inside},
     local::{Directory, Disk, Node, Root, Rules},
-    remote::{Client, Failure, off_runtime},
+    remote::{
+        Client, Failure, off_runtime, survey,
+        survey::{Locator, Survey},
+    },
     request::{Outcome, Verdict, counted},
     scope::Scope,
-    survey::{self, Locator, Survey},
 };
 
 /// A file on the service, or why the service would not show it.
@@ -72,7 +74,7 @@ async fn remote_files(
     let (top, scope, root) = (config.root.clone(), scope.clone(), root.clone());
     let is_held = move |(real, ..): &(String, _, _)| {
         let path = top.strip(real).and_then(|tail| RelPath::new(tail).ok());
-        path.is_none_or(|path| !scope.leaves_out(&path, &root))
+        path.is_none_or(|path| !scope.leaves_out(&path, || root.lacks(&path)))
     };
     let files: Vec<_> = off_runtime(move || files.into_iter().filter(is_held).collect()).await;
     let show = |(real, path, listed): (String, String, Version)| async move {

@@ -17,8 +17,7 @@ use relayfile_state::{
 };
 
 use crate::{
-    engine::{Agreed, Passage, Shown},
-    plan::same_bytes,
+    engine::{Agreed, Passage, Shown, plan::same_bytes},
     scope::Scope,
 };
 

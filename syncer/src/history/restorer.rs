@@ -20,8 +20,8 @@ use self::{
     plan::{Target, plan},
 };
 use crate::{
+    engine::merge::leading_lines,
     local::{Disk, Reading},
-    merge::leading_lines,
     request::{Outcome, Verdict, counted},
 };
 

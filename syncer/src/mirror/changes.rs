@@ -5,15 +5,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_channel::oneshot;
 use nix::errno::Errno;
 use relayfile_state::{
     RelPath,
     changes::{Page, Start, read_page},
 };
-use tokio::{
-    sync::oneshot,
-    time::{sleep, timeout},
-};
+use tokio::time::{sleep, timeout};
 
 use super::{Mirror, Stopped, unfinished};
 use crate::{

@@ -11,12 +11,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_channel::oneshot;
 use jiff::Timestamp;
 use relayfile_state::{ownership::Ownership, report::Report};
-use tokio::{
-    runtime::Handle,
-    sync::{oneshot, watch},
-};
+use tokio::{runtime::Handle, sync::watch};
 
 use super::{
     Mirror, Shared, StartError, Stopped,
@@ -30,12 +28,10 @@ use super::{
 use crate::{
     config::{Config, Face, Safeguards},
     engine::{Effect, Engine, Now},
-    exporter::Exporter,
     history::History,
     local::Root,
     receipts::Receipts,
-    remote::{Call, Client},
-    repository::Repository,
+    remote::{Call, Client, exporter::Exporter, repository::Repository},
     request::{Outcome, Verdict},
     scope::Scope,
     upstream,

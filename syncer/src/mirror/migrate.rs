@@ -12,13 +12,11 @@ use relayfile_state::{
 
 use super::{StartError, keeper::Committer};
 use crate::{
+    clones::migration::{Plan, draw_up},
     config::Config,
     engine::Ledger,
     local::{Disk, Rules},
-    repository::{
-        Contents,
-        migration::{Plan, draw_up},
-    },
+    remote::repository::Contents,
 };
 
 /// What the opening of a mirror has found.

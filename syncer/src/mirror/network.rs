@@ -11,8 +11,7 @@ use tokio::{runtime::Handle, sync::Semaphore, task::JoinSet};
 use super::{Shared, driver::Inbox};
 use crate::{
     engine::{CallId, SocketNews},
-    remote::{Call, Event, Failure, Fetched, Sink, Socket},
-    repository::Listener,
+    remote::{Call, Event, Failure, Fetched, Sink, Socket, repository::Listener},
 };
 
 /// Exported content that may wait for the disk, in KiB. Beyond it, the stream waits instead.

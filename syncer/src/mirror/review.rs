@@ -6,9 +6,8 @@ use super::{Mirror, unfinished};
 use crate::{
     engine::Engine,
     publication::{Channel, Delivered, deliver, publish},
-    remote::{Call, Client, Failure, FailureKind, Reply},
+    remote::{Call, Client, Failure, FailureKind, Reply, survey::patiently},
     request::{Goal, Outcome, Patience, Verdict},
-    survey::patiently,
 };
 
 #[doc(hidden)]

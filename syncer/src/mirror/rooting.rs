@@ -18,7 +18,7 @@ use relayfile_state::{
 
 use crate::{
     config::{Config, Face},
-    repository::Contents,
+    remote::repository::Contents,
 };
 
 const WIPE_PAUSE: Duration = Duration::from_millis(500);

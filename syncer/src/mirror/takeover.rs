@@ -15,11 +15,13 @@ use relayfile_state::{
 
 use super::open::new_meta;
 use crate::{
+    clones::adoption,
     config::Config,
     engine::Names,
     local::{Disk, NewFile, NewMode, Node, Root, Rules},
-    repository::{Contents, adoption},
-    upstream::{self, LastRun, Legacy, LegacyFile, LegacyWrite},
+    remote::repository::Contents,
+    upstream,
+    upstream::{LastRun, Legacy, LegacyFile, LegacyWrite},
 };
 
 /// Returns the new index and the batch that makes `stored` into it. `bases` receives the merge bases

@@ -21,9 +21,9 @@ use super::{
 use crate::{
     config::Config,
     local::Root,
-    remote::{self, Body, Call, Failure, FailureKind, Reply, Stored, Upload},
+    remote,
+    remote::{Body, Call, Failure, FailureKind, Reply, Stored, Upload, survey},
     request::Outcome,
-    survey,
 };
 
 const LOOK_EVERY: Duration = Duration::from_secs(4);

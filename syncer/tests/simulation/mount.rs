@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use futures_channel::oneshot;
 use relayfile_state::RemoteRoot;
 use relayfile_syncer::{
     config::{Config, Face},
@@ -18,7 +19,6 @@ use relayfile_syncer::{
     request::Outcome,
     scope::Scope,
 };
-use tokio::sync::oneshot;
 
 use crate::{
     annals::{Annals, MemoryArchive},

@@ -211,7 +211,7 @@ impl World {
         let Some(process) = &mut self.mounts[at].process else { return Ok(()) };
         let (report, started) = (process.engine.report(), process.started);
         let was_ready = std::mem::replace(&mut process.was_ready, process.engine.is_bootstrapped());
-        let outcome = process.goal.as_mut().and_then(|(_, answered)| answered.try_recv().ok());
+        let outcome = process.goal.as_mut().and_then(|(_, answered)| answered.try_recv().ok()?);
         let answered = process.goal.take_if(|_| outcome.is_some()).zip(outcome);
         self.judge.check_report(&self.service, at, &report)?;
         if report.is_ready() && !was_ready {

@@ -11,9 +11,8 @@ use relayfile_state::{
 
 use super::Sources;
 use crate::{
-    engine::{LEADS_OUTSIDE, link_stays_inside, name_to_keep},
+    engine::{LEADS_OUTSIDE, link_stays_inside, name_to_keep, plan::same_bytes},
     local::{Disk, NewFile, NewMode, Node},
-    plan::same_bytes,
 };
 
 /// Puts `new`, or nothing, at the path. Unless the old file had the `stored` bytes, it goes below

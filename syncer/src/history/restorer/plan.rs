@@ -11,7 +11,7 @@ use relayfile_state::{
 };
 
 use super::{Past, Restoration};
-use crate::plan::same_bytes;
+use crate::engine::plan::same_bytes;
 
 /// Nothing, or this content, with these permission bits if they are known.
 pub type Target = Option<(Content, Option<u16>)>;

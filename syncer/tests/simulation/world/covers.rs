@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
+use futures_channel::oneshot;
 use relayfile_state::RelPath;
 use relayfile_syncer::local::Node;
-use tokio::sync::oneshot;
 
 use super::{MOUNTS, World, clock::FULL_LOOK};
 use crate::{
@@ -97,7 +97,7 @@ impl World {
         self.tell(at, |engine| engine.list_gaps(RelPath::new(dir).unwrap(), answer))?;
         for _ in 0..LISTING_PATIENCE {
             self.work(at..at + 1, Duration::ZERO)?;
-            if let Ok(Ok(gaps)) = answered.try_recv() {
+            if let Ok(Some(Ok(gaps))) = answered.try_recv() {
                 return Ok(gaps.iter().map(|gap| paths::join(dir, &gap.name)).collect());
             }
             self.work(at..at + 1, Duration::from_millis(500))?;

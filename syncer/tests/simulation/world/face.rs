@@ -5,13 +5,16 @@
 
 use std::{collections::BTreeSet, io};
 
+use futures_channel::{
+    oneshot,
+    oneshot::{Receiver, Sender},
+};
 use relayfile_state::RelPath;
 use relayfile_syncer::{
     engine::{Engine, Ticket},
     local::Node,
     request::Gap,
 };
-use tokio::sync::oneshot::{self, Receiver, Sender, error::TryRecvError};
 
 use super::{World, scene};
 use crate::{
@@ -57,8 +60,8 @@ fn rel(path: &str) -> RelPath {
 /// Nothing while the answer is awaited; then the answer, unless it is a failure.
 fn poll<T>(awaited: &mut Awaited<T>) -> Option<Option<T>> {
     match awaited.try_recv() {
-        Err(TryRecvError::Empty) => None,
-        answer => Some(answer.ok().and_then(Result::ok)),
+        Ok(None) => None,
+        answer => Some(answer.ok().flatten().and_then(Result::ok)),
     }
 }
 

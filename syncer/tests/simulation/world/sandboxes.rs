@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use futures_channel::oneshot;
 use relayfile_state::RelPath;
 use relayfile_syncer::request::{Goal, Patience, Resolution};
-use tokio::sync::oneshot;
 
 use super::{World, scene};
 use crate::{

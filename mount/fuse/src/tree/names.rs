@@ -1,0 +1,104 @@
+//! Creating, linking and removing.
+//!
+//! The kernel has looked up every name first, and has checked kinds and permissions against what it
+//! found, gaps included.
+
+use fuser::INodeNo;
+use nix::{
+    errno::Errno,
+    fcntl::{AT_FDCWD, AtFlags},
+    unistd::{UnlinkatFlags, linkat, unlinkat},
+};
+
+use super::{Entry, Opened, Tree};
+use crate::{
+    backing::{Blueprint, Found, Shape, Stat, magic_link},
+    call::{Call, Fault, Result},
+    nodes::Name,
+};
+
+impl Tree {
+    pub fn make(&self, at: &Name, blueprint: &Blueprint) -> Result<Entry> {
+        self.build(at, blueprint).map(|(entry, _)| entry)
+    }
+
+    pub fn create(
+        &self,
+        at: &Name,
+        blueprint: &Blueprint,
+        exclusive: bool,
+    ) -> Result<(Entry, Opened)> {
+        let (entry, made) = match self.build(at, blueprint) {
+            // It came after the lookup. The kernel must judge whether the caller may open it.
+            Err(Fault::Errno(Errno::EEXIST)) if !exclusive => return Err(Errno::ESTALE.into()),
+            built => built?,
+        };
+        self.with_node(entry.attr.ino, |node| (entry, Opened::new(node, made.file, true)))
+    }
+
+    pub fn link(&self, call: &Call, ino: INodeNo, at: &Name) -> Result<Entry> {
+        self.check_writable(&self.path_at(at)?)?;
+        self.check_real(ino)?;
+        self.hydrate(call, ino)?;
+        self.make_parent(at)?;
+        let file = self.reach(call, ino)?;
+        let _paths = self.paths.read();
+        let dir = self.mirror.root().dir(&self.path(at.parent)?)?;
+        linkat(AT_FDCWD, &magic_link(&file), dir, &*at.name, AtFlags::AT_SYMLINK_FOLLOW)?;
+        let stat = Stat::of(&file)?;
+        self.nodes.lock().touch(at.parent);
+        Ok(self.entry(self.nodes.lock().enter_as(Some(ino), at, &stat)))
+    }
+
+    pub fn unlink(&self, call: &Call, at: &Name) -> Result<()> {
+        self.check_writable(&self.path_at(at)?)?;
+        self.check_real_at(at)?;
+        if self.discard(call, at)? {
+            self.nodes.lock().remove(at);
+            return Ok(());
+        }
+        self.remove(at, UnlinkatFlags::NoRemoveDir)
+    }
+
+    pub fn remove_dir(&self, call: &Call, at: &Name) -> Result<()> {
+        self.check_real_at(at)?;
+        self.check_no_gaps(call, at)?;
+        self.remove(at, UnlinkatFlags::RemoveDir)
+    }
+
+    /// Refuses a directory that has gaps. Whether it has files, the disk will say.
+    pub(super) fn check_no_gaps(&self, call: &Call, at: &Name) -> Result<()> {
+        match self.directory_at(at) {
+            Some(dir) if !self.gaps(call, dir)?.is_empty() => Err(Errno::ENOTEMPTY.into()),
+            _ => Ok(()),
+        }
+    }
+
+    fn build(&self, at: &Name, blueprint: &Blueprint) -> Result<(Entry, Found)> {
+        self.make_parent(at)?;
+        let _paths = self.paths.read();
+        let path = self.path_at(at)?;
+        // The service has no directories, and a token may be allowed paths below this one.
+        if !matches!(blueprint.shape, Shape::Directory) || self.is_read_only() {
+            self.check_writable(&path)?;
+        }
+        let made = blueprint.build(self.mirror.root(), &path)?;
+        self.nodes.lock().touch(at.parent);
+        Ok((self.entry(self.nodes.lock().enter_as(None, at, &made.stat)), made))
+    }
+
+    pub(super) fn remove(&self, at: &Name, kind: UnlinkatFlags) -> Result<()> {
+        let _paths = self.paths.read();
+        unlinkat(self.mirror.root().dir(&self.path(at.parent)?)?, &*at.name, kind)?;
+        self.nodes.lock().remove(at);
+        Ok(())
+    }
+
+    /// Drops the gap at a name; false if there is none.
+    pub(super) fn discard(&self, call: &Call, at: &Name) -> Result<bool> {
+        let Some(ino) = self.nodes.lock().child(at) else { return Ok(false) };
+        self.occupy(call, ino);
+        let Some(path) = self.unfetched(ino)? else { return Ok(false) };
+        call.commit(&path, self.mirror.discard(path.clone()))
+    }
+}

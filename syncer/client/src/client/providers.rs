@@ -1,0 +1,39 @@
+//! What a client asks about providers, and of them.
+
+use std::sync::Arc;
+
+use reqwest::Method;
+
+use super::Client;
+use crate::{
+    Failure, operations,
+    operations::{Operation, Operations},
+    transport::Request,
+};
+
+impl Client {
+    pub(crate) async fn operation(&self, id: &str) -> Result<Operation, Failure> {
+        operations::one(&self.caller(false), id).await
+    }
+
+    pub(crate) async fn operations(
+        &self,
+        limit: usize,
+        cursor: Option<&str>,
+    ) -> Result<Operations, Failure> {
+        operations::page(&self.caller(false), limit, cursor).await
+    }
+
+    /// Tells `listener` of each operation that an event announces, for as long as it returns true.
+    pub(crate) fn on_operation(&self, listener: impl Fn(Arc<Operation>) -> bool + Send + 'static) {
+        self.transport.listeners.add(Box::new(listener));
+    }
+
+    /// Has the service fetch a repository's records from GitHub.
+    pub(crate) async fn materialize(&self, owner: &str, name: &str) -> Result<(), Failure> {
+        let request = Request::new(Method::POST, "integrations/github/repos");
+        let request = Request { ids: &[owner, name, "materialize"], ..request };
+        self.caller(true).send(&request.silence(self.transport.config.write_timeout)).await?;
+        Ok(())
+    }
+}

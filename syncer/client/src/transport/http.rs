@@ -1,0 +1,102 @@
+//! Setting up HTTP for a host: certificates, proxies and connections.
+
+use std::{env, net::IpAddr, time::Duration};
+
+use reqwest::{Client, ClientBuilder, NoProxy, Proxy, Url};
+
+use super::trust::tls_config;
+use crate::refusal;
+
+/// After a resume, a connection that only waits for an answer learns from this that its peer is gone.
+const KEEPALIVE: Duration = Duration::from_secs(3);
+/// Many, since a link that merely loses packets must not be cut.
+const KEEPALIVE_TRIES: u32 = 15;
+
+pub fn http_url(text: &str) -> Result<Url, String> {
+    let url = Url::parse(text.trim()).map_err(|error| error.to_string())?;
+    match url.scheme() {
+        "http" | "https" => Ok(url),
+        _ => Err("it does not start with http:// or https://".to_owned()),
+    }
+}
+
+/// Makes clients for one host, each with connections of its own.
+pub struct Dialer {
+    user_agent: String,
+    /// Certificates are slow to load and may be missing, so a connection without TLS takes none.
+    tls: Option<rustls::ClientConfig>,
+    is_direct: bool,
+    socks: Option<Proxy>,
+}
+
+impl Dialer {
+    /// Blocks while it loads the system's certificates, if it needs them.
+    pub fn new(url: &Url, user_agent: &str) -> Result<Self, String> {
+        #[allow(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, but links statically with only a C compiler"
+        )]
+        let provider = rustls::crypto::ring::default_provider();
+        // An error only says that a provider is installed already.
+        provider.clone().install_default().ok();
+        let is_direct = url.scheme() == "http" && is_loopback(url);
+        let proxy = proxy_for(url).filter(|_| !is_direct);
+        let needs_tls =
+            [Some(url), proxy.as_ref()].iter().flatten().any(|it| it.scheme() == "https");
+        Ok(Self {
+            user_agent: user_agent.into(),
+            tls: needs_tls.then(|| tls_config(provider)).transpose()?,
+            is_direct,
+            socks: proxy.and_then(resolving_socks),
+        })
+    }
+
+    /// It drops a connection that has been unused for `idle_limit`.
+    pub fn client(&self, idle_limit: Duration) -> Result<Client, String> {
+        let mut builder = ClientBuilder::new()
+            .user_agent(&self.user_agent)
+            .tcp_nodelay(true)
+            .pool_idle_timeout(idle_limit)
+            .tcp_keepalive(KEEPALIVE)
+            .tcp_keepalive_interval(KEEPALIVE)
+            .tcp_keepalive_retries(KEEPALIVE_TRIES)
+            // The default would cut an upload whose receiver merely pauses; our own limits decide.
+            .tcp_user_timeout(None)
+            // A redirect could carry the token elsewhere, or turn a write into a read that succeeds.
+            .redirect(reqwest::redirect::Policy::none());
+        builder = match &self.tls {
+            Some(tls) => builder.tls_backend_preconfigured(tls.clone()),
+            None => builder.tls_certs_only([]),
+        };
+        builder = match &self.socks {
+            Some(socks) => builder.proxy(socks.clone()),
+            None if self.is_direct => builder.no_proxy(),
+            None => builder,
+        };
+        builder.build().map_err(refusal::root_cause)
+    }
+}
+
+/// A client for a single request to `url`'s host. Blocks, as [`Dialer::new`] does.
+pub fn http_client(url: &Url, user_agent: &str) -> Result<Client, String> {
+    Dialer::new(url, user_agent)?.client(Duration::ZERO)
+}
+
+fn is_loopback(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default();
+    host == "localhost"
+        || host.trim_matches(['[', ']']).parse().is_ok_and(|address: IpAddr| address.is_loopback())
+}
+
+fn proxy_for(url: &Url) -> Option<Url> {
+    let names = [url.scheme(), "all"].map(|prefix| format!("{prefix}_proxy"));
+    let mut values =
+        names.iter().flat_map(|name| [name.to_uppercase(), name.clone()]).flat_map(env::var);
+    values.find(|value| !value.is_empty())?.parse().ok()
+}
+
+/// Like Go, leaves names to a `socks5://` proxy: a sandbox behind one often has no name server.
+fn resolving_socks(mut proxy: Url) -> Option<Proxy> {
+    (proxy.scheme() == "socks5").then(|| proxy.set_scheme("socks5h").ok())??;
+    Some(Proxy::all(proxy).ok()?.no_proxy(NoProxy::from_env()))
+}

@@ -1,0 +1,21 @@
+//! The directory: confined access, what its platform can do, and the watcher.
+
+mod access;
+mod directory;
+mod files;
+mod linux;
+mod listing;
+mod moves;
+mod probe;
+mod root;
+mod spares;
+mod staging;
+
+pub use access::make_mirror;
+pub use directory::{Directory, stamp};
+pub use linux::Watcher;
+pub use probe::{Abilities, Platform};
+pub use relayfile_engine::local::*;
+pub use root::Root;
+
+const _: () = assert!(SYMLINK_IN_THE_WAY == libc::ELOOP);

@@ -1,0 +1,45 @@
+//! The local changes that the service lacks, for `diff` and `publish`.
+
+use relayfile_state::{RelPath, row::Content};
+
+use super::Answering;
+use crate::{
+    local::Node,
+    plan::same_bytes,
+    problem::ProblemKind,
+    schedule::{agenda::within, retries::Way},
+};
+
+#[derive(Debug, Clone)]
+pub struct Unsent {
+    pub path: RelPath,
+    /// What the service has, as far as is known.
+    pub old: Option<Content>,
+    /// Why it could not be published.
+    pub obstacle: Option<String>,
+    pub modes_travel: bool,
+}
+
+impl Answering<'_> {
+    pub fn unsent(&self, top: &RelPath) -> Vec<Unsent> {
+        let parked = within(self.agenda.parked(), top).filter(|(_, it)| it.unsent);
+        let parked = parked.filter(|(_, it)| it.problem.kind != ProblemKind::HeldRemote);
+        let parked = parked.map(|(path, it)| {
+            let is_ready = it.problem.kind == ProblemKind::Unpublished;
+            (path, (!is_ready).then(|| it.problem.reason.clone()))
+        });
+        let waiting = within(self.agenda.open(Way::Out), top).map(|(path, _)| (path, None));
+        // No flush waits for an edit in a pull-only mirror, but the service lacks it all the same.
+        let rows = (!self.config.sync_mode.pushes()).then(|| self.paths.within(top));
+        let kept = rows
+            .into_iter()
+            .flatten()
+            .filter(|(_, row)| !same_bytes(row.local.content(), row.base));
+        let describe = |(path, obstacle): (&RelPath, _)| {
+            let case = self.paths.case(path, Node::Absent);
+            let old = case.remote.or(case.base).filter(|_| !case.is_remote_absent());
+            Unsent { path: path.clone(), old, obstacle, modes_travel: self.paths.modes_travel() }
+        };
+        parked.chain(waiting).chain(kept.map(|(path, _)| (path, None))).map(describe).collect()
+    }
+}

@@ -1,0 +1,276 @@
+//! Copies of local bytes that had to give way.
+//!
+//! The files under `.relay/conflicts/` are themselves the record of open conflicts, and of bytes that
+//! a provider's schema refused. Those under `.relay/replaced/` need nobody's attention: the service
+//! had stored them, and has most likely moved on from them, but no event has shown that.
+
+use std::{
+    collections::BTreeSet,
+    io,
+    time::{Duration, Instant},
+};
+
+use relayfile_state::{MAX_NAME_BYTES, RelPath, RemoteRoot};
+
+use crate::{
+    Now,
+    local::{Disk, Node},
+    outlet::Outlet,
+    providers::{invalid_suffix, strip_invalid_suffix},
+    request::Conflict,
+};
+
+const CONFLICTS_DIR: &str = ".relay/conflicts";
+const RESOLVED_DIR: &str = ".relay/conflicts/resolved";
+/// For the copies from a remote `/resolved`, which would pass for settled. No synced path has this name.
+const ESCAPE_DIR: &str = ".relay/conflicts/.relay";
+const REPLACED_DIR: &str = ".relay/replaced";
+const SUFFIX: &str = ".local";
+const MAX_REVISION_LETTERS: usize = 64;
+const REPLACED_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
+const PRUNING_GAP: Duration = Duration::from_secs(3600);
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Copy {
+    Conflict,
+    Invalid,
+    Quiet,
+}
+
+impl Conflict {
+    /// Whether the copy's bytes were refused by a schema, and did not lose to a peer's.
+    pub(crate) fn is_invalid(&self) -> bool {
+        strip_invalid_suffix(&self.copy).is_some()
+    }
+
+    pub(crate) fn account(&self) -> String {
+        let fate =
+            if self.is_invalid() { "broke its provider's schema" } else { "lost a conflict" };
+        format!("the local version {fate}, and is only in {}", self.copy)
+    }
+}
+
+#[derive(Debug)]
+pub struct Copies {
+    root: RemoteRoot,
+    open: BTreeSet<Conflict>,
+    /// Of the open copies.
+    inodes: BTreeSet<u64>,
+    /// How many have been settled, by whatever means.
+    settled: usize,
+    pruned_at: Option<Instant>,
+}
+
+impl Copies {
+    pub fn new(root: RemoteRoot) -> Self {
+        Self { root, open: BTreeSet::new(), inodes: BTreeSet::new(), settled: 0, pruned_at: None }
+    }
+
+    pub fn open(&self) -> &BTreeSet<Conflict> {
+        &self.open
+    }
+
+    pub fn settled(&self) -> usize {
+        self.settled
+    }
+
+    pub fn has_inode(&self, inode: Option<u64>) -> bool {
+        inode.is_some_and(|inode| self.inodes.contains(&inode))
+    }
+
+    pub fn of(&self, path: &RelPath) -> impl Iterator<Item = &Conflict> + use<'_> {
+        let first = Conflict { path: path.clone(), copy: String::new() };
+        self.open.range(&first..).take_while(move |conflict| conflict.path == first.path)
+    }
+
+    /// Moves `file` to `<remote path>.<base revision>.local`. It stays the same inode, so a writer that
+    /// still holds it goes on writing to the copy.
+    pub fn keep(
+        &mut self,
+        disk: &mut dyn Disk,
+        (path, revision): (&RelPath, &str),
+        file: &str,
+        kind: Copy,
+        now: Now,
+    ) -> io::Result<()> {
+        let remote_path = self.root.join(path.as_str());
+        let dir = match kind {
+            Copy::Quiet => REPLACED_DIR,
+            _ if remote_path.starts_with("/resolved/") => ESCAPE_DIR,
+            _ => CONFLICTS_DIR,
+        };
+        let (label, suffix) = match kind {
+            Copy::Invalid => (invalid_suffix(now.wall), ""),
+            _ => (spell_in_name(revision), SUFFIX),
+        };
+        let copy = move_to_free_name(disk, file, |count| {
+            let tail = format!("{label}{count}{suffix}");
+            // A name with no room for the suffix becomes a directory.
+            let joint = if path.name().len() + tail.len() < MAX_NAME_BYTES { '.' } else { '/' };
+            format!("{dir}{remote_path}{joint}{tail}")
+        })?;
+        match kind {
+            Copy::Quiet => {
+                tracing::debug!(
+                    "no event shows why {path} changed, so its last version is kept as {copy}"
+                );
+                return Ok(());
+            }
+            Copy::Invalid => {
+                tracing::warn!("{path} is set aside as {copy}; mend it, and save it again")
+            }
+            Copy::Conflict => tracing::warn!(
+                "conflict on {path}: the local version is kept as {copy}; settle it with `relayfile-mount resolve`"
+            ),
+        }
+        spare(disk, &copy);
+        self.inodes.extend(disk.stat(&copy).ok().and_then(inode_of));
+        self.open.insert(Conflict { path: path.clone(), copy });
+        Ok(())
+    }
+
+    /// A version of the path has been stored, which settles those that its schema refused.
+    pub fn retire_invalid(&mut self, disk: &mut dyn Disk, path: &RelPath, outlet: &mut Outlet) {
+        for conflict in self.of(path).filter(|it| it.is_invalid()).cloned().collect::<Vec<_>>() {
+            if let Err(error) = self.settle(disk, &conflict, false, outlet)
+                && error.kind() != io::ErrorKind::NotFound
+            {
+                outlet.report_disk_error(&format!("cannot put away {}", conflict.copy), &error);
+            }
+        }
+    }
+
+    /// Reads the open conflicts from the disk, where a user may have settled one by removing its copy.
+    /// Returns whether they could be read.
+    pub fn recount(&mut self, disk: &mut dyn Disk, outlet: &mut Outlet) -> bool {
+        if let Err(error) = disk.recall_spares() {
+            outlet.report_disk_error("cannot put back the conflict copies", &error);
+            return false;
+        }
+        let found = files_below(disk, CONFLICTS_DIR, outlet);
+        if let Some(files) = &found {
+            files.iter().for_each(|(copy, _)| spare(disk, copy));
+            self.inodes = files.iter().filter_map(|(_, node)| inode_of(*node)).collect();
+        }
+        let conflict =
+            |(copy, _): (String, Node)| Some(Conflict { path: self.path_of(&copy)?, copy });
+        let Some(files) = found else { return false };
+        let open = files.into_iter().filter_map(conflict).collect();
+        self.settled += self.open.difference(&open).count();
+        self.open = open;
+        true
+    }
+
+    fn path_of(&self, copy: &str) -> Option<RelPath> {
+        let escaped = copy.strip_prefix(ESCAPE_DIR).filter(|rest| rest.starts_with('/'));
+        let named = escaped.or_else(|| copy.strip_prefix(CONFLICTS_DIR))?;
+        let without_revision = || Some(named.strip_suffix(SUFFIX)?.rsplit_once(['.', '/'])?.0);
+        let remote_path = strip_invalid_suffix(named).or_else(without_revision)?;
+        RelPath::new(self.root.strip(remote_path)?).ok().filter(|path| !path.is_root())
+    }
+
+    /// Whichever version loses goes to `resolved/`, so that settling a conflict destroys nothing either.
+    pub fn settle(
+        &mut self,
+        disk: &mut dyn Disk,
+        conflict: &Conflict,
+        keep_local: bool,
+        outlet: &mut Outlet,
+    ) -> io::Result<()> {
+        if !self.open.contains(conflict) || disk.stat(&conflict.copy)? == Node::Absent {
+            self.recount(disk, outlet);
+        }
+        if !self.open.contains(conflict) {
+            let reason = "there is no such conflict; `resolve` lists the open ones";
+            return Err(io::Error::new(io::ErrorKind::NotFound, reason));
+        }
+        let Conflict { path, copy } = conflict;
+        let stem = copy.replacen(CONFLICTS_DIR, RESOLVED_DIR, 1);
+        let stem = stem.strip_suffix(SUFFIX).unwrap_or(&stem);
+        if !keep_local {
+            move_to_free_name(disk, copy, |count| format!("{stem}{count}{SUFFIX}"))?;
+        } else if matches!(disk.stat(path.as_str())?, Node::File(_) | Node::Symlink(_)) {
+            let other =
+                move_to_free_name(disk, path.as_str(), |count| format!("{stem}{count}.other"))?;
+            // An empty path would pass for a delete.
+            disk.rename(copy, path.as_str())
+                .or_else(|error| disk.rename(&other, path.as_str()).and(Err(error)))?;
+        } else {
+            disk.rename(copy, path.as_str())?;
+        }
+        self.settled += usize::from(self.open.remove(conflict));
+        self.recount(disk, outlet);
+        Ok(())
+    }
+
+    /// Removes the quiet copies that have had their week.
+    pub fn prune(&mut self, disk: &mut dyn Disk, now: Now, outlet: &mut Outlet) {
+        if self.pruned_at.is_some_and(|at| now.instant < at + PRUNING_GAP) {
+            return;
+        }
+        self.pruned_at = Some(now.instant);
+        let oldest = now.wall.as_nanosecond() - REPLACED_LIFE.as_nanos().cast_signed();
+        for (copy, node) in files_below(disk, REPLACED_DIR, outlet).unwrap_or_default() {
+            // Moving the file here set its ctime.
+            if matches!(node, Node::File(stamp) | Node::Symlink(stamp) if i128::from(stamp.ctime) < oldest)
+                && let Err(error) = disk.remove_file(&copy)
+            {
+                outlet.report_disk_error(&format!("cannot remove {copy}"), &error);
+            }
+        }
+    }
+}
+
+/// The copy is whole without its spare, and the next count tries again.
+fn spare(disk: &mut dyn Disk, copy: &str) {
+    if let Err(error) = disk.spare(copy) {
+        tracing::debug!("{copy} would not outlast `git clean`: {error}");
+    }
+}
+
+fn inode_of(node: Node) -> Option<u64> {
+    let (Node::File(stamp) | Node::Symlink(stamp)) = node else { return None };
+    Some(stamp.inode)
+}
+
+fn files_below(disk: &mut dyn Disk, top: &str, outlet: &mut Outlet) -> Option<Vec<(String, Node)>> {
+    let (mut files, mut dirs) = (Vec::new(), vec![top.to_owned()]);
+    while let Some(dir) = dirs.pop() {
+        let entries = disk
+            .list(&dir)
+            .map_err(|error| outlet.report_disk_error(&format!("cannot list {dir}"), &error));
+        for (name, node) in entries.ok()? {
+            match format!("{dir}/{}", name.to_string_lossy()) {
+                path if path == RESOLVED_DIR => {}
+                path if node == Node::Dir => dirs.push(path),
+                path => files.push((path, node)),
+            }
+        }
+    }
+    Some(files)
+}
+
+/// `name` is given nothing, then `-2`, `-3` and so on.
+fn move_to_free_name(
+    disk: &mut dyn Disk,
+    file: &str,
+    name: impl Fn(&str) -> String,
+) -> io::Result<String> {
+    let (mut target, mut count) = (name(""), 1);
+    loop {
+        match disk.rename(file, &target) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => count += 1,
+            moved => return moved.map(|()| target),
+        }
+        target = name(&format!("-{count}"));
+    }
+}
+
+/// A revision is the service's text, so it may have neither a slash nor a dot here.
+fn spell_in_name(revision: &str) -> String {
+    if revision.is_empty() {
+        return "0".into();
+    }
+    let plain = |letter: char| if letter.is_ascii_alphanumeric() { letter } else { '_' };
+    revision.chars().take(MAX_REVISION_LETTERS).map(plain).collect()
+}

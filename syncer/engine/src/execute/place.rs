@@ -1,0 +1,294 @@
+//! Bringing remote changes to the disk.
+//!
+//! Nothing is overwritten: the old file is moved aside in the same step that places the new one, and
+//! is examined afterwards, so a save that races the plan becomes a conflict copy and not a loss.
+
+mod displaced;
+mod eviction;
+mod merging;
+mod obstacles;
+mod renames;
+mod swap;
+
+use std::{collections::BTreeMap, io, time::Instant};
+
+use bytes::Bytes;
+use relayfile_state::{
+    Hash, RelPath,
+    bases::MAX_BASE_BYTES,
+    row::{Content, Kind, Version},
+};
+
+use self::{
+    displaced::{DisplacedFiles, Keep},
+    swap::{Replacement, Swap},
+};
+pub use self::{
+    displaced::{Grace, name_to_keep},
+    eviction::eviction,
+};
+use super::copies::{Copies, Copy};
+use crate::{
+    Ledger, Passage,
+    cache::Likenesses,
+    chores::Chores,
+    clock::Clock,
+    departures::Departures,
+    local::{Disk, NewMode, Node},
+    names::{LEADS_OUTSIDE, Names, link_stays_inside},
+    outlet::Outlet,
+    paths::{Case, Paths, Trust},
+    problem::{Problem, ProblemKind},
+    rights::Rights,
+    schedule::{
+        agenda::{Agenda, Queue, Standing, within},
+        retries::Way,
+    },
+};
+
+#[derive(Debug, Default)]
+pub struct Placer {
+    /// Since when a replacement has been waiting for each file's writer.
+    writers: BTreeMap<RelPath, Instant>,
+    /// Those that a chore is making.
+    swaps: BTreeMap<RelPath, Swap>,
+    displaced: DisplacedFiles,
+    /// The paths that have been given a remote version, or with `false` been removed.
+    done: Vec<(RelPath, bool)>,
+    likenesses: Likenesses,
+}
+
+/// The placer, with what it changes.
+pub struct Placing<'a> {
+    pub placer: &'a mut Placer,
+    pub copies: &'a mut Copies,
+    pub disk: &'a mut dyn Disk,
+    pub ledger: &'a mut dyn Ledger,
+    pub chores: &'a mut Chores,
+    pub paths: &'a mut Paths,
+    pub departures: &'a mut Departures,
+    pub agenda: &'a mut Agenda,
+    pub clock: &'a mut Clock,
+    pub outlet: &'a mut Outlet,
+    pub names: &'a Names,
+    pub rights: &'a Rights,
+}
+
+impl Placer {
+    pub fn new(likenesses: Likenesses) -> Self {
+        Self { likenesses, ..Self::default() }
+    }
+
+    /// Whether a chore is placing a file at or below `path`.
+    pub fn is_busy_within(&self, path: &RelPath) -> bool {
+        !self.swaps.is_empty() && within(&self.swaps, path).next().is_some()
+    }
+
+    pub fn is_busy_with(&self, path: &RelPath) -> bool {
+        self.swaps.contains_key(path)
+    }
+
+    pub fn take_done(&mut self) -> Vec<(RelPath, bool)> {
+        std::mem::take(&mut self.done)
+    }
+
+    pub fn note_settled(&mut self, path: &RelPath) {
+        self.writers.remove(path);
+    }
+
+    /// What was replaced on the word of a reply may have been replaced by a backup.
+    pub fn on_reset(&mut self, now: Instant) {
+        self.swaps.values_mut().for_each(Swap::on_reset);
+        self.displaced.on_reset(now);
+    }
+
+    /// No event will show why these paths changed, so what they replaced is kept. `None` means every path.
+    pub fn on_unannounced(&mut self, paths: Option<&[RelPath]>) {
+        let is_meant = |path: &RelPath| paths.is_none_or(|paths| paths.binary_search(path).is_ok());
+        let swapping = self.swaps.iter_mut().filter(|(path, _)| is_meant(path));
+        swapping.for_each(|(_, swap)| swap.keep.never_drop());
+        self.displaced.never_drop(is_meant);
+    }
+
+    pub fn len(&self) -> usize {
+        self.writers.len() + self.swaps.len() + self.displaced.len()
+    }
+}
+
+impl Placing<'_> {
+    /// Makes what both sides have the base.
+    pub fn agree(&mut self, path: &RelPath, case: &Case) -> io::Result<()> {
+        if case.base != case.local {
+            self.ledger.witness(path, Passage::Replacing { local: None, base: case.base });
+        }
+        self.keep_base_from_disk(path, case)?;
+        if case.base != case.local {
+            self.ledger.witness(path, Passage::arrival(&case.row, case.local, true));
+        }
+        self.paths.agree(path, case.local, None);
+        // After a crash, an edit of this file must not look like a rival of the remote version.
+        if case.row.base.is_some() || case.row.intent.is_some() {
+            self.paths.journal(self.ledger, path);
+        }
+        self.outlet.note_progress();
+        Ok(())
+    }
+
+    fn keep_base_from_disk(&mut self, path: &RelPath, case: &Case) -> io::Result<()> {
+        let fits = matches!(case.node, Node::File(stamp) if stamp.size <= MAX_BASE_BYTES as u64);
+        let bytes = match fits.then(|| self.disk.read(path.as_str())) {
+            Some(Ok(reading)) => reading.body.held().cloned(),
+            Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            _ => None,
+        };
+        self.ledger.save_base(path, bytes);
+        Ok(())
+    }
+
+    /// `remote` is the content, if it is at hand and may be placed now.
+    pub fn download(
+        &mut self,
+        path: &RelPath,
+        case: &Case,
+        remote: Option<&Bytes>,
+    ) -> io::Result<Standing> {
+        if let Some(standing) = self.obstacle(path, case)?.or_else(|| self.await_writer(path, case))
+        {
+            return Ok(standing);
+        }
+        let Some(remote) = remote else { return Ok(Standing::Queued(Queue::Read)) };
+        let keep = self.keep_for(path, case, Some(remote));
+        self.place(path, case, (remote, None), keep)
+    }
+
+    /// What becomes of local bytes that the plan takes to be unchanged, when `new` replaces them.
+    fn keep_for(&mut self, path: &RelPath, case: &Case, new: Option<&[u8]>) -> Keep {
+        let is_appended_to = || match (case.node, case.local, new) {
+            (Node::File(stamp), Some(local), Some(new)) => {
+                new.get(..stamp.size as usize).is_some_and(|start| Hash::of(start) == local.hash)
+            }
+            _ => false,
+        };
+        let now = self.clock.tick();
+        let sight = self.paths.sight(path);
+        // The user has put the same bytes there again, perhaps from a name that the service has lost.
+        let was_put_again = case.local == case.base
+            && self.departures.is_unsent_arrival(path)
+            && (sight.witnessed || self.departures.may_be_new_name(path));
+        // Or may have, while no process ran.
+        let twin = case.local.and_then(|local| self.departures.departed_with(local, path));
+        let is_unannounced = sight.unannounced
+            || was_put_again
+            || twin.is_some_and(|it| self.paths.sight(it).inherited);
+        match case.trust {
+            Trust::Refused => Keep::As(Copy::Invalid),
+            Trust::Leftover => Keep::As(Copy::Conflict),
+            Trust::Agreed if !is_unannounced && !self.paths.awaits_event(path, now) => Keep::No,
+            _ if is_appended_to() => Keep::No,
+            Trust::EarlierHistory => Keep::As(Copy::Conflict),
+            Trust::Agreed if !is_unannounced => Keep::Until { announced: now, flushed: None },
+            Trust::Agreed | Trust::Remembered => Keep::As(Copy::Quiet),
+        }
+    }
+
+    /// Makes `remote` the base, and puts it, or its merge, at the path.
+    fn place(
+        &mut self,
+        path: &RelPath,
+        case: &Case,
+        (remote, merged): (&Bytes, Option<Vec<u8>>),
+        keep: Keep,
+    ) -> io::Result<Standing> {
+        let Some((base, version)) = case.remote.zip(case.row.remote.version()) else {
+            return Ok(Standing::Queued(Queue::Read));
+        };
+        if version.symlink && !link_stays_inside(path, remote) {
+            return Ok(self.refuse_link(path));
+        }
+        let (mode, kind) = self.mode_for(path, case, version);
+        let local = Content { hash: merged.as_ref().map_or(base.hash, Hash::of), kind };
+        let bytes = merged.map_or_else(|| remote.clone(), Bytes::from);
+        let (remote, revision) = (remote.clone(), version.revision.clone());
+        self.witness_replacing(path, case);
+        self.swap(
+            path,
+            case,
+            Some(Replacement { bytes, mode, local, remote, base, revision }),
+            keep,
+        )
+    }
+
+    /// A file keeps its mode unless the service has changed it.
+    fn mode_for(&self, path: &RelPath, case: &Case, version: &Version) -> (NewMode, Kind) {
+        let kind_of = |side: Option<Content>| side.map(|content| content.kind);
+        let unchanged = version.mode.is_none() || kind_of(case.base) == kind_of(case.remote);
+        let (bits, kind) = match kind_of(case.row.local.content()) {
+            Some(kept) if unchanged && kept != Kind::Symlink => (None, kept),
+            _ => (version.mode, Kind::of_file(version.mode.unwrap_or(0).into())),
+        };
+        (self.new_mode(path, bits), if version.symlink { Kind::Symlink } else { kind })
+    }
+
+    fn new_mode(&self, path: &RelPath, bits: Option<u16>) -> NewMode {
+        self.rights.new_mode(&self.names.remote(path), bits)
+    }
+
+    fn refuse_link(&mut self, path: &RelPath) -> Standing {
+        let problem = Problem::new(ProblemKind::Unplaceable, LEADS_OUTSIDE);
+        self.agenda.retries_mut().refuse(path, Way::In, problem, self.clock);
+        Standing::Queued(Queue::Read)
+    }
+
+    pub fn remove(&mut self, path: &RelPath, case: &Case) -> io::Result<Standing> {
+        if let Some(standing) = self.await_writer(path, case) {
+            return Ok(standing);
+        }
+        let keep = self.keep_for(path, case, None);
+        self.witness_replacing(path, case);
+        self.swap(path, case, None, keep)
+    }
+
+    fn witness_replacing(&mut self, path: &RelPath, Case { local, base, .. }: &Case) {
+        self.ledger.witness(path, Passage::Replacing { local: *local, base: *base });
+    }
+
+    /// Removes a file that may no longer be read. Its row stays, and so it is asked for again.
+    pub fn withdraw(&mut self, path: &RelPath, case: &Case) -> io::Result<Standing> {
+        let standing = match self.await_writer(path, case) {
+            Some(standing) => standing,
+            None => self.swap(path, case, None, Keep::No)?,
+        };
+        if self.paths.row(path).base.is_some() {
+            return Ok(standing);
+        }
+        tracing::warn!("{path} may no longer be read, so it is removed from the disk");
+        self.ledger.witness(path, Passage::Denied);
+        self.paths.track(path, case.row.base_revision.clone());
+        Ok(Standing::Again)
+    }
+
+    pub fn chmod(&mut self, path: &RelPath, case: &Case) -> io::Result<Standing> {
+        let mode = self.new_mode(path, case.row.remote.version().and_then(|version| version.mode));
+        self.disk.set_mode(path.as_str(), mode)?;
+        self.paths.agree(path, case.remote, None);
+        self.outlet.changed(path);
+        Ok(self.look_again(path))
+    }
+
+    /// The service has no empty directories, so these, which are above a removed file, go if they can.
+    pub fn remove_empty_dirs(&mut self, removed: &RelPath, dirs: &[RelPath]) {
+        for dir in dirs {
+            if self.disk.is_in_use(dir.as_str()) || !self.disk.remove_dir_if_empty(dir.as_str()) {
+                break;
+            }
+            self.outlet.changed(dir);
+        }
+        self.agenda.clear_way(removed);
+    }
+
+    /// The disk is not as the row has it.
+    fn look_again(&mut self, path: &RelPath) -> Standing {
+        self.paths.forget_stamp(path);
+        Standing::Again
+    }
+}

@@ -1,0 +1,228 @@
+//! The one step that changes a path on disk, with the notes that let a restart tell whether it happened.
+
+use std::{io, task::Poll};
+
+use bytes::Bytes;
+use relayfile_state::{
+    RelPath,
+    journal::Note,
+    row::{Content, Intent, Kind, Local, Revision, Stamp},
+};
+
+use super::{Copy, Keep, Placing};
+use crate::{
+    Passage,
+    chores::Put,
+    local::{NewMode, Node},
+    merge::leading_lines,
+    paths::{Case, UNKNOWN_REVISION},
+    plan::same_bytes,
+    schedule::agenda::{Gate, Standing},
+};
+
+/// Where the link is faster than the disk, files would pile up in memory. With this many bytes waiting
+/// for chores, the engine writes the next file itself, and so holds the transfers back.
+const MAX_BACKLOG: usize = 32 << 20;
+
+/// A file to put at a path, and the remote version that it stands for.
+#[derive(Debug)]
+pub struct Replacement {
+    pub bytes: Bytes,
+    pub mode: NewMode,
+    pub local: Content,
+    pub remote: Bytes,
+    pub base: Content,
+    pub revision: Revision,
+}
+
+/// A change of one path, from its first note until its outcome is known.
+#[derive(Debug)]
+pub struct Swap {
+    /// As it was planned from.
+    case: Case,
+    new: Option<Replacement>,
+    aside: Option<String>,
+    pub keep: Keep,
+    /// Whether the service was reset while a chore was making it.
+    outlived_history: bool,
+}
+
+impl Swap {
+    pub fn on_reset(&mut self) {
+        (self.keep, self.outlived_history) = (Keep::As(Copy::Conflict), true);
+    }
+
+    fn size(&self) -> usize {
+        self.new.as_ref().map_or(0, |new| new.bytes.len())
+    }
+
+    pub fn aside(&self) -> Option<&String> {
+        self.aside.as_ref()
+    }
+
+    fn intent(&self, done: bool) -> Intent {
+        let (local, base) = self.new.as_ref().map(|new| (new.local, new.base)).unzip();
+        Intent::Place { local, base, doubt: self.case.row.sending().cloned().filter(|_| !done) }
+    }
+}
+
+impl Placing<'_> {
+    /// Puts `new`, or nothing, at the path.
+    pub(super) fn swap(
+        &mut self,
+        path: &RelPath,
+        case: &Case,
+        new: Option<Replacement>,
+        keep: Keep,
+    ) -> io::Result<Standing> {
+        let new_hash = new.as_ref().map(|new| new.local.hash);
+        let aside = case.local.map(|old| self.name_displaced(path, (old.hash, new_hash), keep));
+        let swap = Swap { case: case.clone(), new, aside, keep, outlived_history: false };
+        let intent = Some(Box::new(swap.intent(false)));
+        self.ledger.note(&Note {
+            path: path.clone(),
+            base: case.row.base,
+            intent,
+            unflushed: false,
+        });
+        let outcome = match (&swap.new, &swap.aside) {
+            (Some(Replacement { bytes, mode, local, .. }), aside) => {
+                let (bytes, symlink) = (bytes.clone(), local.kind == Kind::Symlink);
+                let evicted =
+                    self.placer.likenesses.of(path).filter(|it| it.hash == Some(local.hash));
+                let (aside, look) = (aside.clone(), evicted.map(|it| it.look));
+                let put = Put { path: path.clone(), bytes, symlink, mode: *mode, aside, look };
+                match self.placer.swaps.values().map(Swap::size).sum::<usize>() > MAX_BACKLOG {
+                    true => Poll::Ready(put.run(self.disk)),
+                    false => self.chores.put(self.disk, put),
+                }
+            }
+            (None, Some(aside)) => {
+                Poll::Ready(self.disk.rename(path.as_str(), aside).map(|()| None))
+            }
+            (None, None) => Poll::Ready(Ok(None)),
+        };
+        if let Poll::Ready(outcome) = outcome {
+            return self.end_swap(path, swap, outcome);
+        }
+        // A commit clears the journal, so the row must say it too.
+        self.paths.set_intent(path, Some(swap.intent(false)));
+        self.placer.swaps.insert(path.clone(), swap);
+        Ok(Standing::Behind(Gate::Chore))
+    }
+
+    /// A chore has tried to put a file at the path.
+    pub fn on_put(&mut self, path: &RelPath, outcome: io::Result<Option<Stamp>>) -> io::Result<()> {
+        let Some(swap) = self.placer.swaps.remove(path) else { return Ok(()) };
+        self.paths.set_sending(path, swap.case.row.sending().cloned());
+        self.end_swap(path, swap, outcome).map(drop)
+    }
+
+    fn end_swap(
+        &mut self,
+        path: &RelPath,
+        swap: Swap,
+        outcome: io::Result<Option<Stamp>>,
+    ) -> io::Result<Standing> {
+        let (Swap { case, new, .. }, failed) = (&swap, outcome.is_err());
+        let standing = match outcome {
+            Ok(stamp) => {
+                // From here on, an edit is of the new file, even if a crash comes first.
+                let (base, intent) =
+                    (new.as_ref().map(|new| new.base), Some(Box::new(swap.intent(true))));
+                // A file is also removed where it may not be read, and to make way for a rename.
+                if base.is_some() || case.is_remote_absent() {
+                    let local = new.as_ref().map(|new| new.local);
+                    self.ledger.witness(path, Passage::placed(&case.row, base, local));
+                } else if let Some(seen) = Passage::seen(case.row.local, Local::Absent) {
+                    self.ledger.witness(path, seen);
+                }
+                self.ledger.note(&Note { path: path.clone(), base, intent, unflushed: true });
+                Ok(self.record_swap(path, &swap, stamp))
+            }
+            Err(error) => {
+                // The step did not happen, so a crash must not find it in the journal.
+                self.paths.journal(self.ledger, path);
+                if shows_a_change(&error, case) { Ok(self.look_again(path)) } else { Err(error) }
+            }
+        };
+        // Even a failed exchange may have moved the old file, whose edits are then nowhere else.
+        if let Some((aside, old)) = swap.aside.clone().zip(case.local) {
+            let is_only_copy = failed && !same_bytes(case.local, case.base);
+            let keep = if is_only_copy { Keep::As(Copy::Conflict) } else { swap.keep };
+            self.hold_displaced(path, aside, (old.hash, keep), case.row.base_revision.clone());
+        }
+        standing
+    }
+
+    fn record_swap(&mut self, path: &RelPath, swap: &Swap, stamp: Option<Stamp>) -> Standing {
+        let (new, [_, base, local]) = (swap.new.as_ref(), self.paths.row(path).trees());
+        self.paths.note_placed(
+            path,
+            new.map_or(Local::Absent, |new| Local::File { content: new.local, stamp }),
+        );
+        self.paths.agree(path, new.map(|new| new.base), new.map(|new| new.revision.clone()));
+        if swap.outlived_history {
+            self.paths.distrust_base(path, false);
+        }
+        self.ledger.save_base(path, new.map(|new| new.remote.clone()));
+        let is_merge = new.is_some_and(|new| new.local.hash != new.base.hash);
+        if !is_merge {
+            self.departures.note_replaced(path, same_bytes(local, base));
+        }
+        if let Some(new) = new {
+            self.outlet.count().files_downloaded += 1;
+            self.outlet.count().bytes_downloaded += new.remote.len() as u64;
+        }
+        self.outlet.note_progress();
+        self.outlet.changed(path);
+        self.placer.writers.remove(path);
+        self.placer.done.push((path.clone(), new.is_some()));
+        // Putting the old file away may change the new one.
+        let is_final = |new: &Replacement| {
+            self.paths.as_sent(new.local) == new.base
+                && swap.case.base.is_none()
+                && swap.aside.is_none()
+        };
+        if new.is_some_and(is_final) { Standing::Settled } else { Standing::Again }
+    }
+
+    /// Finds out whether a swap that a crash interrupted had reached the disk.
+    pub fn finish_placing(&mut self, path: &RelPath, case: &Case) -> io::Result<Standing> {
+        let Some(Intent::Place { local, base, doubt }) = case.row.intent.as_deref().cloned() else {
+            return Ok(Standing::Again);
+        };
+        let is_there = case.row.local != Local::Opaque && same_bytes(case.local, local);
+        // Somebody may have appended to the new file before this start.
+        let was_there = match local.filter(|_| !is_there && !same_bytes(case.local, case.base)) {
+            Some(placed) => self
+                .read_text(path.as_str())?
+                .is_some_and(|it| leading_lines(&it, placed.hash).is_some()),
+            None => false,
+        };
+        if is_there && same_bytes(local, base) {
+            self.keep_base_from_disk(path, case)?;
+        }
+        self.paths.set_sending(path, doubt);
+        if is_there || was_there {
+            self.ledger.witness(path, Passage::arrival(&case.row, base, true));
+            self.paths.agree(path, base, Some(UNKNOWN_REVISION.into()));
+        } else if local.is_some()
+            && case.local != case.base
+            && matches!(case.node, Node::File(stamp) if stamp.size == 0)
+        {
+            // A power cut has emptied the new file, which is nobody's edit of the old one.
+            self.paths.drop_base(path);
+        }
+        Ok(Standing::Again)
+    }
+}
+
+/// Whether the error only says that the disk is no longer as `case` has it.
+fn shows_a_change(error: &io::Error, case: &Case) -> bool {
+    match error.kind() {
+        io::ErrorKind::AlreadyExists | io::ErrorKind::NotFound => true,
+        io::ErrorKind::NotADirectory => case.node == Node::Absent && case.local.is_none(),
+        _ => error.raw_os_error() == Some(crate::local::SYMLINK_IN_THE_WAY),
+    }
+}

@@ -1,0 +1,69 @@
+//! Beginning the writes of a publication, all at once. Somebody else makes the calls.
+
+use relayfile_state::RelPath;
+
+use super::{BATCH_FILES, Writing};
+use crate::{
+    CallId,
+    chores::Read,
+    local::Node,
+    problem::ProblemKind,
+    remote::Call,
+    schedule::{
+        agenda::{Differences, Queue, Standing},
+        calls::{Job, Lane},
+    },
+};
+
+impl Writing<'_> {
+    /// The uploads and then the deletes, to be answered together by one reply. If any path is no longer
+    /// as it was when it was parked, nothing is begun, and the error says which.
+    pub fn begin_publishing(&mut self, paths: Vec<RelPath>) -> Result<(CallId, Vec<Call>), String> {
+        let (mut reads, mut gone) = (Vec::new(), Vec::new());
+        for path in paths {
+            let is_parked =
+                self.agenda.problem(&path).map(|it| it.kind) == Some(ProblemKind::Unpublished);
+            let (row, began) = (self.paths.row(&path), self.clock.tick());
+            let is_gone = |node| matches!(node, Node::Absent | Node::UnderFile | Node::Dir);
+            match (row.local.content(), row.remote.revision().cloned()) {
+                (Some(local), _)
+                    if is_parked
+                        && let Ok(reading) = self.disk.read(path.as_str())
+                        && reading.content == local =>
+                {
+                    reads.push((path, Read { reading, began, outdated: false }));
+                }
+                (None, Some(revision))
+                    if is_parked && self.disk.stat(path.as_str()).is_ok_and(is_gone) =>
+                {
+                    gone.push((path, revision, began));
+                }
+                _ => {
+                    self.reconsider_soon(&path);
+                    return Err(format!("{path} changed meanwhile"));
+                }
+            }
+        }
+        let (mut batch, mut uploads) = (Vec::new(), Vec::new());
+        for (path, read) in reads {
+            self.unpark(&path, Queue::Upload);
+            let (sent, upload) = self.begin_upload(path, read);
+            batch.push(sent);
+            uploads.push(upload);
+        }
+        let mut calls: Vec<_> =
+            uploads.chunks(BATCH_FILES).map(|it| Call::Write(it.to_vec())).collect();
+        for (path, revision, began) in gone {
+            self.unpark(&path, Queue::Delete);
+            calls.push(Call::Delete { path: self.names.remote(&path), revision });
+            batch.push(self.begin_write(path, None, began));
+        }
+        Ok((self.calls.enlist(Lane::Upload, Job::Write(batch), self.clock), calls))
+    }
+
+    fn unpark(&mut self, path: &RelPath, queue: Queue) {
+        let unsent = Differences { unapplied: false, unsent: true };
+        self.agenda.record(path, Standing::Queued(queue), unsent, self.clock.tick());
+        self.agenda.dequeue(queue, path);
+    }
+}

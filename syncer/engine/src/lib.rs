@@ -1,0 +1,498 @@
+//! One mirror's state machine.
+//!
+//! The engine is told what happened, looks at the disk, and says what to ask of the service. It has
+//! no thread, socket or clock of its own, so a simulation can decide the order of everything.
+//!
+//! [`Engine`] only coordinates. An input goes to the part that owns it, which puts paths on the
+//! worklist; each of those is examined, decided on and given to the part that acts.
+//!
+//! | Job | Part |
+//! |---|---|
+//! | What is known of each path | `paths`, with `names` for its remote spelling |
+//! | What is known of the service, and resets | `service` |
+//! | What is on disk | `scan` |
+//! | Deletes, holds and renames | `departures` |
+//! | The next step for a path | `view` gathers the facts, and `decide` is a pure function of them |
+//! | Taking that step | `execute`, with `chores` for what is slow |
+//! | Queues, retries, goals and commits | `schedule` |
+//! | Files that are not fetched yet | `gaps` |
+//! | Lazy files that are on disk, and their eviction | `cache`, with `terms` for patterns that change |
+//! | Saying how things stand | `answers`, `outlet` for effects and errors, and `passage` for the history |
+//!
+//! This file has the turn and the step; `start`, `inputs` and `requests` have the rest of `Engine`, and
+//! `ports` has what its host gives it and gets back.
+
+#![forbid(unsafe_code)]
+#![cfg_attr(test, allow(clippy::disallowed_methods, reason = "a test needs a first instant"))]
+
+mod answers;
+pub mod backoff;
+pub mod bootstrap;
+mod cache;
+mod chores;
+mod clock;
+pub mod config;
+mod decide;
+mod departures;
+mod execute;
+mod gaps;
+mod inputs;
+pub mod local;
+pub mod merge;
+mod names;
+mod outlet;
+mod passage;
+mod paths;
+pub mod patterns;
+pub mod plan;
+mod ports;
+mod problem;
+pub mod providers;
+pub mod remote;
+pub mod request;
+mod requests;
+mod rights;
+mod scan;
+mod schedule;
+pub mod scope;
+mod service;
+mod start;
+mod terms;
+mod view;
+
+use std::{
+    io,
+    task::Poll,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use relayfile_state::{RelPath, row::Local};
+
+#[doc(hidden)]
+pub use self::{
+    answers::Unsent,
+    cache::{Likenesses, Usher},
+    chores::{Chore, Done},
+    gaps::Ticket,
+    passage::{Agreed, Passage, Shown},
+};
+use self::{
+    decide::{Decision, PathView, decide, is_withdrawn},
+    departures::Ruling,
+    paths::{Case, LocalChange},
+    problem::ProblemKind,
+    schedule::{
+        agenda::{Gate, News, Queue, Standing},
+        retries::{Way, fault_of_path},
+    },
+};
+pub use self::{
+    execute::place::name_to_keep,
+    names::{LEADS_OUTSIDE, Names, link_stays_inside, short_name, short_path},
+    ports::{CallId, Effect, Ledger, Now},
+    service::SocketNews,
+    start::Past,
+};
+use crate::{
+    config::Config,
+    local::{Disk, Node},
+    scope::Scope,
+};
+
+/// A step or two leads to another. More than this means that the disk keeps changing under them.
+const MAX_STEPS: usize = 8;
+/// A mirror that bootstraps again, as under other patterns, takes so many new files for possible new names.
+const MAX_REFILL: usize = 10_000;
+const BUSY_PATH_REST: Duration = Duration::from_millis(50);
+
+pub struct Engine {
+    config: Config,
+    scope: Scope,
+    amendments: terms::Amendments,
+    cache: cache::Cache,
+    disk: Box<dyn Disk>,
+    ledger: Box<dyn Ledger>,
+    clock: clock::Clock,
+    outlet: outlet::Outlet,
+    chores: chores::Chores,
+    rights: rights::Rights,
+    names: Names,
+    paths: paths::Paths,
+    service: service::Service,
+    scanner: scan::Scanner,
+    departures: departures::Departures,
+    gaps: gaps::Gaps,
+    fetcher: execute::fetch::Fetcher,
+    placer: execute::place::Placer,
+    sender: execute::send::Sender,
+    copies: execute::copies::Copies,
+    agenda: schedule::agenda::Agenda,
+    calls: schedule::calls::Calls,
+    goals: schedule::goals::Goals,
+    periodic: schedule::periodic::Periodic,
+    readiness: schedule::readiness::Readiness,
+    checkpoint: schedule::checkpoint::Checkpoint,
+}
+
+impl Engine {
+    /// Call before telling the engine anything.
+    pub fn set_time(&mut self, now: Now) {
+        self.clock.set(now);
+        self.outlet.set_time(now);
+    }
+
+    /// Does whatever is due, and returns what the outside must do. Call after telling it something,
+    /// and at [`Engine::next_wake`].
+    pub fn advance(&mut self) -> Vec<Effect> {
+        let now = self.clock.instant();
+        while let Some(path) = self.agenda.pop_due(now) {
+            self.scanning().wake(&path);
+        }
+        self.scanning().run();
+        self.work();
+        if self.scanning().end_first_scan() {
+            self.readiness.time("scan", now);
+            self.on_first_scan();
+        }
+        self.review_departures();
+        self.placing().inspect_due();
+        self.work();
+        self.showing().serve_requests();
+        self.evicting().make_room(0);
+        self.work();
+        self.advance_readiness();
+        self.advance_periodic();
+        self.advance_goals();
+        self.start_calls();
+        self.checkpoint_if_due();
+        self.chores.end_turn(&self.agenda);
+        if self.outlet.last_error().is_some() && !self.is_failing() {
+            self.outlet.forget_error();
+        }
+        self.outlet.take_effects()
+    }
+
+    pub fn next_wake(&self) -> Option<Instant> {
+        let now = self.clock.instant();
+        let features = self.agenda.behind(Gate::Features).next().map(|_| self.features_due());
+        [
+            self.agenda.next_due(),
+            self.scanner.next_due(now),
+            self.departures.next_due(now),
+            self.placer.next_due(),
+            self.calls.next_due(now),
+            self.service.next_due(now),
+            self.gaps.next_due(now),
+            self.cache.next_due(),
+            self.fetcher.next_due(now),
+            self.checkpoint.next_due(),
+            self.periodic.next_due(),
+            self.goals.next_due(self.progressed_at()),
+            features.filter(|due| *due > now),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
+    }
+
+    fn features_due(&self) -> Instant {
+        self.readiness.started().instant + view::FEATURES_PATIENCE
+    }
+
+    fn start_calls(&mut self) {
+        let now = self.clock.instant();
+        if self.service.features().is_none() && now >= self.features_due() {
+            self.agenda.open_gate(Gate::Features);
+            self.work();
+        }
+        let exporting = self.fetcher.is_exporting_all(now);
+        self.intake().start_calls(exporting);
+        self.take_findings();
+        // A single run that was asked only for some files sends nothing.
+        if self.config.live || self.goals.wants_sending() {
+            self.writing().start_calls();
+        }
+        if self.cache.wants_marks() {
+            self.request_commit();
+        }
+        // A disk that takes no commit must not keep readers waiting.
+        if !self.cache.awaits_marks() || self.checkpoint.is_failing() {
+            self.fetching().start_calls();
+        }
+    }
+
+    fn is_failing(&self) -> bool {
+        self.service.is_failing()
+            || self.scanner.is_failing()
+            || self.checkpoint.is_failing()
+            || self.agenda.is_failing()
+            || self.placer.is_stuck()
+    }
+
+    /// Drains the worklist. Nothing that it calls comes back here.
+    fn work(&mut self) {
+        loop {
+            while let Some((path, news)) = self.agenda.pop() {
+                self.consider(&path, &news);
+            }
+            if self.agenda.behind(Gate::Rules).next().is_none()
+                || self.scanner.awaits_rules(&self.paths, &self.agenda)
+            {
+                return;
+            }
+            self.agenda.open_gate(Gate::Rules);
+        }
+    }
+
+    fn consider(&mut self, path: &RelPath, news: &News) {
+        // One change of a path at a time. Its end has the path considered again.
+        let is_being_sent = self.agenda.is_in_flight(path, Way::Out);
+        if is_being_sent || self.placer.is_busy_with(path) {
+            return self.scanning().put_off(path, is_being_sent);
+        }
+        let mut steps = (0..MAX_STEPS).map(|_| {
+            let standing =
+                self.step(path, news).unwrap_or_else(|error| self.on_disk_error(path, &error));
+            self.after_placing();
+            standing
+        });
+        let standing = match steps.find(|standing| *standing != Standing::Again) {
+            Some(Standing::Queued(Queue::Read)) => {
+                self.wait_out(path).unwrap_or(Standing::Queued(Queue::Read))
+            }
+            standing => {
+                standing.unwrap_or_else(|| Standing::Until(self.clock.after(BUSY_PATH_REST)))
+            }
+        };
+        self.record(path, standing);
+    }
+
+    fn step(&mut self, path: &RelPath, news: &News) -> io::Result<Standing> {
+        if self.is_prepared(path) {
+            self.scanning().put_off(path, false);
+            return Ok(Standing::Behind(Gate::Ticket));
+        }
+        let (node, change) = match self.is_plainly_missing(path, news) {
+            true => (Node::Absent, LocalChange::default()),
+            false => match self.scanning().examine(path) {
+                Poll::Ready(examined) => examined?,
+                Poll::Pending => return Ok(Standing::Behind(Gate::Chore)),
+            },
+        };
+        let case = self.paths.case(path, node);
+        let departure = self.follow_departures(path, &case, change);
+        let is_new_link = matches!(node, Node::Symlink(_)) && case.local != case.remote;
+        let link = is_new_link.then(|| self.disk.read(path.as_str())).transpose()?;
+        let viewing = self.viewing();
+        let facts = viewing.facts(
+            path,
+            (&case, link.as_ref().and_then(|it| Some(&it.body.held()?[..]))),
+            news,
+            departure,
+        );
+        let context = viewing.context(self.features_due());
+        let decision = decide(&PathView { case: &case, facts }, &context);
+        self.execute(path, &case, decision, news.bytes_for(&case.row))
+    }
+
+    fn is_prepared(&self, path: &RelPath) -> bool {
+        let moving_to = self.paths.row(path).moving_to();
+        self.gaps.is_prepared(path) || moving_to.is_some_and(|to| self.gaps.is_prepared(to))
+    }
+
+    /// Whether looking at the disk can be left to the create, which overwrites nothing.
+    fn is_plainly_missing(&self, path: &RelPath, news: &News) -> bool {
+        let row = self.paths.row(path);
+        let into_empty_mirror = self.scanner.found_nothing() && !self.service.is_listed();
+        // A chore that is refused has lost the content, which would be fetched for it again.
+        let is_large = news.bytes_for(row).is_some_and(|it| self.chores.is_large(it.len() as u64));
+        row.is_only_remote()
+            && !is_large
+            && (news.bytes_for(row).is_some() || into_empty_mirror)
+            && !self.paths.sight(path).hinted
+            && self.agenda.problem(path).is_none()
+    }
+
+    /// Tells `departures` what has come to the path or left it, and returns how a departure stands.
+    fn follow_departures(
+        &mut self,
+        path: &RelPath,
+        case: &Case,
+        change: LocalChange,
+    ) -> Option<Ruling> {
+        let (now, row) = (self.clock.instant(), &case.row);
+        if let Some(since) = self.agenda.open(Way::Out).get(path).filter(|_| change.left) {
+            self.goals.lose_sight(*since);
+        }
+        self.departures.note_local(
+            path,
+            change,
+            (&mut self.paths, &mut self.agenda, &mut self.clock),
+        );
+        let was_ready =
+            self.readiness.reconciled_at().is_some() && self.departures.len() < MAX_REFILL;
+        let may_be_new = (self.readiness.is_bootstrapped() || was_ready)
+            && self.paths.totals().all.bases > 0
+            && !self.scope.is_lazy(path);
+        self.departures.note_remote((path, case), may_be_new, &mut self.agenda, now);
+        let pause = self.agenda.retries().pause(path, Way::In, now);
+        let withdrawn = is_withdrawn(case, pause.as_ref(), self.config.sync_mode);
+        let ruling =
+            self.departures.track(path, (case, withdrawn), &mut self.paths, &mut self.agenda, now);
+        // Its new name may have lost a conflict before the two were paired, or in an earlier run.
+        let is_copy =
+            row.local == Local::Absent && self.copies.has_inode(self.paths.sight(path).inode());
+        ruling.map(|it| if it == Ruling::Cleared && is_copy { Ruling::Displaced } else { it })
+    }
+
+    fn execute(
+        &mut self,
+        path: &RelPath,
+        case: &Case,
+        decision: Decision,
+        remote: Option<&Bytes>,
+    ) -> io::Result<Standing> {
+        match (decision, remote) {
+            (Decision::Rest, _) => return Ok(Standing::Settled),
+            (Decision::Linger(until), _) => {
+                self.agenda.wake_at(path, until);
+                return Ok(Standing::Settled);
+            }
+            (Decision::LeaveForDemand, _) => {
+                self.gaps.leave_for_demand(&self.config, path);
+                return Ok(Standing::Settled);
+            }
+            (Decision::Ignore, _) => {
+                self.paths.ignore(path);
+                self.departures.vacate(path, &mut self.agenda, self.clock.instant());
+                return Ok(Standing::Settled);
+            }
+            (Decision::Wait(gate), _) => return Ok(Standing::Behind(gate)),
+            (Decision::WaitUntil(until), _) => return Ok(Standing::Until(until)),
+            (Decision::WaitOut(pause), _) => return Ok(self.agenda.wait_out(path, pause)),
+            (Decision::Park(problem, retry), _) => {
+                retry.into_iter().for_each(|due| self.agenda.wake_at(path, due));
+                return Ok(Standing::Parked(problem));
+            }
+            (Decision::Upload, _) => return Ok(Standing::Queued(Queue::Upload)),
+            (Decision::Delete, _) => return Ok(Standing::Queued(Queue::Delete)),
+            (Decision::Read, _) | (Decision::CarryTo(_), None) => {
+                return Ok(Standing::Queued(Queue::Read));
+            }
+            (Decision::Download, _) => {
+                let may_place =
+                    self.readiness.budget() != Some(0) || self.fetcher.is_demanded(path);
+                remote.into_iter().for_each(|content| self.make_room_for(path, content));
+                if remote.is_some() && case.local.is_none() {
+                    self.scanning().look_for_users_dir(path);
+                }
+                return self.placing().download(path, case, remote.filter(|_| may_place));
+            }
+            (Decision::Merge, _) => {
+                let unanswered = self.sender.unanswered(path).to_vec();
+                return self.placing().merge(path, case, remote, &unanswered);
+            }
+            (Decision::CarryTo(to) | Decision::FollowTo(to), _) if self.gaps.is_prepared(&to) => {
+                return Ok(Standing::Behind(Gate::Ticket));
+            }
+            (Decision::CarryTo(to), Some(remote)) => {
+                return self.placing().carry((path, &to), case, remote);
+            }
+            (Decision::FollowTo(to), _) => return self.placing().follow((path, &to), case),
+            (Decision::FinishMove(to), _) => {
+                return self.placing().finish_move((path, &to), case, remote);
+            }
+            (Decision::FinishPlacing, _) => return self.placing().finish_placing(path, case),
+            (Decision::Withdraw, _) => return self.placing().withdraw(path, case),
+            (Decision::Chmod, _) => return self.placing().chmod(path, case),
+            (Decision::Remove, _) => return self.placing().remove(path, case),
+            (Decision::Agree, _) => self.placing().agree(path, case)?,
+            (Decision::Renew, _) => self.paths.agree(path, case.row.base, None),
+            (Decision::Reclaim(new), _) => {
+                self.paths.learn_revision(path);
+                self.departures.require_write(&new, self.clock.tick());
+                self.agenda.push(&new);
+            }
+            (Decision::TrustBase, _) => self.paths.trust_base(path),
+            (Decision::AdoptBase, _) => self.paths.adopt_base(path, case.remote),
+            (Decision::ForgetWrite, _) => self.paths.set_sending(path, None),
+            (Decision::Release, _) => self.paths.set_held(path, false),
+            (Decision::Landed(landed), _) => self.writing().on_landed(path, landed),
+            (Decision::Restore { denied }, _) => self.writing().restore(path, denied),
+        }
+        Ok(Standing::Again)
+    }
+
+    /// What follows for the other parts from the files that were just placed or removed.
+    fn after_placing(&mut self) {
+        for (path, is_there) in self.placer.take_done() {
+            self.scanning().reload_rules_at(&path);
+            if is_there && self.readiness.count_placed() {
+                self.request_commit();
+            } else if !is_there {
+                self.remove_dirs_above(&path);
+            }
+        }
+    }
+
+    /// A fault of the path parks it. A fault of the disk keeps it open, so that nothing claims to be done.
+    fn on_disk_error(&mut self, path: &RelPath, error: &io::Error) -> Standing {
+        self.paths.hint(path, None);
+        // Where a remote file is yet to be placed, the disk keeps it out, whatever else it may hold there.
+        let row = self.paths.row(path);
+        let is_missing = row.base.is_none() && row.remote.version().is_some();
+        if let Some(problem) =
+            fault_of_path(error, if is_missing { Local::Absent } else { row.local })
+        {
+            self.agenda.retries_mut().refuse(path, Way::In, problem, &self.clock);
+        } else {
+            self.agenda.retries_mut().fail(path, Way::In, 0, &mut self.clock);
+            self.fetcher.wait_for_space(self.clock.instant());
+            self.outlet.report_disk_error(&format!("cannot sync {path}"), error);
+        }
+        self.wait_out(path).unwrap_or(Standing::Again)
+    }
+
+    /// How the path stands while it waits out a failure to read or place it.
+    fn wait_out(&mut self, path: &RelPath) -> Option<Standing> {
+        let pause = self.agenda.retries().pause(path, Way::In, self.clock.instant())?;
+        Some(self.agenda.wait_out(path, pause))
+    }
+
+    fn record(&mut self, path: &RelPath, standing: Standing) {
+        let differences = self.viewing().differences(path, &standing);
+        match &standing {
+            Standing::Queued(Queue::Read) if !self.agenda.queue(Queue::Read).contains(path) => {
+                self.fetcher.note_wanted(path, differences.unsent);
+            }
+            Standing::Queued(Queue::Upload) if !self.agenda.queue(Queue::Upload).contains(path) => {
+                self.sender.note_queued(path);
+            }
+            Standing::Parked(problem)
+                if problem.kind == ProblemKind::ReadDenied
+                    && self.agenda.problem(path) != Some(problem) =>
+            {
+                self.ledger.witness(path, Passage::Denied);
+                self.fetcher.note_settled(path);
+            }
+            Standing::Behind(Gate::Feed) => self.service.want_drain(),
+            Standing::Settled | Standing::Parked(_) => self.fetcher.note_settled(path),
+            _ => {}
+        }
+        if standing == Standing::Settled {
+            self.placer.note_settled(path);
+        } else if matches!(standing, Standing::Parked(_)) {
+            self.agenda.push_all(self.paths.row(path).moving_to().cloned());
+        }
+        self.tell_cache(path, &standing);
+        let decided = (path, standing == Standing::Settled);
+        self.agenda.record(path, standing, differences, self.clock.tick());
+        self.departures.note_decided(
+            decided,
+            &mut self.paths,
+            &mut self.agenda,
+            self.clock.instant(),
+        );
+    }
+}

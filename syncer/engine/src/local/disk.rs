@@ -1,0 +1,152 @@
+//! What the engine needs from a directory.
+//!
+//! These are primitives with no policy, so that a simulated disk puts all of the engine's safety
+//! rules under test. None follows a symlink, and none overwrites anything. Paths are relative to the
+//! mirror and may lie in `.relay/`.
+
+use std::{ffi::OsString, io};
+
+use relayfile_state::{
+    RelPath,
+    coverage::Look,
+    row::{Content, Stamp},
+};
+
+use crate::remote::Body;
+
+/// Holds files on their way in, and files that were just displaced.
+pub const TEMPORARY_DIR: &str = ".relay/tmp";
+
+/// The error number for a symlink on the way to a path, which has no `io::ErrorKind`.
+pub const SYMLINK_IN_THE_WAY: i32 = 40;
+
+pub type Entries = Vec<(OsString, Node)>;
+
+pub trait Disk {
+    fn stat(&mut self, path: &str) -> io::Result<Node>;
+
+    /// A directory's entries; none, if it is not there.
+    fn list(&mut self, dir: &str) -> io::Result<Entries>;
+
+    /// Lists each directory, having first asked for hints about it, so that no change falls between the two.
+    fn watch_and_list(&mut self, dirs: &[RelPath]) -> Vec<io::Result<Entries>>;
+
+    /// Reads a file, or a symlink's target. Anything else is `NotFound`.
+    fn read(&mut self, path: &str) -> io::Result<Reading>;
+
+    /// Whether some process has the file open for writing, where the system can tell.
+    fn has_writer(&mut self, path: &str) -> Option<bool>;
+
+    /// Makes a whole file appear, with its directories, or fails with `AlreadyExists`.
+    /// The stamp is missing if somebody has written to it already.
+    fn create(&mut self, path: &str, file: &NewFile<'_>) -> io::Result<Option<Stamp>>;
+
+    /// Like `create`, for a file that was evicted: it gets back its mode, owner and time of modification.
+    #[doc(hidden)]
+    fn recreate(
+        &mut self,
+        path: &str,
+        file: &NewFile<'_>,
+        _look: &Look,
+    ) -> io::Result<Option<Stamp>> {
+        self.create(path, file)
+    }
+
+    /// Like `create`, but moves what is at `path` to `displaced`, and the new file takes its owner
+    /// and access. Where that takes two steps, a save can take the name in between: the call then
+    /// fails with `AlreadyExists`, and the old file stays displaced.
+    fn exchange(
+        &mut self,
+        path: &str,
+        file: &NewFile<'_>,
+        displaced: &str,
+    ) -> io::Result<Option<Stamp>>;
+
+    /// Creates the directories that `to` needs, and fails with `AlreadyExists` if it is taken.
+    fn rename(&mut self, from: &str, to: &str) -> io::Result<()>;
+
+    fn remove_file(&mut self, path: &str) -> io::Result<()>;
+
+    fn make_dir(&mut self, path: &str) -> io::Result<()>;
+
+    /// Whether it was empty, and is now gone.
+    fn remove_dir_if_empty(&mut self, path: &str) -> bool;
+
+    fn set_mode(&mut self, path: &str, mode: NewMode) -> io::Result<()>;
+
+    /// The mode, user and group that a created file would get.
+    fn attributes(&self, mode: NewMode) -> (u32, u32, u32);
+
+    /// Whether every directory that was listed gives hints.
+    fn is_watched(&self) -> bool {
+        false
+    }
+
+    /// Returns whether a store to a shared map may leave a file's stamp as it was. If so, the next scan
+    /// finds the files changed that are mapped now.
+    #[doc(hidden)]
+    fn mark_shared_maps(&mut self) -> bool {
+        false
+    }
+
+    /// Has the file's bytes outlast a power cut.
+    #[doc(hidden)]
+    fn flush(&mut self, _path: &str) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Gives a conflict copy a second name, which `git clean` leaves alone.
+    #[doc(hidden)]
+    fn spare(&mut self, _copy: &str) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Puts back the spared copies that went with the rest of `.relay/`, and lets go of those that
+    /// were removed by themselves.
+    #[doc(hidden)]
+    fn recall_spares(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Whether some process has this directory as its working directory.
+    fn is_in_use(&mut self, _dir: &str) -> bool {
+        false
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Node {
+    Absent,
+    /// Absent, because a file or a symlink stands where one of its directories would.
+    UnderFile,
+    Dir,
+    File(Stamp),
+    Symlink(Stamp),
+    /// A FIFO, socket or device.
+    Special,
+}
+
+#[derive(Debug, Clone)]
+pub struct Reading {
+    pub content: Content,
+    /// Missing if the file could still change, or did change, without its stamp showing it.
+    pub stamp: Option<Stamp>,
+    pub mode: u16,
+    pub body: Body,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct NewFile<'a> {
+    /// For a symlink, its target.
+    pub bytes: &'a [u8],
+    pub symlink: bool,
+    pub mode: NewMode,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct NewMode {
+    /// The service's permission bits. Without them a file keeps its mode, or gets the default.
+    pub bits: Option<u16>,
+    /// For a path that may not be sent: a new file gets no write bits.
+    pub read_only: bool,
+}

@@ -1,0 +1,109 @@
+//! What the engine's host gives it, and what it gets back.
+
+use std::{collections::BTreeMap, time::Instant};
+
+use bytes::Bytes;
+use futures_channel::oneshot;
+use jiff::Timestamp;
+use relayfile_state::{
+    Hash, RelPath, coverage::Supplement, index::Batch, journal::Note, row::Content,
+};
+
+#[cfg(doc)]
+use super::Engine;
+use super::Passage;
+use crate::{
+    remote::{Call, Stored},
+    request::Outcome,
+};
+
+pub type CallId = u64;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Now {
+    pub instant: Instant,
+    pub wall: Timestamp,
+}
+
+/// What the engine stores outside the mirror.
+pub trait Ledger {
+    /// Must outlive the process once this returns.
+    fn note(&mut self, note: &Note);
+
+    /// Advances the directory's identity, flushes the batch's files and commits, in that order and in
+    /// the background, until it succeeds. [`Engine::on_commit`] hears of each try.
+    fn commit(&mut self, batch: Batch);
+
+    fn save_base(&mut self, path: &RelPath, bytes: Option<Bytes>);
+
+    fn load_base(&mut self, path: &RelPath, hash: Hash) -> Option<Vec<u8>>;
+
+    /// Whether the directory has lost its identity since this was last asked.
+    fn was_uprooted(&mut self) -> bool;
+
+    /// Records whether a local user made the directory. It should outlive the process, like a note.
+    fn note_directory(&mut self, _dir: &RelPath, _is_users: bool) {}
+
+    /// The directories that are recorded as a user's.
+    fn users_directories(&mut self) -> Vec<RelPath> {
+        Vec::new()
+    }
+
+    /// What was committed beside the snapshot. It is asked once, at the start.
+    #[doc(hidden)]
+    fn supplement(&mut self) -> Supplement {
+        Supplement::default()
+    }
+
+    /// The same number as in an earlier run says that all of that run's notes are there.
+    #[doc(hidden)]
+    fn boot(&self) -> Option<u32> {
+        None
+    }
+
+    /// Like `commit`. Once it has succeeded, a `supplement` that is not empty must outlive a power cut.
+    #[doc(hidden)]
+    fn commit_with(&mut self, batch: Batch, _supplement: Supplement) {
+        self.commit(batch);
+    }
+
+    /// Hears what a history needs to know of the path.
+    #[doc(hidden)]
+    fn witness(&mut self, _path: &RelPath, _passage: Passage) {}
+
+    /// What the history has last heard of the files that changed lately. It is asked once, at the start.
+    #[doc(hidden)]
+    fn last_shown(&mut self) -> BTreeMap<RelPath, Option<Content>> {
+        BTreeMap::new()
+    }
+}
+
+#[derive(Debug)]
+pub enum Effect {
+    /// To be answered by [`Engine::on_reply`], exactly once.
+    Call {
+        id: CallId,
+        call: Call,
+        urgent: bool,
+    },
+    /// To be answered by [`Engine::on_socket`], until it is told `Closed`.
+    Listen {
+        cursor: Option<String>,
+    },
+    /// To be sent once the current report is published.
+    Answer(oneshot::Sender<Outcome>, Outcome),
+    /// For the FUSE face, whose caches must forget this path.
+    Changed(RelPath),
+    /// The service has stored a write, or with an empty `key` a delete.
+    Delivered {
+        remote_path: String,
+        hash: Hash,
+        key: String,
+        stored: Stored,
+    },
+    Denied {
+        action: &'static str,
+        remote_path: String,
+        reason: String,
+    },
+}

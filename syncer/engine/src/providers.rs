@@ -1,0 +1,116 @@
+//! What a path's name means on a workspace that providers such as GitHub or Linear fill.
+//!
+//! These are conventions of the service and of its command line. All are pure functions of names.
+
+pub mod drafts;
+pub mod github;
+
+use jiff::Timestamp;
+use relayfile_state::RelPath;
+
+/// The `action` of an [`Effect::Denied`](crate::Effect) for bytes that break a provider's schema.
+pub const WRITE_INVALID: &str = "WRITE_INVALID";
+
+/// The top directories that the service's adapters fill, less those that a source tree may well have.
+const PROVIDERS: &str = "airtable asana calendly clickup confluence discord dropbox fathom freshdesk \
+    github gitlab gmail google-calendar google-drive granola hubspot intercom jira linear mailgun \
+    mixpanel notion onedrive pipedrive reddit salesforce sendgrid sharepoint shopify slack stripe \
+    teams trello twilio zendesk";
+const ALIAS_FOLDERS: [&str; 5] = ["by-id", "by-title", "by-name", "by-state", "by-edited"];
+const DIGESTS: [&str; 4] = ["today", "yesterday", "this-week", "last-week"];
+const SECRETS: [&str; 5] = [".env", ".npmrc", ".pypirc", ".netrc", ".git-credentials"];
+const INVALID_MARK: &str = "invalid.";
+const INVALID_TIME: &str = "%Y%m%dT%H%M%SZ";
+
+/// Whether a path of the workspace is a provider's top directory, or below one.
+pub fn is_provider_dir(remote_path: &str) -> bool {
+    let top = remote_path.split('/').find(|name| !name.is_empty());
+    PROVIDERS.split(' ').any(|provider| Some(provider) == top)
+}
+
+/// `42.json`, for `fix-bug__42.json`.
+pub fn name_by_id(name: &str) -> Option<&str> {
+    let (title, short) = name.rsplit_once("__")?;
+    (!title.is_empty() && !short.is_empty() && !short.starts_with('.')).then_some(short)
+}
+
+/// Whether an absent name may stand for a record. Elsewhere two underscores mean nothing.
+pub fn may_be_id(dir: &RelPath, name: &str) -> bool {
+    is_provider_dir(dir.as_str()) || name.ends_with(".json")
+}
+
+/// Whether the path is a second name of a record, which the service may drop without an event.
+pub fn is_alias(remote_path: &str) -> bool {
+    remote_path.split('/').any(|name| ALIAS_FOLDERS.contains(&name))
+}
+
+/// Whether the `relayfile` command line writes this file for a mirror's readers. Other files in the
+/// same folders are somebody's work.
+pub fn is_generated(path: &RelPath) -> bool {
+    let is_day = |stem: &str| stem.len() == 10 && stem.parse::<jiff::civil::Date>().is_ok();
+    match path.split() {
+        ("", "_PERMISSIONS.md") | (".skills", "activity-summary.md") => true,
+        ("digests", name) => {
+            name.strip_suffix(".md").is_some_and(|stem| DIGESTS.contains(&stem) || is_day(stem))
+        }
+        _ => false,
+    }
+}
+
+/// Whether files of this name usually hold credentials.
+pub fn holds_secrets(path: &RelPath) -> bool {
+    SECRETS.contains(&path.name()) || path.name().starts_with(".env.")
+}
+
+/// The end of the name of a copy whose bytes a schema refused at `time`.
+pub fn invalid_suffix(time: Timestamp) -> String {
+    format!("{INVALID_MARK}{}", time.strftime(INVALID_TIME))
+}
+
+/// What stands before that suffix and its separator, if `copy` has one. A `-2` may follow it.
+pub fn strip_invalid_suffix(copy: &str) -> Option<&str> {
+    let (stem, tail) = copy.rsplit_once(INVALID_MARK)?;
+    let (time, count) = tail.split_once('-').unwrap_or((tail, "1"));
+    jiff::civil::DateTime::strptime(INVALID_TIME, time).ok().zip(count.parse::<u32>().ok())?;
+    stem.strip_suffix(['.', '/'])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn path(text: &str) -> RelPath {
+        RelPath::new(text).unwrap()
+    }
+
+    #[test]
+    fn only_the_command_lines_own_names_are_generated() {
+        for name in [".skills/activity-summary.md", "digests/today.md", "digests/2026-02-28.md"] {
+            assert!(is_generated(&path(name)), "{name}");
+        }
+        for name in [".skills/mine.md", "digests/sha.rs", "a/digests/today.md", "today.md"] {
+            assert!(!is_generated(&path(name)), "{name}");
+        }
+    }
+
+    #[test]
+    fn an_id_is_what_follows_the_last_two_underscores() {
+        assert_eq!(name_by_id("fix__v1.2__42.json"), Some("42.json"));
+        assert_eq!(name_by_id("thread__01H"), Some("01H"));
+        for name in ["42.json", "__init__.py", "__42.json", "a__", "a__.json"] {
+            assert_eq!(name_by_id(name), None, "{name}");
+        }
+    }
+
+    #[test]
+    fn an_invalid_copy_is_known_by_its_suffix() {
+        let suffix = invalid_suffix(Timestamp::UNIX_EPOCH);
+        assert_eq!(suffix, "invalid.19700101T000000Z");
+        for copy in [format!("a.json.{suffix}"), format!("a.json/{suffix}-2")] {
+            assert_eq!(strip_invalid_suffix(&copy), Some("a.json"));
+        }
+        for copy in ["a.invalid.json".into(), format!("a.{suffix}.rev_1.local")] {
+            assert_eq!(strip_invalid_suffix(&copy), None);
+        }
+    }
+}

@@ -1,0 +1,496 @@
+//! What callers ask of the engine: goals, explanations, rulings, and the FUSE face's gaps.
+
+use std::{io, time::Instant};
+
+use futures_channel::oneshot;
+use relayfile_state::{Hash, RelPath, coverage::CoverageReport, report::Report, row::Row};
+
+use super::{
+    CallId, Effect, Engine, Ticket, Unsent,
+    clock::Tick,
+    departures::Side,
+    execute::place::Grace,
+    gaps::{Answer, Request},
+    schedule::{
+        agenda::{Queue, within},
+        goals::{Round, Stage},
+        retries::Way,
+    },
+};
+use crate::{
+    bootstrap::Reach,
+    local::{Hint, Node, Touch},
+    remote::Call,
+    request::{
+        Explanation, Gap, Goal, Outcome, Patience, Resolution, Unresolved, Verdict, counted,
+    },
+};
+
+impl Engine {
+    pub fn reach(&mut self, goal: Goal, patience: Patience, answer: oneshot::Sender<Outcome>) {
+        if matches!(goal, Goal::Flush { .. }) && !self.config.sync_mode.pushes() {
+            let message = "the mount is pull-only, so it sends nothing; change --sync-mode".into();
+            return self
+                .outlet
+                .emit(Effect::Answer(answer, self.answering().outcome(Verdict::Failed, message)));
+        }
+        let began = self.begin_observing(&goal);
+        self.periodic.note_attempt(self.clock.wall());
+        self.expedite();
+        let limits = match self.readiness.is_done() {
+            true => (patience.total, patience.idle),
+            false => (patience.bootstrap_total, patience.bootstrap_idle),
+        };
+        self.goals.add(goal, (began, self.clock.instant()), limits, self.copies.settled(), answer);
+    }
+
+    /// Asks for the fresh look at both sides that the goal needs. Returns the goal's mark.
+    fn begin_observing(&mut self, goal: &Goal) -> Tick {
+        if matches!(goal, Goal::Flush { .. }) {
+            self.scanning().doubt_old_stamps();
+        }
+        if !matches!(goal, Goal::Paths(_)) || !self.scanner.has_scanned() {
+            self.scanner.request_whole(&mut self.clock);
+        }
+        match goal {
+            Goal::Drain => {}
+            Goal::Flush { .. } => self.service.begin_check(),
+            // The bootstrap drains the feed by itself.
+            _ if !self.readiness.is_bootstrapped() && !self.service.is_failing() => {}
+            _ => self.service.begin_check(),
+        }
+        if matches!(goal, Goal::Reconcile { full: true }) && self.service.is_listed() {
+            self.service.want_listing();
+        }
+        self.clock.tick()
+    }
+
+    /// Nothing, while a commit is known to be at work.
+    pub(super) fn progressed_at(&self) -> Option<Instant> {
+        (!self.checkpoint.is_working()).then(|| self.outlet.progress().1)
+    }
+
+    pub(super) fn advance_goals(&mut self) {
+        let refusal = self.outlet.take_refusal();
+        for mut round in self.goals.take() {
+            // A drain has a few seconds, in which the token may yet be replaced.
+            let refused = refusal.as_ref().filter(|_| round.goal != Goal::Drain).map(|failure| {
+                let answering = self.answering();
+                Outcome {
+                    paths: answering.unsent_paths(),
+                    ..answering.outcome(failure.verdict(), failure.to_string())
+                }
+            });
+            match refused
+                .or_else(|| self.advance_round(&mut round))
+                .or_else(|| self.time_out(&round))
+            {
+                Some(outcome) => self.outlet.emit(round.end(outcome)),
+                None => self.goals.put_back(round),
+            }
+        }
+    }
+
+    fn advance_round(&mut self, round: &mut Round) -> Option<Outcome> {
+        let reconcile = matches!(round.goal, Goal::Reconcile { .. });
+        let is_out_of_budget =
+            self.readiness.budget() == Some(0) && !self.agenda.queue(Queue::Read).is_empty();
+        if reconcile && is_out_of_budget && !matches!(round.stage, Stage::Committing(..)) {
+            round.stage = Stage::Committing(self.request_commit(), 0);
+        }
+        if let Stage::Observing(scan) = round.stage
+            && self.has_observed(&round.goal, round.began)
+            && (self.scanner.is_done(scan) || matches!(round.goal, Goal::Paths(_)))
+        {
+            self.begin_settling(&round.goal);
+            round.stage = Stage::Settling(self.clock.tick());
+        }
+        if let Stage::Settling(mark) = round.stage
+            && self.has_settled(&round.goal, mark)
+        {
+            if round.takes_another_look(self.copies.settled()) {
+                round.stage = Stage::Observing(self.scanner.request_whole(&mut self.clock));
+                return None;
+            }
+            // A write that was on its way may have been stored, and lost, before the look at the service.
+            let is_checked =
+                matches!(round.goal, Goal::Drain | Goal::Paths(_)) || round.began > round.asked;
+            if !is_checked && self.paths.awaits_write_before(round.asked) {
+                self.service.begin_check();
+                round.observe_again(self.clock.tick());
+                return None;
+            }
+            if reconcile && self.readiness.is_done() {
+                self.note_reconciled();
+                self.checkpoint.force();
+            }
+            round.stage = Stage::Committing(self.request_commit(), mark);
+        }
+        let Stage::Committing(generation, mark) = round.stage else { return None };
+        // What the service has stored is safe whether or not the index can say so.
+        let sends_only = matches!(round.goal, Goal::Flush { .. } | Goal::Drain);
+        if !sends_only && !self.checkpoint.is_committed(generation) {
+            return None;
+        }
+        // A path that was parked would have failed it. If that has been saved again since, it is waited for.
+        if reconcile && mark > 0 && !self.agenda.is_clear(Way::Out, mark) {
+            round.stage = Stage::Settling(mark);
+            return None;
+        }
+        let outcome = self.answering().judge(&round.goal);
+        if reconcile && outcome.verdict == Verdict::Done {
+            let sent = self.outlet.counters().files_uploaded;
+            if sent > 0 && !self.config.live {
+                tracing::info!("sent {}", counted(sent as usize, "file"));
+            }
+            tracing::info!("mount sync cycle completed");
+        }
+        Some(outcome)
+    }
+
+    /// Whether the goal has seen what it needs to of the service.
+    fn has_observed(&mut self, goal: &Goal, began: Tick) -> bool {
+        match goal {
+            Goal::Drain => true,
+            Goal::Flush { .. } => self.service.check(began, self.paths.totals().all.bases > 0),
+            Goal::Reconcile { .. } => self.has_bootstrapped() && self.service.catch_up(began),
+            Goal::Paths(paths) => {
+                // Every listing is asked for, so that they run side by side.
+                let wanted = paths.iter().flat_map(|path| {
+                    [(path.parent(), Reach::Children), (path.clone(), Reach::Tree)]
+                });
+                let known =
+                    wanted.filter(|(dir, reach)| !self.showing().peek(dir, *reach)).count() == 0;
+                let is_early = !self.service.is_listed() && !self.readiness.is_done();
+                // Until the first scan, a row may describe a file that is no longer there.
+                known && (is_early || self.service.catch_up(began)) && self.scanner.has_scanned()
+            }
+        }
+    }
+
+    fn has_bootstrapped(&self) -> bool {
+        self.readiness.is_done() || self.readiness.is_refused()
+    }
+
+    fn begin_settling(&mut self, goal: &Goal) {
+        let Goal::Paths(tops) = goal else {
+            self.scanning().end_rests();
+            self.agenda.push_all(self.sender.end_paces());
+            return self.work();
+        };
+        for top in tops {
+            let changed: Vec<_> =
+                within(self.agenda.open(Way::In), top).map(|(path, _)| path.clone()).collect();
+            let wanted: Vec<_> = self.showing().within(top).chain(changed).collect();
+            self.fetching().demand(wanted.iter().cloned());
+            for path in wanted {
+                if self.agenda.is_in_flight(&path, Way::In) {
+                    self.fetching().hurry(&path);
+                }
+            }
+        }
+        self.work();
+    }
+
+    /// Whether the work that was known at `mark` is done.
+    fn has_settled(&mut self, goal: &Goal, mark: Tick) -> bool {
+        let fetched = match goal {
+            Goal::Paths(tops) => {
+                let moved = tops.iter().flat_map(|top| within(self.departures.moved_gaps(), top));
+                let sources =
+                    moved.filter_map(|(_, source)| self.agenda.open(Way::In).get_key_value(source));
+                let open = tops.iter().flat_map(|top| within(self.agenda.open(Way::In), top));
+                // A run that sends nothing cannot settle a local change, nor need it.
+                let is_local = |path| {
+                    !self.config.live
+                        && self.agenda.is_unsent(path)
+                        && self.agenda.is_sendable(path)
+                };
+                return open.chain(sources).all(|(path, since)| *since > mark || is_local(path));
+            }
+            Goal::Reconcile { .. } => {
+                self.has_bootstrapped() && self.agenda.is_clear(Way::In, mark)
+            }
+            Goal::Flush { .. } | Goal::Drain => true,
+        };
+        if !fetched || !self.agenda.is_clear(Way::Out, mark) || self.service.awaits_first_cursor() {
+            return false;
+        }
+        // A displaced file may hold a save, which then has to be sent too.
+        self.placing().inspect_now(None, Grace::Given);
+        self.work();
+        let is_counted = self.copies.recount(self.disk.as_mut(), &mut self.outlet);
+        is_counted && !self.placer.is_stuck() && self.agenda.is_clear(Way::Out, mark)
+    }
+
+    fn time_out(&mut self, round: &Round) -> Option<Outcome> {
+        let now = self.clock.instant();
+        round.deadline(self.progressed_at()).filter(|deadline| *deadline <= now)?;
+        let cause = format!("the deadline passed after {:.1} s", round.waited(now).as_secs_f64());
+        let outcome = self.answering().unfinished(&round.goal, &cause);
+        // A daemon carries on past a caller's deadline.
+        if !self.config.live {
+            self.outlet.give_up(&outcome.message);
+        }
+        Some(outcome)
+    }
+
+    pub(super) fn abandon_goals(&mut self) {
+        for round in self.goals.take() {
+            let outcome = self.answering().unfinished(&round.goal, "the mount was stopped");
+            self.outlet.emit(round.end(outcome));
+        }
+    }
+
+    pub fn is_bootstrapped(&self) -> bool {
+        self.readiness.is_done()
+    }
+
+    /// What `state.json` is to say.
+    pub fn report(&self) -> Report {
+        self.answering().report()
+    }
+
+    #[doc(hidden)]
+    pub fn coverage(&self) -> Option<CoverageReport> {
+        self.answering().coverage()
+    }
+
+    /// Looks at the disk first, so that the answer is about the present.
+    pub fn explain(&mut self, path: RelPath) -> Explanation {
+        let node = self.disk.stat(path.as_str()).ok();
+        if node != Some(Node::Dir) {
+            self.paths.hint(&path, None);
+            // A large file is not hashed for a question: the answer would only be that it is being read.
+            if !matches!(node, Some(Node::File(stamp)) if self.chores.is_large(stamp.size)) {
+                self.paths.forget_stamp(&path);
+            }
+            self.agenda.push(&path);
+            self.work();
+        }
+        self.copies.recount(self.disk.as_mut(), &mut self.outlet);
+        self.answering().explain(path, node)
+    }
+
+    pub fn unresolved(&mut self) -> Unresolved {
+        self.copies.recount(self.disk.as_mut(), &mut self.outlet);
+        Unresolved {
+            conflicts: self.copies.open().iter().cloned().collect(),
+            held_local_deletes: self.held(Side::Local),
+            held_remote_deletes: self.held(Side::Remote),
+        }
+    }
+
+    pub fn resolve(&mut self, resolution: &Resolution, answer: oneshot::Sender<Outcome>) {
+        let (verdict, message) = match resolution {
+            Resolution::ConfirmDeletes => {
+                (Verdict::Done, format!("{} held deletes go ahead", self.settle_held(true)))
+            }
+            Resolution::RestoreDeletes => {
+                (Verdict::Done, format!("{} files are being restored", self.settle_held(false)))
+            }
+            Resolution::KeepLocal(conflict) | Resolution::KeepRemote(conflict) => {
+                let (path, local) =
+                    (&conflict.path, matches!(resolution, Resolution::KeepLocal(_)));
+                let settled = match self.placer.is_busy_with(path) {
+                    true => Err(io::Error::other("a newer version is being placed; run it again")),
+                    false => {
+                        self.copies.settle(self.disk.as_mut(), conflict, local, &mut self.outlet)
+                    }
+                };
+                if local && settled.is_ok() {
+                    self.paths.chosen(path);
+                    self.outlet.changed(path);
+                    self.agenda.push(path);
+                    self.work();
+                }
+                match settled {
+                    Ok(()) => (
+                        Verdict::Done,
+                        format!(
+                            "{path} has its {} version",
+                            if local { "local" } else { "remote" }
+                        ),
+                    ),
+                    Err(error) => {
+                        (Verdict::Failed, format!("cannot settle the conflict on {path}: {error}"))
+                    }
+                }
+            }
+        };
+        self.request_commit();
+        self.outlet.emit(Effect::Answer(answer, Outcome::new(verdict, message)));
+    }
+
+    /// Has every file looked at, whatever the service does. Returns a mark for [`Engine::has_scanned`].
+    #[doc(hidden)]
+    pub fn request_scan(&mut self) -> u64 {
+        self.scanning().end_rests();
+        self.scanner.request_whole(&mut self.clock)
+    }
+
+    /// Nothing, while that scan is under way.
+    #[doc(hidden)]
+    pub fn has_scanned(&self, mark: u64) -> Option<Result<(), String>> {
+        let failure = || format!("part of the mirror cannot be read{}", self.outlet.postscript());
+        self.scanner
+            .has_tried(mark)
+            .then(|| self.scanner.is_done(mark).then_some(()).ok_or_else(failure))
+    }
+
+    /// The rows at and below `top`.
+    #[doc(hidden)]
+    pub fn rows<'a>(&'a self, top: &'a RelPath) -> impl Iterator<Item = (&'a RelPath, &'a Row)> {
+        self.paths.within(top)
+    }
+
+    pub(crate) fn is_parked(&self, path: &RelPath) -> bool {
+        self.agenda.problem(path).is_some()
+    }
+
+    /// The paths whose remote changes are known, and are not on disk yet.
+    pub(crate) fn unfetched(&self) -> Vec<RelPath> {
+        self.agenda.open(Way::In).keys().cloned().collect()
+    }
+
+    /// Why a new file at this path would stay local, if it would.
+    #[doc(hidden)]
+    pub fn keeps_local(&self, path: &RelPath) -> Option<String> {
+        self.scanner.rules().why_ignored(path, false)
+    }
+
+    pub(crate) fn base_text(&mut self, path: &RelPath, hash: Hash) -> Option<Vec<u8>> {
+        self.ledger.load_base(path, hash)
+    }
+
+    #[doc(hidden)]
+    pub fn unsent(&self, top: &RelPath) -> Vec<Unsent> {
+        self.answering().unsent(top)
+    }
+
+    /// Makes the present holds last, as a restart does. Otherwise a restore would bring back enough
+    /// files for the rest to pass as no mass delete.
+    pub(crate) fn keep_holding(&mut self) {
+        for side in Side::BOTH {
+            if !self.held(side).is_empty() {
+                self.departures.end_holds(side, &[], &mut self.paths, &mut self.agenda);
+            }
+        }
+        self.work();
+    }
+
+    /// A restore has changed these paths. That undoes a peer's held deletes of them, and what a failure
+    /// has left aside becomes a conflict copy.
+    #[doc(hidden)]
+    pub fn on_restored(&mut self, paths: Vec<RelPath>) {
+        self.placing().recover_displaced();
+        paths.iter().for_each(|path| self.scanning().note_restored(path));
+        let held = self.held(Side::Remote);
+        let paths: Vec<_> = paths.into_iter().filter(|it| held.binary_search(it).is_ok()).collect();
+        if !held.is_empty() && paths.len() == held.len() {
+            self.departures.end_holds(Side::Remote, &held, &mut self.paths, &mut self.agenda);
+        }
+        paths.iter().for_each(|path| self.paths.drop_base(path));
+        self.agenda.push_all(paths);
+        self.work();
+    }
+
+    /// Where the file that left `path` is now, if it was renamed.
+    pub(crate) fn new_name(&self, path: &RelPath) -> Option<&RelPath> {
+        self.departures.other_name(path)
+    }
+
+    /// Begins the writes of these unpublished paths. The caller makes the calls, and gives
+    /// [`Engine::on_reply`] the outcomes of them all.
+    #[doc(hidden)]
+    pub fn begin_publishing(&mut self, paths: Vec<RelPath>) -> Result<(CallId, Vec<Call>), String> {
+        self.writing().begin_publishing(paths).inspect(|_| self.service.keep_cursor(true))
+    }
+
+    pub fn has_gaps(&self) -> bool {
+        let is_partial = !self.readiness.is_done() || self.scope.has_lazy();
+        self.config.sync_mode.pulls() && (is_partial || !self.departures.moved_gaps().is_empty())
+    }
+
+    pub fn list_gaps(&mut self, dir: RelPath, answer: Answer<Vec<Gap>>) {
+        self.service.expedite_peeks();
+        self.showing().note_listing(&dir);
+        self.gaps.ask(Request::List(dir, answer));
+    }
+
+    pub fn find_gap(&mut self, path: RelPath, answer: Answer<Option<Gap>>) {
+        self.service.expedite_peeks();
+        self.gaps.ask(Request::Find(path, answer));
+    }
+
+    pub fn fetch_gap(&mut self, path: RelPath, answer: Answer<()>) {
+        self.showing().demand(&path);
+        self.work();
+        self.gaps.ask(Request::Fetch(path, answer));
+    }
+
+    /// Somebody has opened the lazy file through the mount.
+    #[doc(hidden)]
+    pub fn note_open(&mut self, path: &RelPath) {
+        self.cache.note_use(path, self.clock.instant());
+        self.showing().note_need(path, true);
+    }
+
+    /// From now on, what is at and below `top` is fetched as if it were not lazy, and is never evicted.
+    #[doc(hidden)]
+    pub fn pin(&mut self, top: &RelPath) {
+        if self.scope.pin(top) {
+            self.amendments.set_terms(self.scope.terms());
+            let paths: Vec<_> = self.rows(top).map(|(path, _)| path.clone()).collect();
+            self.agenda.push_all(paths);
+            self.work();
+        }
+    }
+
+    /// Starts listing the lazy directories at and below `top`, and says whether that is done.
+    pub(crate) fn open_up(&mut self, top: &RelPath) -> bool {
+        self.service.peek(top, Reach::Tree, true, &self.names)
+    }
+
+    /// The service has filled a lazy directory, and may not have said so.
+    pub(crate) fn forget_listing(&mut self, dir: &RelPath) {
+        if self.scope.prunes() {
+            self.service.forget_listing(dir);
+        }
+    }
+
+    /// Returns whether there was a gap. `ResourceBusy` says that its file is just being placed.
+    pub fn discard_gap(&mut self, path: &RelPath) -> io::Result<bool> {
+        let discarded = self.showing().discard(path);
+        self.work();
+        discarded
+    }
+
+    /// `ResourceBusy` says that its file is just being placed.
+    pub fn empty_gap(&mut self, path: &RelPath) -> io::Result<()> {
+        if self.showing().empty(path)? {
+            // The caller is about to write, so the file is not sent as it is now.
+            self.on_hints(vec![Hint::File(path.clone(), Touch::Writing)]);
+        }
+        Ok(())
+    }
+
+    /// Moves the gaps at and below `from`, just before the caller renames on disk.
+    pub fn move_gaps(&mut self, from: RelPath, to: RelPath, answer: Answer<bool>) {
+        self.gaps.ask(Request::Move(from, to, answer));
+    }
+
+    /// Like [`Engine::move_gaps`], but moves nothing until the ticket is committed.
+    #[doc(hidden)]
+    pub fn prepare_move(&mut self, from: RelPath, to: RelPath, answer: Answer<Ticket>) {
+        self.gaps.ask(Request::Prepare(from, to, answer));
+    }
+
+    /// Returns whether any gap moved.
+    #[doc(hidden)]
+    pub fn commit_move(&mut self, ticket: Ticket) -> bool {
+        let moved = self.showing().commit(ticket);
+        self.work();
+        moved
+    }
+}

@@ -1,0 +1,224 @@
+//! Gathering from every part what [`decide`](super::decide::decide) needs to know of a path.
+//!
+//! A bootstrap looks at every path, so what concerns only a local change is left out for the others.
+
+use std::time::{Duration, Instant};
+
+use relayfile_state::{
+    RelPath,
+    row::{Local, Remote},
+};
+
+use super::{
+    clock::Clock,
+    decide::{Context, Facts},
+    departures::{Departures, Ruling, Side},
+    execute::{fetch::Fetcher, send::Sender},
+    gaps::is_left_for_demand,
+    names::{LEADS_OUTSIDE, Names, link_stays_inside},
+    paths::{Case, Paths, Trust},
+    problem::{Problem, ProblemKind},
+    rights::Rights,
+    scan::{Scanner, too_large},
+    schedule::{
+        agenda::{Agenda, Differences, News, Queue, Standing},
+        retries::Way,
+    },
+    service::Service,
+};
+use crate::{
+    config::Config,
+    local::Node,
+    plan::Action,
+    providers::{drafts, github},
+    scope::Scope,
+};
+
+/// How long after the start a plain file waits to learn whether its mode can travel with it.
+pub const FEATURES_PATIENCE: Duration = Duration::from_secs(1);
+
+/// The parts, to be read and not changed.
+pub struct Viewing<'a> {
+    pub paths: &'a Paths,
+    pub names: &'a Names,
+    pub service: &'a Service,
+    pub scanner: &'a Scanner,
+    pub departures: &'a Departures,
+    pub agenda: &'a Agenda,
+    pub fetcher: &'a Fetcher,
+    pub sender: &'a Sender,
+    pub rights: &'a Rights,
+    pub clock: &'a Clock,
+    pub config: &'a Config,
+    pub scope: &'a Scope,
+}
+
+impl Viewing<'_> {
+    pub fn context(&self, features_due: Instant) -> Context {
+        Context {
+            now: self.clock.now(),
+            mode: self.config.sync_mode,
+            review: self.rights.is_under_review(),
+            listed: self.service.is_listed(),
+            features_due: self.service.features().is_none().then_some(features_due),
+            awaits_rules: self.scanner.awaits_rules(self.paths, self.agenda),
+            deletes_paused: self.sender.deletes_paused(self.clock.instant()),
+            max_upload_bytes: self.config.max_upload_bytes,
+        }
+    }
+
+    /// `link` is the target of the symlink that is at the path, if that is a local change.
+    pub fn facts(
+        &self,
+        path: &RelPath,
+        (case, link): (&Case, Option<&[u8]>),
+        news: &News,
+        departure: Option<Ruling>,
+    ) -> Facts {
+        let (now, sight, retries) =
+            (self.clock.instant(), self.paths.sight(path), self.agenda.retries());
+        let is_unsent_name = self.departures.is_unsent_name(path, case.trust);
+        let is_changed = case.local != case.base || is_unsent_name;
+        let gap = self.departures.moved_gaps().get(path);
+        Facts {
+            content: news.bytes_for(&case.row).cloned(),
+            looked: news.looked,
+            currency: self.service.currency(sight.reply_lost, now),
+            drained_since_write: self.service.has_drained_since(sight.reply_lost),
+            // Another write is repeated under its key. A publication's would be new to the service.
+            announced_landing: self.paths.announced_landing(path, self.rights.is_under_review()),
+            was_undone: self.paths.announced_landing(path, true).is_some(),
+            witnessed: sight.witnessed,
+            ignored: self.is_ignored(path, case),
+            // Whatever is in a gap's way on disk would hide it, so it is dealt with at once.
+            lazy: is_left_for_demand(self.scope, path, &case.row)
+                && case.node == Node::Absent
+                && !self.fetcher.is_wanted(path),
+            unlisted: case.row.remote == Remote::Unknown
+                && self.service.frontier().above(path).is_some(),
+            follows: departure.as_ref().and_then(|ruling| self.follows(path, case, ruling)),
+            departure,
+            is_unsent_name,
+            is_stranger: sight.base_moved || (sight.inherited && sight.size == 0),
+            inherited: sight.inherited,
+            awaits_gap: gap.is_some(),
+            gap_obstacle: gap.and_then(|gap| self.agenda.problem(gap).cloned()),
+            objection: is_changed.then(|| self.objection(path, case, link)).flatten(),
+            resting: self.scanner.resting_until(path).max(self.sender.paced_until(path, now)),
+            pause_in: retries.pause(path, Way::In, now),
+            pause_out: retries.pause(path, Way::Out, now),
+        }
+    }
+
+    /// A rule stops only new paths.
+    fn is_ignored(&self, path: &RelPath, case: &Case) -> bool {
+        case.row.local != Local::Absent
+            && is_untracked(case)
+            && self.scanner.rules().ignores(path, false)
+    }
+
+    /// The new name of a file that one side has renamed and the other has edited.
+    fn follows(&self, path: &RelPath, case: &Case, ruling: &Ruling) -> Option<RelPath> {
+        let Ruling::Moved(new, _) = ruling else { return None };
+        let there = self.paths.case(new, Node::Absent);
+        let is_plain = |case: &Case| {
+            case.trust == Trust::Agreed && !case.row.held && case.row.moving_to().is_none()
+        };
+        let side = match case.action() {
+            Action::Download if there.local.is_some() && self.agenda.problem(new).is_none() => {
+                Side::Local
+            }
+            // The new name must have no change of its own, which the edit would replace.
+            Action::Upload if there.local == there.base && there.row.intent.is_none() => {
+                Side::Remote
+            }
+            _ => return None,
+        };
+        let is_free = there.row.local != Local::Opaque && !self.departures.awaits_gap(new);
+        let is_own_move = side == Side::Remote
+            && [path, new].iter().any(|it| self.departures.old_name(it).is_some());
+        let may_follow = is_plain(case)
+            && case.row.intent.is_none()
+            && is_plain(&there)
+            && is_free
+            && !is_own_move;
+        let both_ways = self.config.sync_mode.pushes() && self.config.sync_mode.pulls();
+        (may_follow && both_ways).then(|| {
+            self.departures.certain_new_name(side, path).filter(|it| *it == new).cloned()
+        })?
+    }
+
+    /// Why the change cannot, or may not, be sent.
+    fn objection(&self, path: &RelPath, case: &Case, link: Option<&[u8]>) -> Option<Problem> {
+        use ProblemKind::*;
+        let (config, remote_path) = (self.config, self.names.remote(path));
+        let is_new = case.base.is_none() && case.row.base_revision.is_empty();
+        let stays_lazy =
+            config.lazy_skip_untracked_push && is_new && self.scope.is_in_lazy_repository(path);
+        let unknown_rules = self.scanner.rules().is_unreadable(path).filter(|_| is_untracked(case));
+        let (kind, reason) = match (case.node, unknown_rules) {
+            _ if !config.sync_mode.pushes() => (StaysLocal, "the mount is pull-only".into()),
+            _ if stays_lazy
+                && !drafts::is_draft(&remote_path)
+                && !github::is_command(&remote_path) =>
+            {
+                let reason = "new files in a lazy repository stay local, unless --lazy-skip-untracked-push=false";
+                (StaysLocal, reason.into())
+            }
+            (Node::Symlink(_), _) if !self.paths.modes_travel() => {
+                (StaysLocal, "the service cannot hold a symlink".into())
+            }
+            _ if link.is_some_and(|target| !link_stays_inside(path, target)) => {
+                (StaysLocal, LEADS_OUTSIDE.into())
+            }
+            _ if !self.rights.has_scope_for(&remote_path) => {
+                (WriteDenied, "the token has no write scope for this path".into())
+            }
+            (Node::File(stamp), _) if stamp.size > config.max_upload_bytes => {
+                return Some(too_large(stamp.size, config.max_upload_bytes));
+            }
+            (_, Some(fault)) => (Unsendable, format!("it may be meant to stay local, and {fault}")),
+            _ => return None,
+        };
+        Some(Problem::new(kind, reason))
+    }
+
+    /// Which goals must wait for a path that stands so.
+    pub fn differences(&self, path: &RelPath, standing: &Standing) -> Differences {
+        if *standing == Standing::Settled {
+            return Differences::default();
+        }
+        let Case { row, remote, base, local, trust, .. } = self.paths.case(path, Node::Absent);
+        let unsent = match standing {
+            _ if !self.config.sync_mode.pushes() => false,
+            Standing::Parked(Problem {
+                kind: ProblemKind::StaysLocal | ProblemKind::Obstructed,
+                ..
+            }) => false,
+            Standing::Parked(Problem { kind: ProblemKind::Unsendable, .. }) => true,
+            // A write in doubt may have landed, even if the disk has since gone back to the base.
+            _ => {
+                let is_unseen = row.local == Local::Opaque || self.scanner.is_reading(path);
+                let is_sending = row.sending().is_some() || row.moving_to().is_some();
+                local != base
+                    || trust != Trust::Agreed
+                    || is_sending
+                    || is_unseen
+                    || self.departures.is_unsent_name(path, trust)
+            }
+        };
+        let unapplied = match standing {
+            Standing::Queued(queue) => *queue == Queue::Read,
+            _ => {
+                let is_known = remote.is_some() || row.remote == Remote::Absent;
+                remote != base || row.unconfirmed || !is_known
+            }
+        };
+        Differences { unapplied, unsent }
+    }
+}
+
+fn is_untracked(Case { row, .. }: &Case) -> bool {
+    let was_synced = row.base.is_some() || !row.base_revision.is_empty();
+    !was_synced && row.remote.version().is_none() && row.intent.is_none() && !row.unconfirmed
+}

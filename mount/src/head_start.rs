@@ -52,7 +52,7 @@ fn write_if_new(report: &Report) -> io::Result<()> {
     }
     let mut ownership = Ownership::acquire(dir).map_err(io::Error::other)?;
     // Another process may have written it between the first look and the lock.
-    if is_new(dir) { ownership.publish(report) } else { Ok(()) }
+    if is_new(dir) { ownership.publish(report, None) } else { Ok(()) }
 }
 
 /// Whether `.relay/` is there, and no mount has written in it.

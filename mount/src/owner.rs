@@ -147,15 +147,9 @@ impl Owner {
             let lock = ownership.relay().clone();
             let lease = Lease::of(&settings).map(|lease| lease.take()).transpose()?.flatten();
             let (config, safeguards) = (settings.config.clone(), settings.safeguards.clone());
-            let mirror = Mirror::start_with(
-                config,
-                safeguards,
-                &settings.coverage,
-                ownership,
-                client,
-                runtime,
-            )
-            .map_err(Fault::failed)?;
+            let mirror =
+                Mirror::start(config, safeguards, &settings.coverage, ownership, client, runtime)
+                    .map_err(Fault::failed)?;
             if role != Role::Command {
                 keep_for_commands(&settings);
             }

@@ -88,7 +88,6 @@ impl Bases {
     }
 
     /// Like [`Self::put`], in a block of its own, so that forgetting it frees all that it took.
-    #[doc(hidden)]
     pub fn put_apart(&mut self, path: RelPath, bytes: Option<&[u8]>) -> Result<(), BasesError> {
         self.healing(Self::write_block)?;
         self.put(path, bytes)?;

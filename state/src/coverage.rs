@@ -1,7 +1,7 @@
 //! A mirror that holds only part of its workspace: what was asked for, what the index keeps about
 //! it, and what `state.json` says.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
@@ -31,13 +31,6 @@ pub struct CoverageReport {
     pub cache_bytes: Option<u64>,
     /// Whether what may not be evicted keeps the cache over its limit.
     pub cache_over_size: bool,
-}
-
-/// What format 2 adds to an index, or changes to that. An empty value in `files` removes its key.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Supplement {
-    pub terms: Option<Terms>,
-    pub files: BTreeMap<RelPath, Option<CacheRecord>>,
 }
 
 /// What the rows were kept under.

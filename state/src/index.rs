@@ -4,7 +4,6 @@
 //! folder, never in the mirror, where SQLite's own path lookups would re-enter a FUSE mount.
 
 mod columns;
-mod supplement;
 
 use std::{
     collections::BTreeMap,
@@ -13,10 +12,14 @@ use std::{
 };
 
 use rusqlite::{Connection, ErrorCode, OptionalExtension};
+use serde::Deserialize;
 
-use serde::{Deserialize, Serialize};
-
-use crate::{RelPath, coverage::Supplement, meta::Meta, row::Row};
+use crate::{
+    RelPath,
+    coverage::{CacheRecord, Terms},
+    meta::Meta,
+    row::Row,
+};
 
 /// Step `n` takes an index from version `n` to `n + 1`. A released step never changes.
 const MIGRATIONS: [&str; 2] = [include_str!("index/v1.sql"), include_str!("index/v2.sql")];
@@ -45,6 +48,8 @@ pub struct Snapshot {
     pub skipped: BTreeMap<String, String>,
     /// Names on disk that stand for longer remote ones.
     pub aliases: BTreeMap<String, String>,
+    pub terms: Terms,
+    pub cache: BTreeMap<RelPath, CacheRecord>,
 }
 
 /// Changes to an index. An empty value removes its key.
@@ -54,24 +59,25 @@ pub struct Batch {
     pub rows: Vec<(RelPath, Option<Box<Row>>)>,
     pub skipped: BTreeMap<String, Option<String>>,
     pub aliases: BTreeMap<String, String>,
+    /// Nothing, if they are as before. With these or `cache`, the commit outlives a power cut, since
+    /// files are evicted on its word.
+    pub terms: Option<Terms>,
+    pub cache: BTreeMap<RelPath, Option<CacheRecord>>,
 }
 
-/// Version 0.1.0 lists lazy repositories, and takes `listed` to say that it has. So it is told that
-/// nothing is listed, and the key that says otherwise does not outlive its first commit.
-#[derive(Serialize, Deserialize)]
+/// Earlier releases stored `listed` under another key where repositories were lazy.
+#[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct StoredMeta {
     #[serde(flatten)]
     meta: Meta,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default)]
     listed_lazily: bool,
 }
 
 pub struct Index {
     connection: Connection,
     file: PathBuf,
-    version: u32,
-    supplement: Supplement,
 }
 
 impl Index {
@@ -93,7 +99,7 @@ impl Index {
 
     fn load(file: &Path) -> Result<(Self, Option<Snapshot>), IndexError> {
         let failed = |error| IndexError::Sqlite(file.to_owned(), error);
-        let connection = Connection::open(file).map_err(failed)?;
+        let mut connection = Connection::open(file).map_err(failed)?;
         // The owner is the only user, so no shared memory is needed. A commit lost to a power cut
         // is an ordinary crash, so none waits for the disk.
         let settings = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL";
@@ -104,55 +110,32 @@ impl Index {
         if version > FORMAT_VERSION {
             return Err(IndexError::Newer(file.to_owned(), version));
         }
-        let mut index =
-            Self { connection, file: file.to_owned(), version, supplement: Supplement::default() };
-        index.migrate(1).map_err(failed)?;
-        if index.version > 1 {
-            index.supplement = supplement::read(&index.connection).map_err(failed)?;
-        }
-        let snapshot = read(&index.connection).map_err(failed)?;
-        Ok((index, snapshot))
-    }
-
-    /// What the tables of format 2 held when the index was opened.
-    #[doc(hidden)]
-    pub fn take_supplement(&mut self) -> Supplement {
-        std::mem::take(&mut self.supplement)
+        migrate(&mut connection, version).map_err(failed)?;
+        let snapshot = read(&connection).map_err(failed)?;
+        Ok((Self { connection, file: file.to_owned() }, snapshot))
     }
 
     pub fn commit(&mut self, batch: &Batch) -> Result<(), IndexError> {
-        self.commit_with(batch, &Supplement::default())
-    }
-
-    /// With a `supplement`, the commit outlives a power cut: files are evicted on its word.
-    #[doc(hidden)]
-    pub fn commit_with(
-        &mut self,
-        batch: &Batch,
-        supplement: &Supplement,
-    ) -> Result<(), IndexError> {
         let mut commit = || {
-            let is_plain = *supplement == Supplement::default();
-            self.migrate(if is_plain { 1 } else { 2 })?;
+            let is_plain = batch.terms.is_none() && batch.cache.is_empty();
             // The log is kept short too, since it takes room beside a cache that has little.
             let (flushing, log_pages) = if is_plain { ("NORMAL", 1000) } else { ("FULL", 32) };
             self.connection.pragma_update(None, "synchronous", flushing)?;
             self.connection.pragma_update(None, "wal_autocheckpoint", log_pages)?;
-            write(&mut self.connection, batch, supplement)
+            write(&mut self.connection, batch)
         };
         commit().map_err(|error| IndexError::Sqlite(self.file.clone(), error))
     }
+}
 
-    fn migrate(&mut self, at_least: u32) -> rusqlite::Result<()> {
-        while self.version < at_least {
-            let transaction = self.connection.transaction()?;
-            transaction.execute_batch(MIGRATIONS[self.version as usize])?;
-            transaction.pragma_update(None, "user_version", self.version + 1)?;
-            transaction.commit()?;
-            self.version += 1;
-        }
-        Ok(())
+fn migrate(connection: &mut Connection, version: u32) -> rusqlite::Result<()> {
+    if version == FORMAT_VERSION {
+        return Ok(());
     }
+    let transaction = connection.transaction()?;
+    transaction.execute_batch(&MIGRATIONS[version as usize..].concat())?;
+    transaction.pragma_update(None, "user_version", FORMAT_VERSION)?;
+    transaction.commit()
 }
 
 fn read(connection: &Connection) -> rusqlite::Result<Option<Snapshot>> {
@@ -164,6 +147,13 @@ fn read(connection: &Connection) -> rusqlite::Result<Option<Snapshot>> {
     let pairs = |query| -> rusqlite::Result<_> {
         connection.prepare(query)?.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
     };
+    let terms = connection
+        .query_row("SELECT json FROM terms", [], |row| columns::json(row, 0))
+        .optional()?;
+    let cached = |row: &rusqlite::Row<'_>| {
+        let path = RelPath::new(&row.get::<_, String>(0)?).map_err(|it| columns::invalid(0, it))?;
+        Ok((path, columns::json(row, 1)?.unwrap_or_default()))
+    };
     Ok(Some(Snapshot {
         meta,
         rows: connection
@@ -172,16 +162,30 @@ fn read(connection: &Connection) -> rusqlite::Result<Option<Snapshot>> {
             .collect::<Result<_, _>>()?,
         skipped: pairs("SELECT remote_path, reason FROM skipped")?,
         aliases: pairs("SELECT local_name, remote_name FROM aliases")?,
+        terms: terms.flatten().unwrap_or_default(),
+        cache: connection
+            .prepare("SELECT path, json FROM cache")?
+            .query_map([], cached)?
+            .collect::<Result<_, _>>()?,
     }))
 }
 
-fn write(connection: &mut Connection, batch: &Batch, more: &Supplement) -> rusqlite::Result<()> {
+fn write(connection: &mut Connection, batch: &Batch) -> rusqlite::Result<()> {
     let transaction = connection.transaction()?;
-    let Meta { lazy, listed, .. } = batch.meta;
-    let meta = Meta { listed: listed && !lazy, ..batch.meta.clone() };
-    let meta = columns::to_json(&StoredMeta { meta, listed_lazily: listed && lazy })?;
-    transaction.execute("REPLACE INTO meta VALUES (1, ?)", [meta])?;
-    supplement::write(&transaction, more)?;
+    transaction.execute("REPLACE INTO meta VALUES (1, ?)", [columns::to_json(&batch.meta)?])?;
+    if let Some(terms) = &batch.terms {
+        transaction.execute("REPLACE INTO terms VALUES (1, ?)", [columns::to_json(terms)?])?;
+    }
+    for (path, record) in &batch.cache {
+        match record {
+            Some(record) => transaction
+                .prepare_cached("REPLACE INTO cache VALUES (?, ?)")?
+                .execute([path.as_str(), &columns::to_json(record)?])?,
+            None => transaction
+                .prepare_cached("DELETE FROM cache WHERE path = ?")?
+                .execute([path.as_str()])?,
+        };
+    }
     {
         let mut replace = transaction.prepare_cached(columns::REPLACE)?;
         let mut delete = transaction.prepare_cached("DELETE FROM rows WHERE path = ?")?;

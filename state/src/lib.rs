@@ -2,11 +2,8 @@
 //! `state.json` and the lock that gives it one owner. Nothing here talks to a service.
 
 pub mod bases;
-#[doc(hidden)]
 pub mod changes;
-#[doc(hidden)]
 pub mod coverage;
-#[doc(hidden)]
 pub mod directories;
 mod hash;
 pub mod identity;
@@ -17,7 +14,6 @@ pub mod ownership;
 mod path;
 pub mod report;
 pub mod row;
-#[doc(hidden)]
 pub mod versions;
 
 pub use hash::{Hash, Hasher};

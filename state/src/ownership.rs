@@ -86,13 +86,7 @@ impl Ownership {
     }
 
     /// Replaces `state.json`, whole, keeping the top-level keys that other tools added.
-    pub fn publish(&mut self, report: &Report) -> io::Result<()> {
-        self.publish_with(report, None)
-    }
-
-    /// The same, for a mirror that may hold only part of its workspace.
-    #[doc(hidden)]
-    pub fn publish_with(
+    pub fn publish(
         &mut self,
         report: &Report,
         coverage: Option<&CoverageReport>,
@@ -246,7 +240,7 @@ mod tests {
     fn a_directory_has_one_owner_even_after_its_relay_folder_is_removed() {
         let dir = tempfile::tempdir().unwrap();
         let mut first = Ownership::acquire(dir.path()).unwrap();
-        first.publish(&Report::default()).unwrap();
+        first.publish(&Report::default(), None).unwrap();
         fs::remove_dir_all(dir.path().join(RELAY_DIR)).unwrap();
         assert!(matches!(Ownership::acquire(dir.path()), Err(AcquireError::Held(_))));
         drop(first);
@@ -260,7 +254,7 @@ mod tests {
         fs::create_dir(file.parent().unwrap()).unwrap();
         fs::write(&file, r#"{"providers":[1],"lastSuccessfulReconcileAt":"2026-01-01T00:00:00Z"}"#)
             .unwrap();
-        Ownership::acquire(dir.path()).unwrap().publish(&Report::default()).unwrap();
+        Ownership::acquire(dir.path()).unwrap().publish(&Report::default(), None).unwrap();
         let state: Value = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
         assert_eq!(state["providers"][0], 1);
         assert!(state.get("lastSuccessfulReconcileAt").is_none());
@@ -270,7 +264,7 @@ mod tests {
     fn a_symlink_in_place_of_the_relay_folder_is_not_written_through() {
         let [dir, outside] = [(); 2].map(|()| tempfile::tempdir().unwrap());
         std::os::unix::fs::symlink(outside.path(), dir.path().join(RELAY_DIR)).unwrap();
-        Ownership::acquire(dir.path()).unwrap().publish(&Report::default()).unwrap();
+        Ownership::acquire(dir.path()).unwrap().publish(&Report::default(), None).unwrap();
         assert_eq!(fs::read_dir(outside.path()).unwrap().count(), 0);
         assert!(dir.path().join(".relay/state.json").is_file());
     }

@@ -84,21 +84,14 @@ pub trait Cache: Send + Sync {
     fn write_back(&self, done: oneshot::Sender<()>);
 
     /// Like `invalidate`, for a change that the mirror's users did not make and may be watching for.
-    #[doc(hidden)]
-    fn announce(&self, path: &RelPath, _change: Verb) {
-        self.invalidate(path);
-    }
+    fn announce(&self, path: &RelPath, change: Verb);
 
     /// Drops `done` once the users see every change that it has been told of.
-    #[doc(hidden)]
-    fn settle(&self, _done: oneshot::Sender<()>) {}
+    fn settle(&self, done: oneshot::Sender<()>);
 
     /// Unless the file is in use, runs `remove` while no user can reach it, with how it looks to them.
     /// Returns whether it has gone.
-    #[doc(hidden)]
-    fn evict(&self, _path: &RelPath, _remove: &mut dyn FnMut(Look) -> bool) -> bool {
-        false
-    }
+    fn evict(&self, path: &RelPath, remove: &mut dyn FnMut(Look) -> bool) -> bool;
 }
 
 #[derive(Clone)]
@@ -138,23 +131,6 @@ struct Shared {
 impl Mirror {
     /// Blocks until the first `state.json` is written, which is before the first request.
     pub fn start(
-        config: Config,
-        ownership: Ownership,
-        client: Client,
-        runtime: Handle,
-    ) -> Result<Self, StartError> {
-        Self::start_with(
-            config,
-            Safeguards::default(),
-            &Coverage::default(),
-            ownership,
-            client,
-            runtime,
-        )
-    }
-
-    /// Like [`Mirror::start`], which has the default safeguards and holds the whole workspace.
-    pub fn start_with(
         config: Config,
         safeguards: Safeguards,
         coverage: &Coverage,
@@ -260,7 +236,6 @@ impl Mirror {
         &self.shared.safeguards
     }
 
-    #[doc(hidden)]
     pub fn scope(&self) -> &Scope {
         &self.shared.scope
     }
@@ -274,7 +249,7 @@ impl Mirror {
         &self.shared.root
     }
 
-    /// Whether the service may have files that the disk lacks. If not, the six calls below are not needed.
+    /// Whether the service may have files that the disk lacks. If not, the calls below are not needed.
     /// None of them times out; dropping its future ends the wait.
     pub fn has_gaps(&self) -> bool {
         self.shared.has_gaps.load(Ordering::Acquire)
@@ -297,19 +272,16 @@ impl Mirror {
     }
 
     /// A lazy file has been opened, which counts for eviction and for reading ahead.
-    #[doc(hidden)]
     pub fn note_open(&self, path: RelPath) {
         self.inbox.tell(move |engine| engine.note_open(&path));
     }
 
     /// How the file looked, if it has been evicted and is still to look so.
-    #[doc(hidden)]
     pub fn likeness(&self, path: &RelPath) -> Option<Likeness> {
         self.shared.likenesses.get()?.of(path)
     }
 
     /// Has these files and subtrees kept on disk and current, even where they are lazy.
-    #[doc(hidden)]
     pub fn pin(&self, tops: Vec<RelPath>) {
         self.inbox.tell(move |engine| tops.iter().for_each(|top| engine.pin(top)));
     }
@@ -324,20 +296,13 @@ impl Mirror {
         self.change_gap(path, Engine::empty_gap).await
     }
 
-    /// Records the rename of the gaps at and below `from`, just before the rename on disk. False if there were none.
-    pub async fn move_gaps(&self, from: RelPath, to: RelPath) -> io::Result<bool> {
-        self.ask(|engine, answer| engine.move_gaps(from, to, answer)).await?
-    }
-
     /// Does all of a rename that can wait or fail, and nothing that lasts. Dropping the ticket, or this
     /// future, calls the rename off.
-    #[doc(hidden)]
     pub async fn prepare_move(&self, from: RelPath, to: RelPath) -> io::Result<Ticket> {
         self.ask(|engine, answer| engine.prepare_move(from, to, answer)).await?
     }
 
     /// Moves the gaps, once the rename has been made on disk.
-    #[doc(hidden)]
     pub async fn commit_move(&self, ticket: Ticket) -> io::Result<bool> {
         Ok(self.read(|engine| engine.commit_move(ticket)).await?)
     }

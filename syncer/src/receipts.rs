@@ -32,7 +32,10 @@ use self::{follower::Thrift, ledger::Ledger, unsent::Passed};
 use crate::{
     config::Config,
     local::Root,
-    providers::{WRITE_INVALID, drafts::is_draft},
+    providers::{
+        WRITE_INVALID,
+        drafts::{identity, is_draft},
+    },
     remote::{Client, Operation, Stored, off_runtime, quote},
 };
 

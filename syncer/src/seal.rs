@@ -50,19 +50,6 @@ impl SealError {
 
 /// Returns the service's seal, which holds a one-use token. Call it after a successful reconcile.
 pub async fn seal(
-    config: &Config,
-    root: &Root,
-    client: &Client,
-    session: &str,
-    generation: u64,
-    ttl: Duration,
-) -> Result<Value, SealError> {
-    seal_within((config, &Scope::of(config)), root, client, session, generation, ttl).await
-}
-
-/// Like [`seal`], for a mirror that may hold only part of its workspace.
-#[doc(hidden)]
-pub async fn seal_within(
     (config, scope): (&Config, &Scope),
     root: &Root,
     client: &Client,

@@ -31,16 +31,8 @@ struct RemoteFile {
 }
 
 /// Done only if both sides have the same files. What cannot be mirrored at all is a warning.
-pub async fn verify(config: &Config, root: &Root, client: &Client) -> Outcome {
-    verify_within((config, &Scope::of(config)), root, client).await
-}
-
-/// Like [`verify`]. A lazy file may be missing from the disk, and an excluded one is not looked at.
-pub async fn verify_within(
-    (config, scope): (&Config, &Scope),
-    root: &Root,
-    client: &Client,
-) -> Outcome {
+/// A lazy file may be missing from the disk, and an excluded one is not looked at.
+pub async fn verify((config, scope): (&Config, &Scope), root: &Root, client: &Client) -> Outcome {
     let (remote, left_out) = match remote_files((config, scope), root, client).await {
         Ok(found) => found,
         Err(failure) => {

@@ -1,15 +1,17 @@
 //! Bytes that only the kernel has, against the claim that the service has everything.
 
-use std::process::Command;
-use std::time::Duration;
+use std::{process::Command, time::Duration};
 
+use futures_channel::oneshot;
 use parking_lot::Mutex;
-use relayfile_state::{RelPath, RemoteRoot, ownership::Ownership};
-use relayfile_syncer::config::Config;
-use relayfile_syncer::remote::{Client, ClientConfig, CredentialSource};
-use relayfile_syncer::request::{Goal, Patience, Verdict};
-use relayfile_syncer::{Cache, Mirror};
-use tokio::{runtime::Runtime, sync::oneshot};
+use relayfile_state::{RelPath, RemoteRoot, changes::Verb, coverage::Look, ownership::Ownership};
+use relayfile_syncer::{
+    Cache, Mirror,
+    config::Config,
+    remote::{Client, ClientConfig, CredentialSource},
+    request::{Goal, Patience, Verdict},
+};
+use tokio::runtime::Runtime;
 
 use super::{mount_ready, needs_fuse};
 use crate::scene::{Process, ROOT, Scene, require_program};
@@ -48,6 +50,14 @@ struct Stuck(Mutex<Vec<oneshot::Sender<()>>>);
 impl Cache for Stuck {
     fn invalidate(&self, _: &RelPath) {}
 
+    fn announce(&self, _: &RelPath, _: Verb) {}
+
+    fn settle(&self, _: oneshot::Sender<()>) {}
+
+    fn evict(&self, _: &RelPath, _: &mut dyn FnMut(Look) -> bool) -> bool {
+        false
+    }
+
     fn write_back(&self, done: oneshot::Sender<()>) {
         self.0.lock().push(done);
     }
@@ -63,8 +73,15 @@ fn nothing_that_sends_succeeds_while_the_write_back_is_stuck() {
     let config =
         Config::new(scene.workspace.clone(), root, scene.dir.clone(), scene.state_dir.clone());
     let ownership = Ownership::acquire(&scene.dir).unwrap();
-    let mirror =
-        Mirror::start(config, ownership, client.unwrap(), runtime.handle().clone()).unwrap();
+    let mirror = Mirror::start(
+        config,
+        Default::default(),
+        &Default::default(),
+        ownership,
+        client.unwrap(),
+        runtime.handle().clone(),
+    )
+    .unwrap();
     mirror.set_cache(Box::<Stuck>::default());
     for goal in [Goal::Flush { strict: true }, Goal::Reconcile { full: false }] {
         let outcome =

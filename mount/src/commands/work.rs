@@ -10,7 +10,6 @@ use relayfile_syncer::{
     local::Root,
     request::{Goal, Outcome, Patience, Verdict},
     scope::Scope,
-    verify_within,
 };
 use tokio::time::timeout;
 
@@ -72,5 +71,10 @@ async fn compare(link: &Link) -> Result<Outcome> {
     let root = root
         .map_err(|error| Fault::failed(format!("cannot open {}: {error}", link.dir().display())))?;
     let scope = Scope::new(&settings.config, &settings.coverage).map_err(Fault::failed)?;
-    Ok(verify_within((&settings.config, &scope), &root, &settings.service.client().await?).await)
+    Ok(relayfile_syncer::verify(
+        (&settings.config, &scope),
+        &root,
+        &settings.service.client().await?,
+    )
+    .await)
 }

@@ -13,8 +13,7 @@ use relayfile_syncer::{
     config::Face,
     patterns::Patterns,
     request::{Goal, Outcome, Patience, Verdict},
-    seal::seal_within,
-    verify_within,
+    seal::seal,
 };
 use serde_json::{Value, json};
 use tokio::{
@@ -84,8 +83,12 @@ impl Host {
             Request::Unresolved => json!(mirror.unresolved().await.map_err(Fault::unfinished)?),
             Request::Resolve(resolution) => json!(mirror.resolve(resolution).await),
             Request::Verify => json!(
-                verify_within((mirror.config(), mirror.scope()), mirror.root(), mirror.client())
-                    .await
+                relayfile_syncer::verify(
+                    (mirror.config(), mirror.scope()),
+                    mirror.root(),
+                    mirror.client()
+                )
+                .await
             ),
             Request::Delivered(patience) => json!(mirror.delivered(patience).await),
             Request::FlushBoth(patience) => {
@@ -140,7 +143,7 @@ impl Host {
     async fn seal(&self, terms: SealTerms) -> Result<Value, Outcome> {
         let (mirror, SealTerms { session, generation, ttl }) = (&self.mirror, terms);
         mirror.write_back(Patience::default()).await?;
-        seal_within(
+        seal(
             (mirror.config(), mirror.scope()),
             mirror.root(),
             mirror.client(),

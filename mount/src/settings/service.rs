@@ -111,17 +111,17 @@ impl Service {
             export_timeout: defaults.export_timeout.max(self.timeout),
             cursor_timeout: self.cursor_timeout.unwrap_or(defaults.cursor_timeout),
             write_timeout: self.write_timeout.unwrap_or(self.timeout.saturating_mul(4)),
+            // A limit that was asked for holds from the start.
+            short_first_tries: ShortFirstTries {
+                cursor: self.cursor_timeout.is_none(),
+                write: self.write_timeout.is_none(),
+            },
             concurrency: self.concurrency.unwrap_or(defaults.concurrency),
             correlation_id: self.correlation_id,
             log_http_status: self.log_http_status,
             ..defaults
         };
-        // A limit that was asked for holds from the start.
-        let tries = ShortFirstTries {
-            cursor: self.cursor_timeout.is_none(),
-            write: self.write_timeout.is_none(),
-        };
-        Client::with_short_first_tries(config, tries).map_err(Fault::failed)
+        Client::new(config).map_err(Fault::failed)
     }
 }
 

@@ -51,16 +51,19 @@ fn sample() -> Snapshot {
         rows: vec![(path("a/edited"), Box::new(edited)), (path("odd"), Box::new(odd))],
         skipped: [("/..".into(), "reason".into())].into(),
         aliases: [("short".into(), "long".into())].into(),
+        ..Snapshot::default()
     }
 }
 
 fn commit_sample(folder: &Path) {
-    let Snapshot { meta, rows, skipped, aliases } = sample();
+    let Snapshot { meta, rows, skipped, aliases, terms, cache } = lazy_sample();
     let batch = Batch {
         meta,
         rows: rows.into_iter().map(|(path, row)| (path, Some(row))).collect(),
         skipped: skipped.into_iter().map(|(path, reason)| (path, Some(reason))).collect(),
         aliases,
+        terms: Some(terms),
+        cache: cache.into_iter().map(|(path, record)| (path, Some(record))).collect(),
     };
     Index::open(folder).unwrap().0.commit(&batch).unwrap();
 }
@@ -70,7 +73,7 @@ fn what_is_committed_is_read_back() {
     let folder = tempfile::tempdir().unwrap();
     assert_eq!(Index::open(folder.path()).unwrap().1, None);
     commit_sample(folder.path());
-    assert_eq!(Index::open(folder.path()).unwrap().1, Some(sample()));
+    assert_eq!(Index::open(folder.path()).unwrap().1, Some(lazy_sample()));
 }
 
 #[test]
@@ -94,28 +97,21 @@ fn an_index_of_format_1_opens_whole() {
     assert_eq!(Index::open(folder.path()).unwrap().1, Some(sample()));
 }
 
-/// What `v2-sample.sql` holds.
-fn sample_supplement() -> Supplement {
+/// What `v2-sample.sql` adds.
+fn lazy_sample() -> Snapshot {
     let (lazy, exclude) = (vec!["data/**".into()], vec!["*.iso".into()]);
     let look = Look { inode: 5, size: 6, mode: 0o644, uid: 7, gid: 8, mtime: -9, ctime: 10 };
     let likeness = Some(Likeness { revision: "rev_4".into(), hash: Some(Hash([4; 32])), look });
-    Supplement {
-        terms: Some(Terms { lazy, exclude, pins: [path("data/keep")].into() }),
-        files: [(
-            path("data/a"),
-            Some(CacheRecord { may_go: true, boot: None, is_binary: true, likeness }),
-        )]
-        .into(),
+    let record = CacheRecord { may_go: true, boot: None, is_binary: true, likeness };
+    Snapshot {
+        terms: Terms { lazy, exclude, pins: [path("data/keep")].into() },
+        cache: [(path("data/a"), record)].into(),
+        ..sample()
     }
 }
 
 fn from_sql(folder: &Path, parts: &[&str]) {
     Connection::open(folder.join(FILE_NAME)).unwrap().execute_batch(&parts.concat()).unwrap();
-}
-
-fn whole(folder: &Path) -> (u32, Option<Snapshot>, Supplement) {
-    let (mut index, snapshot) = Index::open(folder).unwrap();
-    (index.version, snapshot, index.take_supplement())
 }
 
 #[test]
@@ -126,29 +122,15 @@ fn an_index_of_format_2_opens_whole() {
         folder.path(),
         &[v1, include_str!("v1-sample.sql"), v2, include_str!("v2-sample.sql")],
     );
-    assert_eq!(whole(folder.path()), (2, Some(sample()), sample_supplement()));
+    assert_eq!(Index::open(folder.path()).unwrap().1, Some(lazy_sample()));
 }
 
 #[test]
-fn format_1_becomes_format_2_only_when_there_is_something_to_keep_there() {
+fn a_listing_that_an_earlier_release_stored_as_lazy_counts() {
     let folder = tempfile::tempdir().unwrap();
-    from_sql(folder.path(), &[include_str!("v1.sql"), include_str!("v1-sample.sql")]);
-    commit_sample(folder.path());
-    assert_eq!(whole(folder.path()), (1, Some(sample()), Supplement::default()));
-    let batch = Batch { meta: sample().meta, ..Batch::default() };
-    Index::open(folder.path()).unwrap().0.commit_with(&batch, &sample_supplement()).unwrap();
-    assert_eq!(whole(folder.path()), (2, Some(sample()), sample_supplement()));
-}
-
-#[test]
-fn a_listing_that_left_repositories_out_is_none_to_a_build_that_would_have_listed_them() {
-    let folder = tempfile::tempdir().unwrap();
-    let meta = Meta { lazy: true, listed: true, ..sample().meta };
-    let (mut index, _) = Index::open(folder.path()).unwrap();
-    index.commit(&Batch { meta: meta.clone(), ..Batch::default() }).unwrap();
-    let older = index.connection.query_row("SELECT json FROM meta", [], |it| columns::json(it, 0));
-    assert_eq!(older.unwrap(), Some(Meta { listed: false, ..meta.clone() }));
-    assert_eq!(read(&index.connection).unwrap().unwrap().meta, meta);
+    let meta = r#"INSERT INTO meta VALUES (1, '{"lazy":true,"listedLazily":true}');"#;
+    from_sql(folder.path(), &[include_str!("v1.sql"), meta, "PRAGMA user_version = 1;"]);
+    assert!(Index::open(folder.path()).unwrap().1.unwrap().meta.listed);
 }
 
 #[test]

@@ -20,7 +20,6 @@ const GIT: &str = ".git";
 const GIT_DIRS: [&str; 2] = ["objects", "refs"];
 const HEAD: &[u8] = b"ref: refs/heads/main\n";
 
-#[doc(hidden)]
 impl RelayDir {
     /// The identity; after a `git clean`, its spare copy.
     pub fn read_identity(&self) -> io::Result<Option<Vec<u8>>> {

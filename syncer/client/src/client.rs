@@ -35,6 +35,7 @@ pub struct ClientConfig {
     pub export_timeout: Duration,
     pub cursor_timeout: Duration,
     pub write_timeout: Duration,
+    pub short_first_tries: ShortFirstTries,
     /// The most requests in flight, however well the service copes.
     pub concurrency: usize,
     pub correlation_id: Option<String>,
@@ -53,6 +54,7 @@ impl ClientConfig {
             export_timeout: Duration::from_secs(90),
             cursor_timeout: Duration::from_secs(60),
             write_timeout: Duration::from_secs(60),
+            short_first_tries: ShortFirstTries::default(),
             concurrency: 8,
             correlation_id: None,
             log_http_status: false,
@@ -63,7 +65,6 @@ impl ClientConfig {
 
 /// Which calls get their own time limit only after one of their kind has met the ordinary one. A
 /// request that hangs then costs the ordinary limit, and a slow service is still waited for.
-#[doc(hidden)]
 #[derive(Debug, Clone, Copy, Default)]
 pub struct ShortFirstTries {
     pub cursor: bool,
@@ -112,16 +113,8 @@ pub struct Client {
 impl Client {
     /// Blocks: it reads the credentials file and, for HTTPS, the system's certificates.
     pub fn new(config: ClientConfig) -> Result<Self, SetupError> {
-        Self::with_short_first_tries(config, ShortFirstTries::default())
-    }
-
-    #[doc(hidden)]
-    pub fn with_short_first_tries(
-        config: ClientConfig,
-        tries: ShortFirstTries,
-    ) -> Result<Self, SetupError> {
         Ok(Self {
-            transport: Arc::new(Transport::new(config, tries)?),
+            transport: Arc::new(Transport::new(config)?),
             batch_bytes: Arc::new(write::BATCH_BYTES.into()),
             fork: None,
         })
@@ -169,7 +162,7 @@ impl Client {
     }
 
     /// Hands `sink` those members of a tar that `admit` makes files of.
-    pub(crate) async fn archive(
+    pub async fn archive(
         &self,
         query: &ArchiveQuery<'_>,
         admit: impl Admit,
@@ -184,7 +177,7 @@ impl Client {
     }
 
     /// What the answers so far have shown of the link.
-    pub(crate) fn link(&self) -> Readings {
+    pub fn link(&self) -> Readings {
         self.transport.gauge.read()
     }
 
@@ -193,7 +186,7 @@ impl Client {
         self.transport.credentials.grants()
     }
 
-    pub(crate) async fn seal(&self, claim: &Value) -> Result<Value, Failure> {
+    pub async fn seal(&self, claim: &Value) -> Result<Value, Failure> {
         let request = Request::new(Method::POST, refusal::SEALS).json(Payload::json(claim));
         self.caller(true).json(&request.silence(self.transport.config.write_timeout)).await
     }

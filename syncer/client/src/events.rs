@@ -146,7 +146,7 @@ pub async fn before(
             .query("direction", "desc")
             .query("limit", "1")
             .silence(silence)
-            .short_first_try(caller.transport.short_first_tries.cursor)
+            .short_first_try(caller.transport.config.short_first_tries.cursor)
     };
     Ok(first_page(caller, cursor, request).await?.0.into_iter().next())
 }

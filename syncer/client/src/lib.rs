@@ -24,9 +24,9 @@ mod transport;
 mod unescape;
 mod write;
 
-pub(crate) use archive::ArchiveQuery;
+pub use archive::ArchiveQuery;
 pub use client::{Client, ClientConfig, SetupError, ShortFirstTries, Sink};
-pub(crate) use content_type::is_packed;
+pub use content_type::is_packed;
 pub use credentials::CredentialSource;
 pub use export::ExportParser;
 pub use file_object::decode;

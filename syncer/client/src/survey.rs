@@ -89,7 +89,7 @@ impl Walk<'_> {
     }
 
     /// `first` is the answer to its first call, if that has just been had.
-    pub(crate) async fn run_from(
+    pub async fn run_from(
         &self,
         mut first: Option<Page>,
         client: &Client,

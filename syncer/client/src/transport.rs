@@ -31,7 +31,7 @@ pub use self::{
 };
 use self::{gauge::Gauge, http::Dialer, pool::Pools, vigil::Vigil};
 use super::{
-    ClientConfig, Failure, FailureKind, SetupError, ShortFirstTries, Sink,
+    ClientConfig, Failure, FailureKind, SetupError, Sink,
     credentials::{Credentials, Token},
     limiter::{Limiter, Permit},
     operations::Listeners,
@@ -47,7 +47,6 @@ pub struct Transport {
     pub credentials: Arc<Credentials>,
     pub listeners: Listeners,
     pub gauge: Gauge,
-    pub short_first_tries: ShortFirstTries,
     /// The kinds of request whose last took longer than the ordinary limit.
     slow: parking_lot::Mutex<HashSet<(Method, &'static str)>>,
     base: Url,
@@ -61,10 +60,7 @@ pub struct Transport {
 }
 
 impl Transport {
-    pub fn new(
-        config: ClientConfig,
-        short_first_tries: ShortFirstTries,
-    ) -> Result<Self, SetupError> {
+    pub fn new(config: ClientConfig) -> Result<Self, SetupError> {
         let base = http_url(&config.base_url).map_err(SetupError::BaseUrl)?;
         if matches!(config.workspace.as_str(), "" | "." | "..") {
             return Err(SetupError::Workspace);
@@ -84,7 +80,6 @@ impl Transport {
             credentials: Arc::new(Credentials::load(&config.credentials, &config.user_agent)?),
             listeners: Listeners::default(),
             gauge: Gauge::default(),
-            short_first_tries,
             slow: parking_lot::Mutex::default(),
             origin: base.origin().ascii_serialization(),
             pools: pools.map_err(SetupError::Http)?,

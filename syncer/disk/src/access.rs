@@ -60,7 +60,6 @@ struct Owner {
 
 /// Makes a mirror's own directory, if it is missing, as the mirror's subdirectories are made.
 /// Those above it stay this user's, since the state may be kept there.
-#[doc(hidden)]
 pub fn make_mirror(dir: &Path, permissions: Permissions) -> io::Result<()> {
     let place = dir.parent().zip(dir.file_name());
     let Some((parent, name)) =

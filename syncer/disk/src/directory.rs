@@ -271,7 +271,7 @@ fn nanoseconds(seconds: i64, rest: i64) -> i64 {
     seconds.saturating_mul(SECOND).saturating_add(rest)
 }
 
-pub(crate) fn stamp(stat: &FileStat) -> Stamp {
+pub fn stamp(stat: &FileStat) -> Stamp {
     Stamp {
         inode: stat.st_ino,
         size: stat.st_size.cast_unsigned(),

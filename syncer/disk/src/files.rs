@@ -22,7 +22,7 @@ const PUBLIC: Mode = Mode::from_bits_truncate(0o644);
 
 impl Root {
     /// Opens a regular file, and fails at once on anything else.
-    pub(crate) fn open_file(&self, path: &Path, flags: OFlag) -> io::Result<File> {
+    pub fn open_file(&self, path: &Path, flags: OFlag) -> io::Result<File> {
         let file =
             File::from(self.open(path, flags | OFlag::O_NONBLOCK | OFlag::O_NOCTTY, PUBLIC)?);
         if file.metadata()?.is_file() {
@@ -32,7 +32,7 @@ impl Root {
         }
     }
 
-    pub(crate) fn read_file(&self, path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    pub fn read_file(&self, path: &Path, limit: u64) -> io::Result<Vec<u8>> {
         let (file, mut bytes) = (self.open_file(path, OFlag::O_RDONLY)?, Vec::new());
         if file.metadata()?.len() > limit {
             return Err(io::Error::new(
@@ -45,12 +45,12 @@ impl Root {
     }
 
     /// Makes a whole file appear, with its directories, in place of whatever was there.
-    pub(crate) fn replace_file(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
+    pub fn replace_file(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
         self.replace_file_by(path, |file| file.write_all(bytes))
     }
 
     /// The same, for content that is written piece by piece.
-    pub(crate) fn replace_file_by(
+    pub fn replace_file_by(
         &self,
         path: &Path,
         write: impl FnOnce(&mut File) -> io::Result<()>,
@@ -66,7 +66,7 @@ impl Root {
     }
 
     /// Appends to a log, which starts afresh once it is longer than `limit`.
-    pub(crate) fn append_file(&self, path: &Path, bytes: &[u8], limit: u64) -> io::Result<()> {
+    pub fn append_file(&self, path: &Path, bytes: &[u8], limit: u64) -> io::Result<()> {
         let opened = self.open_file(path, OFlag::O_WRONLY | OFlag::O_APPEND);
         // A second link could lead to a file elsewhere.
         let usable =
@@ -78,12 +78,12 @@ impl Root {
     }
 
     /// The paths of a directory's entries; none, if it is not there.
-    pub(crate) fn children(&self, dir: &Path) -> io::Result<Vec<PathBuf>> {
+    pub fn children(&self, dir: &Path) -> io::Result<Vec<PathBuf>> {
         Ok(self.names(dir)?.into_iter().map(|name| dir.join(name)).collect())
     }
 
     /// Removes a file, a link or a tree, if it is there.
-    pub(crate) fn remove_all(&self, path: &Path) -> io::Result<()> {
+    pub fn remove_all(&self, path: &Path) -> io::Result<()> {
         let unlink = |flags| self.parent(path).and_then(|(dir, name)| unlinkat(dir, name, flags));
         match unlink(UnlinkatFlags::NoRemoveDir) {
             // The length of a path bounds the recursion.
@@ -96,7 +96,7 @@ impl Root {
         }
     }
 
-    pub(crate) fn make_dirs(&self, path: &Path) -> nix::Result<OwnedFd> {
+    pub fn make_dirs(&self, path: &Path) -> nix::Result<OwnedFd> {
         self.make_dirs_with(path, Mode::from_bits_truncate(0o755), &|_| Ok(()))
     }
 }

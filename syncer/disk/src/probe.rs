@@ -23,9 +23,7 @@ use super::{
     staging::Staging,
 };
 
-#[doc(hidden)]
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Abilities {
     /// Two names can be swapped in one step.
     pub exchange: bool,
@@ -38,9 +36,7 @@ pub struct Abilities {
 }
 
 /// All that `doctor` shows. A mirror finds out the rest as it goes, since that takes longer.
-#[doc(hidden)]
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Platform {
     pub abilities: Abilities,
     /// Every process that could write here shows in `/proc`.
@@ -67,7 +63,7 @@ impl Platform {
 
 impl Root {
     /// Flushes the whole file system. Returns false where that cannot be asked for.
-    pub(crate) fn flush_all(&self) -> nix::Result<bool> {
+    pub fn flush_all(&self) -> nix::Result<bool> {
         match linux::flush_file_system(self) {
             Err(Errno::ENOSYS | Errno::EINVAL | Errno::EPERM | Errno::EOPNOTSUPP) => Ok(false),
             flushed => flushed.map(|()| true),

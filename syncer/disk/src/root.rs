@@ -56,7 +56,7 @@ impl Root {
     }
 
     /// Without `O_NONBLOCK`, a FIFO swapped in for the file would hang the open.
-    pub(crate) fn open_to_read(&self, path: &Path) -> nix::Result<OwnedFd> {
+    pub fn open_to_read(&self, path: &Path) -> nix::Result<OwnedFd> {
         self.open(path, OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY, Mode::empty())
     }
 

@@ -109,7 +109,7 @@ impl Cache {
     /// The marks among `records` have been acted on, and end here.
     pub fn load(
         (scope, paths): (&Scope, &Paths),
-        records: BTreeMap<RelPath, Option<CacheRecord>>,
+        records: BTreeMap<RelPath, CacheRecord>,
         boot: Option<u32>,
         now: Now,
     ) -> Self {
@@ -127,7 +127,7 @@ impl Cache {
             cache.note(path, (scope, paths), Progress::Settled, now);
         }
         for (path, record) in records {
-            let CacheRecord { may_go, is_binary, likeness, .. } = record.unwrap_or_default();
+            let CacheRecord { may_go, is_binary, likeness, .. } = record;
             if is_binary && cache.files.contains_key(&path) {
                 cache.update(&path, |file| file.is_binary = true);
             }

@@ -55,7 +55,6 @@ pub struct Config {
 /// What stands between an agent's mistake and the workspace.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-#[non_exhaustive]
 pub struct Safeguards {
     /// Whether local changes wait until they are published.
     pub review: bool,

@@ -53,8 +53,6 @@ pub enum Request {
     Find(RelPath, Answer<Option<Gap>>),
     Fetch(RelPath, Answer<()>),
     Prepare(RelPath, RelPath, Answer<Ticket>),
-    /// Prepares and commits in one step.
-    Move(RelPath, RelPath, Answer<bool>),
 }
 
 #[derive(Default)]
@@ -69,9 +67,8 @@ pub struct Gaps {
 /// A rename that the FUSE face is making on disk. Nothing at or below its two paths changes meanwhile.
 struct Prepared {
     paths: [RelPath; 2],
-    /// It lasts while its ticket does, and at least until this time.
+    /// It lasts while its ticket does.
     ticket: Weak<()>,
-    until: Instant,
 }
 
 /// The gaps, with what it takes to show, fetch and change them.
@@ -165,13 +162,7 @@ fn serve<T>(answer: Answer<T>, poll: impl FnOnce() -> Option<io::Result<T>>) -> 
 impl Showing<'_> {
     pub fn serve_requests(&mut self) {
         let now = self.fetching.clock.instant();
-        if self
-            .gaps
-            .prepared
-            .extract_if(.., |it| it.ticket.strong_count() == 0 && it.until <= now)
-            .count()
-            > 0
-        {
+        if self.gaps.prepared.extract_if(.., |it| it.ticket.strong_count() == 0).count() > 0 {
             self.fetching.agenda.open_gate(Gate::Ticket);
         }
         if let Some(walk) = self.gaps.walk.as_mut().filter(|_| !self.gaps.requests.is_empty()) {
@@ -191,8 +182,6 @@ impl Showing<'_> {
                 Request::Prepare(old, new, to) => {
                     serve(to, || self.prepare(&old, &new)).map(|to| Request::Prepare(old, new, to))
                 }
-                Request::Move(old, new, to) => serve(to, || self.move_at_once(&old, &new))
-                    .map(|to| Request::Move(old, new, to)),
             };
             self.gaps.requests.extend(waiting);
         }

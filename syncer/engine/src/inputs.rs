@@ -97,12 +97,10 @@ impl Engine {
     }
 
     /// Each is to be run once, and its result given to [`Engine::on_chore`].
-    #[doc(hidden)]
     pub fn take_chores(&mut self) -> Vec<Chore> {
         self.chores.take()
     }
 
-    #[doc(hidden)]
     pub fn on_chore(&mut self, done: Done) {
         self.outlet.note_progress();
         match self.chores.finish(done) {

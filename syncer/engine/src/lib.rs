@@ -69,13 +69,17 @@ use std::{
 use bytes::Bytes;
 use relayfile_state::{RelPath, row::Local};
 
-#[doc(hidden)]
 pub use self::{
     answers::Unsent,
     cache::{Likenesses, Usher},
     chores::{Chore, Done},
+    execute::place::name_to_keep,
     gaps::Ticket,
+    names::{LEADS_OUTSIDE, Names, link_stays_inside, short_name, short_path},
     passage::{Agreed, Passage, Shown},
+    ports::{CallId, Effect, Ledger, Now},
+    service::SocketNews,
+    start::Past,
 };
 use self::{
     decide::{Decision, PathView, decide, is_withdrawn},
@@ -86,13 +90,6 @@ use self::{
         agenda::{Gate, News, Queue, Standing},
         retries::{Way, fault_of_path},
     },
-};
-pub use self::{
-    execute::place::name_to_keep,
-    names::{LEADS_OUTSIDE, Names, link_stays_inside, short_name, short_path},
-    ports::{CallId, Effect, Ledger, Now},
-    service::SocketNews,
-    start::Past,
 };
 use crate::{
     config::Config,

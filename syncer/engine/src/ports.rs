@@ -5,9 +5,7 @@ use std::{collections::BTreeMap, time::Instant};
 use bytes::Bytes;
 use futures_channel::oneshot;
 use jiff::Timestamp;
-use relayfile_state::{
-    Hash, RelPath, coverage::Supplement, index::Batch, journal::Note, row::Content,
-};
+use relayfile_state::{Hash, RelPath, index::Batch, journal::Note, row::Content};
 
 #[cfg(doc)]
 use super::Engine;
@@ -42,40 +40,19 @@ pub trait Ledger {
     fn was_uprooted(&mut self) -> bool;
 
     /// Records whether a local user made the directory. It should outlive the process, like a note.
-    fn note_directory(&mut self, _dir: &RelPath, _is_users: bool) {}
+    fn note_directory(&mut self, dir: &RelPath, is_users: bool);
 
     /// The directories that are recorded as a user's.
-    fn users_directories(&mut self) -> Vec<RelPath> {
-        Vec::new()
-    }
-
-    /// What was committed beside the snapshot. It is asked once, at the start.
-    #[doc(hidden)]
-    fn supplement(&mut self) -> Supplement {
-        Supplement::default()
-    }
+    fn users_directories(&mut self) -> Vec<RelPath>;
 
     /// The same number as in an earlier run says that all of that run's notes are there.
-    #[doc(hidden)]
-    fn boot(&self) -> Option<u32> {
-        None
-    }
-
-    /// Like `commit`. Once it has succeeded, a `supplement` that is not empty must outlive a power cut.
-    #[doc(hidden)]
-    fn commit_with(&mut self, batch: Batch, _supplement: Supplement) {
-        self.commit(batch);
-    }
+    fn boot(&self) -> Option<u32>;
 
     /// Hears what a history needs to know of the path.
-    #[doc(hidden)]
-    fn witness(&mut self, _path: &RelPath, _passage: Passage) {}
+    fn witness(&mut self, path: &RelPath, passage: Passage);
 
     /// What the history has last heard of the files that changed lately. It is asked once, at the start.
-    #[doc(hidden)]
-    fn last_shown(&mut self) -> BTreeMap<RelPath, Option<Content>> {
-        BTreeMap::new()
-    }
+    fn last_shown(&mut self) -> BTreeMap<RelPath, Option<Content>>;
 }
 
 #[derive(Debug)]

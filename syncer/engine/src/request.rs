@@ -142,7 +142,6 @@ pub struct Gap {
 
 /// A name's position in the FUSE face's listings, which no other name's coming or going moves.
 /// Positive as an `off_t`, and after those of `.` and `..`.
-#[doc(hidden)]
 pub fn listing_position(name: &OsStr) -> u64 {
     let mut hasher = DefaultHasher::new();
     name.hash(&mut hasher);

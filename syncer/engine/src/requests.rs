@@ -251,7 +251,6 @@ impl Engine {
         self.answering().report()
     }
 
-    #[doc(hidden)]
     pub fn coverage(&self) -> Option<CoverageReport> {
         self.answering().coverage()
     }
@@ -323,14 +322,12 @@ impl Engine {
     }
 
     /// Has every file looked at, whatever the service does. Returns a mark for [`Engine::has_scanned`].
-    #[doc(hidden)]
     pub fn request_scan(&mut self) -> u64 {
         self.scanning().end_rests();
         self.scanner.request_whole(&mut self.clock)
     }
 
     /// Nothing, while that scan is under way.
-    #[doc(hidden)]
     pub fn has_scanned(&self, mark: u64) -> Option<Result<(), String>> {
         let failure = || format!("part of the mirror cannot be read{}", self.outlet.postscript());
         self.scanner
@@ -339,38 +336,35 @@ impl Engine {
     }
 
     /// The rows at and below `top`.
-    #[doc(hidden)]
     pub fn rows<'a>(&'a self, top: &'a RelPath) -> impl Iterator<Item = (&'a RelPath, &'a Row)> {
         self.paths.within(top)
     }
 
-    pub(crate) fn is_parked(&self, path: &RelPath) -> bool {
+    pub fn is_parked(&self, path: &RelPath) -> bool {
         self.agenda.problem(path).is_some()
     }
 
     /// The paths whose remote changes are known, and are not on disk yet.
-    pub(crate) fn unfetched(&self) -> Vec<RelPath> {
+    pub fn unfetched(&self) -> Vec<RelPath> {
         self.agenda.open(Way::In).keys().cloned().collect()
     }
 
     /// Why a new file at this path would stay local, if it would.
-    #[doc(hidden)]
     pub fn keeps_local(&self, path: &RelPath) -> Option<String> {
         self.scanner.rules().why_ignored(path, false)
     }
 
-    pub(crate) fn base_text(&mut self, path: &RelPath, hash: Hash) -> Option<Vec<u8>> {
+    pub fn base_text(&mut self, path: &RelPath, hash: Hash) -> Option<Vec<u8>> {
         self.ledger.load_base(path, hash)
     }
 
-    #[doc(hidden)]
     pub fn unsent(&self, top: &RelPath) -> Vec<Unsent> {
         self.answering().unsent(top)
     }
 
     /// Makes the present holds last, as a restart does. Otherwise a restore would bring back enough
     /// files for the rest to pass as no mass delete.
-    pub(crate) fn keep_holding(&mut self) {
+    pub fn keep_holding(&mut self) {
         for side in Side::BOTH {
             if !self.held(side).is_empty() {
                 self.departures.end_holds(side, &[], &mut self.paths, &mut self.agenda);
@@ -381,7 +375,6 @@ impl Engine {
 
     /// A restore has changed these paths. That undoes a peer's held deletes of them, and what a failure
     /// has left aside becomes a conflict copy.
-    #[doc(hidden)]
     pub fn on_restored(&mut self, paths: Vec<RelPath>) {
         self.placing().recover_displaced();
         paths.iter().for_each(|path| self.scanning().note_restored(path));
@@ -396,13 +389,12 @@ impl Engine {
     }
 
     /// Where the file that left `path` is now, if it was renamed.
-    pub(crate) fn new_name(&self, path: &RelPath) -> Option<&RelPath> {
+    pub fn new_name(&self, path: &RelPath) -> Option<&RelPath> {
         self.departures.other_name(path)
     }
 
     /// Begins the writes of these unpublished paths. The caller makes the calls, and gives
     /// [`Engine::on_reply`] the outcomes of them all.
-    #[doc(hidden)]
     pub fn begin_publishing(&mut self, paths: Vec<RelPath>) -> Result<(CallId, Vec<Call>), String> {
         self.writing().begin_publishing(paths).inspect(|_| self.service.keep_cursor(true))
     }
@@ -430,14 +422,12 @@ impl Engine {
     }
 
     /// Somebody has opened the lazy file through the mount.
-    #[doc(hidden)]
     pub fn note_open(&mut self, path: &RelPath) {
         self.cache.note_use(path, self.clock.instant());
         self.showing().note_need(path, true);
     }
 
     /// From now on, what is at and below `top` is fetched as if it were not lazy, and is never evicted.
-    #[doc(hidden)]
     pub fn pin(&mut self, top: &RelPath) {
         if self.scope.pin(top) {
             self.amendments.set_terms(self.scope.terms());
@@ -448,12 +438,12 @@ impl Engine {
     }
 
     /// Starts listing the lazy directories at and below `top`, and says whether that is done.
-    pub(crate) fn open_up(&mut self, top: &RelPath) -> bool {
+    pub fn open_up(&mut self, top: &RelPath) -> bool {
         self.service.peek(top, Reach::Tree, true, &self.names)
     }
 
     /// The service has filled a lazy directory, and may not have said so.
-    pub(crate) fn forget_listing(&mut self, dir: &RelPath) {
+    pub fn forget_listing(&mut self, dir: &RelPath) {
         if self.scope.prunes() {
             self.service.forget_listing(dir);
         }
@@ -475,19 +465,12 @@ impl Engine {
         Ok(())
     }
 
-    /// Moves the gaps at and below `from`, just before the caller renames on disk.
-    pub fn move_gaps(&mut self, from: RelPath, to: RelPath, answer: Answer<bool>) {
-        self.gaps.ask(Request::Move(from, to, answer));
-    }
-
-    /// Like [`Engine::move_gaps`], but moves nothing until the ticket is committed.
-    #[doc(hidden)]
+    /// Does all of a rename of gaps that can wait or fail. Nothing moves until the ticket is committed.
     pub fn prepare_move(&mut self, from: RelPath, to: RelPath, answer: Answer<Ticket>) {
         self.gaps.ask(Request::Prepare(from, to, answer));
     }
 
     /// Returns whether any gap moved.
-    #[doc(hidden)]
     pub fn commit_move(&mut self, ticket: Ticket) -> bool {
         let moved = self.showing().commit(ticket);
         self.work();

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use relayfile_state::{
     RelPath,
-    coverage::Supplement,
     index::{Batch, Snapshot},
     journal::Note,
     meta::Meta,
@@ -79,21 +78,6 @@ macro_rules! lend {
 impl Engine {
     /// `seed` decides jitter and the keys of writes, so it must differ from run to run.
     pub fn new(
-        config: Config,
-        rules: Rules,
-        disk: Box<dyn Disk>,
-        ledger: Box<dyn Ledger>,
-        past: Past,
-        now: Now,
-        seed: u64,
-    ) -> Self {
-        let scope = Scope::of(&config);
-        Self::within((config, scope), rules, disk, ledger, past, now, seed)
-    }
-
-    /// Like [`Engine::new`], for a mirror that may hold only part of its workspace.
-    #[doc(hidden)]
-    pub fn within(
         (config, mut scope): (Config, Scope),
         rules: Rules,
         mut disk: Box<dyn Disk>,
@@ -102,10 +86,10 @@ impl Engine {
         now: Now,
         seed: u64,
     ) -> Self {
-        let (stored, boot) = (ledger.supplement(), ledger.boot());
+        let boot = ledger.boot();
         let (amendments, has_new_terms) =
-            Amendments::adopt(&mut scope, (&stored, boot), &mut past, disk.as_mut());
-        let Snapshot { mut meta, rows, mut skipped, aliases } = past.snapshot;
+            Amendments::adopt(&mut scope, boot, &mut past, disk.as_mut());
+        let Snapshot { mut meta, rows, mut skipped, aliases, cache, .. } = past.snapshot;
         let checkpoint = Checkpoint::new(&meta);
         // A write-only mirror has followed nothing, and a partial one has left files out.
         if meta.sync_mode == SyncMode::WriteOnly.name() && config.sync_mode.pulls() {
@@ -117,7 +101,7 @@ impl Engine {
             frontier.forget_withheld();
         }
         let paths = Paths::load(rows, past.notes, meta.following && config.sync_mode.pulls());
-        let cache = Cache::load((&scope, &paths), stored.files, boot, now);
+        let cache = Cache::load((&scope, &paths), cache, boot, now);
         Self {
             clock: Clock::new(now, seed),
             outlet: Outlet::new(&config, now),
@@ -188,14 +172,12 @@ impl Engine {
 
     /// Has local changes wait to be published, and deletes of `protected` files be held. Call it before
     /// [`Engine::begin`].
-    #[doc(hidden)]
     pub fn set_safeguards(&mut self, review: bool, protected: Patterns) {
         self.rights.set_review(review);
         self.departures.protect(protected);
     }
 
     /// Lets files be evicted, and returns how those look that have been.
-    #[doc(hidden)]
     pub fn set_usher(&mut self, usher: Usher) -> Likenesses {
         if self.config.sync_mode.pulls() {
             self.cache.set_usher(usher);
@@ -204,7 +186,6 @@ impl Engine {
     }
 
     /// Has work on `min_bytes` or more come out of [`Engine::take_chores`], to be run elsewhere.
-    #[doc(hidden)]
     pub fn delegate(&mut self, min_bytes: u64) {
         self.chores.delegate(min_bytes);
     }
@@ -239,8 +220,8 @@ impl Engine {
             self.placer.on_commit_begun(self.clock.tick());
             let mut batch = Batch { meta, rows, ..self.names.take_changes() };
             batch.skipped.append(&mut self.service.take_frontier_changes());
-            let terms = self.amendments.add_to(&mut batch);
-            self.ledger.commit_with(batch, Supplement { terms, files: self.cache.take_changes() });
+            self.amendments.add_to(&mut batch);
+            self.ledger.commit(Batch { cache: self.cache.take_changes(), ..batch });
         }
     }
 
@@ -266,7 +247,6 @@ impl Engine {
     }
 
     /// Checks, after [`Engine::advance`], that something will wake every path that waits.
-    #[doc(hidden)]
     pub fn audit(&self) -> Result<(), String> {
         if let Some(path) = self.agenda.forgotten() {
             return Err(format!("{path} is open, and in no queue"));
@@ -298,7 +278,6 @@ impl Engine {
     }
 
     /// How many entries all tables have together.
-    #[doc(hidden)]
     pub fn footprint(&self) -> usize {
         let acting = self.fetcher.len() + self.placer.len() + self.sender.len() + self.cache.len();
         self.paths.len() + self.agenda.len() + self.scanner.len() + self.departures.len() + acting

@@ -5,13 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use relayfile_state::{
-    RelPath,
-    coverage::{Supplement, Terms},
-    index::Batch,
-    journal::Note,
-    row::Row,
-};
+use relayfile_state::{RelPath, coverage::Terms, index::Batch, journal::Note, row::Row};
 
 use super::{Past, execute::place::eviction, paths::UNKNOWN_REVISION, scan::is_unchanged};
 use crate::{
@@ -31,11 +25,11 @@ impl Amendments {
     /// Fits `past` to the scope, which gets its pins back. Returns also whether the patterns are others.
     pub fn adopt(
         scope: &mut Scope,
-        (stored, boot): (&Supplement, Option<u32>),
+        boot: Option<u32>,
         past: &mut Past,
         disk: &mut dyn Disk,
     ) -> (Self, bool) {
-        let old = stored.terms.clone().unwrap_or_default();
+        let old = past.snapshot.terms.clone();
         if old.lazy == scope.coverage().lazy {
             for pin in &old.pins {
                 scope.pin(pin);
@@ -49,7 +43,7 @@ impl Amendments {
         let was_excluded = Patterns::new(&old.exclude).unwrap_or_default();
         let noted: BTreeSet<_> = past.notes.iter().map(|note| &note.path).collect();
         for (path, row) in &mut past.snapshot.rows {
-            let mark = stored.files.get(path).into_iter().flatten().find(|it| it.may_go);
+            let mark = past.snapshot.cache.get(path).filter(|it| it.may_go);
             let may_be_evicted = mark.is_some() && !noted.contains(path);
             let is_let_in = was_excluded.matches(path);
             if !may_be_evicted && !is_let_in {
@@ -117,8 +111,8 @@ impl Amendments {
     }
 
     /// Its rows go first, since those in memory are newer.
-    pub fn add_to(&mut self, batch: &mut Batch) -> Option<Terms> {
+    pub fn add_to(&mut self, batch: &mut Batch) {
         batch.rows.splice(..0, std::mem::take(&mut self.rows));
-        self.terms.take()
+        batch.terms = self.terms.take();
     }
 }

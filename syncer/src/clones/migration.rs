@@ -136,12 +136,14 @@ impl Plan {
             rows: dropped.into_iter().chain(kept).collect(),
             skipped: old.skipped.into_keys().map(|path| (path, None)).collect(),
             aliases: self.aliases.clone(),
+            ..Batch::default()
         };
         let snapshot = Snapshot {
             meta: batch.meta.clone(),
             rows: rows.into_iter().collect(),
             skipped: BTreeMap::new(),
             aliases: self.aliases.clone(),
+            ..old
         };
         (snapshot, batch)
     }

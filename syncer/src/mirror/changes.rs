@@ -50,7 +50,6 @@ impl Viewer {
     }
 }
 
-#[doc(hidden)]
 impl Mirror {
     /// Finishes the bootstrap, and fetches what the service has changed up to now. A local change that
     /// cannot be sent does not fail it.

@@ -15,7 +15,6 @@ use crate::{
 const HASH_DIGITS: usize = 8;
 const MAX_EXTENSION_BYTES: usize = 16;
 
-#[doc(hidden)]
 impl Mirror {
     /// Settles it on this side, like [`Mirror::resolve`].
     pub async fn keep_both(&self, conflict: Conflict) -> Outcome {

@@ -30,7 +30,6 @@ pub struct Differences {
     pub more_after: Option<RelPath>,
 }
 
-#[doc(hidden)]
 impl Mirror {
     /// One page of the unsent changes at or below `tops`.
     pub async fn diff(

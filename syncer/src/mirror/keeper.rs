@@ -15,7 +15,6 @@ use bytes::Bytes;
 use relayfile_state::{
     Hash, RelPath,
     bases::MAX_BASE_BYTES,
-    coverage::Supplement,
     directories::Directories,
     identity::Epoch,
     index::Batch,
@@ -42,9 +41,7 @@ pub struct Keeper {
     /// The commit that notes come after, until the directory's identity says that there are some.
     unmarked: Option<Epoch>,
     rooting: Arc<Rooting>,
-    /// As the index had it at the start.
-    supplement: Supplement,
-    commits: Worker<(Batch, Supplement)>,
+    commits: Worker<Batch>,
     bases: Worker<Task>,
     chronicler: Chronicler,
 }
@@ -52,7 +49,7 @@ pub struct Keeper {
 impl Keeper {
     /// `epoch` is the index's last commit.
     pub fn start(
-        mut committer: Committer,
+        committer: Committer,
         epoch: Epoch,
         chronicler: Chronicler,
         scope: &Scope,
@@ -64,7 +61,6 @@ impl Keeper {
             directories: Directories::new(&committer.folder),
             unmarked: Some(epoch),
             rooting: committer.rooting.clone(),
-            supplement: committer.index.take_supplement(),
             commits: Worker::start("commits", 1, move |batches| committer.run(&batches))?,
             bases: Worker::start("bases", BASES_BACKLOG, move |tasks| bases.run(&tasks))?,
             chronicler,
@@ -94,24 +90,16 @@ impl Ledger for Keeper {
         self.journal_failing = outcome.is_err();
     }
 
-    fn supplement(&mut self) -> Supplement {
-        std::mem::take(&mut self.supplement)
-    }
-
     fn boot(&self) -> Option<u32> {
         journal::boot()
     }
 
     fn commit(&mut self, batch: Batch) {
-        self.commit_with(batch, Supplement::default());
-    }
-
-    fn commit_with(&mut self, batch: Batch, supplement: Supplement) {
         self.journal.advance(batch.meta.epoch.generation);
         self.unmarked = Some(batch.meta.epoch);
         self.chronicler.set_bootstrapped(batch.meta.bootstrapped);
         self.bases.send(Task::Commit);
-        self.commits.send((batch, supplement));
+        self.commits.send(batch);
     }
 
     fn save_base(&mut self, path: &RelPath, bytes: Option<Bytes>) {

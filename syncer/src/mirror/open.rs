@@ -156,7 +156,7 @@ pub(super) fn open(
     let is_trusted = meta.suspicion.is_none() && (is_inherited || identity.is_some());
     let was_ready = ready_at.filter(|_| is_trusted && !meta.bootstrapped && !config.live);
     let (disk, ledger) = (Box::new(disk), Box::new(keeper));
-    let mut engine = Engine::within(
+    let mut engine = Engine::new(
         (config.clone(), shared.scope.clone()),
         rules,
         disk,

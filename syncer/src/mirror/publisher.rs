@@ -91,7 +91,7 @@ impl Publisher {
             return Err(Stopped::Replaced.into());
         }
         self.ownership
-            .publish_with(self.left_ready(&timed).as_ref().unwrap_or(&timed), coverage.as_ref())?;
+            .publish(self.left_ready(&timed).as_ref().unwrap_or(&timed), coverage.as_ref())?;
         self.published = Some((report, coverage));
         self.reports.send_replace(Arc::new(timed));
         Ok(())

@@ -25,7 +25,6 @@ use crate::{
 /// How long the service is waited for. History is worth having even when it is down.
 const CATCH_UP: Duration = Duration::from_secs(5);
 
-#[doc(hidden)]
 impl Mirror {
     pub async fn restore(&self, request: Restoration) -> Restored {
         self.try_to_restore(request).await.unwrap_or_else(Restored::from)

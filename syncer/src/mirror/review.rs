@@ -10,7 +10,6 @@ use crate::{
     request::{Goal, Outcome, Patience, Verdict},
 };
 
-#[doc(hidden)]
 impl Mirror {
     /// Sends the unsent changes at or below `tops`: all or none of them, where the service has forks.
     pub async fn publish(&self, tops: Vec<RelPath>, patience: Patience) -> Outcome {

@@ -84,8 +84,8 @@ pub fn take_over(
     let snapshot = Snapshot {
         meta: batch.meta.clone(),
         rows: rows.into_iter().collect(),
-        skipped: stored.skipped,
         aliases: names.into_aliases(),
+        ..stored
     };
     Ok((snapshot, batch))
 }

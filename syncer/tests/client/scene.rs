@@ -4,6 +4,7 @@ use relayfile_state::RemoteRoot;
 use relayfile_syncer::{
     config::Config,
     request::Outcome,
+    scope::Scope,
     seal::{SealError, seal},
 };
 use serde_json::Value;
@@ -34,10 +35,23 @@ impl Scene {
 
     pub async fn seal(&self, generation: u64) -> Result<Value, SealError> {
         let ttl = Duration::from_secs(60);
-        seal(&self.config, &self.root, &client(&self.service), "session", generation, ttl).await
+        seal(
+            (&self.config, &Scope::of(&self.config)),
+            &self.root,
+            &client(&self.service),
+            "session",
+            generation,
+            ttl,
+        )
+        .await
     }
 
     pub async fn verify(&self) -> Outcome {
-        relayfile_syncer::verify(&self.config, &self.root, &client(&self.service)).await
+        relayfile_syncer::verify(
+            (&self.config, &Scope::of(&self.config)),
+            &self.root,
+            &client(&self.service),
+        )
+        .await
     }
 }

@@ -10,7 +10,7 @@ use std::{
 use bytes::Bytes;
 use relayfile_state::{
     Hash, RelPath,
-    coverage::Supplement,
+    coverage::{CacheRecord, Terms},
     index::{Batch, Snapshot},
     journal::Note,
     meta::{Meta, Suspicion},
@@ -35,9 +35,9 @@ pub struct Stored {
     bases: BTreeMap<RelPath, Bytes>,
     users_dirs: BTreeSet<RelPath>,
     skipped: BTreeMap<String, String>,
-    supplement: Supplement,
+    terms: Terms,
+    cache: BTreeMap<RelPath, CacheRecord>,
     committing: Option<Batch>,
-    supplementing: Supplement,
     power_cuts: u32,
 }
 
@@ -51,11 +51,17 @@ impl Stored {
     }
 
     pub fn finish_commit(&mut self, files: &mut Files, setup: Setup) {
-        let Some(Batch { meta, rows, skipped, .. }) = self.committing.take() else { return };
-        let Supplement { terms, files: records } = std::mem::take(&mut self.supplementing);
-        self.supplement.terms = terms.or(self.supplement.terms.take());
-        self.supplement.files.extend(records);
-        self.supplement.files.retain(|_, record| record.is_some());
+        let Some(Batch { meta, rows, skipped, terms, cache, .. }) = self.committing.take() else {
+            return;
+        };
+        if let Some(terms) = terms {
+            self.terms = terms;
+        }
+        for (path, record) in cache {
+            self.cache.remove(&path);
+            self.cache
+                .extend(record.filter(|_| setup.keeps(Safeguard::Marks)).map(|it| (path, it)));
+        }
         for (path, reason) in skipped {
             self.skipped.remove(&path);
             self.skipped.extend(reason.map(|reason| (path, reason)));
@@ -96,6 +102,8 @@ impl Stored {
             meta: self.meta.clone(),
             rows: self.rows.clone().into_iter().collect(),
             skipped: self.skipped.clone(),
+            terms: self.terms.clone(),
+            cache: self.cache.clone(),
             ..Snapshot::default()
         };
         Past { snapshot, notes: self.notes.iter().map(|(_, note)| note.clone()).collect() }
@@ -124,17 +132,6 @@ impl Ledger for MemoryLedger {
         self.chronicler.iter_mut().for_each(|it| it.set_bootstrapped(batch.meta.bootstrapped));
         let earlier = self.stored.borrow_mut().committing.replace(batch);
         assert!(earlier.is_none(), "one commit is under way at a time");
-    }
-
-    fn commit_with(&mut self, batch: Batch, supplement: Supplement) {
-        self.commit(batch);
-        self.stored.borrow_mut().supplementing = supplement;
-    }
-
-    fn supplement(&mut self) -> Supplement {
-        let mut supplement = self.stored.borrow().supplement.clone();
-        supplement.files.retain(|_, _| self.setup.keeps(Safeguard::Marks));
-        supplement
     }
 
     fn boot(&self) -> Option<u32> {

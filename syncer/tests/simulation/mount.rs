@@ -106,8 +106,7 @@ impl Mount {
         });
         self.files.borrow_mut().reuses_numbers = setup.is(Given::ReusedInodes);
 
-        let mut engine =
-            Engine::within((config, scope), RULES.clone(), disk, ledger, past, now, seed);
+        let mut engine = Engine::new((config, scope), RULES.clone(), disk, ledger, past, now, seed);
         if mode == Mode::Fuse {
             engine.set_usher(self.covered.usher());
         }

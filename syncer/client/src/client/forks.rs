@@ -13,7 +13,7 @@ const TTL_SECONDS: u32 = 6 * 3600;
 
 impl Client {
     /// A client whose calls are about a new fork.
-    pub(crate) async fn open_fork(&self) -> Result<Self, Failure> {
+    pub async fn open_fork(&self) -> Result<Self, Failure> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Opened {
@@ -31,7 +31,7 @@ impl Client {
     }
 
     /// `call`, with identities that no other fork has used.
-    pub(crate) fn with_own_keys(&self, mut call: Call) -> Call {
+    pub fn with_own_keys(&self, mut call: Call) -> Call {
         if let (Call::Write(uploads), Some(fork)) = (&mut call, &self.fork) {
             uploads.iter_mut().for_each(|upload| upload.identity.key += &format!(":{fork}"));
         }
@@ -39,7 +39,7 @@ impl Client {
     }
 
     /// `Conflict` says that a peer has written one of its paths, and that nothing was applied.
-    pub(crate) async fn commit_fork(&self) -> Result<(), Failure> {
+    pub async fn commit_fork(&self) -> Result<(), Failure> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Committed {
@@ -55,7 +55,7 @@ impl Client {
         count.map(drop).ok_or_else(|| refusal::malformed(FORKS, "confirms nothing"))
     }
 
-    pub(crate) async fn discard_fork(&self) -> Result<(), Failure> {
+    pub async fn discard_fork(&self) -> Result<(), Failure> {
         let ids = &[self.fork.as_deref().unwrap_or_default()];
         let request = Request { ids, ..Request::new(Method::DELETE, FORKS) };
         self.caller(true).send(&request).await.map(drop)

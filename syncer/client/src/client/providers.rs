@@ -12,11 +12,11 @@ use crate::{
 };
 
 impl Client {
-    pub(crate) async fn operation(&self, id: &str) -> Result<Operation, Failure> {
+    pub async fn operation(&self, id: &str) -> Result<Operation, Failure> {
         operations::one(&self.caller(false), id).await
     }
 
-    pub(crate) async fn operations(
+    pub async fn operations(
         &self,
         limit: usize,
         cursor: Option<&str>,
@@ -25,12 +25,12 @@ impl Client {
     }
 
     /// Tells `listener` of each operation that an event announces, for as long as it returns true.
-    pub(crate) fn on_operation(&self, listener: impl Fn(Arc<Operation>) -> bool + Send + 'static) {
+    pub fn on_operation(&self, listener: impl Fn(Arc<Operation>) -> bool + Send + 'static) {
         self.transport.listeners.add(Box::new(listener));
     }
 
     /// Has the service fetch a repository's records from GitHub.
-    pub(crate) async fn materialize(&self, owner: &str, name: &str) -> Result<(), Failure> {
+    pub async fn materialize(&self, owner: &str, name: &str) -> Result<(), Failure> {
         let request = Request::new(Method::POST, "integrations/github/repos");
         let request = Request { ids: &[owner, name, "materialize"], ..request };
         self.caller(true).send(&request.silence(self.transport.config.write_timeout)).await?;

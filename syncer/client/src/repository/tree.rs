@@ -26,7 +26,10 @@ impl Repository {
             files += 1;
             let subdir = real[prefix.len()..].find('/').map(|end| &real[..prefix.len() + end]);
             match subdir.filter(|_| depth == 1) {
-                Some(subdir) if entries.last().is_some_and(|last| last.is_dir(subdir)) => {}
+                Some(subdir)
+                    if entries
+                        .last()
+                        .is_some_and(|last| last.version.is_none() && last.path == subdir) => {}
                 Some(subdir) => entries.push(Entry { path: subdir.into(), version: None }),
                 None => {
                     entries.push(Entry { path: real.clone(), version: Some(copy.version.clone()) });
@@ -34,11 +37,5 @@ impl Repository {
             }
         }
         Ok(Page { entries, next_cursor: None, total_files: Some(files) })
-    }
-}
-
-impl Entry {
-    fn is_dir(&self, path: &str) -> bool {
-        self.version.is_none() && self.path == path
     }
 }

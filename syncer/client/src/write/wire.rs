@@ -121,7 +121,7 @@ fn request<'a>(caller: &Caller<'_, impl Sink>, method: Method, route: &'static s
     let transport = caller.transport;
     Request::new(method, route)
         .silence(transport.config.write_timeout)
-        .short_first_try(transport.short_first_tries.write)
+        .short_first_try(transport.config.short_first_tries.write)
 }
 
 pub async fn bulk(caller: &Caller<'_, impl Sink>, batch: &[Item]) -> Result<Vec<Outcome>, Failure> {

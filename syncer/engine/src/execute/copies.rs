@@ -39,11 +39,11 @@ pub enum Copy {
 
 impl Conflict {
     /// Whether the copy's bytes were refused by a schema, and did not lose to a peer's.
-    pub(crate) fn is_invalid(&self) -> bool {
+    pub fn is_invalid(&self) -> bool {
         strip_invalid_suffix(&self.copy).is_some()
     }
 
-    pub(crate) fn account(&self) -> String {
+    pub fn account(&self) -> String {
         let fate =
             if self.is_invalid() { "broke its provider's schema" } else { "lost a conflict" };
         format!("the local version {fate}, and is only in {}", self.copy)

@@ -3,11 +3,7 @@
 //! A rename moves files on disk and gaps here, and must happen to both or to neither. So everything that
 //! can wait or fail is done first, and gives a [`Ticket`]. The face then renames on disk, and commits.
 
-use std::{
-    io,
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::{io, sync::Arc};
 
 use relayfile_state::{RelPath, row::Intent};
 
@@ -18,9 +14,6 @@ use crate::{
     local::{NewFile, Node},
     schedule::agenda::Gate,
 };
-
-/// For a caller that takes no ticket, and renames on disk once the gaps have moved.
-const RENAME_TIME: Duration = Duration::from_millis(500);
 
 /// A rename that can no longer fail. Dropping it calls the rename off.
 #[derive(Debug)]
@@ -111,9 +104,9 @@ impl Showing<'_> {
         if let Some(error) = self.within(from).find_map(|gap| renamed(&gap, from, to).err()) {
             return Some(Err(error));
         }
-        let (alive, until) = (Arc::new(()), self.fetching.clock.instant());
+        let alive = Arc::new(());
         let paths = [from.clone(), to.clone()];
-        self.gaps.prepared.push(Prepared { paths, ticket: Arc::downgrade(&alive), until });
+        self.gaps.prepared.push(Prepared { paths, ticket: Arc::downgrade(&alive) });
         let is_gap = node == Node::Absent && from != to && self.source(from).is_some();
         // A directory replaces no file, not even one that has appeared since the kernel looked.
         let is_file = is_gap || from == to || !matches!(node, Node::Dir | Node::Absent);
@@ -137,19 +130,6 @@ impl Showing<'_> {
         // Noted last, so that a crash cannot leave it as a delete without the rename.
         replaced.iter().for_each(|source| self.delete(&to, source));
         !moves.is_empty()
-    }
-
-    pub(super) fn move_at_once(
-        &mut self,
-        from: &RelPath,
-        to: &RelPath,
-    ) -> Option<io::Result<bool>> {
-        Some(self.prepare(from, to)?.map(|ticket| {
-            let (paths, until) =
-                ([from.clone(), to.clone()], self.fetching.clock.after(RENAME_TIME));
-            self.gaps.prepared.push(Prepared { paths, ticket: Weak::new(), until });
-            self.commit(ticket)
-        }))
     }
 
     fn move_gap(&mut self, from: &RelPath, to: &RelPath) {

@@ -42,15 +42,12 @@ pub trait Disk {
     fn create(&mut self, path: &str, file: &NewFile<'_>) -> io::Result<Option<Stamp>>;
 
     /// Like `create`, for a file that was evicted: it gets back its mode, owner and time of modification.
-    #[doc(hidden)]
     fn recreate(
         &mut self,
         path: &str,
         file: &NewFile<'_>,
-        _look: &Look,
-    ) -> io::Result<Option<Stamp>> {
-        self.create(path, file)
-    }
+        look: &Look,
+    ) -> io::Result<Option<Stamp>>;
 
     /// Like `create`, but moves what is at `path` to `displaced`, and the new file takes its owner
     /// and access. Where that takes two steps, a save can take the name in between: the call then
@@ -78,40 +75,24 @@ pub trait Disk {
     fn attributes(&self, mode: NewMode) -> (u32, u32, u32);
 
     /// Whether every directory that was listed gives hints.
-    fn is_watched(&self) -> bool {
-        false
-    }
+    fn is_watched(&self) -> bool;
 
     /// Returns whether a store to a shared map may leave a file's stamp as it was. If so, the next scan
     /// finds the files changed that are mapped now.
-    #[doc(hidden)]
-    fn mark_shared_maps(&mut self) -> bool {
-        false
-    }
+    fn mark_shared_maps(&mut self) -> bool;
 
     /// Has the file's bytes outlast a power cut.
-    #[doc(hidden)]
-    fn flush(&mut self, _path: &str) -> io::Result<()> {
-        Ok(())
-    }
+    fn flush(&mut self, path: &str) -> io::Result<()>;
 
     /// Gives a conflict copy a second name, which `git clean` leaves alone.
-    #[doc(hidden)]
-    fn spare(&mut self, _copy: &str) -> io::Result<()> {
-        Ok(())
-    }
+    fn spare(&mut self, copy: &str) -> io::Result<()>;
 
     /// Puts back the spared copies that went with the rest of `.relay/`, and lets go of those that
     /// were removed by themselves.
-    #[doc(hidden)]
-    fn recall_spares(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+    fn recall_spares(&mut self) -> io::Result<()>;
 
     /// Whether some process has this directory as its working directory.
-    fn is_in_use(&mut self, _dir: &str) -> bool {
-        false
-    }
+    fn is_in_use(&mut self, dir: &str) -> bool;
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]

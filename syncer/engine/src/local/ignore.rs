@@ -171,7 +171,7 @@ impl Rules {
     }
 
     /// Which rule ignores the path, and where it stands.
-    pub(crate) fn why_ignored(&self, path: &RelPath, is_dir: bool) -> Option<String> {
+    pub fn why_ignored(&self, path: &RelPath, is_dir: bool) -> Option<String> {
         if self.excludes(path, is_dir) {
             return Some("--exclude matches it".into());
         }
@@ -267,10 +267,7 @@ fn compile<'a>(lines: impl Iterator<Item = &'a str>) -> Compiled {
 
 #[cfg(test)]
 mod tests {
-    use std::{fs, os::fd::AsFd};
-
     use super::*;
-    use crate::local::{Directory, Root};
 
     fn ignored(rules: &Rules, path: &str) -> bool {
         rules.ignores(&RelPath::new(path).unwrap(), false)
@@ -298,29 +295,6 @@ mod tests {
                 ["target/out", "a/run.log", "target"].map(|path| ignored(&rules, path)),
                 [true, true, false]
             );
-        }
-    }
-
-    #[test]
-    fn a_file_that_is_not_utf8_leaves_what_is_below_it_in_doubt_until_it_is_mended() {
-        let home = tempfile::tempdir().unwrap();
-        let root = Root::new(fs::File::open(&home).unwrap().as_fd()).unwrap();
-        let mut disk = Directory::new(root, Default::default(), None).unwrap();
-        let [dir, below, beside] = ["d", "d/e/new", "new"].map(|path| RelPath::new(path).unwrap());
-        let mut rules = Rules::new(&[], false).unwrap();
-        fs::create_dir(home.path().join("d")).unwrap();
-        for (bytes, is_readable) in [
-            (&b"\xff\xfea\0\n\0"[..], false),
-            (b"# caf\xe9\n*.log\n", true),
-            (b"caf\xe9\n", false),
-            (b"# caf\xe9\n*.log\n", true),
-        ] {
-            fs::write(home.path().join("d/.relayignore"), bytes).unwrap();
-            let (changed, fault) = rules.reload(&mut disk, &dir, 0, true);
-            assert_eq!((changed, fault.is_none()), (true, is_readable));
-            let reason = "d/.relayignore cannot be read: it is not UTF-8 text; save it as UTF-8";
-            assert_eq!(rules.is_unreadable(&below), (!is_readable).then_some(reason));
-            assert_eq!(rules.is_unreadable(&beside), None);
         }
     }
 

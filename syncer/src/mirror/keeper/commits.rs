@@ -12,9 +12,7 @@ use std::{
 
 use nix::{errno::Errno, unistd::fsync};
 use relayfile_state::{
-    RELAY_DIR,
-    coverage::Supplement,
-    identity,
+    RELAY_DIR, identity,
     index::{Batch, Index},
     journal,
 };
@@ -37,9 +35,9 @@ pub struct Committer {
 }
 
 impl Committer {
-    pub fn run(mut self, batches: &Receiver<(Batch, Supplement)>) {
-        while let Ok((batch, supplement)) = batches.recv() {
-            while let Err(message) = self.commit(&batch, &supplement) {
+    pub fn run(mut self, batches: &Receiver<Batch>) {
+        while let Ok(batch) = batches.recv() {
+            while let Err(message) = self.commit(&batch) {
                 self.inbox.tell(|engine| engine.on_commit(Err(message)));
                 // No batch comes before this one is committed, so only the end of the mirror cuts the wait short.
                 if !matches!(batches.recv_timeout(RETRY_GAP), Err(RecvTimeoutError::Timeout)) {
@@ -51,14 +49,14 @@ impl Committer {
     }
 
     /// A base that outlived its file in a power cut would make the torn file an edit; so files come first.
-    fn commit(&mut self, batch: &Batch, supplement: &Supplement) -> Result<(), String> {
+    fn commit(&mut self, batch: &Batch) -> Result<(), String> {
         let epoch = batch.meta.epoch;
         self.rooting
             .write(epoch, false)
             .map_err(|error| format!("cannot write .relay/{}: {error}", identity::FILE_NAME))?;
         self.flush(batch)
             .map_err(|error| format!("cannot flush the mirror to its disk: {error}"))?;
-        self.index.commit_with(batch, supplement).map_err(|error| error.to_string())?;
+        self.index.commit(batch).map_err(|error| error.to_string())?;
         let covered = journal::remove(&self.folder, |generation| generation < epoch.generation);
         covered.map_err(|error| {
             format!("cannot clear the journal in {}: {error}", self.folder.display())

@@ -9,6 +9,7 @@ use std::{
 
 use relayfile_state::{
     RelPath,
+    coverage::Look,
     row::{Content, Kind, Stamp},
 };
 use relayfile_syncer::{
@@ -271,6 +272,22 @@ impl Disk for MemoryDisk {
 
     fn is_watched(&self) -> bool {
         self.has_watcher && !self.files.borrow().is_watcher_blind
+    }
+
+    fn recreate(&mut self, path: &str, file: &NewFile<'_>, _: &Look) -> io::Result<Option<Stamp>> {
+        self.create(path, file)
+    }
+
+    fn mark_shared_maps(&mut self) -> bool {
+        false
+    }
+
+    fn spare(&mut self, _copy: &str) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn recall_spares(&mut self) -> io::Result<()> {
+        Ok(())
     }
 
     fn is_in_use(&mut self, dir: &str) -> bool {

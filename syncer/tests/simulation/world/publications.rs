@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use futures_channel::oneshot;
 use relayfile_state::RelPath;
 use relayfile_syncer::{
     engine::{CallId, Engine},
@@ -16,7 +17,6 @@ use relayfile_syncer::{
     remote::{Call, Failure, FailureKind, Reply},
     request::{self, Goal, Outcome, Patience},
 };
-use tokio::sync::oneshot;
 
 use super::{MOUNTS, World, restores::top_of, scene, wire::lost};
 use crate::{

@@ -102,7 +102,7 @@ def _time_of(text: str) -> datetime:
 
 
 def _age(mirror: Mirror, records: int) -> None:
-    """Gives a new mirror the history of a busy day, in the stored formats."""
+    """Gives a new mirror the history of a busy day, in the formats that its next start takes in."""
     (first,) = mirror.home.glob("state/**/changes-v1-*")
     versions = first.with_name("history-v1")
     versions.mkdir(exist_ok=True)

@@ -2,6 +2,7 @@
 //! `state.json` and the lock that gives it one owner. Nothing here talks to a service.
 
 pub mod bases;
+mod body;
 pub mod changes;
 pub mod coverage;
 pub mod directories;
@@ -14,7 +15,8 @@ pub mod ownership;
 mod path;
 pub mod report;
 pub mod row;
-pub mod versions;
+pub mod store;
 
+pub use body::Body;
 pub use hash::{Hash, Hasher};
 pub use path::{InvalidPath, MAX_NAME_BYTES, RELAY_DIR, RelPath, RemoteRoot};

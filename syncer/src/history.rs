@@ -1,25 +1,27 @@
 //! A mirror's past: the record of its changes, and the versions that they replaced.
 //!
-//! `chronicler` decides what is written down, and `restorer` goes back by it. Neither has a disk or a
-//! clock of its own, so the simulation runs both. This file and `archivist` keep it in the state folder.
+//! `recorder` decides what is written down, and `restorer` goes back by it. Neither has a disk or a
+//! clock of its own, so the simulation runs both. This file and `archive` keep it in the state folder.
 //!
 //! Sync never waits for room here and never fails for it. What cannot be written costs one warning,
 //! and `log` and `restore` then name what they lack.
 
-mod archivist;
-mod chronicler;
+mod archive;
+mod queue;
+mod recorder;
 mod restorer;
 
 use std::{
     collections::HashMap,
+    fmt::Display,
     io,
-    os::unix::fs::FileExt,
     path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    time::{Duration, SystemTime},
+    thread::{self, JoinHandle},
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -28,23 +30,26 @@ use parking_lot::Mutex;
 use relayfile_state::{
     Hash, RelPath,
     changes::{self, Entry, Span, Writer},
-    versions::Versions,
+    row::Kind,
+    store::{Pin, Store, Version},
 };
 use tokio::sync::watch;
 
-pub(crate) use self::archivist::Archivist;
+pub(crate) use self::archive::FolderArchive;
+use self::queue::Queue;
 pub use self::{
-    chronicler::{Archive, Chronicler},
+    recorder::{Archive, Recorder},
     restorer::{Past, Restoration, Restored, RestoredFile, Rows, Sources, restore},
 };
 use crate::{
     config::Config,
+    local::Reading,
     remote::{Body, Call, off_runtime},
 };
 
-const MAX_AGE: Duration = Duration::from_secs(7 * 24 * 3600);
+const MAX_AGE: SignedDuration = SignedDuration::from_hours(7 * 24);
 const UPKEEP_EVERY: Duration = Duration::from_secs(3600);
-/// Lets a start pass first. A shorter run does its upkeep only if it keeps a version.
+/// Lets a start pass first. A shorter run does its upkeep as it ends, and only if it has kept a version.
 const UPKEEP_DELAY: Duration = Duration::from_secs(2);
 /// The index is committed long before a change is this old.
 const UNCOMMITTED_AGE: SignedDuration = SignedDuration::from_secs(60);
@@ -53,13 +58,12 @@ pub(crate) struct History {
     folder: PathBuf,
     /// Opened once the state folder is in place.
     writer: Mutex<Option<Writer>>,
-    versions: Versions,
+    pub queue: Queue,
     /// The number of the newest change.
     newest: watch::Sender<u64>,
-    /// The versions that are yet to be written. A large one is a file that has lost its name.
-    in_transit: Mutex<HashMap<Hash, Body>>,
     /// By remote path.
     doomed: Mutex<HashMap<String, Doomed>>,
+    is_upkeep_owed: AtomicBool,
     is_failing: AtomicBool,
 }
 
@@ -76,12 +80,12 @@ impl History {
     pub fn new(config: &Config, max_bytes: u64) -> Self {
         let folder = config.state_folder();
         Self {
-            versions: Versions::new(&folder, max_bytes),
+            queue: Queue::new(Store::new(&folder, max_bytes)),
             folder,
             writer: Mutex::new(None),
             newest: watch::Sender::new(0),
-            in_transit: Mutex::default(),
             doomed: Mutex::default(),
+            is_upkeep_owed: AtomicBool::new(false),
             is_failing: AtomicBool::new(false),
         }
     }
@@ -105,26 +109,45 @@ impl History {
         }
     }
 
-    pub fn keep(&self, path: &RelPath, bytes: &[u8]) {
-        self.survive(self.versions.put(path, Hash::of(bytes), bytes));
+    pub fn keep(&self, path: &RelPath, Reading { content, mode, body, .. }: &Reading, pin: Pin) {
+        let is_link = content.kind == Kind::Symlink;
+        let version = version(path, content.hash, body.size());
+        self.deposit(
+            Version { is_link, mode: Some(*mode).filter(|_| !is_link), pin, ..version },
+            body.clone(),
+        );
     }
 
-    /// Keeps the first `size` bytes of `body` if they have this hash, and says whether they did.
-    pub fn keep_body(&self, path: &RelPath, (hash, size): (Hash, u64), body: &Body) -> bool {
-        let bytes = self.versions.has_room_for(size).then(|| start_of(body, hash, size)).flatten();
-        bytes.map(|bytes| self.survive(self.versions.put(path, hash, &bytes))).is_some()
+    /// For bytes that are not on the disk, and whose mode the store remembers.
+    pub fn keep_bytes(&self, path: &RelPath, bytes: Bytes) {
+        self.deposit(version(path, Hash::of(&bytes), bytes.len() as u64), Body::Bytes(bytes));
     }
 
-    /// Whether it could be kept unfetched: it is here already, or its file was only appended to.
+    fn deposit(&self, version: Version, body: Body) {
+        self.is_upkeep_owed.store(true, Ordering::Relaxed);
+        self.queue.keep((version, body));
+    }
+
+    /// Whether it could be kept unfetched: its file was only appended to, or it is here already.
     pub fn keep_unfetched(&self, Doomed { path, hash, size, successor }: &Doomed) -> bool {
-        self.versions.renew(path, *hash)
-            || successor.as_ref().is_some_and(|body| self.keep_body(path, (*hash, *size), body))
+        let start = successor.as_ref().and_then(|body| body.read(0..*size).ok());
+        let bytes =
+            start.filter(|start| Hash::of(start) == *hash).or_else(|| self.get(path, *hash));
+        bytes.map(|bytes| self.keep_bytes(path, bytes)).is_some()
     }
 
-    pub fn version(&self, hash: Hash) -> Option<Vec<u8>> {
-        let waiting = self.in_transit.lock().get(&hash).cloned();
-        let bytes = waiting.and_then(|body| start_of(&body, hash, body.size()));
-        bytes.map(Vec::from).or_else(|| self.versions.get(hash))
+    /// Any kept bytes with this hash, such as the base of `path`.
+    pub fn get(&self, path: &RelPath, hash: Hash) -> Option<Bytes> {
+        self.queue.get(path, hash).map_err(|error| self.warn(error)).ok()?
+    }
+
+    /// Takes in what an earlier release kept, and starts the store's thread.
+    pub fn start(self: &Arc<Self>) -> io::Result<Running> {
+        self.with_writer(|_| Ok(()));
+        self.survive(self.queue.store.import());
+        let history = self.clone();
+        let run = move || history.queue.run(|cause| history.warn(cause));
+        Ok(Running(self.clone(), Some(thread::Builder::new().name("store".into()).spawn(run)?)))
     }
 
     /// The versions that must be kept before `call` is made, by remote path.
@@ -154,9 +177,10 @@ impl History {
     }
 
     fn expire(&self) {
-        let horizon = SystemTime::now().checked_sub(MAX_AGE).unwrap_or(SystemTime::UNIX_EPOCH);
-        self.survive(self.versions.expire(horizon));
-        self.with_writer(|writer| writer.trim(horizon.try_into().unwrap_or(Timestamp::MIN)));
+        self.is_upkeep_owed.store(false, Ordering::Relaxed);
+        let horizon = Timestamp::now().checked_sub(MAX_AGE).unwrap_or(Timestamp::MIN);
+        self.survive(self.queue.store.expire(horizon));
+        self.with_writer(|writer| writer.trim(horizon));
     }
 
     fn with_writer(&self, work: impl FnOnce(&mut Writer) -> io::Result<()>) {
@@ -173,28 +197,36 @@ impl History {
     }
 
     fn survive(&self, outcome: io::Result<()>) {
-        if let Err(error) = outcome
-            && !self.is_failing.swap(true, Ordering::Relaxed)
-        {
+        outcome.unwrap_or_else(|error| self.warn(error));
+    }
+
+    fn warn(&self, cause: impl Display) {
+        if !self.is_failing.swap(true, Ordering::Relaxed) {
             tracing::warn!(
-                "cannot keep history in {}: {error}; syncing goes on, but `log` and `restore` will \
-                 lack some of it until --state-dir has room",
+                "cannot keep history in {}: {cause}; syncing goes on, but until --state-dir has room \
+                 `log` and `restore` will lack some of it, and edits on both sides may become conflicts",
                 self.folder.display()
             );
         }
     }
 }
 
-/// Its first `size` bytes, if they have this hash: somebody may have written to a file meanwhile.
-fn start_of(body: &Body, hash: Hash, size: u64) -> Option<Bytes> {
-    let size = usize::try_from(size).ok().filter(|_| size <= body.size())?;
-    let bytes = match body {
-        Body::Bytes(bytes) => bytes.slice(..size),
-        Body::File { file, .. } => {
-            let mut bytes = vec![0; size];
-            file.read_exact_at(&mut bytes, 0).ok()?;
-            bytes.into()
+/// The store's thread. Dropping this has it write what is queued, and close the store.
+pub(crate) struct Running(Arc<History>, Option<JoinHandle<()>>);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let Self(history, thread) = self;
+        if history.is_upkeep_owed.load(Ordering::Relaxed) {
+            history.expire();
         }
-    };
-    (Hash::of(&bytes) == hash).then_some(bytes)
+        history.queue.close();
+        // A panic has printed itself already.
+        thread.take().map(JoinHandle::join);
+    }
+}
+
+fn version(path: &RelPath, hash: Hash, size: u64) -> Version {
+    let (path, time) = (path.clone(), Timestamp::now());
+    Version { path, hash, size, is_link: false, mode: None, time, pin: Pin::History }
 }

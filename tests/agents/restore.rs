@@ -4,9 +4,13 @@ use std::{collections::BTreeMap, fs, os::unix::fs::PermissionsExt, path::PathBuf
 
 use jiff::Timestamp;
 use relayfile_fixtures::{Fault, Profile, Route};
+use relayfile_state::{
+    RelPath,
+    store::{Store, Version},
+};
 
 use super::{daemon, faces};
-use crate::scene::{Scene, fetches, files_below, numbered, require_fuse, wait_until};
+use crate::scene::{Scene, fetches, files_below, numbered, require_fuse};
 
 const LOGO: [u8; 4] = [0x89, 0xff, 0, 1];
 
@@ -24,9 +28,17 @@ fn stored(scene: &Scene) -> BTreeMap<String, Vec<u8>> {
     scene.remote_files().into_iter().map(|name| (name.clone(), bytes(&name))).collect()
 }
 
-fn versions(scene: &Scene) -> Vec<PathBuf> {
-    let names = files_below(&scene.state_dir).into_iter().filter(|it| it.contains("history-v1/"));
+fn packs(scene: &Scene) -> Vec<PathBuf> {
+    let is_pack = |name: &String| name.contains("store-v1/") && !name.contains("pins.db");
+    let names = files_below(&scene.state_dir).into_iter().filter(is_pack);
     names.map(|name| scene.state_dir.join(name)).collect()
+}
+
+/// The versions in the store of a mirror that is not running.
+fn versions(scene: &Scene) -> Vec<Version> {
+    let folder = fs::read_dir(&scene.state_dir).unwrap().map(|it| it.unwrap().path());
+    let folder = folder.into_iter().find(|it| it.join("index.db").exists()).unwrap();
+    Store::new(&folder, 0).versions(&RelPath::root()).unwrap()
 }
 
 #[test]
@@ -120,13 +132,14 @@ fn unsent_bytes_are_copied_before_they_are_dropped_and_can_be_restored() {
 #[test]
 fn what_history_lacks_is_named_and_sync_goes_on() {
     type Harm = fn(&Scene);
-    let damage: Harm = |scene| versions(scene).iter().for_each(|it| fs::write(it, "x").unwrap());
+    let damage: Harm = |scene| packs(scene).iter().for_each(|it| fs::write(it, "x").unwrap());
     for (size, harm) in [("0", (|_| ()) as Harm), ("1M", damage)] {
         let scene = project();
-        let _mount = daemon(&scene, &[], &["--history-max-size", size]);
+        let mount = daemon(&scene, &[], &["--history-max-size", size]);
         let before = now();
         scene.shell("rm utils/logo.png; echo junk > utils/junk");
         scene.run(&["flush"]).exits(0);
+        mount.stop().exits(0);
         harm(&scene);
         scene
             .run(&["restore", "--to", &before, "utils", "typo"])
@@ -149,25 +162,25 @@ fn history_stays_within_its_size_and_a_rename_or_a_text_save_fetches_nothing() {
         scene.run(&["flush"]).exits(0);
     }
     mount.stop().exits(0);
-    let sizes = versions(&scene).into_iter().map(|it| it.metadata().unwrap().len());
+    let sizes = versions(&scene).into_iter().map(|it| it.size);
     assert_eq!((sizes.sum::<u64>(), fetched()), (60 << 10, before));
 }
 
 #[test]
 fn the_versions_of_a_file_that_is_denied_are_forgotten() {
     let scene = Scene::with(&[("secret", "first"), ("other", "1")]);
-    let _mount = daemon(&scene, &[], &["--websocket=false"]);
+    scene.sync();
     let before = now();
     scene.put("secret", "second");
     scene.sync();
-    wait_until("its first version is kept", || versions(&scene).len() == 1);
+    assert_eq!(versions(&scene).len(), 1);
     let path = scene.remote_path("secret");
     let is_secret =
         move |request: &relayfile_fixtures::Request| fetches(request) && request.mentions(&path);
     scene.service.fail_when(is_secret, Fault::refuse(403, "denied"));
     scene.put("secret", "third");
     scene.once(&[]);
-    wait_until("it is gone, with its past", || !scene.has("secret") && versions(&scene).is_empty());
+    assert_eq!((scene.has("secret"), versions(&scene)), (false, Vec::new()));
     scene.run(&["restore", "--to", &before, "secret"]).exits(1);
     assert!(!scene.has("secret"));
 }

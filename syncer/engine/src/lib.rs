@@ -32,6 +32,7 @@ mod cache;
 mod chores;
 mod clock;
 pub mod config;
+pub mod custody;
 mod decide;
 mod departures;
 mod execute;

@@ -9,7 +9,7 @@ use relayfile_state::{Hash, RelPath, index::Batch, journal::Note, row::Content};
 
 #[cfg(doc)]
 use super::Engine;
-use super::Passage;
+use super::{Passage, custody::Store};
 use crate::{
     remote::{Call, Stored},
     request::Outcome,
@@ -24,7 +24,7 @@ pub struct Now {
 }
 
 /// What the engine stores outside the mirror.
-pub trait Ledger {
+pub trait Ledger: Store {
     /// Must outlive the process once this returns.
     fn note(&mut self, note: &Note);
 

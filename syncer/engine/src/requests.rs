@@ -3,7 +3,7 @@
 use std::{io, time::Instant};
 
 use futures_channel::oneshot;
-use relayfile_state::{Hash, RelPath, coverage::CoverageReport, report::Report, row::Row};
+use relayfile_state::{RelPath, coverage::CoverageReport, report::Report, row::Row};
 
 use super::{
     CallId, Effect, Engine, Ticket, Unsent,
@@ -352,10 +352,6 @@ impl Engine {
     /// Why a new file at this path would stay local, if it would.
     pub fn keeps_local(&self, path: &RelPath) -> Option<String> {
         self.scanner.rules().why_ignored(path, false)
-    }
-
-    pub fn base_text(&mut self, path: &RelPath, hash: Hash) -> Option<Vec<u8>> {
-        self.ledger.load_base(path, hash)
     }
 
     pub fn unsent(&self, top: &RelPath) -> Vec<Unsent> {

@@ -37,7 +37,7 @@ impl Shared {
             match self.fetch(path.clone(), urgent, sink).await {
                 Ok(Fetched { bytes, .. }) => {
                     let history = self.history.clone();
-                    off_runtime(move || history.keep(&doomed.path, &bytes)).await;
+                    off_runtime(move || history.keep_bytes(&doomed.path, bytes)).await;
                 }
                 Err(failure) => {
                     tracing::info!("the history will lack the old version of {path}: {failure}")

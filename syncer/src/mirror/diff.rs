@@ -1,8 +1,7 @@
 //! `diff`: what the service lacks, as a patch.
 
-use std::{io, os::unix::fs::FileExt};
+use std::io;
 
-use bytes::Bytes;
 use relayfile_state::{RelPath, report::PathNote};
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +11,7 @@ use crate::{
     local::{Directory, Disk, Node, Reading},
     patch::{FilePatch, Side},
     publication::unsent,
-    remote::{Body, off_runtime},
+    remote::off_runtime,
     request::Outcome,
 };
 
@@ -89,15 +88,8 @@ fn new_side(disk: &mut Directory, path: &RelPath) -> io::Result<Option<Side>> {
     };
     refuse_large(stamp.size)?;
     let Reading { content, body, .. } = disk.read(path.as_str())?;
-    let bytes = match body {
-        Body::Bytes(bytes) => bytes,
-        Body::File { file, len } => {
-            refuse_large(len)?;
-            let mut bytes = vec![0; len as usize];
-            file.read_exact_at(&mut bytes, 0)?;
-            Bytes::from(bytes)
-        }
-    };
+    refuse_large(body.size())?;
+    let bytes = body.read(0..body.size())?;
     Ok(Some(Side { bytes, kind: content.kind }))
 }
 

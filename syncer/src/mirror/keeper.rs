@@ -1,7 +1,6 @@
-//! The engine's [`Ledger`] in the state folder. Commits and merge bases each have a thread, so that
+//! The engine's [`Ledger`] in the state folder. Commits and the store each have a thread, so that
 //! neither a flush nor compression holds up a save.
 
-mod bases;
 mod commits;
 
 use std::{
@@ -20,19 +19,20 @@ use relayfile_state::{
     index::Batch,
     journal::{self, Journal, Note},
     row::Content,
+    store::{Edit, Pin},
 };
 
-use self::bases::{BaseKeeper, Task};
 pub use self::commits::Committer;
 use super::rooting::Rooting;
 use crate::{
-    engine::{Ledger, Passage},
-    history::Chronicler,
+    engine::{
+        Ledger, Passage,
+        custody::{Kept, Store},
+    },
+    history::{History, Recorder, Running},
+    local::Reading,
     scope::Scope,
 };
-
-/// Bases that may wait to be compressed.
-const BASES_BACKLOG: usize = 128;
 
 pub struct Keeper {
     journal: Journal,
@@ -42,8 +42,10 @@ pub struct Keeper {
     unmarked: Option<Epoch>,
     rooting: Arc<Rooting>,
     commits: Worker<Batch>,
-    bases: Worker<Task>,
-    chronicler: Chronicler,
+    history: Arc<History>,
+    scope: Scope,
+    recorder: Recorder,
+    _store: Running,
 }
 
 impl Keeper {
@@ -51,10 +53,10 @@ impl Keeper {
     pub fn start(
         committer: Committer,
         epoch: Epoch,
-        chronicler: Chronicler,
+        recorder: Recorder,
+        history: &Arc<History>,
         scope: &Scope,
     ) -> io::Result<Self> {
-        let bases = BaseKeeper::new(&committer.folder, scope.clone());
         Ok(Self {
             journal: Journal::new(&committer.folder, epoch.generation),
             journal_failing: false,
@@ -62,8 +64,10 @@ impl Keeper {
             unmarked: Some(epoch),
             rooting: committer.rooting.clone(),
             commits: Worker::start("commits", 1, move |batches| committer.run(&batches))?,
-            bases: Worker::start("bases", BASES_BACKLOG, move |tasks| bases.run(&tasks))?,
-            chronicler,
+            history: history.clone(),
+            scope: scope.clone(),
+            _store: history.start()?,
+            recorder,
         })
     }
 
@@ -73,6 +77,33 @@ impl Keeper {
             self.unmarked = None;
         }
         self.journal.append(note)
+    }
+}
+
+impl Store for Keeper {
+    fn keep(&mut self, path: &RelPath, reading: &Reading, pinned: bool) -> io::Result<()> {
+        self.history.keep(path, reading, if pinned { Pin::Copy } else { Pin::History });
+        Ok(())
+    }
+
+    fn kept(&mut self, hash: Hash) -> Kept {
+        self.history.queue.kept(hash)
+    }
+
+    fn wait(&mut self) {
+        self.history.queue.wait();
+    }
+
+    fn keep_remote(
+        &mut self,
+        path: &RelPath,
+        remote_path: String,
+        hash: Hash,
+        size: u64,
+        is_delete: bool,
+    ) -> bool {
+        let base_text = |hash| self.history.get(path, hash).map(Vec::from);
+        self.recorder.sending(path, remote_path, hash, size, is_delete, base_text)
     }
 }
 
@@ -97,26 +128,26 @@ impl Ledger for Keeper {
     fn commit(&mut self, batch: Batch) {
         self.journal.advance(batch.meta.epoch.generation);
         self.unmarked = Some(batch.meta.epoch);
-        self.chronicler.set_bootstrapped(batch.meta.bootstrapped);
-        self.bases.send(Task::Commit);
+        self.recorder.set_bootstrapped(batch.meta.bootstrapped);
         self.commits.send(batch);
     }
 
     fn save_base(&mut self, path: &RelPath, bytes: Option<Bytes>) {
-        self.bases
-            .send(Task::Put(path.clone(), bytes.filter(|bytes| bytes.len() <= MAX_BASE_BYTES)));
+        let text = bytes.filter(|bytes| bytes.len() <= MAX_BASE_BYTES);
+        let is_apart = self.scope.is_cached(path);
+        self.history.queue.edit(Edit::Base { path: path.clone(), text, is_apart });
     }
 
     fn load_base(&mut self, path: &RelPath, hash: Hash) -> Option<Vec<u8>> {
-        load(&self.bases, path, hash)
+        self.history.get(path, hash).map(Vec::from)
     }
 
     fn witness(&mut self, path: &RelPath, passage: Passage) {
-        self.chronicler.witness(path, passage, |hash| load(&self.bases, path, hash));
+        self.recorder.witness(path, passage, |hash| self.history.get(path, hash).map(Vec::from));
     }
 
     fn last_shown(&mut self) -> BTreeMap<RelPath, Option<Content>> {
-        self.chronicler.last_shown()
+        self.recorder.last_shown()
     }
 
     fn was_uprooted(&mut self) -> bool {
@@ -138,13 +169,6 @@ impl Ledger for Keeper {
             Vec::new()
         })
     }
-}
-
-fn load(bases: &Worker<Task>, path: &RelPath, hash: Hash) -> Option<Vec<u8>> {
-    let (answer, answered) = mpsc::channel();
-    bases.send(Task::Get(path.clone(), hash, answer));
-    bases.0.iter().for_each(|(_, thread)| thread.thread().unpark());
-    answered.recv().ok().flatten()
 }
 
 /// A thread that finishes its queue when this is dropped.

@@ -31,7 +31,7 @@ use super::{
 use crate::{
     config::Config,
     engine::{Engine, Ledger, Past},
-    history::{Archivist, Chronicler},
+    history::{FolderArchive, Recorder},
     local::{Directory, Rules, Watcher},
     patterns::Patterns,
     upstream::{self, LastRun, Legacy},
@@ -136,11 +136,10 @@ pub(super) fn open(
         face.cache.get().inspect(|cache| cache.announce(path, change));
     });
     let Meta { epoch, bootstrapped, .. } = past.snapshot.meta;
-    let archive = Archivist::start(shared.history.clone(), root.clone(), announce);
-    let chronicler =
-        Chronicler::new(Box::new(archive.map_err(&in_state)?), &shared.scope, bootstrapped);
-    let mut keeper =
-        Keeper::start(committer, epoch, chronicler, &shared.scope).map_err(&in_state)?;
+    let archive = FolderArchive::new(shared.history.clone(), root.clone(), announce);
+    let recorder = Recorder::new(Box::new(archive), &shared.scope, bootstrapped);
+    let mut keeper = Keeper::start(committer, epoch, recorder, &shared.history, &shared.scope)
+        .map_err(&in_state)?;
     for (path, bytes) in bases {
         keeper.save_base(&path, Some(bytes));
     }

@@ -9,7 +9,7 @@ use std::{
     fs, io,
     os::unix::{
         ffi::{OsStrExt, OsStringExt},
-        fs::MetadataExt,
+        fs::{DirBuilderExt, MetadataExt},
     },
     path::{Path, PathBuf},
 };
@@ -26,7 +26,8 @@ use super::rooting::Rooting;
 use crate::{config::Config, local::Root};
 
 /// What a mirror stores in its state folder begins with one of these.
-const PREFIXES: [&str; 5] = ["index.db", "changes-", "journal-", "bases-", "repository-"];
+const PREFIXES: [&str; 7] =
+    ["index.db", "changes-", "journal-", "store-", "repository-", "bases-", "history-"];
 /// Holds the path of the folder's mirror, which the folder's name only hashes.
 const MIRROR_FILE: &str = "mirror-v1";
 
@@ -45,12 +46,27 @@ pub fn carry_over(config: &Config, identity: Option<&Identity>) -> io::Result<bo
         false => Some(named.clone()).filter(|named| is_private(named) && !is_same(named, &folder)),
     };
     let Some(previous) = previous else { return Ok(false) };
-    stored_files(&folder)?.iter().try_for_each(|name| fs::remove_file(folder.join(name)))?;
+    stored_files(&folder)?.iter().try_for_each(|name| remove(&folder.join(name)))?;
     // The identity names the new folder only after this, so a crash midway starts it again.
     for name in stored_files(&previous)? {
-        fs::copy(previous.join(&name), folder.join(name))?;
+        copy(&previous.join(&name), &folder.join(name))?;
     }
     Ok(is_elsewhere)
+}
+
+fn remove(path: &Path) -> io::Result<()> {
+    if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
+}
+
+fn copy(from: &Path, to: &Path) -> io::Result<()> {
+    if !from.is_dir() {
+        return fs::copy(from, to).map(drop);
+    }
+    fs::DirBuilder::new().mode(0o700).create(to)?;
+    fs::read_dir(from)?.try_for_each(|entry| {
+        let name = entry?.file_name();
+        copy(&from.join(&name), &to.join(name))
+    })
 }
 
 /// A copy of the `named` folder in this state directory, or that folder itself once its mirror has
@@ -106,8 +122,6 @@ fn stored_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::DirBuilderExt;
-
     use super::*;
 
     fn mirror(home: &Path, workspace: &str, dir: &str, state: &str, mode: u32) -> Config {

@@ -11,6 +11,7 @@ use relayfile_state::{
     Hash, RelPath,
     changes::{Entry, Span, Verb},
     row::Content,
+    store::Pin,
 };
 use tokio::runtime::Handle;
 
@@ -110,11 +111,7 @@ impl Mirror {
     /// The bytes of a version of `path`, if they are in the state folder.
     pub(super) async fn kept_version(&self, path: &RelPath, hash: Hash) -> Option<Bytes> {
         let (history, path) = (self.shared.history.clone(), path.clone());
-        let kept = match off_runtime(move || history.version(hash)).await {
-            None => self.read(move |engine| engine.base_text(&path, hash)).await.ok()?,
-            kept => kept,
-        };
-        kept.map(Bytes::from)
+        off_runtime(move || history.get(&path, hash)).await
     }
 }
 
@@ -158,9 +155,7 @@ impl Sources for Supplier {
 
     fn changed(&mut self, path: &RelPath, old: Option<&Reading>, after: Option<Content>) {
         let (shared, time) = (&self.mirror.shared, Timestamp::now());
-        old.map(|old| {
-            shared.history.keep_body(path, (old.content.hash, old.body.size()), &old.body)
-        });
+        old.inspect(|old| shared.history.keep(path, old, Pin::History));
         let (before, mode) = old.map(|old| (old.content, old.mode)).unzip();
         let blank = Entry::blank(path.clone(), time);
         shared.history.append(Entry { made: Some(time), before, after, mode, ..blank });

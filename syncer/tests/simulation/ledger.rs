@@ -17,8 +17,12 @@ use relayfile_state::{
     row::{Content, Row},
 };
 use relayfile_syncer::{
-    engine::{Ledger, Passage, Past},
-    history::Chronicler,
+    engine::{
+        Ledger, Passage, Past,
+        custody::{Kept, Store},
+    },
+    history::Recorder,
+    local::Reading,
 };
 
 use crate::{
@@ -115,7 +119,23 @@ pub struct MemoryLedger {
     /// For the process's life, which its writes spend.
     pub files: Rc<RefCell<Files>>,
     pub setup: Setup,
-    pub chronicler: Option<Chronicler>,
+    pub recorder: Option<Recorder>,
+}
+
+impl Store for MemoryLedger {
+    fn keep(&mut self, _: &RelPath, _: &Reading, _: bool) -> std::io::Result<()> {
+        Ok(())
+    }
+
+    fn kept(&mut self, _: Hash) -> Kept {
+        Kept::Missing
+    }
+
+    fn wait(&mut self) {}
+
+    fn keep_remote(&mut self, _: &RelPath, _: String, _: Hash, _: u64, _: bool) -> bool {
+        false
+    }
 }
 
 impl Ledger for MemoryLedger {
@@ -129,7 +149,7 @@ impl Ledger for MemoryLedger {
     }
 
     fn commit(&mut self, batch: Batch) {
-        self.chronicler.iter_mut().for_each(|it| it.set_bootstrapped(batch.meta.bootstrapped));
+        self.recorder.iter_mut().for_each(|it| it.set_bootstrapped(batch.meta.bootstrapped));
         let earlier = self.stored.borrow_mut().committing.replace(batch);
         assert!(earlier.is_none(), "one commit is under way at a time");
     }
@@ -149,13 +169,13 @@ impl Ledger for MemoryLedger {
     }
 
     fn witness(&mut self, path: &RelPath, passage: Passage) {
-        if let Some(chronicler) = &mut self.chronicler {
-            chronicler.witness(path, passage, |hash| self.stored.borrow().base(path, hash));
+        if let Some(recorder) = &mut self.recorder {
+            recorder.witness(path, passage, |hash| self.stored.borrow().base(path, hash));
         }
     }
 
     fn last_shown(&mut self) -> BTreeMap<RelPath, Option<Content>> {
-        self.chronicler.as_ref().map(Chronicler::last_shown).unwrap_or_default()
+        self.recorder.as_ref().map(Recorder::last_shown).unwrap_or_default()
     }
 
     fn was_uprooted(&mut self) -> bool {

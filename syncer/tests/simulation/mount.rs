@@ -13,7 +13,7 @@ use relayfile_state::RemoteRoot;
 use relayfile_syncer::{
     config::{Config, Face},
     engine::{Chore, Done, Engine, Now},
-    history::Chronicler,
+    history::Recorder,
     local::Rules,
     remote::Grants,
     request::Outcome,
@@ -94,12 +94,12 @@ impl Mount {
         self.covered = Covered { cover: self.next_cover, ..Covered::default() };
         let scope = Scope::new(&config, &self.next_cover.coverage()).unwrap();
         let past = self.stored.borrow_mut().reopen();
-        let chronicler = setup.is(Given::History).then(|| {
+        let recorder = setup.is(Given::History).then(|| {
             let archive = MemoryArchive::new(self.annals.clone(), self.files.clone());
-            Chronicler::new(Box::new(archive), &scope, past.snapshot.meta.bootstrapped)
+            Recorder::new(Box::new(archive), &scope, past.snapshot.meta.bootstrapped)
         });
         let ledger = Box::new(MemoryLedger {
-            chronicler,
+            recorder,
             stored: self.stored.clone(),
             files: self.files.clone(),
             setup,

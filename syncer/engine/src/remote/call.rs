@@ -2,9 +2,8 @@
 //!
 //! Paths here are the service's own: absolute, exact and untrusted.
 
-use std::{fs::File, sync::Arc};
-
 use bytes::Bytes;
+pub use relayfile_state::Body;
 use relayfile_state::{
     Hash,
     row::{Revision, Version},
@@ -119,6 +118,7 @@ pub struct Upload {
     pub path: String,
     /// The revision to replace; nothing, to create.
     pub revision: Option<Revision>,
+    /// Unless it still has `hash`, the write must not complete: it fails with `FailureKind::Changed`.
     pub body: Body,
     pub hash: Hash,
     /// `body` is then the target. Set only where the service offers it, like `mode` and `raw`.
@@ -127,34 +127,6 @@ pub struct Upload {
     /// Whether the body may travel as plain bytes.
     pub raw: bool,
     pub identity: ContentIdentity,
-}
-
-#[derive(Debug, Clone)]
-pub enum Body {
-    Bytes(Bytes),
-    /// The first `len` bytes of a file too big to hold, read by offset. Unless they still have the
-    /// upload's hash, the write must not complete: it fails with `FailureKind::Changed`.
-    File {
-        file: Arc<File>,
-        len: u64,
-    },
-}
-
-impl Body {
-    /// The content, unless it is too big to have been held.
-    pub fn held(&self) -> Option<&Bytes> {
-        match self {
-            Self::Bytes(bytes) => Some(bytes),
-            Self::File { .. } => None,
-        }
-    }
-
-    pub fn size(&self) -> u64 {
-        match self {
-            Self::Bytes(bytes) => bytes.len() as u64,
-            Self::File { len, .. } => *len,
-        }
-    }
 }
 
 /// Lets the service recognise a repeat of a write, and apply it once.

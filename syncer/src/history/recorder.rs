@@ -12,6 +12,7 @@ use std::{
 use jiff::{SignedDuration, Timestamp};
 use relayfile_state::{
     Hash, RelPath,
+    bases::MAX_BASE_BYTES,
     changes::{Change, Entry, Origin, Verb},
     row::Content,
 };
@@ -58,7 +59,7 @@ pub trait Archive {
     fn forget(&mut self, path: &RelPath);
 }
 
-pub struct Chronicler {
+pub struct Recorder {
     archive: Box<dyn Archive>,
     scope: Scope,
     started: Timestamp,
@@ -73,7 +74,7 @@ pub struct Chronicler {
     gone: Option<HashSet<RelPath>>,
 }
 
-impl Chronicler {
+impl Recorder {
     pub fn new(archive: Box<dyn Archive>, scope: &Scope, is_bootstrapped: bool) -> Self {
         let (scope, started) = (scope.clone(), archive.now());
         let (modes, new_names, inherited, gone) = Default::default();
@@ -109,19 +110,34 @@ impl Chronicler {
             }
             Passage::Replacing { local, base } => self.keep_replaced(path, local, base, base_text),
             Passage::Sending { remote_path, hash, size, is_delete } => {
-                // A delete may be the second half of a rename, which destroys nothing.
-                let is_renamed = self.new_names.remove(&hash) && is_delete;
-                match self.archive.has_room_for(size).then(|| base_text(hash)) {
-                    Some(Some(text)) => self.archive.keep(path, &text),
-                    Some(None) if !is_renamed => {
-                        self.archive.keep_remote(path, remote_path, hash, size)
-                    }
-                    _ => {}
-                }
+                self.sending(path, remote_path, hash, size, is_delete, base_text);
             }
             Passage::Agreed(agreed) => self.record_agreed(path, agreed),
             Passage::Denied => self.archive.forget(path),
         }
+    }
+
+    /// Returns whether the history has room for the version that a write is about to destroy.
+    pub fn sending(
+        &mut self,
+        path: &RelPath,
+        remote_path: String,
+        hash: Hash,
+        size: u64,
+        is_delete: bool,
+        base_text: impl FnOnce(Hash) -> Option<Vec<u8>>,
+    ) -> bool {
+        // A delete may be the second half of a rename, which destroys nothing.
+        let is_renamed = self.new_names.remove(&hash) && is_delete;
+        if !self.archive.has_room_for(size) {
+            return is_renamed;
+        }
+        match (size <= MAX_BASE_BYTES as u64).then(|| base_text(hash)).flatten() {
+            Some(text) => self.archive.keep(path, &text),
+            None if is_renamed => {}
+            None => self.archive.keep_remote(path, remote_path, hash, size),
+        }
+        true
     }
 
     fn record_seen(&mut self, path: &RelPath, Shown { before, after }: Shown) {

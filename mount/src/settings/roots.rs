@@ -46,15 +46,34 @@ fn parse(text: &str) -> Result<Vec<RemoteRoot>, String> {
         lines.map(bare_path).collect::<Result<_, _>>()?
     };
     let paths = paths.iter().map(|path| path.trim()).filter(|path| !path.is_empty());
-    paths.map(|path| RemoteRoot::new(path).map_err(|error| format!("{path:?}: {error}"))).collect()
+    paths.map(root).collect()
+}
+
+fn root(path: &str) -> Result<RemoteRoot, String> {
+    if path.split('/').any(|name| name.starts_with('*') || name.ends_with('*')) {
+        return Err(format!("{path:?} has a wildcard; name the directory itself"));
+    }
+    RemoteRoot::new(path).map_err(|error| format!("{path:?}: {error}"))
 }
 
 /// Any text is a possible path, so a line of some other syntax would mount an empty directory.
 fn bare_path(line: &str) -> Result<String, String> {
-    if line.starts_with(['[', '"', '\'', '`']) || line.starts_with("//") || line.contains(" #") {
-        return Err(format!("the line {line:?} has quotes, brackets or a comment around its path"));
-    }
-    Ok(line.to_owned())
+    let is_marker = |word: &str| {
+        let number = word.strip_suffix(['.', ')']).is_some_and(|it| it.parse::<u32>().is_ok());
+        number || ["-", "*", "+"].contains(&word)
+    };
+    let separates = |(at, _): (usize, &str)| line[at + 1..].trim_start().starts_with('/');
+    let fault = match line {
+        _ if line.starts_with(['[', '"', '\'', '`']) => "has quotes or brackets around its path",
+        _ if line.starts_with("//") || line.contains(" #") => "has a comment",
+        _ if line.split_once(' ').is_some_and(|(first, _)| is_marker(first)) => {
+            "begins with a list's marker"
+        }
+        _ if line.ends_with([',', ';', ':']) => "ends in a separator",
+        _ if line.match_indices([',', ';', ' ', '\t']).any(separates) => "has more than one path",
+        _ => return Ok(line.to_owned()),
+    };
+    Err(format!("the line {line:?} {fault}"))
 }
 
 fn outermost(named: Vec<RemoteRoot>) -> Result<Vec<RemoteRoot>> {
@@ -108,6 +127,14 @@ mod tests {
             (b"/a/../b", "`..`"),
             (b"// exported\n[\"/a\"]", "// exported"),
             (b"/a # the first", "a comment"),
+            (b"- /a\n- /b", "a list's marker"),
+            (b"1. /a", "a list's marker"),
+            (b"paths:\n  /a", "ends in a separator"),
+            (b"/a,\n/b", "ends in a separator"),
+            (b"/a, /b", "more than one path"),
+            (b"/a /b", "more than one path"),
+            (b"/a/**", "a wildcard"),
+            (b"[\"/a/*.md\"]", "a wildcard"),
             (b"\xff\xfe/\0a\0", "valid UTF-8"),
         ] {
             let message = roots_in(content).unwrap_err();

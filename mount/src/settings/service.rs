@@ -158,6 +158,13 @@ fn read_token(file: &Path) -> Result<String> {
     match text.trim() {
         "" => Err(failed(&"it is empty; write the token into it")),
         token if token.starts_with('{') => Err(failed(&"it holds JSON; pass it as --creds-file")),
+        token if token.starts_with(['"', '\'', '`']) => {
+            Err(failed(&"the token is in quotes; leave only the token"))
+        }
+        // Base64 has `=` only at its end.
+        token if token.trim_end_matches('=').contains('=') => {
+            Err(failed(&"it holds NAME=VALUE; leave only the token"))
+        }
         token if token.contains(char::is_whitespace) => {
             Err(failed(&"it holds more than one word; leave only the token"))
         }

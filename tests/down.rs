@@ -19,7 +19,7 @@ fn listening(scene: &Scene) -> Process {
 }
 
 #[test]
-fn creates_edits_and_deletes_arrive_inline_and_are_not_sent_back() {
+fn creates_edits_and_deletes_arrive_by_the_socket_and_are_not_sent_back() {
     let scene = Scene::with(&[("edited", "1"), ("d/e/deleted", "1")]);
     let _daemon = listening(&scene);
     scene.wait_state("it listens", |state| state["eventListener"]["status"] == "listening");
@@ -30,7 +30,9 @@ fn creates_edits_and_deletes_arrive_inline_and_are_not_sent_back() {
     scene.put("new/empty", "");
     scene.put("new/binary", [0, 0xff]);
     scene.wait_mirrored();
-    assert_eq!(scene.service.sent_paths(), [""; 0]);
+    let mut read = scene.service.sent_paths();
+    read.sort();
+    assert_eq!(read, ["/repo/new/binary", "/repo/new/empty"], "only a known file comes inline");
     scene.delete_remote("d/e/deleted");
     wait_until("the emptied directories go too", || !scene.has("d"));
     scene.run(&["flush"]).exits(0);

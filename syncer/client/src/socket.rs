@@ -22,6 +22,8 @@ use tokio_tungstenite::{
     },
 };
 
+use relayfile_engine::remote::ACL_NAME;
+
 use super::{
     Change, Event, Failure, FailureKind, events,
     operations::Listeners,
@@ -52,10 +54,21 @@ impl Socket {
         cursor: Option<&str>,
     ) -> Result<Self, Failure> {
         let (filter, key) = (filter(root), generate_key());
+        // Access rules above the root govern it too. A token for part of the workspace may not ask for them.
+        let grants = caller.transport.credentials.grants();
+        let reads_all = !grants.scopes().is_empty() && grants.may_read("/");
+        let dirs = filter
+            .iter()
+            .filter(|_| reads_all)
+            .flat_map(|it| it.rmatch_indices('/').skip(1).map(|(end, _)| &it[..end]));
+        let outer_rules: Vec<_> = dirs.map(|dir| format!("{dir}/{ACL_NAME}")).collect();
         let mut request = Request::new(Method::GET, ROUTE)
             .query("path", filter.as_deref())
             .query("cursor", cursor)
             .query("from", cursor.is_none().then_some("now"));
+        for file in &outer_rules {
+            request = request.query("path", file.as_str());
+        }
         request.token_in_query = true;
         let headers = [
             (CONNECTION, "Upgrade"),

@@ -7,3 +7,6 @@ mod grants;
 pub use call::*;
 pub use failure::{BREAKS_SCHEMA, Failure, FailureKind};
 pub use grants::Grants;
+
+/// A file of this name holds the access rules for its directory and all below it.
+pub const ACL_NAME: &str = ".relayfile.acl";

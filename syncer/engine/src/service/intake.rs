@@ -21,8 +21,9 @@ use crate::{
     names::Names,
     outlet::Outlet,
     paths::{Origin, Paths, revision_number},
+    plan::same_bytes,
     problem::ProblemKind,
-    remote::{Call, Change, Event, Failure, Page, Reply},
+    remote::{ACL_NAME, Call, Change, Event, Failure, Page, Reply},
     schedule::{
         agenda::{Agenda, Gate, News},
         calls::{Calls, Job, Lane, failure_of},
@@ -30,8 +31,6 @@ use crate::{
     },
     scope::Scope,
 };
-
-const ACL_NAME: &str = ".relayfile.acl";
 
 /// The service's part, with what it changes.
 pub struct Intake<'a> {
@@ -321,16 +320,25 @@ impl Intake<'_> {
         if deleted && is_left_for_demand(self.scope, &path, self.paths.row(&path)) {
             self.service.findings.push(Finding::GapDeleted(path.clone()));
         }
+        let news = if self.is_granted(&path) { news } else { News::default() };
         self.outlet.count().events += 1;
         self.service.listing.note_event(&path, deleted, self.paths.sight(&path).listing);
         self.service.last_event = Some((self.clock.wall(), revision.to_string()));
         self.paths.take_event(&path, (remote, revision), self.service.vantage(), self.clock.tick());
         self.agenda.retries_mut().forgive(&path, Way::In);
         track_announced(self.scope, self.paths, &path);
-        // A socket's events carry content whatever the access rules say, so only a read ends a denial.
+        Some((path, news))
+    }
+
+    /// A socket's events carry content whatever the access rules say. So it is taken only for a file
+    /// whose last version we were given, while no listing is owed for a change of those rules. What
+    /// such a listing leaves out is no longer known to be on the service, until a read says so.
+    fn is_granted(&self, path: &RelPath) -> bool {
+        let row = self.paths.row(path);
         let is_denied =
-            self.agenda.problem(&path).is_some_and(|it| it.kind == ProblemKind::ReadDenied);
-        Some((path, if is_denied { News::default() } else { news }))
+            self.agenda.problem(path).is_some_and(|it| it.kind == ProblemKind::ReadDenied);
+        let is_known = row.base.is_some() && same_bytes(row.remote.content(), row.base);
+        is_known && !row.unconfirmed && !is_denied && !self.service.listing.is_pending()
     }
 
     /// Whether the file holds access rules for part of the mirror. What those hide or show gets no event.

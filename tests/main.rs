@@ -14,6 +14,7 @@ mod fuse;
 mod guards;
 mod lazy;
 mod lost_replies;
+mod privacy;
 mod providers;
 mod ready;
 mod recovery;

@@ -265,7 +265,7 @@ fn ignored_paths_stay_local_at_any_depth() {
     scene.once(&["--ignore", "by-flag"]).exits(0);
     assert_eq!(
         scene.remote_files(),
-        [".env", ".gitignore", ".relayignore", "by-git", "d/keep.log", "d/out/a"]
+        [".gitignore", ".relayignore", "by-git", "d/keep.log", "d/out/a"]
     );
     assert!(ignored.iter().all(|name| scene.has(name)));
 }
@@ -297,6 +297,10 @@ fn a_running_daemon_follows_its_ignore_file() {
     scene.run(&["flush"]).exits(0);
     assert_eq!(scene.remote("draft"), None);
     scene.write(".relayignore", "");
+    scene.run(&["flush"]).exits(1).says("a rule that has gone");
+    scene.write("later/draft", "1");
+    scene.wait_remote("later/draft", "1");
+    scene.run(&["add", "draft"]).exits(0);
     scene.wait_remote("draft", "1");
 }
 

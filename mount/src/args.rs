@@ -52,6 +52,7 @@ pub fn parse(
         environment::add(&definition, &mut words, variable)?
     };
 
+    let given = words.mount_flags.iter().map(|flag| flag.name.clone()).collect();
     // An agent's builds and virtual environments are what a project's ignore files name.
     if words.names_command("run") && !words.has("gitignore") {
         words.mount_flags.push(Flag::on("gitignore"));
@@ -64,6 +65,7 @@ pub fn parse(
         if words.ask_for_help() { definition } else { definition.mut_args(|arg| arg.env(None)) };
     let matches = parser.try_get_matches_from_mut(words.respell())?;
     let Cli { flags, command } = Cli::from_arg_matches(&matches)?;
+    let flags = Flags { given, ..flags };
     if command.is_some() && flags.one_shot().is_some() {
         return Err(parser.error(
             ErrorKind::ArgumentConflict,
@@ -201,7 +203,7 @@ pub(crate) mod tests {
             ("flsh", "flush"),
             ("--interval 5", "such as 5s"),
             ("--mode fsue", "fuse"),
-            ("--ignore *.{log", "unclosed"),
+            ("--ignore *.[log", "unclosed"),
             ("--once=yes", "--once"),
             ("--websocket false", "--websocket=false"),
             ("--workspace", "--workspace"),

@@ -81,6 +81,7 @@ async fn dispatch(command: Command, context: &Context) -> Result<Exit> {
         Command::Ready(args) => ready::run(context, args).await,
         Command::Status(args) => status::run(context, args).await,
         Command::Flush(args) => work::flush(context, args).await,
+        Command::Add(args) => work::add(context, args).await,
         Command::Verify(args) => work::verify(context, args).await,
         Command::Resolve(args) => resolve::run(context, args).await,
         Command::Log(args) => log::run(context, args).await,

@@ -25,7 +25,7 @@ pub use self::{
     host::Host,
     server::{AFTER_FAILED_ACCEPT, Door, Server},
 };
-use crate::{log, progress::Pulse};
+use crate::{log, progress::Pulse, settings::Choices};
 
 const PROTOCOL_VERSION: u32 = 1;
 /// As much as a command line can hold.
@@ -58,6 +58,8 @@ pub enum Request {
     FlushBoth(Patience),
     KeepBoth(Conflict),
     Publish(Vec<RelPath>, Patience),
+    /// Releases what is kept local at these paths. Answered by an `Outcome`.
+    Add(Vec<RelPath>),
     /// Answered by a `Page`, or why there is none. If it `waits`, an empty one takes some seconds.
     Changes {
         start: Start,
@@ -108,6 +110,18 @@ pub struct Expectation {
     /// What the guest counts on being left alone.
     #[serde(default)]
     pub exclude: Vec<String>,
+    /// Given by `run`, whose command would work under the daemon's flags in place of its own.
+    #[serde(default)]
+    pub safeguards: Option<Wanted>,
+}
+
+/// The flags that `run` was given to limit what its command can do.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Wanted {
+    pub choices: Choices,
+    pub sync_mode: Option<SyncMode>,
+    pub max_delete: Option<f64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

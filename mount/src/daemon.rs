@@ -16,6 +16,7 @@ use crate::{
     exit::{Exit, Fault, Result},
     fuse, owner,
     progress::Board,
+    secrecy,
     settings::{self, Settings},
     signals::Stop,
 };
@@ -29,6 +30,7 @@ pub async fn run(flags: &Flags, stop: &Stop) -> Result<Exit> {
 /// `on_start` is called once every root is up, with `Fuse` if they are all mounted.
 pub async fn run_and_tell(flags: &Flags, stop: &Stop, on_start: impl FnOnce(Face)) -> Result<Exit> {
     let mut settings = Settings::from_flags(flags)?;
+    secrecy::close_memory();
     let face = choose_face(flags).await?;
     for root in &mut settings {
         root.service.require_token()?;

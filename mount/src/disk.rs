@@ -63,11 +63,13 @@ pub fn read_text(file: File) -> io::Result<String> {
 }
 
 /// Replaces a file, whole, with one that only this user can read.
-pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+pub fn replace(path: &Path, bytes: &[u8], is_durable: bool) -> io::Result<()> {
     let temporary = path.with_added_extension(format!("{}.new", process::id()));
     remove_if_present(&temporary)?;
     let mut file = File::options().write(true).create_new(true).mode(0o600).open(&temporary)?;
-    file.write_all(bytes).and_then(|()| fs::rename(&temporary, path)).or_else(|error| {
+    let written =
+        file.write_all(bytes).and_then(|()| if is_durable { file.sync_all() } else { Ok(()) });
+    written.and_then(|()| fs::rename(&temporary, path)).or_else(|error| {
         remove_if_present(&temporary)?;
         Err(error)
     })

@@ -136,6 +136,7 @@ impl Lease {
         disk::replace(
             &self.ack_path(),
             &serde_json::to_vec(&Ack { seq, pid: process::id(), at: Timestamp::now(), ok, error })?,
+            false,
         )
     }
 

@@ -17,6 +17,7 @@ mod one_shot;
 mod output;
 mod owner;
 mod progress;
+mod secrecy;
 mod settings;
 mod signals;
 
@@ -51,6 +52,7 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> Exit {
             return if answer.use_stderr() { Exit::Usage } else { Exit::Done };
         }
     };
+    secrecy::wipe_token(invocation.flags.service.token.as_ref());
     log::install(&invocation);
     let ended = if invocation.flags.version {
         output::line(VERSION).map(|()| Exit::Done)

@@ -169,6 +169,7 @@ impl Expectation {
             sync_mode: None,
             review: settings.safeguards.review,
             exclude: settings.coverage.exclude.clone(),
+            safeguards: None,
         }
     }
 }

@@ -7,7 +7,10 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use relayfile_state::report::{LIST_CAP, PathNote};
+use relayfile_state::{
+    RelPath,
+    report::{LIST_CAP, PathNote},
+};
 use relayfile_syncer::request::{Outcome, Verdict};
 use serde::Serialize;
 
@@ -87,6 +90,24 @@ pub fn log_trouble(outcome: &Outcome) {
     }
 }
 
+/// One line, however many they are.
+pub fn log_ignored(paths: &[RelPath]) {
+    if !paths.is_empty() {
+        let paths: Vec<_> = paths.iter().map(RelPath::as_str).collect();
+        tracing::warn!("{}: ignored, and so only in this sandbox", some_of(&paths));
+    }
+}
+
+fn some_of(paths: &[&str]) -> String {
+    let at_least = if paths.len() >= LIST_CAP { "at least " } else { "" };
+    match paths.split_at_checked(PATHS_NAMED) {
+        Some((named, more @ [_, ..])) => {
+            format!("{} and {at_least}{} more", named.join(", "), more.len())
+        }
+        _ => paths.join(", "),
+    }
+}
+
 /// A line for each note, but only one for many that share a reason.
 fn summarise<'a>(notes: impl Iterator<Item = &'a PathNote>) -> Vec<String> {
     let mut by_reason = BTreeMap::<_, Vec<_>>::new();
@@ -97,9 +118,7 @@ fn summarise<'a>(notes: impl Iterator<Item = &'a PathNote>) -> Vec<String> {
             lines.extend(paths.iter().map(|path| format!("{path}: {reason}")));
             continue;
         }
-        let at_least = if paths.len() >= LIST_CAP { "at least " } else { "" };
-        let (named, more) = (paths[..PATHS_NAMED].join(", "), paths.len() - PATHS_NAMED);
-        lines.push(format!("{named} and {at_least}{more} more: {reason}"));
+        lines.push(format!("{}: {reason}", some_of(&paths)));
     }
     lines
 }

@@ -144,6 +144,7 @@ impl Owner {
         let client = settings.service.client().await?;
         let runtime = Handle::current();
         disk::blocking(move || {
+            let settings = stored::inherit(settings)?;
             let lock = ownership.relay().clone();
             let lease = Lease::of(&settings).map(|lease| lease.take()).transpose()?.flatten();
             let (config, safeguards) = (settings.config.clone(), settings.safeguards.clone());
@@ -151,7 +152,7 @@ impl Owner {
                 Mirror::start(config, safeguards, &settings.coverage, ownership, client, runtime)
                     .map_err(Fault::failed)?;
             if role != Role::Command {
-                keep_for_commands(&settings);
+                stored::save(&settings)?;
             }
             let tenure = if role == Role::Daemon { Tenure::Lasting } else { Tenure::Passing };
             let follower = tokio::spawn(slot.clone().follow(mirror.clone()));
@@ -180,14 +181,5 @@ impl Owner {
             );
         }
         self.follower.abort();
-    }
-}
-
-fn keep_for_commands(settings: &Settings) {
-    if let Err(error) = stored::save(settings) {
-        tracing::warn!(
-            "cannot keep the settings in {}: {error}; commands will need them as flags",
-            settings.config.state_folder().display()
-        );
     }
 }

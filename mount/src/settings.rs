@@ -1,10 +1,12 @@
 //! From flags to everything that one root needs in order to run. Reads the disk, and changes nothing in a mirror.
 
+mod choices;
 mod roots;
 mod service;
 pub mod stored;
 
 use std::{
+    collections::BTreeSet,
     env,
     fs::DirBuilder,
     os::unix::fs::{DirBuilderExt, MetadataExt},
@@ -15,14 +17,14 @@ use std::{
 };
 
 use nix::unistd::geteuid;
-use relayfile_state::{RemoteRoot, coverage::Coverage, report::Writer};
+use relayfile_state::{RelPath, RemoteRoot, coverage::Coverage, report::Writer};
 use relayfile_syncer::{
     config::{Config, Permissions, Safeguards, SyncMode},
     request::Patience,
 };
 use serde::{Deserialize, Serialize};
 
-pub use self::{roots::roots, service::Service};
+pub use self::{choices::Choices, roots::roots, service::Service};
 use crate::{
     args::{Conflicts, Direction, Flags, Layout, PaceFlags, values::AuditGap},
     disk,
@@ -48,6 +50,8 @@ pub struct Settings {
     pub safeguards: Safeguards,
     #[serde(default)]
     pub coverage: Coverage,
+    #[serde(default)]
+    pub choices: Choices,
 }
 
 impl Settings {
@@ -78,10 +82,12 @@ impl Settings {
                 Config::new(service.workspace.clone(), root, spelled_dir, state_dir.clone());
             let config = Config {
                 state_file: engines_state_file.clone(),
+                credential_files: credential_files(flags, &dir),
                 ..configure(defaults, flags, &service)
             };
             let (safeguards, coverage) = (safeguards(flags), coverage(flags));
-            Ok(Self { dir, service: service.clone(), config, safeguards, coverage })
+            let (service, choices) = (service.clone(), Choices::of(flags));
+            Ok(Self { dir, service, config, safeguards, coverage, choices })
         });
         settings.collect()
     }
@@ -93,6 +99,16 @@ fn mirror_dir(top: &Path, root: &RemoteRoot, layout: Layout) -> PathBuf {
         (Layout::Exact, _) | (Layout::Scoped, "") => top.to_owned(),
         (Layout::Scoped, below) => top.join(below),
     }
+}
+
+/// The token and credentials files that lie in the mirror `dir`, and the symlinks there that name them.
+fn credential_files(flags: &Flags, dir: &Path) -> BTreeSet<RelPath> {
+    let files = [&flags.service.token_file, &flags.service.creds_file].into_iter().flatten();
+    let names = files.flat_map(|file| disk::absolute(file)).flat_map(|file| {
+        let link = file.parent().zip(file.file_name()).map(|(up, name)| disk::real(up).join(name));
+        link.into_iter().chain([disk::real(&file)])
+    });
+    names.filter_map(|name| RelPath::from_path(name.strip_prefix(dir).ok()?).ok()).collect()
 }
 
 pub fn state_file(flags: &Flags) -> Result<Option<PathBuf>> {

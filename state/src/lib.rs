@@ -10,6 +10,7 @@ mod hash;
 pub mod identity;
 pub mod index;
 pub mod journal;
+pub mod kept;
 pub mod meta;
 pub mod ownership;
 mod path;

@@ -16,5 +16,5 @@ mod verify;
 pub use mirror::{Cache, Differences, Mirror, StartError, Stopped, Viewer};
 pub use relayfile_client as remote;
 pub use relayfile_disk as local;
-pub use relayfile_engine::{self as engine, config, patterns, providers, request, scope};
+pub use relayfile_engine::{self as engine, config, patterns, policy, providers, request, scope};
 pub use verify::verify;

@@ -4,13 +4,13 @@
 //! on the async runtime, and flushes on a third thread.
 
 mod calls;
-mod cautions;
 mod changes;
 mod chores;
 mod conflicts;
 mod diff;
 mod driver;
 mod keeper;
+mod kept;
 mod lineage;
 mod migrate;
 mod network;
@@ -110,7 +110,6 @@ struct Shared {
     client: Client,
     root: Root,
     history: Arc<History>,
-    cautions: Arc<parking_lot::Mutex<cautions::Cautions>>,
     /// Held across a publication or a restore, so that no half of one is in the other.
     publishing: tokio::sync::Mutex<()>,
     /// Counts the conflict copies that were put beside their files, and is held across each move.

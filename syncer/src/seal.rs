@@ -1,7 +1,8 @@
 //! `--checkpoint-and-seal`: has the service attest that it holds exactly what the directory does.
 //!
 //! The digest takes its hashes from the disk, and the service compares it with its own. So a stale
-//! or incomplete listing can only make the seal fail. For an excluded file, and a lazy one that is
+//! or incomplete listing can only make the seal fail. For a file that is excluded or may
+//! not arrive, and a lazy one that is
 //! not on disk, the service's own hash stands in.
 
 use std::{collections::BTreeSet, io, time::Duration};
@@ -12,6 +13,7 @@ use serde_json::{Value, json};
 use crate::{
     config::Config,
     local::{Directory, Disk, Root},
+    policy::refusal,
     remote::{
         Client, Failure, FailureKind, off_runtime, survey,
         survey::{Locator, Survey},
@@ -59,10 +61,14 @@ pub async fn seal(
 ) -> Result<Value, SealError> {
     let survey = Survey::take(config, client).await?;
     let (top, scope, disk) = (config.root.clone(), scope.clone(), root.clone());
+    let credential_files = config.credential_files.clone();
     let (mut survey, hidden) = off_runtime(move || {
         let is_left_out = |real| {
             let path = top.strip(real).and_then(|tail| RelPath::new(tail).ok());
-            path.is_some_and(|path| scope.leaves_out(&path, || disk.lacks(&path)))
+            path.is_some_and(|path| {
+                refusal(&path, &credential_files).is_some()
+                    || scope.leaves_out(&path, || disk.lacks(&path))
+            })
         };
         let hidden = survey.files.keys().filter(|it| survey.shown_as(it).is_none_or(is_left_out));
         let hidden: BTreeSet<_> = hidden.cloned().collect();
@@ -120,7 +126,7 @@ fn digest(
     let unreadable = |path: &str, error| SealError::Unreadable(path.to_owned(), error);
     let mut disk = Directory::new(root, config.permissions, None)
         .map_err(|error| unreadable(config.root.as_str(), error))?;
-    let (mut locator, mut hasher) = (Locator::new(&config.root), Hasher::default());
+    let (mut locator, mut hasher) = (Locator::new(config), Hasher::default());
     let mut add = |field: &str| hasher.update(format!("{}:{field}\0", field.len()).as_bytes());
     add(config.root.as_str());
     for (path, version) in &survey.files {

@@ -6,14 +6,15 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use relayfile_state::{
     Hash, InvalidPath, RelPath,
+    kept::MarkLog,
     report::{LIST_CAP, PathNote},
     row::Version,
 };
 
 use crate::{
     config::Config,
-    engine::{LEADS_OUTSIDE, link_stays_inside},
-    local::{Directory, Disk, Node, Root, Rules},
+    local::{Directory, Disk, Node, Root},
+    policy::{self, LEADS_OUTSIDE, Memory, Rules, Subject, link_may_travel},
     remote::{
         Client, Failure, off_runtime, survey,
         survey::{Locator, Survey},
@@ -111,11 +112,10 @@ enum Finding {
 
 impl Comparison {
     fn new(config: Config, scope: Scope, root: Root) -> io::Result<Self> {
+        let marks = MarkLog::new(&config.state_folder()).read()?.unwrap_or_default();
         Ok(Self {
             disk: Directory::new(root, config.permissions, None)?,
-            rules: Rules::new(&config.ignore, config.gitignore)
-                .map_err(io::Error::other)?
-                .within(&scope),
+            rules: Rules::new(&config, &scope, Memory::new(marks)).map_err(io::Error::other)?,
             scope,
             config,
             expected: BTreeMap::new(),
@@ -149,7 +149,7 @@ impl Comparison {
     }
 
     fn locate(&mut self, remote: BTreeMap<String, Shown>) {
-        let mut locator = Locator::new(&self.config.root);
+        let mut locator = Locator::new(&self.config);
         for (remote_path, shown) in remote {
             match locator.locate(&mut self.disk, &remote_path) {
                 Some(Ok(path)) => {
@@ -163,9 +163,7 @@ impl Comparison {
 
     fn compare(&mut self, path: &RelPath) -> Finding {
         let hash = match &self.expected[path] {
-            Ok(RemoteFile { link_target: Some(target), .. })
-                if !link_stays_inside(path, target) =>
-            {
+            Ok(RemoteFile { link_target: Some(target), .. }) if !link_may_travel(path, target) => {
                 return Finding::NoPlace(LEADS_OUTSIDE);
             }
             Ok(file) => file.hash,
@@ -195,26 +193,42 @@ impl Comparison {
 
     /// Names what `dir` holds that the service lacks, and returns its subdirectories.
     fn find_extra(&mut self, dir: &RelPath) -> io::Result<Vec<RelPath>> {
-        for rank in 0..self.rules.file_names(dir).len() {
-            self.rules.reload(&mut self.disk, dir, rank, true);
-        }
+        let entries = self.disk.list(dir.as_str())?;
+        self.rules.refresh(&mut self.disk, (dir, Some(&entries)), &|_| false);
         let mut subdirs = Vec::new();
-        for (name, node) in self.disk.list(dir.as_str())? {
-            match name.to_str().ok_or(InvalidPath::NotUtf8).and_then(|name| dir.join(name)) {
-                Err(InvalidPath::Reserved) => {}
-                Err(error) => self.differing.push(note(dir.as_path().join(name).display(), error)),
-                Ok(path) if self.rules.ignores_name(&path, node == Node::Dir) => {}
-                Ok(path) if node == Node::Dir => subdirs.push(path),
-                Ok(path) if self.expected.contains_key(&path) => {}
-                Ok(path) if matches!(node, Node::File(_)) => {
+        for (name, node) in entries {
+            let path = match name.to_str().ok_or(InvalidPath::NotUtf8).and_then(|it| dir.join(it)) {
+                Ok(path) if node != Node::Dir && self.expected.contains_key(&path) => continue,
+                Ok(path) => path,
+                Err(InvalidPath::Reserved) => continue,
+                Err(error) => {
+                    self.differing.push(note(dir.as_path().join(name).display(), error));
+                    continue;
+                }
+            };
+            match self.keeps(&path, node) {
+                Some(reason) if reason.fails_flush() => self.differing.push(note(path, reason)),
+                Some(reason) if reason.is_named() => self.warnings.push(note(path, reason)),
+                Some(_) => {}
+                None if node == Node::Dir => subdirs.push(path),
+                None if matches!(node, Node::File(_)) => {
                     self.differing.push(note(path, "it is missing from the service"));
                 }
-                Ok(path) => {
-                    self.warnings.push(note(path, "the service does not hold this kind of file"));
+                None => {
+                    self.warnings.push(note(path, "the service does not hold this kind of file"))
                 }
             }
         }
         Ok(subdirs)
+    }
+
+    /// Why the entry stays local. A file that cannot be read is judged by its name.
+    fn keeps(&mut self, path: &RelPath, node: Node) -> Option<policy::Reason> {
+        if node == Node::Dir {
+            return self.rules.closes(path);
+        }
+        let subject = Subject::read(&mut self.disk, path, node).unwrap_or(Subject::UNREAD);
+        self.rules.verdict(path, subject).reason().cloned()
     }
 
     fn into_outcome(mut self) -> Outcome {
@@ -234,7 +248,7 @@ impl Comparison {
         };
         self.differing.truncate(LIST_CAP);
         self.warnings.truncate(LIST_CAP);
-        Outcome { verdict, message, paths: self.differing, warnings: self.warnings }
+        Outcome { paths: self.differing, warnings: self.warnings, ..Outcome::new(verdict, message) }
     }
 }
 

@@ -93,7 +93,7 @@ fn a_bad_pattern_time_size_or_path_is_named() {
         &["restore", "../a"],
         &["diff", "/etc"],
         &["publish", ".relay"],
-        &["--protect", "*.{a"],
+        &["--protect", "*.[a"],
         &["--history-max-size", "lots"],
     ] {
         scene.run(arguments).exits(2).says(arguments.last().unwrap().trim_start_matches("../"));

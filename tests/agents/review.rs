@@ -159,7 +159,7 @@ fn a_run_under_review_fails_while_its_work_is_unpublished_and_refuses_a_daemon_t
     };
     assert_eq!(run().exits(1).says("publish").log.matches("not in sync").count(), 1);
     scene.run(&["restore", "work"]).exits(0);
-    let _mount = daemon(&scene, &[], &[]);
+    let _mount = daemon(&scene, &[], &["--review=false"]);
     run().exits(1).says("without --review");
     scene.run(&["publish"]).exits(1).says("not under --review");
     assert_eq!((scene.has("work"), scene.service.writes().len()), (false, 0));
@@ -193,7 +193,7 @@ fn a_wait_that_began_before_the_review_keeps_to_it() {
 fn a_pull_only_mirror_shows_its_edits() {
     let scene = Scene::with(&[("a", "1\n")]);
     scene.once(&["--sync-mode", "pull-only"]).exits(0);
-    scene.shell("chmod u+w a; echo 2 >> a; echo new > new; echo ignored > x.tmp");
+    scene.shell("chmod u+w a; echo 2 >> a; echo new > new; echo ignored > x.swp");
     scene.run(&["diff", "--stat"]).exits(0).says("updated a (+1 -0)").says("2 files changed");
     assert!(scene.service.writes().is_empty());
 }

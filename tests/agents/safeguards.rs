@@ -60,24 +60,10 @@ fn a_conflict_name_that_would_stay_local_settles_nothing() {
 }
 
 #[test]
-fn what_should_not_be_sent_is_sent_with_one_warning_of_each_kind() {
+fn an_import_says_what_it_sent_and_what_it_kept() {
     let scene = Scene::with(&[]);
-    scene.shell(
-        "mkdir -p env/lib a/__pycache__ b/__pycache__ target out; echo out/ > .gitignore
-         touch .env env/pyvenv.cfg env/lib/x a/__pycache__/x b/__pycache__/x target/CACHEDIR.TAG \
-               target/x out/1 out/2 one.sh two.sh; chmod +x *.sh",
-    );
-    let import = scene.sync().says("sent 12 files");
-    for warning in [
-        "may hold secrets",
-        "env/ is a virtual",
-        "`__pycache__/`",
-        "target/ is a cache",
-        "--gitignore",
-        "executable",
-    ] {
-        assert_eq!(import.log.matches(warning).count(), 1, "{warning} in:\n{}", import.log);
-    }
+    scene.shell("touch a b");
+    let import = scene.sync().says("sent 2 files");
     assert!(!import.log.contains("check --remote-path"), "{}", import.log);
     scene.shell("mkdir node_modules; touch node_modules/x");
     scene.run(&["flush"]).exits(0).says("keep local, such as node_modules");

@@ -67,8 +67,9 @@ fn an_interactive_shell_has_the_terminal_and_a_warning_does_not_stop_the_mirror(
         terminal.types("PS1=$((1+1))inner $RUN bash --norc -i; echo status=$?\n", "2inner");
         terminal.types("sh -c 'echo $((2+2))asleep; exec sleep 100'\n", "4asleep");
         terminal.types("\x03", "2inner");
-        terminal.types("stty tostop; echo KEY=1 > .env; read\n", "may hold secrets");
-        scene.wait_remote(".env", "KEY=1\n");
+        terminal.types("stty tostop; echo KEY=1 > .env; read; cp .env a; read\n", "a credential");
+        terminal.types("\n", "");
+        scene.wait_remote("a", "KEY=1\n");
         terminal.types("\nexit 5\n", "status=5");
     }
 }

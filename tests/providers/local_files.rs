@@ -1,4 +1,4 @@
-//! Files that the `relayfile` command makes in a mirror, and files that hold secrets.
+//! Files that the `relayfile` command makes in a mirror.
 
 use crate::scene::Scene;
 
@@ -25,15 +25,4 @@ fn a_digest_that_the_service_has_keeps_syncing() {
     scene.write("digests/today.md", "mine");
     scene.run(&["flush"]).exits(0).says("every local file");
     assert_eq!(scene.remote("digests/today.md").unwrap(), "mine");
-}
-
-#[test]
-fn secrets_are_synced_with_a_warning_unless_they_are_ignored() {
-    let scene = Scene::with(&[]);
-    scene.shell("echo 1 > .env; echo 2 > .npmrc; echo .npmrc > .relayignore");
-    for _ in ["when it is sent", "at the next start"] {
-        let run = scene.sync().says(".env may hold secrets");
-        assert!(!run.log.contains(".npmrc"));
-    }
-    assert_eq!(scene.remote_files(), [".env", ".relayignore"]);
 }

@@ -17,6 +17,8 @@ pub enum Command {
     Status(StatusArgs),
     /// Upload every local change; exit 0 only when the service has them all
     Flush(FlushArgs),
+    /// Let files be sent that a rule, or their looking like credentials, keeps local
+    Add(AddArgs),
     /// Compare the hash of every file on disk with the service's
     Verify(WorkArgs),
     /// List, compare and settle conflicts and held deletes
@@ -118,6 +120,15 @@ pub struct FlushArgs {
     pub conflicts: Option<Conflicts>,
     #[command(flatten)]
     pub work: WorkArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct AddArgs {
+    /// Files, and directories with all that they hold but credentials
+    #[arg(value_name = "PATH", required = true)]
+    pub paths: Vec<PathBuf>,
+    #[command(flatten)]
+    pub format: Format,
 }
 
 #[derive(Debug, Args)]

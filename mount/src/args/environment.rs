@@ -34,7 +34,7 @@ pub fn add(
         match accept(arg, &value) {
             Some(given) if flag == "remote-path" => root = Some(given),
             Some(given) => words.mount_flags.push(given),
-            None if syntax::is_scalar(arg) && flag != "review" => {
+            None if syntax::is_scalar(arg) && !["review", "gitignore"].contains(&flag) => {
                 warnings.push(format!("{}; using the default", problem()))
             }
             None => return Err(syntax::invalid(format!("{}; see --help", problem()))),

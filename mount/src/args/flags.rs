@@ -52,6 +52,9 @@ pub struct Flags {
     pub watch: WatchFlags,
     #[command(flatten, next_help_heading = "Accepted for older launchers, with no effect")]
     pub inert: InertFlags,
+    /// The names of the flags that were set, by a word or a variable, even to false or to nothing.
+    #[arg(skip)]
+    pub given: Vec<String>,
 }
 
 pub const DEFAULT_BASE_URL: &str = "http://127.0.0.1:8080";
@@ -65,7 +68,7 @@ pub struct ServiceFlags {
     /// The workspace's id
     #[arg(long, env = "RELAYFILE_WORKSPACE", value_name = "ID")]
     pub workspace: Option<String>,
-    /// Bearer token; also read from RELAYFILE_MOUNT_TOKEN. Other users can see a command line, so prefer a variable or a file
+    /// Bearer token; also read from RELAYFILE_MOUNT_TOKEN. A command line shows for an instant at the start, so prefer a variable or a file
     #[arg(long, env = "RELAYFILE_TOKEN", global = true)]
     pub token: Option<Secret>,
     /// A file that holds only the token; beats --token
@@ -166,10 +169,10 @@ pub struct SyncFlags {
         default_value = "mirror"
     )]
     pub sync_mode: Direction,
-    /// Keep new local paths that match this gitignore pattern local; repeatable
-    #[arg(long, value_name = "PATTERN", value_parser = values::ignore_pattern)]
+    /// Keep what matches this gitignore pattern local, or with a leading ! send it; repeatable; stays with the mirror
+    #[arg(long, value_name = "PATTERN", value_parser = values::pattern)]
     pub ignore: Vec<String>,
-    /// Obey git's ignore files as well as .relayignore
+    /// Keep local what git would not add; stays with the mirror
     #[arg(long, env = "RELAYFILE_MOUNT_GITIGNORE")]
     pub gitignore: bool,
     /// Hold deletes for `resolve` when over 20 files and over this share of the tree vanish at once
@@ -210,10 +213,10 @@ pub struct CoverageFlags {
 
 #[derive(Debug, Args)]
 pub struct SafeguardFlags {
-    /// Pull and merge as usual, but send nothing until `publish`
+    /// Pull and merge as usual, but send nothing until `publish`; stays with the mirror
     #[arg(long, env = "RELAYFILE_MOUNT_REVIEW")]
     pub review: bool,
-    /// Hold every local delete that matches this gitignore pattern for `resolve`; repeatable
+    /// Hold every local delete that matches this gitignore pattern for `resolve`; repeatable; stays with the mirror
     #[arg(long, value_name = "PATTERN", value_parser = values::pattern)]
     pub protect: Vec<String>,
     /// What becomes of a local version that loses a conflict [default: hold]
@@ -372,6 +375,10 @@ pub enum OneShot {
 }
 
 impl Flags {
+    pub fn has(&self, name: &str) -> bool {
+        self.given.iter().any(|given| given == name)
+    }
+
     pub fn one_shot(&self) -> Option<OneShot> {
         let modes = [
             (self.modes.once, OneShot::Once),

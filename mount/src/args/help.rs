@@ -18,7 +18,7 @@ Flags of a mount; the token comes from RELAYFILE_TOKEN:
 
 Commands:
   ready, status       is the mirror complete, and what is it doing?
-  flush, verify       does the service have every file?
+  flush, verify, add  does the service have every file? send an ignored one
   log, wait           follow changes, or wait for a file
   diff, publish       see what the service lacks, and send it
   restore             undo changes, ours or a peer's

@@ -4,7 +4,7 @@ use std::{convert::Infallible, fmt, net::SocketAddr, str::FromStr, time::Duratio
 
 use jiff::Timestamp;
 use relayfile_state::RemoteRoot;
-use relayfile_syncer::{local::Rules, patterns::Patterns};
+use relayfile_syncer::patterns::Patterns;
 
 /// Go's own limit, about 292 years. Below it, adding a duration to the present cannot overflow.
 const MAX_SECONDS: f64 = 9.2e9;
@@ -107,11 +107,6 @@ pub fn share(text: &str) -> Result<f64, &'static str> {
 
 pub fn remote_root(text: &str) -> Result<RemoteRoot, String> {
     RemoteRoot::new(text.trim()).map_err(|why| why.to_string())
-}
-
-pub fn ignore_pattern(text: &str) -> Result<String, String> {
-    let pattern = [text.to_owned()];
-    Rules::new(&pattern, false).map(|_| text.to_owned())
 }
 
 pub fn pattern(text: &str) -> Result<String, String> {

@@ -13,12 +13,13 @@ use tokio::sync::oneshot;
 use super::{Context, mirrors::Target, work};
 use crate::{
     args::{Flags, Mode, RunArgs},
-    control::{Handover, Request, Tenure},
+    control::{Expectation, Handover, Request, Tenure, Wanted},
     daemon, disk,
     exit::{Exit, Fault, Result},
     link::Link,
     output,
     progress::{self, Board},
+    secrecy,
     settings::{self, Settings},
     signals::Stop,
 };
@@ -33,6 +34,7 @@ pub async fn run(context: &Context, args: RunArgs) -> Result<Exit> {
     }
     let roots = Settings::from_flags(flags)?;
     if has_daemon(context, &roots).await? {
+        secrecy::close_memory();
         return session(context, &args, &roots, true).await;
     }
     // Signals are the command's, so only the end of the session stops the daemon.
@@ -62,7 +64,14 @@ pub async fn run(context: &Context, args: RunArgs) -> Result<Exit> {
 /// Fails if there is one that does not do what the flags ask.
 async fn has_daemon(context: &Context, roots: &[Settings]) -> Result<bool> {
     for root in roots {
-        let link = context.link(Target::described(root.clone()));
+        let (flags, config) = (&context.flags, &root.config);
+        let wanted = Wanted {
+            choices: root.choices.clone(),
+            sync_mode: flags.has("sync-mode").then_some(config.sync_mode),
+            max_delete: flags.has("max-delete").then_some(config.max_delete),
+        };
+        let expects = Some(Expectation { safeguards: Some(wanted), ..Expectation::of(root) });
+        let link = context.link(Target { expects, ..Target::described(root.clone()) });
         let tenure = link.guest().ask(Request::Tenure).await?;
         if !matches!(tenure, Handover::Answered(Tenure::Lasting)) {
             return Ok(false);
@@ -83,7 +92,10 @@ async fn session(
     if waits {
         let patience = settings::patience(&context.flags);
         let current = async |link: &mut Link, _| link.ask(Request::Current(patience)).await;
-        if let Some(failure) = failure(context.on_each(everything(), current).await) {
+        let mut outcomes = context.on_each(everything(), current).await;
+        // The flush names what is left out, once the command has had its say.
+        outcomes.iter_mut().for_each(|(_, outcome)| outcome.warnings.clear());
+        if let Some(failure) = failure(&outcomes) {
             return Ok(failure);
         }
     }
@@ -98,7 +110,9 @@ async fn session(
         true => work::store(link, conflicts, patience).await,
         false => Ok(Outcome::new(Verdict::Done, String::new())),
     };
-    Ok(match failure(context.on_each(everything(), flush).await) {
+    let outcomes = context.on_each(everything(), flush).await;
+    outcomes.iter().for_each(|(_, outcome)| output::log_ignored(&outcome.ignored));
+    Ok(match failure(&outcomes) {
         Some(failure) => {
             tracing::error!("the command exited with {status}, but not all of its work is stored");
             failure
@@ -111,8 +125,8 @@ fn working_dir(flags: &Flags) -> Result<PathBuf> {
     disk::absolute(flags.place.local_dir.as_deref().unwrap_or(".".as_ref()))
 }
 
-/// Standard output is the command's, so a success is not shown.
-fn failure(outcomes: Vec<(PathBuf, Outcome)>) -> Option<Exit> {
+/// Standard output is the command's, so all goes to the log.
+fn failure(outcomes: &[(PathBuf, Outcome)]) -> Option<Exit> {
     outcomes.iter().for_each(|(_, outcome)| output::log_trouble(outcome));
     let gravest = outcomes.iter().map(|(_, outcome)| outcome.verdict).max();
     gravest.filter(|verdict| *verdict != Verdict::Done).map(Exit::from)

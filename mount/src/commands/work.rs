@@ -1,8 +1,9 @@
-//! `flush` and `verify`.
+//! `flush`, `add` and `verify`.
 
 use std::{
     fs::File,
     os::fd::AsFd,
+    path::PathBuf,
     time::{Duration, Instant},
 };
 
@@ -13,9 +14,9 @@ use relayfile_syncer::{
 };
 use tokio::time::timeout;
 
-use super::{Context, conclude};
+use super::{Context, conclude, mirrors::rel_path};
 use crate::{
-    args::{Conflicts, FlushArgs, WorkArgs},
+    args::{AddArgs, Conflicts, FlushArgs, WorkArgs},
     control::{Handover, Request},
     disk,
     exit::{Exit, Fault, Result},
@@ -53,6 +54,14 @@ pub async fn store(
     }
 }
 
+pub async fn add(context: &Context, args: AddArgs) -> Result<Exit> {
+    let add = async |link: &mut Link, paths: Vec<PathBuf>| {
+        let paths = paths.iter().map(|path| rel_path(path)).collect::<Result<_>>()?;
+        link.ask(Request::Add(paths)).await
+    };
+    conclude(context.on_each(context.select(&args.paths).await?, add).await, args.format)
+}
+
 pub async fn verify(context: &Context, args: WorkArgs) -> Result<Exit> {
     let limit = settings::positive(args.timeout).unwrap_or(Duration::MAX);
     let overdue =
@@ -66,7 +75,8 @@ async fn compare(link: &Link) -> Result<Outcome> {
     if let Handover::Answered(outcome) = link.guest().ask(Request::Verify).await? {
         return Ok(outcome);
     }
-    let (settings, dir) = (link.settings()?, link.dir().to_owned());
+    let (settings, dir) = (link.settings()?.clone(), link.dir().to_owned());
+    let settings = disk::blocking(move || settings::stored::inherit(settings)).await?;
     let root = disk::blocking(move || Root::new(File::open(dir)?.as_fd())).await;
     let root = root
         .map_err(|error| Fault::failed(format!("cannot open {}: {error}", link.dir().display())))?;

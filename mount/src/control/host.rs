@@ -21,7 +21,7 @@ use tokio::{
     sync::watch,
 };
 
-use super::{Call, Expectation, Request, SealTerms, Tenure};
+use super::{Call, Expectation, Request, SealTerms, Tenure, Wanted};
 use crate::{
     exit::{Fault, Result},
     lease,
@@ -96,6 +96,7 @@ impl Host {
             }
             Request::KeepBoth(conflict) => json!(mirror.keep_both(conflict).await),
             Request::Publish(paths, patience) => json!(mirror.publish(paths, patience).await),
+            Request::Add(paths) => json!(mirror.add(paths).await),
             Request::Changes { start, waits } => {
                 let wait = if waits { WATCH } else { Duration::ZERO };
                 let page = mirror.changes(start, wait, viewer).await;
@@ -180,6 +181,7 @@ impl Host {
             Request::Resolve(_)
             | Request::KeepBoth(_)
             | Request::Publish(..)
+            | Request::Add(_)
             | Request::Seal(_) => peer.is_trusted(),
             // They show or place content whatever its permissions are, or were.
             Request::Restore(_) | Request::Diff(..) => peer.is_trusted(),
@@ -214,9 +216,25 @@ impl Host {
         if expects.review && !self.mirror.safeguards().review {
             return Some(format!("it runs without --review, and sends every change; {remedy}"));
         }
+        // An owner that is about to leave will have gone before the command starts.
+        let is_lasting = *self.tenure.lock() == Tenure::Lasting;
+        if let Some(flag) = expects.safeguards.as_ref().and_then(|it| self.lacking(it))
+            && is_lasting
+        {
+            return Some(format!("it runs without {flag}; {remedy}"));
+        }
         let (wanted, ours) = (expects.sync_mode?, config.sync_mode);
         let falls_short = (wanted.pulls() && !ours.pulls()) || (wanted.pushes() && !ours.pushes());
         falls_short.then(|| format!("it runs with --sync-mode {}; {remedy}", ours.name()))
+    }
+
+    fn lacking(&self, Wanted { choices, sync_mode, max_delete }: &Wanted) -> Option<String> {
+        let config = self.mirror.config();
+        let mode = sync_mode.filter(|mode| *mode != config.sync_mode);
+        let share = max_delete.filter(|share| *share < config.max_delete);
+        (choices.lacking(config, self.mirror.safeguards()))
+            .or(mode.map(|mode| format!("--sync-mode {}", mode.name())))
+            .or(share.map(|share| format!("--max-delete {share}")))
     }
 }
 

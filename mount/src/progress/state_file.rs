@@ -45,5 +45,5 @@ fn write(file: &Path, pulses: &[Pulse]) -> io::Result<()> {
         "bootstrap": bootstrap(pulses),
     });
     file.parent().map_or(Ok(()), fs::create_dir_all)?;
-    disk::replace(file, format!("{record}\n").as_bytes())
+    disk::replace(file, format!("{record}\n").as_bytes(), false)
 }

@@ -1,9 +1,17 @@
-//! The settings of a mirror's latest mount, kept in its state folder so that commands need only `--local-dir`.
+//! The settings of a mirror's latest mount, kept in its state folder so that commands need only
+//! `--local-dir`, and so that its safeguards stay with it.
 //!
 //! They say where a token is sent, and the way to them leads through `.relay/`, which the agent can
 //! write. So they count only if nobody but this user can have written them, for this very directory.
 
-use std::{fs::File, io, os::unix::fs::MetadataExt, path::Path, sync::Arc};
+use std::{
+    fmt::Display,
+    fs::File,
+    io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use nix::{
     fcntl::{OFlag, open, openat},
@@ -14,7 +22,7 @@ use relayfile_state::{identity::Identity, ownership::RelayDir};
 use relayfile_syncer::config::{Config, Face};
 use serde::{Deserialize, Serialize};
 
-use super::{Settings, this_writer};
+use super::{Settings, credential_files, this_writer};
 use crate::{
     args::Flags,
     disk,
@@ -23,6 +31,7 @@ use crate::{
 
 const FORMAT_VERSION: u32 = 1;
 const FILE_NAME: &str = "settings.json";
+const FOREIGN: &str = "it belongs to another directory";
 
 #[derive(Serialize, Deserialize)]
 struct Record<T> {
@@ -30,9 +39,47 @@ struct Record<T> {
     settings: T,
 }
 
-pub fn save(settings: &Settings) -> io::Result<()> {
-    let text = serde_json::to_vec(&Record { version: FORMAT_VERSION, settings })?;
-    disk::replace(&settings.config.state_folder().join(FILE_NAME), &text)
+/// A full disk stops only a run whose safeguards would then be forgotten.
+pub fn save(settings: &Settings) -> Result<()> {
+    let (folder, kept) = (settings.config.state_folder(), settings.lasting());
+    let text = serde_json::to_vec(&Record { version: FORMAT_VERSION, settings });
+    // A power cut must not end a review.
+    let is_durable = kept != Default::default();
+    let replace = |text: Vec<u8>| disk::replace(&folder.join(FILE_NAME), &text, is_durable);
+    let Err(error) = text.map_err(io::Error::from).and_then(replace) else { return Ok(()) };
+    let fault = format!("cannot keep the settings in {}: {error}", folder.display());
+    if is_durable && !read_in(&folder, &settings.dir).is_ok_and(|it| it.lasting() == kept) {
+        let remedy = "a later run would lack these safeguards, so make room there";
+        return Err(Fault::failed(format!("{fault}; {remedy}")));
+    }
+    tracing::warn!("{fault}; commands may need them as flags");
+    Ok(())
+}
+
+/// `settings`, with the safeguards of the mirror's latest mount that they do not set themselves.
+pub fn inherit(mut settings: Settings) -> Result<Settings> {
+    let (dir, config) = (&settings.dir, &settings.config);
+    let named = identity(dir).ok().map(|identity| identity.state_folder);
+    let moved_along = named.as_ref().and_then(|it| Some(config.state_dir.join(it.file_name()?)));
+    let fits = |it: &Settings| {
+        (&it.config.workspace, &it.config.root) == (&config.workspace, &config.root)
+    };
+    // The agent can write the identity, so another directory's folder counts only for a mirror that
+    // has none of its own, having been moved or copied from there.
+    let elsewhere = |folder: &Option<PathBuf>| read_in(folder.as_ref()?, dir).ok().filter(fits);
+    let own = || match read_in(&config.state_folder(), dir) {
+        Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+            Err(Fault::failed(format!("{error}; run that one")))
+        }
+        // Settings with a safeguard are flushed, so those that a power cut has damaged had none.
+        own => Ok(own.ok()),
+    };
+    let earlier = match elsewhere(&named).filter(|it| it.dir == *dir) {
+        Some(latest) => Some(latest),
+        None => own()?.or_else(|| elsewhere(&moved_along)).or_else(|| elsewhere(&named)),
+    };
+    earlier.into_iter().for_each(|earlier| settings.inherit(earlier));
+    Ok(settings)
 }
 
 /// The settings for a command that does its own work in `dir`, with the credentials in `flags`.
@@ -42,7 +89,7 @@ pub fn load(dir: &Path, flags: &Flags) -> Result<Settings> {
             "run this as the user who mounts it, or pass the mount's flags, --workspace included";
         Fault::failed(format!("cannot tell how {} is mounted: {why}; {remedy}", dir.display()))
     })?;
-    let config = Config {
+    let mut config = Config {
         writer: this_writer(),
         face: Face::Plain,
         live: false,
@@ -50,13 +97,9 @@ pub fn load(dir: &Path, flags: &Flags) -> Result<Settings> {
         max_cycles: None,
         ..stored.config
     };
-    Ok(Settings {
-        dir: stored.dir,
-        service: Arc::new(stored.service.with_credentials(flags)?),
-        config,
-        safeguards: stored.safeguards,
-        coverage: stored.coverage,
-    })
+    config.credential_files.extend(credential_files(flags, dir));
+    let service = Arc::new(stored.service.with_credentials(flags)?);
+    Ok(Settings { service, config, ..stored })
 }
 
 /// What `.relay/` claims about `dir`.
@@ -70,25 +113,32 @@ pub fn identity(dir: &Path) -> io::Result<Identity> {
 
 fn read(dir: &Path) -> io::Result<Settings> {
     let folder = identity(dir)?.state_folder;
-    let about = |why: &dyn std::fmt::Display| {
-        io::Error::other(format!("{}: {why}", folder.join(FILE_NAME).display()))
-    };
-    let text = open_private(&folder).and_then(disk::read_text).map_err(|error| about(&error))?;
-    let record: Record<serde_json::Value> =
-        serde_json::from_str(&text).map_err(|error| about(&error))?;
-    if record.version != FORMAT_VERSION {
-        return Err(about(&"it was written by another version of this program"));
-    }
-    let settings: Settings =
-        serde_json::from_value(record.settings).map_err(|error| about(&error))?;
-    // Files in the mirror are ours by uid too, and hold whatever the service was given.
-    if settings.dir != dir
-        || settings.config.state_folder() != folder
-        || disk::real(&folder).starts_with(dir)
-    {
-        return Err(about(&"it belongs to another directory"));
+    let settings = read_in(&folder, dir)?;
+    if settings.dir != dir || settings.config.state_folder() != folder {
+        return Err(about(&folder, io::ErrorKind::Other, FOREIGN));
     }
     Ok(settings)
+}
+
+/// `Unsupported`, for a later format.
+fn read_in(folder: &Path, dir: &Path) -> io::Result<Settings> {
+    // Files in the mirror are ours by uid too, and hold whatever the service was given.
+    if disk::real(folder).starts_with(dir) {
+        return Err(about(folder, io::ErrorKind::Other, FOREIGN));
+    }
+    let text = open_private(folder).and_then(disk::read_text);
+    let text = text.map_err(|error| about(folder, error.kind(), error))?;
+    let damaged = |error| about(folder, io::ErrorKind::InvalidData, error);
+    let record: Record<serde_json::Value> = serde_json::from_str(&text).map_err(damaged)?;
+    if record.version != FORMAT_VERSION {
+        let why = "it was written by another version of this program";
+        return Err(about(folder, io::ErrorKind::Unsupported, why));
+    }
+    serde_json::from_value(record.settings).map_err(damaged)
+}
+
+fn about(folder: &Path, kind: io::ErrorKind, why: impl Display) -> io::Error {
+    io::Error::new(kind, format!("{}: {why}", folder.join(FILE_NAME).display()))
 }
 
 fn open_private(folder: &Path) -> io::Result<File> {
@@ -108,7 +158,7 @@ fn private(file: File) -> io::Result<File> {
 
 #[cfg(test)]
 mod tests {
-    use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf};
+    use std::{fs, os::unix::fs::PermissionsExt};
 
     use relayfile_state::identity;
 

@@ -164,11 +164,9 @@ pub struct Locator {
 }
 
 impl Locator {
-    pub fn new(root: &RemoteRoot) -> Self {
-        Self {
-            root: root.clone(),
-            names: Names::new(root.clone(), BTreeMap::new(), BTreeMap::new()),
-        }
+    pub fn new(config: &Config) -> Self {
+        let names = Names::new(config.root.clone(), BTreeMap::new(), BTreeMap::new());
+        Self { root: config.root.clone(), names: names.sparing(&config.credential_files) }
     }
 
     /// The file's place, or why it has none; nothing, for a path outside the root.

@@ -18,7 +18,7 @@ use nix::{
     unistd::{Gid, Uid, UnlinkatFlags, close, symlinkat, unlinkat},
 };
 use relayfile_engine::config::Permissions;
-use relayfile_state::{coverage::Look, row::Stamp};
+use relayfile_state::{RelPath, coverage::Look, row::Stamp};
 
 use super::{
     NewMode, Root,
@@ -246,6 +246,38 @@ impl Owner {
         });
         linux::change_owner(&file, None, gid).ok();
         Ok(())
+    }
+}
+
+/// Takes from `file` the rights of each class of users that a directory above `path` keeps out.
+pub fn seclude(root: &Root, file: &Path, path: &RelPath) -> io::Result<()> {
+    let file = match root.open_to_read(file) {
+        // A symlink has no rights of its own.
+        Err(Errno::ELOOP) => return Ok(()),
+        opened => opened?,
+    };
+    let (found, mut closed) = (fstat(&file)?, 0);
+    for dir in path.ancestors() {
+        let Some(dir) = root.open_dir(dir.as_path())? else { continue };
+        let (stat, has_acl) = (fstat(&dir)?, linux::attribute(&dir, ACCESS_ACL)?.is_some());
+        // With an ACL, the group's bits are only a mask, and any user may have been singled out.
+        let others_enter = stat.st_mode & 0o011 == 0o011 && !has_acl;
+        let group_enters = stat.st_mode & 0o010 != 0 && stat.st_gid == found.st_gid && !has_acl;
+        closed |= if others_enter {
+            0
+        } else if group_enters {
+            0o007
+        } else {
+            0o077
+        };
+    }
+    match set_mode(&file, &found, found.st_mode & 0o7777 & !closed) {
+        // It is another user's, and a conflict must be kept all the same.
+        Err(Errno::EPERM) => {
+            tracing::warn!("the copy of {path} keeps its mode, since it is another user's");
+            Ok(())
+        }
+        set => Ok(set?),
     }
 }
 

@@ -23,7 +23,8 @@ use relayfile_state::{
 };
 
 use super::{
-    Disk, Entries, NewFile, NewMode, Node, Reading, Root, Watcher,
+    Disk, Entries, GitReading, NewFile, NewMode, Node, Reading, Root, Watcher, Witness, access,
+    git,
     linux::{self, WorkingDirs, Writers},
     listing::{entries, side_by_side},
     spares,
@@ -135,6 +136,14 @@ impl Disk for Directory {
             mode: (stat.st_mode & 0o777) as u16,
             body,
         })
+    }
+
+    fn read_git(&mut self, mirror: &Path, dir: &RelPath, known: &[Witness]) -> Option<GitReading> {
+        git::read(&self.root, mirror, dir, known)
+    }
+
+    fn seclude(&mut self, file: &str, path: &RelPath) -> io::Result<()> {
+        access::seclude(&self.root, file.as_ref(), path)
     }
 
     fn has_writer(&mut self, path: &str) -> Option<bool> {
@@ -253,7 +262,7 @@ fn hash_and_body(file: &Arc<File>, size: u64) -> io::Result<(Hash, Body)> {
 
 /// Whether a write after `now` could get the same times: they advance by the kernel's tick, or by
 /// whole seconds on some file systems.
-fn is_racy(stamp: &Stamp, now: i64) -> bool {
+pub(super) fn is_racy(stamp: &Stamp, now: i64) -> bool {
     let grain = if has_coarse_times(stamp) { 2 * SECOND } else { 0 };
     stamp.ctime.saturating_add(grain) >= now
 }

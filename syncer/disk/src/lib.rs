@@ -3,6 +3,7 @@
 mod access;
 mod directory;
 mod files;
+mod git;
 mod linux;
 mod listing;
 mod moves;

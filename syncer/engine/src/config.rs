@@ -1,8 +1,8 @@
 //! How one mirror is to behave. Limits on a single request belong to the client, which mirrors share.
 
-use std::{os::unix::ffi::OsStrExt, path::PathBuf, time::Duration};
+use std::{collections::BTreeSet, os::unix::ffi::OsStrExt, path::PathBuf, time::Duration};
 
-use relayfile_state::{Hash, RemoteRoot, report::Writer};
+use relayfile_state::{Hash, RelPath, RemoteRoot, report::Writer};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -44,12 +44,24 @@ pub struct Config {
     pub low_memory: bool,
     /// Extra rules in gitignore syntax.
     pub ignore: Vec<String>,
-    /// Whether git's ignore files count too.
+    /// Whether what git would not add stays local.
     pub gitignore: bool,
+    /// Those two, as the mirror's latest mount had them.
+    #[serde(skip)]
+    pub earlier_rules: Option<RuleFlags>,
+    /// The token and credentials files that lie in the mirror.
+    #[serde(default)]
+    pub credential_files: BTreeSet<RelPath>,
     /// The share of the tree, from 0 to 1, that may vanish in one burst without being held.
     pub max_delete: f64,
     pub max_upload_bytes: u64,
     pub permissions: Permissions,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct RuleFlags {
+    pub ignore: Vec<String>,
+    pub gitignore: bool,
 }
 
 /// What stands between an agent's mistake and the workspace.
@@ -149,10 +161,16 @@ impl Config {
             low_memory: false,
             ignore: Vec::new(),
             gitignore: false,
+            earlier_rules: None,
+            credential_files: BTreeSet::new(),
             max_delete: 0.5,
             max_upload_bytes: 64 << 20,
             permissions: Permissions::default(),
         }
+    }
+
+    pub fn rule_flags(&self) -> RuleFlags {
+        RuleFlags { ignore: self.ignore.clone(), gitignore: self.gitignore }
     }
 
     /// Where this mirror's index and control socket live.

@@ -178,10 +178,9 @@ impl Engine {
         let root = RelPath::root();
         let is_unlisted = self.service.frontier().unlisted().contains(&root)
             && (self.config.face == Face::Plain || !self.scanner.found_nothing());
-        let names = self.scanner.rules().file_names(&root).iter().filter(|_| is_unlisted);
+        let names = self.scanner.rules().file_names().iter().filter(|_| is_unlisted);
         for path in names.filter_map(|name| RelPath::new(name).ok()) {
             if self.paths.row(&path).is_spent()
-                && path.parent().is_root()
                 && !self.scope.is_lazy(&path)
                 && !self.scope.excludes(&path)
             {

@@ -11,6 +11,7 @@
 //! | What is known of each path | `paths`, with `names` for its remote spelling |
 //! | What is known of the service, and resets | `service` |
 //! | What is on disk | `scan` |
+//! | What may leave, and what may arrive | `policy` |
 //! | Deletes, holds and renames | `departures` |
 //! | The next step for a path | `view` gathers the facts, and `decide` is a pure function of them |
 //! | Taking that step | `execute`, with `chores` for what is slow |
@@ -46,6 +47,7 @@ mod passage;
 mod paths;
 pub mod patterns;
 pub mod plan;
+pub mod policy;
 mod ports;
 mod problem;
 pub mod providers;
@@ -76,9 +78,10 @@ pub use self::{
     chores::{Chore, Done},
     execute::place::name_to_keep,
     gaps::Ticket,
-    names::{LEADS_OUTSIDE, Names, link_stays_inside, short_name, short_path},
+    names::{Names, short_name, short_path},
     passage::{Agreed, Passage, Shown},
     ports::{CallId, Effect, Ledger, Now},
+    scan::is_synced,
     service::SocketNews,
     start::Past,
 };
@@ -282,16 +285,40 @@ impl Engine {
         let departure = self.follow_departures(path, &case, change);
         let is_new_link = matches!(node, Node::Symlink(_)) && case.local != case.remote;
         let link = is_new_link.then(|| self.disk.read(path.as_str())).transpose()?;
+        let verdict = self.scanning().judge(path, &case);
         let viewing = self.viewing();
         let facts = viewing.facts(
             path,
             (&case, link.as_ref().and_then(|it| Some(&it.body.held()?[..]))),
             news,
-            departure,
+            (departure, &verdict),
         );
         let context = viewing.context(self.features_due());
         let decision = decide(&PathView { case: &case, facts }, &context);
-        self.execute(path, &case, decision, news.bytes_for(&case.row))
+        let remote = news.bytes_for(&case.row);
+        self.tell_policy((path, &case), (&decision, &verdict), remote)?;
+        self.execute(path, &case, decision, remote)
+    }
+
+    fn tell_policy(
+        &mut self,
+        (path, case): (&RelPath, &Case),
+        (decision, verdict): (&Decision, &policy::Verdict),
+        remote: Option<&Bytes>,
+    ) -> io::Result<()> {
+        let has_no_users_files = self.scanner.found_nothing() && !self.readiness.is_bootstrapped();
+        match (decision, remote) {
+            (Decision::Ignore, _) => self.scanning().leave_local(path, verdict),
+            _ if has_no_users_files => {}
+            (Decision::Download | Decision::Merge, Some(new)) => {
+                self.scanning().outlive_rules_at(path, case, new)?
+            }
+            (Decision::Remove | Decision::Withdraw, _) => {
+                self.scanning().outlive_rules_at(path, case, &[])?
+            }
+            _ => {}
+        }
+        Ok(())
     }
 
     fn is_prepared(&self, path: &RelPath) -> bool {
@@ -362,7 +389,6 @@ impl Engine {
                 return Ok(Standing::Settled);
             }
             (Decision::Ignore, _) => {
-                self.paths.ignore(path);
                 self.departures.vacate(path, &mut self.agenda, self.clock.instant());
                 return Ok(Standing::Settled);
             }
@@ -426,6 +452,9 @@ impl Engine {
     fn after_placing(&mut self) {
         for (path, is_there) in self.placer.take_done() {
             self.scanning().reload_rules_at(&path);
+            if self.readiness.reconciled_at().is_none() {
+                self.scanning().note_first_rules(&path);
+            }
             if is_there && self.readiness.count_placed() {
                 self.request_commit();
             } else if !is_there {

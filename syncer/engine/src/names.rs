@@ -1,8 +1,13 @@
 //! From the service's paths to the disk's and back, and the remote paths that have no place on disk.
 
-use std::{borrow::Cow, collections::BTreeMap, path::Path};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use relayfile_state::{Hash, MAX_NAME_BYTES, RelPath, RemoteRoot, index::Batch};
+
+use crate::policy::refusal;
 
 /// Upstream shortens a longer name to this, keeping an extension of up to the second length.
 const SHORT_NAME_BYTES: usize = 220;
@@ -11,12 +16,11 @@ const MAX_EXTENSION_BYTES: usize = 32;
 /// A short name is upstream's, and is cut at a character's edge within 220 bytes.
 const MIN_SHORT_NAME_BYTES: usize = 217;
 const MARK: &str = "~rf-";
-/// A peer that could write these could run code in the sandbox, through hooks and settings.
-const REPOSITORIES: [&str; 6] = [".git", ".hg", ".svn", ".bzr", "_darcs", ".jj"];
 
 #[derive(Debug)]
 pub struct Names {
     root: RemoteRoot,
+    credential_files: BTreeSet<RelPath>,
     remote_by_local: BTreeMap<String, String>,
     local_by_remote: BTreeMap<String, String>,
     skipped: BTreeMap<String, String>,
@@ -31,7 +35,13 @@ impl Names {
     ) -> Self {
         let local_by_remote =
             aliases.iter().map(|(local, remote)| (remote.clone(), local.clone())).collect();
-        Self { root, remote_by_local: aliases, local_by_remote, skipped, changes: Batch::default() }
+        let (credential_files, changes) = Default::default();
+        Self { root, credential_files, remote_by_local: aliases, local_by_remote, skipped, changes }
+    }
+
+    /// Gives the service's files no place at these paths.
+    pub fn sparing(self, credential_files: &BTreeSet<RelPath>) -> Self {
+        Self { credential_files: credential_files.clone(), ..self }
     }
 
     /// Where a remote path belongs, or why it has no place; nothing, for a path outside the root.
@@ -44,11 +54,6 @@ impl Names {
         if tail.is_empty() {
             return Err("the remote root is itself a file; mount its directory".into());
         }
-        if tail.split('/').next().is_some_and(|top| REPOSITORIES.contains(&top)) {
-            return Err(
-                "the mirror's own version control folder is never taken from the service".into()
-            );
-        }
         let spelled = if tail.len() < MIN_SHORT_NAME_BYTES {
             Cow::Borrowed(tail)
         } else {
@@ -58,7 +63,8 @@ impl Names {
                 .join("/")
                 .into()
         };
-        RelPath::new(&spelled).map_err(|error| error.to_string())
+        let path = RelPath::new(&spelled).map_err(|error| error.to_string())?;
+        refusal(&path, &self.credential_files).map_or(Ok(path), |why| Err(why.to_string()))
     }
 
     fn spell(&mut self, name: &str) -> Result<String, String> {
@@ -130,19 +136,6 @@ impl Names {
     }
 }
 
-/// Why a symlink that fails [`link_stays_inside`] is left out.
-pub const LEADS_OUTSIDE: &str = "the symlink leads outside the mirror";
-
-/// Whether a symlink at `path` stays in the mirror. `..` may only lead its target: after a name, which
-/// may be another link, nobody can tell where it goes.
-pub fn link_stays_inside(path: &RelPath, target: &[u8]) -> bool {
-    let Ok(target) = std::str::from_utf8(target) else { return false };
-    let names = target.split('/').filter(|name| !["", "."].contains(name));
-    let climbs = names.clone().take_while(|name| *name == "..").count();
-    let plain = !target.is_empty() && !target.contains('\0') && Path::new(target).is_relative();
-    plain && climbs <= path.ancestors().count() && names.skip(climbs).all(|name| name != "..")
-}
-
 /// Where upstream puts a path below the root.
 pub fn short_path(path: &str) -> String {
     path.split('/').map(short_name).collect::<Vec<_>>().join("/")
@@ -201,20 +194,13 @@ mod tests {
             "/root/a/.relay/x",
             "/root//a",
             "/root/.git/hooks/x",
+            "/root/app/.git/config",
+            "/root/app/.git",
+            "/root/a/.HG/hgrc",
         ] {
             assert!(names().local(remote).unwrap().is_err(), "{remote:?}");
         }
         assert!(names().local("/root-sibling/a").is_none());
-    }
-
-    #[test]
-    fn a_symlink_may_not_lead_outside() {
-        let path = RelPath::new("dir/link").unwrap();
-        for (target, inside) in
-            [("a", true), ("./../a", true), ("../../a", false), ("a/../..", false), ("/etc", false)]
-        {
-            assert_eq!(link_stays_inside(&path, target.as_bytes()), inside, "{target}");
-        }
     }
 
     proptest! {

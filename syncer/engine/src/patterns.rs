@@ -1,58 +1,36 @@
 //! Patterns in gitignore syntax, by which a user picks paths of a mirror.
 
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use relayfile_state::RelPath;
 
-#[derive(Debug, Clone)]
-pub struct Patterns {
-    rules: Gitignore,
-    /// Matches any name in a directory of which some pattern matches everything.
-    dirs: Gitignore,
-    stems: Vec<Stem>,
-}
+use crate::policy::List;
 
-impl Default for Patterns {
-    fn default() -> Self {
-        Self { rules: Gitignore::empty(), dirs: Gitignore::empty(), stems: Vec::new() }
-    }
+#[derive(Debug, Clone, Default)]
+pub struct Patterns {
+    rules: List,
+    /// Matches any name in a directory of which some pattern matches everything.
+    dirs: List,
+    stems: Vec<Stem>,
 }
 
 impl Patterns {
     /// The error names the pattern at fault.
     pub fn new(patterns: &[String]) -> Result<Self, String> {
-        let (mut builder, mut dirs) = (GitignoreBuilder::new("."), GitignoreBuilder::new("."));
-        builder.allow_unclosed_class(false);
-        for pattern in patterns {
-            if pattern.trim().is_empty() || pattern.starts_with('#') {
-                return Err(format!("`{pattern}` matches nothing; write a leading # as \\#"));
-            }
-            if pattern.split('/').any(|name| name == "..") {
-                return Err(format!("`{pattern}` leads outside the mirror"));
-            }
-            // A shell completes names in this way.
-            let anchored = pattern.strip_prefix('.').filter(|rest| rest.starts_with('/'));
-            let line = if pattern == "." { "*" } else { anchored.unwrap_or(pattern) };
-            builder.add_line(None, line).map_err(|error| error.to_string())?;
-            let whole = match names_of(pattern) {
-                _ if pattern.starts_with('!') => continue,
-                (_, names) if names.is_empty() => "**".into(),
-                (true, names) => format!("/{}/", names.join("/")),
-                (false, names) => format!("{}/", names.join("/")),
-            };
-            dirs.add_line(None, &whole).map_err(|error| error.to_string())?;
-        }
-        let [rules, dirs] = [builder, dirs].map(|it| it.build().map_err(|error| error.to_string()));
+        let whole = |pattern: &String| match names_of(pattern) {
+            (_, names) if names.is_empty() => "**".into(),
+            (true, names) => format!("/{}/", names.join("/")),
+            (false, names) => format!("{}/", names.join("/")),
+        };
+        let dirs: Vec<_> = patterns.iter().filter(|it| !it.starts_with('!')).map(whole).collect();
         Ok(Self {
-            rules: rules?,
-            dirs: dirs?,
+            rules: List::of_words("", patterns.iter().map(String::as_str))?,
+            dirs: List::of_words("", dirs.iter().map(String::as_str))?,
             stems: patterns.iter().map(|pattern| Stem::of(pattern)).collect(),
         })
     }
 
     /// A pattern that matches a directory matches all that is in it.
     pub fn matches(&self, file: &RelPath) -> bool {
-        !self.is_empty()
-            && self.rules.matched_path_or_any_parents(file.as_path(), false).is_ignore()
+        !self.is_empty() && picks(&self.rules, file)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -61,11 +39,8 @@ impl Patterns {
 
     /// Whether every file that the directory could hold matches.
     pub fn covers(&self, dir: &RelPath) -> bool {
-        let is_in_match = |child: RelPath| {
-            self.dirs.matched_path_or_any_parents(child.as_path(), false).is_ignore()
-        };
         !self.is_empty()
-            && dir.join("any").is_ok_and(is_in_match)
+            && dir.join("any").is_ok_and(|child| picks(&self.dirs, &child))
             && !self.stems.iter().any(|stem| stem.is_exception && stem.is_in_line_with(dir))
     }
 
@@ -79,6 +54,15 @@ impl Patterns {
     pub fn tops(&self) -> impl Iterator<Item = &RelPath> {
         self.stems.iter().filter(|stem| !stem.is_exception).map(|stem| &stem.top)
     }
+}
+
+/// The rule for the nearest name decides, so that `!` can pick files out of a directory that matches.
+fn picks(list: &List, file: &RelPath) -> bool {
+    let path = file.as_str();
+    let dirs = path.rmatch_indices('/').map(|(end, _)| (&path[..end], true));
+    let mut names = [(path, false)].into_iter().chain(dirs);
+    let found = names.find_map(|(path, is_dir)| list.last_match(path, is_dir, false));
+    found.is_some_and(|rule| !rule.is_exception())
 }
 
 /// Where a pattern can match.
@@ -95,7 +79,7 @@ impl Stem {
     fn of(pattern: &str) -> Self {
         let rule = pattern.strip_prefix('!');
         let (is_anchored, names) = names_of(rule.unwrap_or(pattern));
-        let is_plain = |name: &&str| is_anchored && !name.contains(['*', '?', '[', '{', '\\']);
+        let is_plain = |name: &&str| is_anchored && !name.contains(['*', '?', '[', '\\']);
         let plain: Vec<_> = names.iter().copied().take_while(is_plain).collect();
         let top = RelPath::new(&plain.join("/")).unwrap_or_default();
         Self { top, depth: names.len(), is_exception: rule.is_some() }
@@ -128,7 +112,7 @@ mod tests {
         let paths = ["linear/a/b", "x/y.json", "x/draft.json", "top", "x/top"];
         let matched = paths.map(|path| patterns.matches(&RelPath::new(path).unwrap()));
         assert_eq!(matched, [true, true, false, true, false]);
-        for bad in ["a[", "*.{log", "../up", "#note"] {
+        for bad in ["a[", "a\\", "../up", "#note"] {
             assert!(Patterns::new(&[bad.into()]).unwrap_err().contains(bad), "{bad}");
         }
     }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Instant};
 use bytes::Bytes;
 use futures_channel::oneshot;
 use jiff::Timestamp;
-use relayfile_state::{Hash, RelPath, index::Batch, journal::Note, row::Content};
+use relayfile_state::{Hash, RelPath, index::Batch, journal::Note, kept::Mark, row::Content};
 
 #[cfg(doc)]
 use super::Engine;
@@ -44,6 +44,12 @@ pub trait Ledger: Store {
 
     /// The directories that are recorded as a user's.
     fn users_directories(&mut self) -> Vec<RelPath>;
+
+    /// Records what the policy has come to remember. It must outlive the process, now or once there is room.
+    fn note_marks(&mut self, marks: &[(RelPath, Option<Mark>)]);
+
+    /// Has those outlive a power cut, as a commit does too.
+    fn flush_marks(&mut self) -> std::io::Result<()>;
 
     /// The same number as in an earlier run says that all of that run's notes are there.
     fn boot(&self) -> Option<u32>;

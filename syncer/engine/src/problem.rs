@@ -1,5 +1,7 @@
 //! Why a path is left as it is.
 
+use crate::policy::Reason;
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct Problem {
     pub kind: ProblemKind,
@@ -31,6 +33,13 @@ pub enum ProblemKind {
 impl Problem {
     pub fn new(kind: ProblemKind, reason: impl Into<String>) -> Self {
         Self { kind, reason: reason.into() }
+    }
+
+    /// For a file that the policy keeps local.
+    pub fn of(reason: &Reason) -> Self {
+        let fails = reason.fails_flush();
+        let kind = if fails { ProblemKind::Unsendable } else { ProblemKind::StaysLocal };
+        Self::new(kind, reason.to_string())
     }
 
     pub fn is_held(&self) -> bool {

@@ -18,7 +18,6 @@ const PROVIDERS: &str = "airtable asana calendly clickup confluence discord drop
     teams trello twilio zendesk";
 const ALIAS_FOLDERS: [&str; 5] = ["by-id", "by-title", "by-name", "by-state", "by-edited"];
 const DIGESTS: [&str; 4] = ["today", "yesterday", "this-week", "last-week"];
-const SECRETS: [&str; 5] = [".env", ".npmrc", ".pypirc", ".netrc", ".git-credentials"];
 const INVALID_MARK: &str = "invalid.";
 const INVALID_TIME: &str = "%Y%m%dT%H%M%SZ";
 
@@ -55,11 +54,6 @@ pub fn is_generated(path: &RelPath) -> bool {
         }
         _ => false,
     }
-}
-
-/// Whether files of this name usually hold credentials.
-pub fn holds_secrets(path: &RelPath) -> bool {
-    SECRETS.contains(&path.name()) || path.name().starts_with(".env.")
 }
 
 /// The end of the name of a copy whose bytes a schema refused at `time`.

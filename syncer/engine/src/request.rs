@@ -56,11 +56,14 @@ pub struct Outcome {
     pub paths: Vec<PathNote>,
     /// Paths that were left out without failing the goal, capped.
     pub warnings: Vec<PathNote>,
+    /// The topmost paths that a rule keeps local, capped.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ignored: Vec<RelPath>,
 }
 
 impl Outcome {
     pub fn new(verdict: Verdict, message: String) -> Self {
-        Self { verdict, message, paths: Vec::new(), warnings: Vec::new() }
+        Self { verdict, message, paths: Vec::new(), warnings: Vec::new(), ignored: Vec::new() }
     }
 
     /// Unless it has already failed as gravely.

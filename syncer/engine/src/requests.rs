@@ -3,7 +3,12 @@
 use std::{io, time::Instant};
 
 use futures_channel::oneshot;
-use relayfile_state::{RelPath, coverage::CoverageReport, report::Report, row::Row};
+use relayfile_state::{
+    RelPath,
+    coverage::CoverageReport,
+    report::{PathNote, Report},
+    row::Row,
+};
 
 use super::{
     CallId, Effect, Engine, Ticket, Unsent,
@@ -20,6 +25,7 @@ use super::{
 use crate::{
     bootstrap::Reach,
     local::{Hint, Node, Touch},
+    policy::{self, Subject},
     remote::Call,
     request::{
         Explanation, Gap, Goal, Outcome, Patience, Resolution, Unresolved, Verdict, counted,
@@ -49,7 +55,9 @@ impl Engine {
         if matches!(goal, Goal::Flush { .. }) {
             self.scanning().doubt_old_stamps();
         }
-        if !matches!(goal, Goal::Paths(_)) || !self.scanner.has_scanned() {
+        if !matches!(goal, Goal::Paths(_)) {
+            self.scanner.request_all(&mut self.clock);
+        } else if !self.scanner.has_scanned() {
             self.scanner.request_whole(&mut self.clock);
         }
         match goal {
@@ -258,7 +266,8 @@ impl Engine {
     /// Looks at the disk first, so that the answer is about the present.
     pub fn explain(&mut self, path: RelPath) -> Explanation {
         let node = self.disk.stat(path.as_str()).ok();
-        if node != Some(Node::Dir) {
+        self.scanning().refresh_rules_above(&path);
+        if node != Some(Node::Dir) && !self.scanner.passes_over(&path, self.paths.row(&path)) {
             self.paths.hint(&path, None);
             // A large file is not hashed for a question: the answer would only be that it is being read.
             if !matches!(node, Some(Node::File(stamp)) if self.chores.is_large(stamp.size)) {
@@ -324,7 +333,7 @@ impl Engine {
     /// Has every file looked at, whatever the service does. Returns a mark for [`Engine::has_scanned`].
     pub fn request_scan(&mut self) -> u64 {
         self.scanning().end_rests();
-        self.scanner.request_whole(&mut self.clock)
+        self.scanner.request_all(&mut self.clock)
     }
 
     /// Nothing, while that scan is under way.
@@ -349,9 +358,34 @@ impl Engine {
         self.agenda.open(Way::In).keys().cloned().collect()
     }
 
-    /// Why a new file at this path would stay local, if it would.
-    pub fn keeps_local(&self, path: &RelPath) -> Option<String> {
-        self.scanner.rules().why_ignored(path, false)
+    /// Whether a file at this path would have no row, and so is none of the mirror's.
+    pub fn passes_over(&self, path: &RelPath) -> bool {
+        self.scanner.passes_over(path, self.paths.row(path))
+    }
+
+    /// The policy's verdict on what stands at the path, or might.
+    pub fn verdict(&mut self, path: &RelPath, subject: Subject) -> policy::Verdict {
+        self.scanning().refresh_rules_above(path);
+        self.scanner.rules().verdict(path, subject)
+    }
+
+    /// Releases what the policy keeps local at these paths.
+    pub fn add(&mut self, paths: &[RelPath]) -> Outcome {
+        let (mut count, mut failures) = (0, Vec::new());
+        for path in paths {
+            match self.scanning().release(path) {
+                Ok(files) => count += files,
+                Err(why) => {
+                    failures.push(PathNote { path: path.to_string(), reason: why.to_string() })
+                }
+            }
+        }
+        let done = format!("{} may be sent", counted(count, "file"));
+        if failures.is_empty() {
+            return Outcome::new(Verdict::Done, done);
+        }
+        let message = format!("{done}, but {} cannot be added", counted(failures.len(), "path"));
+        Outcome { paths: failures, ..Outcome::new(Verdict::Failed, message) }
     }
 
     pub fn unsent(&self, top: &RelPath) -> Vec<Unsent> {

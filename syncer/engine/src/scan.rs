@@ -10,9 +10,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use relayfile_state::{RelPath, meta::Suspicion, row::Local};
+use relayfile_state::{
+    RelPath,
+    meta::Suspicion,
+    row::{Local, Stamp},
+};
 
-pub use self::examine::{is_unchanged, too_large};
+pub use self::{
+    compare::is_lasting,
+    examine::{is_unchanged, too_large},
+    rules::is_synced,
+};
 use super::{
     Ledger,
     chores::Chores,
@@ -25,7 +33,8 @@ use super::{
 };
 use crate::{
     config::{Config, Face},
-    local::{Disk, Node, Rules},
+    local::{Disk, Node},
+    policy::Rules,
 };
 
 /// Entries looked at before the engine turns to its other work.
@@ -44,6 +53,12 @@ const RETRY_GAP: Duration = Duration::from_millis(500);
 
 pub struct Scanner {
     rules: Rules,
+    /// The directories whose rules have been read since a new file was last found.
+    fresh: BTreeSet<RelPath>,
+    /// The files that held a private key when they were read.
+    keys: BTreeMap<RelPath, Option<Stamp>>,
+    /// A scan that was asked for by this tick is a flush's, and takes temporaries too.
+    flush_mark: Tick,
     /// Set until a whole scan has judged every file on disk.
     suspicion: Option<Suspicion>,
     /// Trees to scan, oldest request first.
@@ -68,8 +83,8 @@ pub struct Scanner {
     strays: BTreeMap<RelPath, Vec<Stray>>,
     /// Directories that a local user made, or made a file in.
     users_dirs: BTreeSet<RelPath>,
-    /// The first path that a rule has kept local since the last whole scan was asked for.
-    ignored: Option<RelPath>,
+    /// What rules have kept local since the last whole scan was asked for.
+    ignored: BTreeSet<RelPath>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -89,7 +104,7 @@ enum First {
     Done { found_nothing: bool },
 }
 
-/// An entry whose name or kind cannot be synced, or a file of rules with a fault.
+/// An entry that cannot be synced or that the policy names, or a file of rules with a fault.
 #[derive(Debug)]
 pub struct Stray {
     pub path: String,
@@ -124,7 +139,10 @@ impl Scanner {
             patrol_due: None,
             first: First::Unasked,
             has_doubted_stamps: false,
-            ignored: None,
+            ignored: BTreeSet::new(),
+            fresh: BTreeSet::new(),
+            keys: BTreeMap::new(),
+            flush_mark: 0,
             resting: BTreeMap::new(),
             open_files: BTreeSet::new(),
             strays: BTreeMap::new(),
@@ -175,8 +193,8 @@ impl Scanner {
         self.unread.contains_key(path)
     }
 
-    pub fn some_ignored(&self) -> Option<&RelPath> {
-        self.ignored.as_ref()
+    pub fn ignored(&self) -> &BTreeSet<RelPath> {
+        &self.ignored
     }
 
     pub fn is_failing(&self) -> bool {
@@ -207,12 +225,24 @@ impl Scanner {
     /// Returns a mark for [`Self::is_done`].
     pub fn request_whole(&mut self, clock: &mut Clock) -> Tick {
         self.request(RelPath::root(), clock);
-        self.ignored = None;
+        self.ignored.clear();
         let mark = clock.tick();
         if self.first == First::Unasked {
             self.first = First::Asked(mark);
         }
         mark
+    }
+
+    /// The same, for one who wants every file stored.
+    pub fn request_all(&mut self, clock: &mut Clock) -> Tick {
+        self.flush_mark = self.request_whole(clock);
+        self.flush_mark
+    }
+}
+
+impl Stray {
+    fn announce(&self) {
+        tracing::warn!("{} is left as it is: {}", self.path, self.problem.reason);
     }
 }
 
@@ -274,6 +304,7 @@ impl Scanning<'_> {
     fn scan_dirs(&mut self, requests: &[(Tick, RelPath)]) -> (usize, Vec<(Tick, RelPath)>) {
         let dirs: Vec<_> = requests.iter().map(|(_, dir)| dir.clone()).collect();
         let listings = self.disk.watch_and_list(&dirs);
+        self.scanner.fresh.clear();
         let entries = listings.iter().flatten().map(Vec::len).sum();
         let mut subdirs = Vec::new();
         for ((since, dir), listing) in requests.iter().zip(listings) {
@@ -292,6 +323,7 @@ impl Scanning<'_> {
                 }
             }
         }
+        self.store_marks();
         (entries, subdirs)
     }
 

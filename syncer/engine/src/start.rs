@@ -20,13 +20,13 @@ use super::{
         copies::Copies,
         fetch::Fetching,
         place::{Grace, Placer, Placing},
-        send::{Writing, warn_of_secrets},
+        send::Writing,
     },
     gaps::Showing,
     outlet::Outlet,
     paths::Paths,
     rights::Rights,
-    scan::{Scanner, Scanning},
+    scan::{Scanner, Scanning, is_synced},
     schedule::{
         agenda::Gate,
         calls::Calls,
@@ -40,8 +40,9 @@ use super::{
 };
 use crate::{
     config::{Config, SyncMode},
-    local::{Disk, Rules},
+    local::Disk,
     patterns::Patterns,
+    policy::Rules,
     remote::Grants,
     scope::Scope,
 };
@@ -88,7 +89,7 @@ impl Engine {
     ) -> Self {
         let boot = ledger.boot();
         let (amendments, has_new_terms) =
-            Amendments::adopt(&mut scope, boot, &mut past, disk.as_mut());
+            Amendments::adopt((&config, &mut scope), boot, &mut past, disk.as_mut());
         let Snapshot { mut meta, rows, mut skipped, aliases, cache, .. } = past.snapshot;
         let checkpoint = Checkpoint::new(&meta);
         // A write-only mirror has followed nothing, and a partial one has left files out.
@@ -106,9 +107,10 @@ impl Engine {
             clock: Clock::new(now, seed),
             outlet: Outlet::new(&config, now),
             chores: Default::default(),
-            names: Names::new(config.root.clone(), aliases, skipped),
+            names: Names::new(config.root.clone(), aliases, skipped)
+                .sparing(&config.credential_files),
             service: Service::new(&config, &scope, &meta, frontier),
-            scanner: Scanner::new(rules.within(&scope), meta.suspicion, ledger.users_directories()),
+            scanner: Scanner::new(rules, meta.suspicion, ledger.users_directories()),
             departures: Departures::new(&config),
             gaps: Default::default(),
             fetcher: Default::default(),
@@ -146,13 +148,11 @@ impl Engine {
         self.placing().recover_displaced();
         self.copies.recount(self.disk.as_mut(), &mut self.outlet);
         self.copies.prune(self.disk.as_mut(), self.clock.now(), &mut self.outlet);
-        self.scanning().load_top_rules();
+        self.scanning().refresh_rules(&RelPath::root(), None);
+        // Only reading a file shows whether it is a key.
+        let unsent = self.paths.select(|row| !is_synced(row) && row.local.content().is_some());
+        unsent.iter().for_each(|path| self.paths.forget_stamp(path));
         self.scanning().catch_up_with_history();
-        let (top_files, _) = self.paths.children(&RelPath::root());
-        let is_synced = |(_, row): &(_, &relayfile_state::row::Row)| {
-            row.base.is_some() && self.config.sync_mode.pushes()
-        };
-        top_files.into_iter().filter(is_synced).for_each(|(path, _)| warn_of_secrets(path));
         // A single run's goal asks for a scan, and one is enough.
         if self.config.live {
             self.scanner.request_whole(&mut self.clock);

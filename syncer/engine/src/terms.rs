@@ -9,8 +9,10 @@ use relayfile_state::{RelPath, coverage::Terms, index::Batch, journal::Note, row
 
 use super::{Past, execute::place::eviction, paths::UNKNOWN_REVISION, scan::is_unchanged};
 use crate::{
+    config::Config,
     local::{Disk, Node},
     patterns::Patterns,
+    policy::refusal,
     scope::Scope,
 };
 
@@ -24,7 +26,7 @@ pub struct Amendments {
 impl Amendments {
     /// Fits `past` to the scope, which gets its pins back. Returns also whether the patterns are others.
     pub fn adopt(
-        scope: &mut Scope,
+        (config, scope): (&Config, &mut Scope),
         boot: Option<u32>,
         past: &mut Past,
         disk: &mut dyn Disk,
@@ -38,6 +40,11 @@ impl Amendments {
         let new = scope.terms();
         let has_changed = (&old.lazy, &old.exclude) != (&new.lazy, &new.exclude);
         let mut amendments = Self { terms: (new != old).then_some(new), rows: Vec::new() };
+        // Such a path may have been synced before it was known for what it is. Both sides keep what they have.
+        let is_barred = |path: &RelPath| refusal(path, &config.credential_files).is_some();
+        let barred = past.snapshot.rows.extract_if(.., |(path, _)| is_barred(path));
+        amendments.rows.extend(barred.map(|(path, _)| (path, None)));
+        past.notes.retain(|note| !is_barred(&note.path));
         amendments.set_aside_excluded(scope, past);
         // Patterns that were stored were sound.
         let was_excluded = Patterns::new(&old.exclude).unwrap_or_default();

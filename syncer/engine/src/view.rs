@@ -15,11 +15,12 @@ use super::{
     departures::{Departures, Ruling, Side},
     execute::{fetch::Fetcher, send::Sender},
     gaps::is_left_for_demand,
-    names::{LEADS_OUTSIDE, Names, link_stays_inside},
+    names::Names,
     paths::{Case, Paths, Trust},
+    policy::{LEADS_OUTSIDE, Verdict, link_may_travel},
     problem::{Problem, ProblemKind},
     rights::Rights,
-    scan::{Scanner, too_large},
+    scan::{Scanner, is_synced, too_large},
     schedule::{
         agenda::{Agenda, Differences, News, Queue, Standing},
         retries::Way,
@@ -73,7 +74,7 @@ impl Viewing<'_> {
         path: &RelPath,
         (case, link): (&Case, Option<&[u8]>),
         news: &News,
-        departure: Option<Ruling>,
+        (departure, verdict): (Option<Ruling>, &Verdict),
     ) -> Facts {
         let (now, sight, retries) =
             (self.clock.instant(), self.paths.sight(path), self.agenda.retries());
@@ -89,7 +90,7 @@ impl Viewing<'_> {
             announced_landing: self.paths.announced_landing(path, self.rights.is_under_review()),
             was_undone: self.paths.announced_landing(path, true).is_some(),
             witnessed: sight.witnessed,
-            ignored: self.is_ignored(path, case),
+            ignored: verdict.reason().is_some() && is_untracked(case),
             // Whatever is in a gap's way on disk would hide it, so it is dealt with at once.
             lazy: is_left_for_demand(self.scope, path, &case.row)
                 && case.node == Node::Absent
@@ -103,18 +104,11 @@ impl Viewing<'_> {
             inherited: sight.inherited,
             awaits_gap: gap.is_some(),
             gap_obstacle: gap.and_then(|gap| self.agenda.problem(gap).cloned()),
-            objection: is_changed.then(|| self.objection(path, case, link)).flatten(),
+            objection: is_changed.then(|| self.objection(path, (case, link), verdict)).flatten(),
             resting: self.scanner.resting_until(path).max(self.sender.paced_until(path, now)),
             pause_in: retries.pause(path, Way::In, now),
             pause_out: retries.pause(path, Way::Out, now),
         }
-    }
-
-    /// A rule stops only new paths.
-    fn is_ignored(&self, path: &RelPath, case: &Case) -> bool {
-        case.row.local != Local::Absent
-            && is_untracked(case)
-            && self.scanner.rules().ignores(path, false)
     }
 
     /// The new name of a file that one side has renamed and the other has edited.
@@ -149,15 +143,20 @@ impl Viewing<'_> {
     }
 
     /// Why the change cannot, or may not, be sent.
-    fn objection(&self, path: &RelPath, case: &Case, link: Option<&[u8]>) -> Option<Problem> {
+    fn objection(
+        &self,
+        path: &RelPath,
+        (case, link): (&Case, Option<&[u8]>),
+        verdict: &Verdict,
+    ) -> Option<Problem> {
         use ProblemKind::*;
         let (config, remote_path) = (self.config, self.names.remote(path));
         let is_new = case.base.is_none() && case.row.base_revision.is_empty();
         let stays_lazy =
             config.lazy_skip_untracked_push && is_new && self.scope.is_in_lazy_repository(path);
-        let unknown_rules = self.scanner.rules().is_unreadable(path).filter(|_| is_untracked(case));
-        let (kind, reason) = match (case.node, unknown_rules) {
+        let (kind, reason) = match (case.node, verdict) {
             _ if !config.sync_mode.pushes() => (StaysLocal, "the mount is pull-only".into()),
+            (_, Verdict::Stays(reason)) => return Some(Problem::of(reason)),
             _ if stays_lazy
                 && !drafts::is_draft(&remote_path)
                 && !github::is_command(&remote_path) =>
@@ -168,7 +167,7 @@ impl Viewing<'_> {
             (Node::Symlink(_), _) if !self.paths.modes_travel() => {
                 (StaysLocal, "the service cannot hold a symlink".into())
             }
-            _ if link.is_some_and(|target| !link_stays_inside(path, target)) => {
+            _ if link.is_some_and(|target| !link_may_travel(path, target)) => {
                 (StaysLocal, LEADS_OUTSIDE.into())
             }
             _ if !self.rights.has_scope_for(&remote_path) => {
@@ -177,7 +176,9 @@ impl Viewing<'_> {
             (Node::File(stamp), _) if stamp.size > config.max_upload_bytes => {
                 return Some(too_large(stamp.size, config.max_upload_bytes));
             }
-            (_, Some(fault)) => (Unsendable, format!("it may be meant to stay local, and {fault}")),
+            (_, Verdict::Unknown(fault)) => {
+                (Unsendable, format!("it may be meant to stay local, and {fault}"))
+            }
             _ => return None,
         };
         Some(Problem::new(kind, reason))
@@ -219,6 +220,5 @@ impl Viewing<'_> {
 }
 
 fn is_untracked(Case { row, .. }: &Case) -> bool {
-    let was_synced = row.base.is_some() || !row.base_revision.is_empty();
-    !was_synced && row.remote.version().is_none() && row.intent.is_none() && !row.unconfirmed
+    !is_synced(row) && row.remote.version().is_none() && !row.unconfirmed
 }

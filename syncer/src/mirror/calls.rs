@@ -22,13 +22,9 @@ impl Shared {
         self.ask(call, urgent, sink).await
     }
 
-    /// Warns of what should not be sent, and fetches the versions that the call would destroy and that
+    /// Fetches the versions that the call would destroy and that
     /// only the service has. One that cannot be had does not hold the write up.
     pub(super) async fn prepare(&self, call: &Call, urgent: bool, sink: &impl Sink) {
-        if let Call::Write(uploads) = call {
-            let (cautions, uploads) = (self.cautions.clone(), uploads.clone());
-            off_runtime(move || cautions.lock().consider(&uploads)).await;
-        }
         let rescue = |(path, doomed): (String, Doomed)| async move {
             let (history, version) = (self.history.clone(), doomed.clone());
             if off_runtime(move || history.keep_unfetched(&version)).await {

@@ -6,7 +6,9 @@ use relayfile_state::{MAX_NAME_BYTES, RelPath, changes::Verb};
 
 use super::{Mirror, unfinished};
 use crate::{
+    engine::Engine,
     local::{Directory, Disk},
+    policy::{Subject, holds_private_key},
     remote::off_runtime,
     request::{Conflict, Goal, Outcome, Patience, Verdict},
 };
@@ -87,16 +89,27 @@ impl Mirror {
         }
         let (root, permissions) = (self.root().clone(), self.config().permissions);
         let copy = conflict.copy.clone();
-        let (mut disk, hash) = off_runtime(move || {
+        let (mut disk, hash, holds_key) = off_runtime(move || {
             let mut disk = Directory::new(root, permissions, None)?;
-            disk.read(&copy).map(|reading| (disk, reading.content.hash.to_string()))
+            disk.read(&copy).map(|reading| {
+                (disk, reading.content.hash.to_string(), holds_private_key(&reading.body))
+            })
         })
         .await?;
         let name = conflict_name(conflict.path.name(), &hash[..HASH_DIGITS]);
         let beside = conflict.path.parent().join(&name).map_err(io::Error::other)?;
-        let asked = beside.clone();
-        if let Some(rule) = self.read(move |engine| engine.keeps_local(&asked)).await? {
-            return Err(io::Error::other(format!("{beside} would not be sent, since {rule}")));
+        // Another name must not carry out what its own name keeps in.
+        let new = Subject::New { holds_key };
+        let asked = [
+            (beside.clone(), new),
+            (conflict.path.clone(), Subject::Synced),
+            (conflict.path.clone(), new),
+        ];
+        let first_reason = move |engine: &mut Engine| {
+            asked.iter().find_map(|(path, it)| engine.verdict(path, *it).reason().cloned())
+        };
+        if let Some(reason) = self.read(first_reason).await? {
+            return Err(io::Error::other(format!("{beside} would not be sent: {reason}")));
         }
         let to = beside.clone();
         off_runtime(move || match disk.rename(&conflict.copy, to.as_str()) {

@@ -43,6 +43,11 @@ impl Mirror {
         let (mut page, mut bytes) = (Differences::default(), 0);
         let all = self.read(move |engine| unsent(engine, &tops)).await.map_err(unfinished)?;
         for unsent in all.into_iter().filter(|it| Some(&it.path) > after.as_ref()) {
+            if unsent.is_private {
+                let reason = unsent.obstacle.unwrap_or_else(|| "it stays local".into());
+                page.unshown.push(PathNote { path: unsent.path.to_string(), reason });
+                continue;
+            }
             let (old, path) = (self.old_side(&unsent).await, unsent.path.clone());
             let modes_travel = unsent.modes_travel;
             let compared;

@@ -18,7 +18,6 @@ use tokio::{runtime::Handle, sync::watch};
 
 use super::{
     Mirror, Shared, StartError, Stopped,
-    cautions::Cautions,
     chores::{self, Chores},
     network::Network,
     open::{Opened, open},
@@ -78,7 +77,6 @@ pub fn spawn(
         repository: Repository::of(&config, &client),
         exporter: Exporter::new(&client, &config.root, config.concurrency),
         history: Arc::new(History::new(&config, safeguards.history_bytes)),
-        cautions: Arc::new(Cautions::new(&config, &root).into()),
         publishing: Default::default(),
         moved_copies: Default::default(),
         config,

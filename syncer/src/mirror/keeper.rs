@@ -18,6 +18,7 @@ use relayfile_state::{
     identity::Epoch,
     index::Batch,
     journal::{self, Journal, Note},
+    kept::{Mark, MarkLog},
     row::Content,
     store::{Edit, Pin},
 };
@@ -38,6 +39,8 @@ pub struct Keeper {
     journal: Journal,
     journal_failing: bool,
     directories: Directories,
+    kept: MarkLog,
+    is_kept_failing: bool,
     /// The commit that notes come after, until the directory's identity says that there are some.
     unmarked: Option<Epoch>,
     rooting: Arc<Rooting>,
@@ -61,6 +64,8 @@ impl Keeper {
             journal: Journal::new(&committer.folder, epoch.generation),
             journal_failing: false,
             directories: Directories::new(&committer.folder),
+            kept: MarkLog::new(&committer.folder),
+            is_kept_failing: false,
             unmarked: Some(epoch),
             rooting: committer.rooting.clone(),
             commits: Worker::start("commits", 1, move |batches| committer.run(&batches))?,
@@ -69,6 +74,17 @@ impl Keeper {
             _store: history.start()?,
             recorder,
         })
+    }
+
+    fn report_marks(&mut self, outcome: io::Result<()>) {
+        if let Err(error) = outcome.as_ref()
+            && !self.is_kept_failing
+        {
+            tracing::warn!(
+                "cannot record what is kept local: {error}; check the space in --state-dir"
+            );
+        }
+        self.is_kept_failing = outcome.is_err();
     }
 
     fn append(&mut self, note: &Note) -> io::Result<()> {
@@ -126,6 +142,8 @@ impl Ledger for Keeper {
     }
 
     fn commit(&mut self, batch: Batch) {
+        let flushed = self.kept.flush();
+        self.report_marks(flushed);
         self.journal.advance(batch.meta.epoch.generation);
         self.unmarked = Some(batch.meta.epoch);
         self.recorder.set_bootstrapped(batch.meta.bootstrapped);
@@ -159,6 +177,15 @@ impl Ledger for Keeper {
         if let Err(error) = self.directories.append(dir, is_users) {
             tracing::debug!("cannot record that {dir} was made here: {error}");
         }
+    }
+
+    fn note_marks(&mut self, marks: &[(RelPath, Option<Mark>)]) {
+        let appended = self.kept.append(marks);
+        self.report_marks(appended);
+    }
+
+    fn flush_marks(&mut self) -> io::Result<()> {
+        self.kept.flush()
     }
 
     fn users_directories(&mut self) -> Vec<RelPath> {

@@ -15,7 +15,7 @@ use crate::{
     clones::migration::{Plan, draw_up},
     config::Config,
     engine::Ledger,
-    local::{Disk, Rules},
+    local::Disk,
     remote::repository::Contents,
 };
 
@@ -37,7 +37,6 @@ pub struct Migrated {
 pub fn migrate(
     config: &Config,
     found: &Found<'_>,
-    rules: &Rules,
     disk: &mut impl Disk,
     committer: &mut Committer,
 ) -> Result<Option<Migrated>, StartError> {
@@ -56,7 +55,7 @@ pub fn migrate(
     let mut plan = match unfinished {
         Some(plan) => plan,
         None => {
-            let plan = draw_up(&contents, &old, version.is_some(), found.suspicion, rules, disk);
+            let plan = draw_up(&contents, &old, version.is_some(), found.suspicion, config, disk);
             let Some(plan) = plan.map_err(&in_mirror)? else { return Ok(None) };
             tracing::info!("giving the files of this clone their real names");
             plan.save(root).map_err(&in_mirror)?;

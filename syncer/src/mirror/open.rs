@@ -22,6 +22,7 @@ use super::{
     Shared,
     driver::{Inbox, now},
     keeper::{Committer, Keeper},
+    kept,
     lineage::{Known, refuse_foreign, suspicion},
     migrate::{Found, migrate, move_bases},
     relocate,
@@ -32,8 +33,9 @@ use crate::{
     config::Config,
     engine::{Engine, Ledger, Past},
     history::{FolderArchive, Recorder},
-    local::{Directory, Rules, Watcher},
+    local::{Directory, Watcher},
     patterns::Patterns,
+    policy::{Memory, Rules},
     upstream::{self, LastRun, Legacy},
 };
 
@@ -76,7 +78,6 @@ pub(super) fn open(
     let Shared { config, safeguards, root, repository, .. } = &**shared;
     let folder = config.state_folder();
     let (in_mirror, in_state) = (StartError::at(&config.local_dir), StartError::at(&folder));
-    let rules = Rules::new(&config.ignore, config.gitignore).map_err(StartError::Rules)?;
     let protected = Patterns::new(&safeguards.protect).map_err(StartError::Rules)?;
     let identity = Rooting::read(relay).map_err(&in_mirror)?;
     refuse_foreign(config, relay, identity.as_ref())?;
@@ -88,6 +89,9 @@ pub(super) fn open(
     }
     let mut disk = Directory::new(root.clone(), config.permissions, watcher(config, inbox))
         .map_err(&in_mirror)?;
+    let marks =
+        kept::load((config, &shared.scope), stored.as_ref(), &mut disk).map_err(&in_state)?;
+    let rules = Rules::new(config, &shared.scope, Memory::new(marks)).map_err(StartError::Rules)?;
     let rooting = Arc::new(Rooting::new(config, relay.clone()));
     let mut committer = Committer {
         folder: folder.clone(),
@@ -105,7 +109,7 @@ pub(super) fn open(
     let found = Found { identity: identity.as_ref(), stored: stored.as_ref(), suspicion };
     let migrated = match adopted {
         Some(_) => None,
-        None => migrate(config, &found, &rules, &mut disk, &mut committer)?,
+        None => migrate(config, &found, &mut disk, &mut committer)?,
     };
     let (migrated, renamed) = migrated.map(|it| (it.snapshot, it.renamed)).unzip();
     let is_inherited = adopted.is_some() || migrated.is_some();

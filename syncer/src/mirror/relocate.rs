@@ -26,8 +26,8 @@ use super::rooting::Rooting;
 use crate::{config::Config, local::Root};
 
 /// What a mirror stores in its state folder begins with one of these.
-const PREFIXES: [&str; 7] =
-    ["index.db", "changes-", "journal-", "store-", "repository-", "bases-", "history-"];
+const PREFIXES: [&str; 8] =
+    ["index.db", "kept-", "changes-", "journal-", "store-", "repository-", "bases-", "history-"];
 /// Holds the path of the folder's mirror, which the folder's name only hashes.
 const MIRROR_FILE: &str = "mirror-v1";
 

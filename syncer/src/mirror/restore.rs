@@ -149,7 +149,7 @@ impl Sources for Supplier {
 
     fn is_ignored(&mut self, path: &RelPath) -> bool {
         let path = path.clone();
-        let rule = self.mirror.read(move |engine| engine.keeps_local(&path));
+        let rule = self.mirror.read(move |engine| engine.passes_over(&path).then_some(()));
         self.runtime.block_on(rule) != Ok(None)
     }
 

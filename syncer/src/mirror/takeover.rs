@@ -18,8 +18,10 @@ use crate::{
     clones::adoption,
     config::Config,
     engine::Names,
-    local::{Disk, NewFile, NewMode, Node, Root, Rules},
+    local::{Disk, NewFile, NewMode, Node, Root},
+    policy,
     remote::repository::Contents,
+    scope::Scope,
     upstream,
     upstream::{LastRun, Legacy, LegacyFile, LegacyWrite},
 };
@@ -108,17 +110,8 @@ fn hold_if_mostly_missing(
          run `relayfile-mount resolve`",
         rows.len()
     );
-    let rules = Rules::new(&config.ignore, false).map_err(io::Error::other)?;
-    let mut dirs = vec![RelPath::root()];
-    while let Some(dir) = dirs.pop() {
-        for (name, node) in disk.list(dir.as_str())? {
-            match name.to_str().and_then(|name| dir.join(name).ok()) {
-                Some(path) if rules.ignores_name(&path, node == Node::Dir) => {}
-                Some(path) if node == Node::Dir => dirs.push(path),
-                Some(path) => rows.entry(path).or_default().local = Local::Opaque,
-                None => {}
-            }
-        }
+    for path in policy::leaving((config, &Scope::default()), disk, &|_| false)? {
+        rows.entry(path).or_default().local = Local::Opaque;
     }
     rows.values_mut().for_each(|row| row.held = true);
     Ok(())

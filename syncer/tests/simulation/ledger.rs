@@ -13,6 +13,7 @@ use relayfile_state::{
     coverage::{CacheRecord, Terms},
     index::{Batch, Snapshot},
     journal::Note,
+    kept::{Mark, Marks},
     meta::{Meta, Suspicion},
     row::{Content, Row},
 };
@@ -38,6 +39,7 @@ pub struct Stored {
     notes: Vec<(u64, Note)>,
     bases: BTreeMap<RelPath, Bytes>,
     users_dirs: BTreeSet<RelPath>,
+    pub marks: Marks,
     skipped: BTreeMap<String, String>,
     terms: Terms,
     cache: BTreeMap<RelPath, CacheRecord>,
@@ -188,6 +190,20 @@ impl Ledger for MemoryLedger {
             dirs.remove(dir);
             dirs.extend(is_users.then(|| dir.clone()));
         }
+    }
+
+    fn note_marks(&mut self, marks: &[(RelPath, Option<Mark>)]) {
+        let stored = &mut self.stored.borrow_mut().marks;
+        for (path, mark) in marks {
+            match mark {
+                Some(mark) => stored.insert(path.clone(), *mark),
+                None => stored.remove(path),
+            };
+        }
+    }
+
+    fn flush_marks(&mut self) -> std::io::Result<()> {
+        Ok(())
     }
 
     fn users_directories(&mut self) -> Vec<RelPath> {

@@ -1,12 +1,6 @@
 //! One simulated sandbox: its disk and state, which outlive a crash, and its process, which does not.
 
-use std::{
-    cell::RefCell,
-    collections::VecDeque,
-    rc::Rc,
-    sync::{Arc, LazyLock},
-    time::Duration,
-};
+use std::{cell::RefCell, collections::VecDeque, rc::Rc, sync::Arc, time::Duration};
 
 use futures_channel::oneshot;
 use relayfile_state::RemoteRoot;
@@ -14,7 +8,7 @@ use relayfile_syncer::{
     config::{Config, Face},
     engine::{Chore, Done, Engine, Now},
     history::Recorder,
-    local::Rules,
+    policy::{Memory, Rules},
     remote::Grants,
     request::Outcome,
     scope::Scope,
@@ -79,7 +73,6 @@ impl Mode {
 
 impl Mount {
     pub fn start(&mut self, mode: Mode, setup: Setup, now: Now, started: Mark, seed: u64) {
-        static RULES: LazyLock<Rules> = LazyLock::new(|| Rules::new(&[], false).unwrap());
         let root = RemoteRoot::new(&setup.remote("")).unwrap();
         let config = Config {
             live: mode.is_live(),
@@ -106,7 +99,9 @@ impl Mount {
         });
         self.files.borrow_mut().reuses_numbers = setup.is(Given::ReusedInodes);
 
-        let mut engine = Engine::new((config, scope), RULES.clone(), disk, ledger, past, now, seed);
+        let memory = Memory::new(self.stored.borrow().marks.clone());
+        let rules = Rules::new(&config, &scope, memory).unwrap();
+        let mut engine = Engine::new((config, scope), rules, disk, ledger, past, now, seed);
         if mode == Mode::Fuse {
             engine.set_usher(self.covered.usher());
         }

@@ -46,5 +46,5 @@ pub fn is_open_conflict(path: &str) -> bool {
 /// By a default rule, or by the one that users write.
 pub fn is_ignored(path: &str, with_rules_file: bool) -> bool {
     path.split('/')
-        .any(|name| name.ends_with(".tmp") || (with_rules_file && name.ends_with(".log")))
+        .any(|name| name.ends_with(".swp") || (with_rules_file && name.ends_with(".log")))
 }

@@ -18,15 +18,11 @@ use nix::{
 use crate::{
     disk,
     exit::{Fault, Result},
+    secrecy::TOKEN_VARIABLES,
 };
 
-/// The variables that hold the token, or say where it is.
-const CREDENTIALS: [&str; 4] = [
-    "RELAYFILE_TOKEN",
-    "RELAYFILE_MOUNT_TOKEN",
-    "RELAYFILE_MOUNT_TOKEN_FILE",
-    "RELAYFILE_MOUNT_CREDS_FILE",
-];
+/// The variables that say where the token is.
+const TOKEN_FILES: [&str; 2] = ["RELAYFILE_MOUNT_TOKEN_FILE", "RELAYFILE_MOUNT_CREDS_FILE"];
 const FORWARDED: [libc::c_int; 7] = [
     libc::SIGTERM,
     libc::SIGINT,
@@ -50,7 +46,7 @@ pub async fn run(words: &[OsString], dir: &Path) -> Result<u8> {
         words.split_first().ok_or_else(|| Fault::usage("name a command after --"))?;
     let mut command = Command::new(program);
     command.args(arguments).current_dir(dir).env("PWD", dir).env("RELAYFILE_LOCAL_DIR", dir);
-    for name in CREDENTIALS {
+    for name in TOKEN_VARIABLES.into_iter().chain(TOKEN_FILES) {
         command.env_remove(name);
     }
     let failed = |error| Fault::failed(format!("cannot supervise the command: {error}"));

@@ -217,7 +217,10 @@ fn read(path: &Path) -> Result<Fields, String> {
 fn write(path: &Path, fields: &Fields) -> io::Result<()> {
     let path = fs::canonicalize(path)?;
     let folder = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    // In a mirror, a temporary of this name stays local as the file itself does.
+    let prefix = path.with_added_extension("tmp-");
+    let name = prefix.file_name().unwrap_or_default();
+    let mut file = tempfile::NamedTempFile::with_prefix_in(name, folder)?;
     file.write_all(format!("{:#}\n", json!(fields)).as_bytes())?;
     file.as_file().sync_all()?;
     file.persist(&path)?;

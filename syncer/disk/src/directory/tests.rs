@@ -125,26 +125,3 @@ fn reopen(home: &TempDir) -> Directory {
 fn content(home: &TempDir, path: &str) -> String {
     fs::read_to_string(home.path().join(path)).unwrap()
 }
-
-#[test]
-fn a_file_of_rules_that_is_not_utf8_leaves_what_is_below_it_in_doubt_until_it_is_mended() {
-    let home = tempfile::tempdir().unwrap();
-    let root = Root::new(fs::File::open(&home).unwrap().as_fd()).unwrap();
-    let mut disk = Directory::new(root, Default::default(), None).unwrap();
-    let [dir, below, beside] = ["d", "d/e/new", "new"].map(|path| RelPath::new(path).unwrap());
-    let mut rules = crate::Rules::new(&[], false).unwrap();
-    fs::create_dir(home.path().join("d")).unwrap();
-    for (bytes, is_readable) in [
-        (&b"\xff\xfea\0\n\0"[..], false),
-        (b"# caf\xe9\n*.log\n", true),
-        (b"caf\xe9\n", false),
-        (b"# caf\xe9\n*.log\n", true),
-    ] {
-        fs::write(home.path().join("d/.relayignore"), bytes).unwrap();
-        let (changed, fault) = rules.reload(&mut disk, &dir, 0, true);
-        assert_eq!((changed, fault.is_none()), (true, is_readable));
-        let reason = "d/.relayignore cannot be read: it is not UTF-8 text; save it as UTF-8";
-        assert_eq!(rules.is_unreadable(&below), (!is_readable).then_some(reason));
-        assert_eq!(rules.is_unreadable(&beside), None);
-    }
-}

@@ -7,6 +7,7 @@ use crate::{
     bootstrap::Reach,
     gaps::is_left_for_demand,
     local::Node,
+    policy::{Subject, Verdict},
     problem::ProblemKind,
     request::{Conflict, Explanation},
     schedule::retries::Way,
@@ -77,7 +78,11 @@ impl Answering<'_> {
         } else if row.local != Local::Absent {
             return (true, "the disk and the service have the same bytes".into());
         } else if !matches!(node, Some(Node::Absent | Node::UnderFile)) {
-            format!("{}, so it stays local", self.ignore_rule(path, false))
+            match self.scanner.verdict(path, row) {
+                Verdict::Stays(reason) => reason.to_string(),
+                Verdict::Delayed => "it is named like a temporary, so it waits for a flush".into(),
+                _ => "it is never synced".into(),
+            }
         } else if let Some(dir) = self.service.frontier().above(path) {
             format!(
                 "{dir} is lazy, and has not been listed; `relayfile-mount ready PATH` asks for it"
@@ -88,13 +93,6 @@ impl Answering<'_> {
             "it is not on the disk, and the listing is not complete yet".into()
         };
         (false, reason)
-    }
-
-    fn ignore_rule(&self, path: &RelPath, is_dir: bool) -> String {
-        self.scanner
-            .rules()
-            .why_ignored(path, is_dir)
-            .unwrap_or_else(|| "it is never synced".into())
     }
 
     fn is_partly_lazy(&self, dir: &RelPath) -> bool {
@@ -108,8 +106,9 @@ impl Answering<'_> {
         let unsent = agenda.open(Way::Out).range(dir.below()).count();
         let left_out = agenda.parked().range(dir.below()).count()
             + self.copies.open().iter().filter(|conflict| conflict.path.starts_with(dir)).count();
-        if self.scanner.ignores_dir(dir) {
-            (false, format!("{}, so new files in it stay local", self.ignore_rule(dir, true)))
+        let verdict = (!dir.is_root()).then(|| self.scanner.rules().verdict(dir, Subject::Dir));
+        if let Some(Verdict::Stays(reason)) = verdict {
+            (false, format!("{reason}, with the new files in it"))
         } else if self.is_partly_lazy(dir) {
             (
                 false,

@@ -17,6 +17,8 @@ pub struct Unsent {
     pub old: Option<Content>,
     /// Why it could not be published.
     pub obstacle: Option<String>,
+    /// Whether the policy keeps its bytes local, so that no patch may show them.
+    pub is_private: bool,
     pub modes_travel: bool,
 }
 
@@ -38,7 +40,15 @@ impl Answering<'_> {
         let describe = |(path, obstacle): (&RelPath, _)| {
             let case = self.paths.case(path, Node::Absent);
             let old = case.remote.or(case.base).filter(|_| !case.is_remote_absent());
-            Unsent { path: path.clone(), old, obstacle, modes_travel: self.paths.modes_travel() }
+            let is_private =
+                case.local.is_some() && self.scanner.verdict(path, &case.row).reason().is_some();
+            Unsent {
+                path: path.clone(),
+                old,
+                obstacle,
+                is_private,
+                modes_travel: self.paths.modes_travel(),
+            }
         };
         parked.chain(waiting).chain(kept.map(|(path, _)| (path, None))).map(describe).collect()
     }

@@ -1,6 +1,10 @@
 //! How a goal ended, and which paths stood in its way.
 
-use relayfile_state::{RelPath, report::PathNote, row::Row};
+use relayfile_state::{
+    RelPath,
+    report::{LIST_CAP, PathNote},
+    row::Row,
+};
 
 use super::{Answering, Troubled, capped, note};
 use crate::{
@@ -14,7 +18,8 @@ impl Answering<'_> {
     pub fn outcome(&self, verdict: Verdict, message: String) -> Outcome {
         let harmless = self.problems().filter(|it| !it.unsent && !it.problem.is_held());
         let warnings = capped(harmless.map(|it| it.note()));
-        Outcome { verdict, message, paths: Vec::new(), warnings }
+        let ignored = self.scanner.ignored().iter().take(LIST_CAP).cloned().collect();
+        Outcome { warnings, ignored, ..Outcome::new(verdict, message) }
     }
 
     pub fn unsent_paths(&self) -> Vec<PathNote> {
@@ -91,19 +96,23 @@ impl Answering<'_> {
             .map(|it| it.path)
             .chain(self.copies.open().iter().map(|it| &*it.copy))
             .collect();
-        let message = match (goal, only_here.first()) {
+        let ignored = self.scanner.ignored();
+        let ignored = ignored.first().map(|first| match ignored.len() {
+            1 => format!("what the ignore rules keep local, such as {first}"),
+            count => format!("the {count} paths that the ignore rules keep local, such as {first}"),
+        });
+        let message = match (goal, only_here.first(), ignored) {
             _ if self.problems().any(|it| it.is_unpublished()) => {
                 "the mirror has the service's changes, and its own are under review".into()
             }
-            (Goal::Reconcile { .. }, None) => "the mirror is in sync".into(),
-            (_, Some(first)) => format!(
-                "all that may be sent is stored, with {} left out, such as {first}",
-                counted(only_here.len(), "path")
+            (Goal::Reconcile { .. }, None, _) => "the mirror is in sync".into(),
+            (_, Some(first), ignored) => format!(
+                "all that may be sent is stored, with {} left out, such as {first}{}",
+                counted(only_here.len(), "path"),
+                ignored.map(|it| format!(", besides {it}")).unwrap_or_default()
             ),
-            _ if let Some(path) = self.scanner.some_ignored() => {
-                format!("all is stored but what the ignore rules keep local, such as {path}")
-            }
-            _ => "the service has every local file".into(),
+            (_, None, Some(ignored)) => format!("all is stored but {ignored}"),
+            (_, None, None) => "the service has every local file".into(),
         };
         let mut outcome = self.outcome(Verdict::Done, message);
         outcome.warnings.extend(copies);

@@ -103,6 +103,7 @@ impl Copies {
             Copy::Invalid => (invalid_suffix(now.wall), ""),
             _ => (spell_in_name(revision), SUFFIX),
         };
+        disk.seclude(file, path)?;
         let copy = move_to_free_name(disk, file, |count| {
             let tail = format!("{label}{count}{suffix}");
             // A name with no room for the suffix becomes a directory.

@@ -35,9 +35,10 @@ use crate::{
     clock::Clock,
     departures::Departures,
     local::{Disk, NewMode, Node},
-    names::{LEADS_OUTSIDE, Names, link_stays_inside},
+    names::Names,
     outlet::Outlet,
     paths::{Case, Paths, Trust},
+    policy::{LEADS_OUTSIDE, link_may_travel},
     problem::{Problem, ProblemKind},
     rights::Rights,
     schedule::{
@@ -202,7 +203,7 @@ impl Placing<'_> {
         let Some((base, version)) = case.remote.zip(case.row.remote.version()) else {
             return Ok(Standing::Queued(Queue::Read));
         };
-        if version.symlink && !link_stays_inside(path, remote) {
+        if version.symlink && !link_may_travel(path, remote) {
             return Ok(self.refuse_link(path));
         }
         let (mode, kind) = self.mode_for(path, case, version);

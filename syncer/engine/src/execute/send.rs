@@ -29,7 +29,7 @@ use crate::{
     outlet::Outlet,
     passage::replaced_by,
     paths::Paths,
-    providers,
+    policy::holds_private_key,
     providers::drafts,
     remote::{Call, Upload},
     schedule::{
@@ -219,9 +219,11 @@ impl Writing<'_> {
         let read = std::task::ready!(self.chores.read(self.disk, self.clock, path.as_str(), stamp));
         Poll::Ready(read.ok().zip(planned.local).and_then(|(read, local)| {
             let content = self.paths.as_sent(read.reading.content);
-            // A symlink is judged by its target, so it is sent only exactly as planned.
+            // A symlink and a key are judged by their bytes, so they are sent only exactly as planned.
             let involves_link = [local.kind, content.kind].contains(&Kind::Symlink);
-            let fits_plan = content == local || !(involves_link || Some(content) == planned.remote);
+            let is_judged_anew = involves_link || holds_private_key(&read.reading.body);
+            let fits_plan =
+                content == local || !(is_judged_anew || Some(content) == planned.remote);
             (fits_plan && read.reading.body.size() <= self.config.max_upload_bytes).then_some(read)
         }))
     }
@@ -241,9 +243,6 @@ impl Writing<'_> {
             self.sender.paced.insert(path.clone(), self.clock.after(pace));
         }
         let sent = self.begin_write(path, Some(content), began);
-        if !sent.repeat {
-            warn_of_secrets(&sent.path);
-        }
         let Sending { revision, key, .. } = sent.sending.clone();
         let identity = drafts::identity(
             &self.config.workspace,
@@ -316,13 +315,4 @@ fn new_key(
 /// As it was last seen, which is good enough to choose a batch by.
 fn size_of(paths: &Paths, path: &RelPath) -> u64 {
     paths.sight(path).size.into()
-}
-
-pub fn warn_of_secrets(path: &RelPath) {
-    if providers::holds_secrets(path) {
-        tracing::warn!(
-            "{path} may hold secrets, and is synced with the workspace; to keep it private, \
-             move it away, name it in .relayignore, and move it back"
-        );
-    }
 }

@@ -4,7 +4,11 @@
 //! rules under test. None follows a symlink, and none overwrites anything. Paths are relative to the
 //! mirror and may lie in `.relay/`.
 
-use std::{ffi::OsString, io};
+use std::{
+    ffi::OsString,
+    io,
+    path::{Path, PathBuf},
+};
 
 use relayfile_state::{
     RelPath,
@@ -12,7 +16,7 @@ use relayfile_state::{
     row::{Content, Stamp},
 };
 
-use crate::remote::Body;
+use crate::{policy::Repository, remote::Body};
 
 /// Holds files on their way in, and files that were just displaced.
 pub const TEMPORARY_DIR: &str = ".relay/tmp";
@@ -33,6 +37,13 @@ pub trait Disk {
 
     /// Reads a file, or a symlink's target. Anything else is `NotFound`.
     fn read(&mut self, path: &str) -> io::Result<Reading>;
+
+    /// What git knows of the work tree that begins at `dir`, or that the top of the `mirror` lies in.
+    /// Nothing, if the files that said so last time are still as `known`.
+    fn read_git(&mut self, mirror: &Path, dir: &RelPath, known: &[Witness]) -> Option<GitReading>;
+
+    /// Closes `file` to those whom the directories above `path` keep out.
+    fn seclude(&mut self, file: &str, path: &RelPath) -> io::Result<()>;
 
     /// Whether some process has the file open for writing, where the system can tell.
     fn has_writer(&mut self, path: &str) -> Option<bool>;
@@ -114,6 +125,17 @@ pub struct Reading {
     pub stamp: Option<Stamp>,
     pub mode: u16,
     pub body: Body,
+}
+
+/// One of git's files, and how it looked when it was read.
+pub type Witness = (PathBuf, Node);
+
+#[derive(Debug)]
+pub struct GitReading {
+    /// Nothing, where no work tree begins. The error names the file that cannot be read.
+    pub found: Result<Option<Repository>, String>,
+    /// None, if it must be read again next time.
+    pub witnesses: Vec<Witness>,
 }
 
 #[derive(Debug, Clone, Copy)]

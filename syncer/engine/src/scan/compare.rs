@@ -15,8 +15,8 @@ use super::{Scanning, Stray, Unread, examine::is_unchanged};
 use crate::{
     clock::Tick,
     local::{Entries, Node},
+    policy::{Subject, Verdict},
     problem::{Problem, ProblemKind},
-    providers,
     schedule::retries::Way,
 };
 
@@ -44,11 +44,10 @@ impl Scanning<'_> {
             findings.strays.push(unreadable(dir, &error));
             Vec::new()
         });
-        findings.strays.extend(self.load_rules(dir, &entries));
+        self.refresh_rules(dir, Some(&entries));
+        findings.strays.extend(self.faulty_rules(dir));
         let untracked = self.compare_with_rows(dir, &entries, &mut findings);
-        if !untracked.is_empty() && !self.scanner.ignores_dir(dir) {
-            self.sort_out(dir, untracked, &mut findings);
-        }
+        self.sort_out(dir, untracked, since <= self.scanner.flush_mark, &mut findings);
         self.forget_unreached(dir, &findings.subdirs, &entries);
         self.set_strays(dir, findings.strays);
         for path in findings.changed {
@@ -102,27 +101,33 @@ impl Scanning<'_> {
         suspect || found.map_or(row.local != Local::Absent, |node| !is_unchanged(row.local, node))
     }
 
-    /// Each new entry is ignored, to be synced, or a stray.
+    /// Each new entry is kept local, to be synced, or a stray.
     fn sort_out(
         &mut self,
         dir: &RelPath,
         untracked: BTreeMap<&OsStr, Node>,
+        is_flush: bool,
         findings: &mut Findings,
     ) {
         for (name, node) in untracked {
-            let is_dir = node == Node::Dir;
             match name.to_str().ok_or(InvalidPath::NotUtf8).and_then(|name| dir.join(name)) {
-                Ok(path) if self.scanner.rules.ignores_name(&path, is_dir) => {
-                    findings
-                        .strays
-                        .extend(providers::is_generated(&path).then(|| generated(&path)));
-                    self.scanner.ignored.get_or_insert(path);
+                Ok(path) if node == Node::Dir => match self.scanner.rules.closes(&path) {
+                    Some(reason) if reason.is_named() && !self.holds_a_file(&path) => {}
+                    Some(reason) => findings.strays.extend(self.note_kept(&path, &reason)),
+                    None => {
+                        self.set_users_dir(&path, true);
+                        findings.subdirs.push(path);
+                    }
+                },
+                Ok(path) => {
+                    let is_as_read = |read: &Option<_>| read.map(Node::File) == Some(node);
+                    let holds_key = self.scanner.keys.get(&path).is_some_and(is_as_read);
+                    match self.scanner.rules.admit(&path, Subject::New { holds_key }) {
+                        Verdict::Stays(why) => findings.strays.extend(self.note_kept(&path, &why)),
+                        Verdict::Delayed if !is_flush => {}
+                        _ => findings.changed.push(path),
+                    }
                 }
-                Ok(path) if is_dir => {
-                    self.set_users_dir(&path, true);
-                    findings.subdirs.push(path);
-                }
-                Ok(path) => findings.changed.push(path),
                 Err(InvalidPath::Reserved) => {}
                 Err(error) => findings.strays.extend(self.misnamed(dir, name, node, error)),
             }
@@ -132,7 +137,8 @@ impl Scanning<'_> {
     /// Nothing, if a rule ignores it.
     fn misnamed(&self, dir: &RelPath, name: &OsStr, node: Node, why: InvalidPath) -> Option<Stray> {
         let shown = dir.as_path().join(name).to_string_lossy().into_owned();
-        let is_ignored = |path| self.scanner.rules.ignores_name(&path, node == Node::Dir);
+        let subject = if node == Node::Dir { Subject::Dir } else { Subject::UNREAD };
+        let is_ignored = |path| self.scanner.rules.verdict(&path, subject).reason().is_some();
         let kind = match node {
             Node::File(_) | Node::Dir => ProblemKind::Unsendable,
             _ => ProblemKind::StaysLocal,
@@ -152,6 +158,7 @@ impl Scanning<'_> {
         let on_disk: BTreeSet<_> = on_disk.filter_map(|(name, _)| name.to_str()).collect();
         let is_on_disk =
             |below: &RelPath| below.step_from(dir).is_some_and(|sub| on_disk.contains(sub.name()));
+        self.scanner.rules.forget_below(dir, |below| !is_on_disk(below));
         let users_dirs = self.scanner.users_dirs.range(dir.below());
         // If the user makes it again, the rows of the files that are being sent will hide that it is new.
         let sending = self.agenda.in_flight(Way::Out);
@@ -165,25 +172,17 @@ impl Scanning<'_> {
     fn set_strays(&mut self, dir: &RelPath, strays: Vec<Stray>) {
         let known = self.scanner.strays.remove(dir).unwrap_or_default();
         let known: BTreeSet<_> = known.iter().map(|stray| &stray.path).collect();
-        for Stray { path, problem } in strays.iter().filter(|stray| !known.contains(&stray.path)) {
-            tracing::warn!("{path} is left as it is: {}", problem.reason);
-        }
+        // What the first scan finds is named, in few lines, by whoever has asked for it.
+        let is_news = |it: &&Stray| self.scanner.has_scanned() && !known.contains(&it.path);
+        strays.iter().filter(is_news).for_each(Stray::announce);
         if !strays.is_empty() {
             self.scanner.strays.insert(dir.clone(), strays);
         }
     }
 }
 
-/// It is named, unlike other ignored files, in case it is somebody's work after all.
-fn generated(path: &RelPath) -> Stray {
-    let reason = format!(
-        "the relayfile command writes this file, so it stays local; `!/{path}` in .relayignore sends it"
-    );
-    Stray { path: path.as_str().into(), problem: Problem::new(ProblemKind::StaysLocal, reason) }
-}
-
 /// Whether another try at listing a directory would meet the same error.
-pub(super) fn is_lasting(error: &io::Error) -> bool {
+pub fn is_lasting(error: &io::Error) -> bool {
     use ErrorKind::*;
     matches!(error.kind(), PermissionDenied | CrossesDevices | NotADirectory | InvalidFilename)
 }

@@ -7,13 +7,14 @@ use relayfile_state::{
     row::{Local, Stamp},
 };
 
-use super::{Scanner, Scanning, Unread};
+use super::{Scanning, Unread, is_synced};
 use crate::{
     Passage,
     chores::Read,
     local::Node,
     paths::LocalChange,
     plan::same_bytes,
+    policy::holds_private_key,
     problem::{Problem, ProblemKind},
     schedule::retries::{Way, fault_of_path},
 };
@@ -127,6 +128,10 @@ impl Scanning<'_> {
                     return Poll::Pending;
                 }
                 Ok(Read { reading, .. }) => {
+                    match holds_private_key(&reading.body) {
+                        true => self.scanner.keys.insert(path.clone(), reading.stamp),
+                        false => self.scanner.keys.remove(path),
+                    };
                     Ok(Local::File { content: reading.content, stamp: reading.stamp })
                 }
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Local::Absent),
@@ -145,13 +150,14 @@ impl Scanning<'_> {
         let (watching, row) = (self.scanner.has_scanned(), self.paths.row(path));
         let was = self.scanner.last_recorded.remove(path).unwrap_or(row.local);
         if let Some(seen) = Passage::seen(was, local)
-            && (row.base.is_some() || !self.scanner.rules().ignores(path, false))
+            && (is_synced(row) || self.scanner.verdict(path, row).reason().is_none())
         {
             self.ledger.witness(path, seen);
         }
         let change = self.paths.saw_local(path, (local, found), self.scanner.suspicion, watching);
         if local.content().is_none() {
             self.scanner.open_files.remove(path);
+            self.scanner.keys.remove(path);
         }
         if change.edited {
             let size = if let Node::File(stamp) = node { stamp.size } else { 0 };
@@ -190,10 +196,10 @@ impl Scanning<'_> {
 
     /// Examines those of them that the first scan has passed over, now that it has read the rules.
     pub(super) fn end_catching_up(&mut self) {
-        let Scanner { last_recorded, rules, .. } = &mut *self.scanner;
-        last_recorded
-            .retain(|path, _| !self.paths.row(path).is_spent() || !rules.ignores(path, false));
-        self.agenda.push_all(last_recorded.keys().cloned());
+        let mut unheard = std::mem::take(&mut self.scanner.last_recorded);
+        unheard.retain(|path, _| !self.scanner.passes_over(path, self.paths.row(path)));
+        self.agenda.push_all(unheard.keys().cloned());
+        self.scanner.last_recorded = unheard;
     }
 
     /// A restore has told the history of a change that the row lacks, and may never get if it is undone.

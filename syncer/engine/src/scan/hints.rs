@@ -16,6 +16,7 @@ const MAX_SETTLES: u32 = 10;
 impl Scanning<'_> {
     pub fn on_hints(&mut self, hints: Vec<Hint>) {
         let mut to_list = BTreeSet::new();
+        self.scanner.fresh.clear();
         for hint in hints {
             match hint {
                 Hint::File(path, touch) => self.on_touch(path, touch),
@@ -35,7 +36,7 @@ impl Scanning<'_> {
             self.agenda.push(&dir);
         }
         let has_rows = self.paths.below(&dir).any(|(_, row)| !row.is_spent());
-        if has_rows || !self.scanner.rules.ignores(&dir, true) {
+        if has_rows || dir.is_root() || self.admits(&dir, true) {
             // The engine makes a directory only for a file that it knows of.
             if !has_rows && matches!(self.disk.stat(dir.as_str()), Ok(Node::Dir)) {
                 self.set_users_dir(&dir, true);
@@ -51,7 +52,7 @@ impl Scanning<'_> {
         }
         let row = self.paths.row(&path);
         let is_new = row.base.is_none();
-        if row.is_spent() && self.scanner.rules.ignores(&path, false) {
+        if row.is_spent() && !self.admits(&path, false) {
             return;
         }
         self.paths.hear(&path, touch == Touch::Other);

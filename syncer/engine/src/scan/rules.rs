@@ -1,75 +1,206 @@
-//! Keeping the ignore rules in step with their files.
+//! Asking the policy about what is on disk, with its rules as the disk has them.
 
-use relayfile_state::RelPath;
+use std::io;
+
+use relayfile_state::{
+    RelPath,
+    row::{Local, Row},
+};
 
 use super::{Scanner, Scanning, Stray};
 use crate::{
-    local::Entries,
-    paths::Paths,
+    local::{Entries, Node},
+    paths::{Case, Paths},
+    policy::{OWN_FILE, Reason, Subject, Verdict},
     problem::{Problem, ProblemKind},
     schedule::{agenda::Agenda, retries::Way},
 };
 
 impl Scanner {
-    /// Whether the ignore file at the top is still to be fetched. One that only the disk has is not.
+    /// Whether a file of rules at the top is still to be fetched. One that only the disk has is not.
     pub fn awaits_rules(&self, paths: &Paths, agenda: &Agenda) -> bool {
-        let inbound =
-            agenda.open(Way::In).get_key_value(self.rules.file_names(&RelPath::root())[0]);
-        inbound.is_some_and(|(path, _)| {
+        let names = self.rules.file_names().iter();
+        names.filter_map(|name| agenda.open(Way::In).get_key_value(*name)).any(|(path, _)| {
             let [remote, _, local] = paths.row(path).trees();
             paths.row(path).remote.version().is_some() && (remote.is_none() || remote != local)
         })
     }
 
-    pub fn ignores_dir(&self, dir: &RelPath) -> bool {
-        !dir.is_root() && self.rules.ignores(dir, true)
+    /// For the file at the path, as it was last read.
+    pub fn verdict(&self, path: &RelPath, row: &Row) -> Verdict {
+        self.rules.verdict(path, self.subject(path, row))
+    }
+
+    /// Whether a file at the path gets no row.
+    pub fn passes_over(&self, path: &RelPath, row: &Row) -> bool {
+        row.is_spent() && matches!(self.verdict(path, row), Verdict::Stays(_) | Verdict::Delayed)
+    }
+
+    fn subject(&self, path: &RelPath, row: &Row) -> Subject {
+        match is_synced(row) {
+            true => Subject::Synced,
+            false => Subject::New { holds_key: self.keys.contains_key(path) },
+        }
     }
 }
 
 impl Scanning<'_> {
-    pub fn reload_rules_at(&mut self, path: &RelPath) {
-        let names = self.scanner.rules.file_names(path);
-        if let Some(rank) = names.iter().position(|name| *name == path.name()) {
-            self.load_rule_file(&path.parent(), rank, true);
+    /// The verdict on a path that has just been examined. It may leave if it has nothing to send.
+    pub fn judge(&mut self, path: &RelPath, Case { row, local, base, .. }: &Case) -> Verdict {
+        let (subject, is_there) = (self.scanner.subject(path, row), row.local != Local::Absent);
+        let is_new = subject != Subject::Synced;
+        if is_new && is_there {
+            self.refresh_rules_above(path);
+        }
+        if is_new && row.remote.version().is_some() {
+            self.scanner.rules.note_arrival(path, is_there.then_some(subject));
+        }
+        let verdict = match is_there && (is_new || local != base) {
+            true => self.scanner.rules.admit(path, subject),
+            false => Verdict::Leaves,
+        };
+        self.store_marks();
+        verdict
+    }
+
+    /// Whether a new file or directory that the watcher has told of needs a closer look.
+    pub(super) fn admits(&mut self, path: &RelPath, is_dir: bool) -> bool {
+        self.refresh_rules_above(path);
+        let verdict = match is_dir {
+            true => self.scanner.rules.closes(path).map_or(Verdict::Leaves, Verdict::Stays),
+            false => self.scanner.rules.admit(path, Subject::UNREAD),
+        };
+        match verdict {
+            // It is named once it has been found to be there.
+            Verdict::Stays(reason) => reason.is_named() && !is_dir,
+            verdict => verdict != Verdict::Delayed,
         }
     }
 
-    /// They are needed before any row is planned.
-    pub fn load_top_rules(&mut self) {
-        let root = RelPath::root();
-        for rank in 0..self.scanner.rules.file_names(&root).len() {
-            self.load_rule_file(&root, rank, true);
+    /// The file has been examined, and stays local with no row.
+    pub fn leave_local(&mut self, path: &RelPath, verdict: &Verdict) {
+        self.paths.ignore(path);
+        let Some(stray) = verdict.reason().and_then(|it| self.note_kept(path, it)) else { return };
+        let strays = self.scanner.strays.entry(path.parent()).or_default();
+        if strays.iter().all(|known| known.path != stray.path) {
+            stray.announce();
+            strays.push(stray);
         }
     }
 
-    /// Brings the rules of `dir` in step with its entries. Returns the files that have a fault.
-    pub(super) fn load_rules(&mut self, dir: &RelPath, entries: &Entries) -> Vec<Stray> {
-        let mut faulty = Vec::new();
-        for (rank, name) in self.scanner.rules.file_names(dir).iter().enumerate() {
-            let first_step = name.split_once('/').map_or(*name, |(first, _)| first);
-            let present = entries.iter().any(|(entry, _)| entry == first_step);
-            if let Some(fault) = self.load_rule_file(dir, rank, present) {
-                let reason = format!("not all of its rules apply: {fault}");
-                faulty.push(Stray {
-                    path: dir.as_path().join(name).to_string_lossy().into_owned(),
-                    problem: Problem::new(ProblemKind::StaysLocal, reason),
-                });
+    /// Returns how the path is to be named, if it is.
+    pub(super) fn note_kept(&mut self, path: &RelPath, reason: &Reason) -> Option<Stray> {
+        if !reason.is_named() && !matches!(reason, Reason::Barred(_)) {
+            self.scanner.ignored.insert(path.clone());
+        }
+        reason.is_named().then(|| Stray { path: path.to_string(), problem: Problem::of(reason) })
+    }
+
+    /// A rule is written before the file that it is for. So the rules that are read after a file was
+    /// found are all that were meant to apply to it, and [`Scanner::fresh`] lasts until the next find.
+    pub fn refresh_rules_above(&mut self, path: &RelPath) {
+        if self.scanner.fresh.contains(path.split().0) {
+            return;
+        }
+        let dirs: Vec<_> = path.ancestors().chain([RelPath::root()]).collect();
+        for dir in dirs.into_iter().rev() {
+            if self.scanner.fresh.insert(dir.clone()) {
+                self.refresh_rules(&dir, None);
             }
         }
-        faulty
     }
 
-    /// Returns what is wrong with the file. Changed rules have the directory scanned again.
-    fn load_rule_file(&mut self, dir: &RelPath, rank: usize, present: bool) -> Option<String> {
-        let (changed, fault) = self.scanner.rules.reload(self.disk, dir, rank, present);
-        if changed {
-            let unsent = self.agenda.open(Way::Out).range(dir.below()).map(|(path, _)| path);
-            let parked = self.agenda.parked().range(dir.below()).map(|(path, _)| path);
-            self.agenda.push_all(unsent.chain(parked).cloned().collect::<Vec<_>>());
+    pub fn reload_rules_at(&mut self, path: &RelPath) {
+        if self.scanner.rules.file_names().contains(&path.name()) {
+            self.refresh_rules(&path.parent(), None);
         }
-        if changed && self.scanner.has_scanned() {
+    }
+
+    /// Changed rules have the directory scanned again.
+    pub fn refresh_rules(&mut self, dir: &RelPath, entries: Option<&Entries>) {
+        let is_synced = |path: &RelPath| is_synced(self.paths.row(path));
+        if !self.scanner.rules.refresh(self.disk, (dir, entries), &is_synced) {
+            return;
+        }
+        let unsent = self.agenda.open(Way::Out).range(dir.below()).map(|(path, _)| path);
+        let parked = self.agenda.parked().range(dir.below()).map(|(path, _)| path);
+        self.agenda.push_all(unsent.chain(parked).cloned().collect::<Vec<_>>());
+        if self.scanner.has_scanned() {
             self.scanner.request(dir.clone(), self.clock);
         }
-        fault
     }
+
+    /// The files of rules in `dir` that have a fault.
+    pub(super) fn faulty_rules(&self, dir: &RelPath) -> Vec<Stray> {
+        let stray = |(name, fault): (&str, &str)| Stray {
+            path: dir.as_path().join(name).to_string_lossy().into_owned(),
+            problem: Problem::new(
+                ProblemKind::StaysLocal,
+                format!("new files wait, since {fault}"),
+            ),
+        };
+        self.scanner.rules.faults(dir).map(stray).collect()
+    }
+
+    /// A peer's version, or its delete, is about to take the place of `path`. If that could end a rule,
+    /// what the rule keeps is remembered for good first, since nothing would show it after a crash.
+    pub fn outlive_rules_at(&mut self, path: &RelPath, case: &Case, new: &[u8]) -> io::Result<()> {
+        let may_weaken = || case.local.is_some() || new.contains(&b'!');
+        if !self.scanner.rules.file_names().contains(&path.name()) || !may_weaken() {
+            return Ok(());
+        }
+        self.scanner.fresh.clear();
+        self.refresh_rules_above(path);
+        let is_synced = |path: &RelPath| is_synced(self.paths.row(path));
+        self.scanner.rules.walk(self.disk, &path.parent(), &is_synced, &mut |_, _| {})?;
+        self.store_marks();
+        self.ledger.flush_marks()
+    }
+
+    /// The files of a bootstrap arrive together, so a rule that is among them came with each.
+    pub fn note_first_rules(&mut self, path: &RelPath) {
+        if path.name() == OWN_FILE {
+            let arrived = self.paths.below(&path.parent()).filter(|(_, row)| row.base.is_some());
+            arrived.for_each(|(path, _)| self.scanner.rules.note_arrival(path, None));
+            self.store_marks();
+        }
+    }
+
+    /// See [`crate::policy::Rules::release`].
+    pub fn release(&mut self, top: &RelPath) -> io::Result<usize> {
+        self.scanner.fresh.clear();
+        self.refresh_rules_above(top);
+        let is_synced = |path: &RelPath| is_synced(self.paths.row(path));
+        let released = self.scanner.rules.release(self.disk, top, &is_synced);
+        self.store_marks();
+        self.ledger.flush_marks()?;
+        // This finds the files, and drops their strays.
+        self.scanner.request(top.parent(), self.clock);
+        released.inspect(|paths| self.agenda.push_all(paths.iter().cloned())).map(|it| it.len())
+    }
+
+    /// Whether there is anything but directories in the directory, or may be.
+    pub(super) fn holds_a_file(&mut self, top: &RelPath) -> bool {
+        let mut dirs = vec![top.to_string()];
+        while let Some(dir) = dirs.pop() {
+            let Ok(entries) = self.disk.list(&dir) else { return true };
+            if entries.iter().any(|(_, node)| *node != Node::Dir) {
+                return true;
+            }
+            dirs.extend(entries.iter().map(|(name, _)| format!("{dir}/{}", name.display())));
+        }
+        false
+    }
+
+    pub(super) fn store_marks(&mut self) {
+        let marks = self.scanner.rules.take_marks(self.disk);
+        if !marks.is_empty() {
+            self.ledger.note_marks(&marks);
+        }
+    }
+}
+
+/// Whether this mirror has sent the path or begun to, or it has arrived.
+pub fn is_synced(row: &Row) -> bool {
+    row.base.is_some() || !row.base_revision.is_empty() || row.intent.is_some()
 }

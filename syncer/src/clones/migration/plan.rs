@@ -14,9 +14,12 @@ use relayfile_state::{
 
 use super::{Move, Plan};
 use crate::{
+    config::Config,
     engine::Names,
-    local::{Disk, Node, Rules},
+    local::{Disk, Node},
+    policy,
     remote::repository::{Contents, ends_in_commit, ordinal},
+    scope::Scope,
 };
 
 /// One file on disk, or one row whose file is not.
@@ -34,10 +37,10 @@ pub fn draw_up(
     old: &Snapshot,
     rows_are_stored: bool,
     suspicion: Option<Suspicion>,
-    rules: &Rules,
+    config: &Config,
     disk: &mut impl Disk,
 ) -> io::Result<Option<Plan>> {
-    let candidates = candidates(old, rules, disk)?;
+    let candidates = candidates(old, config, disk)?;
     let mut names = Names::new(contents.root().clone(), old.aliases.clone(), BTreeMap::new());
     let is_synced = |row: &Row| row.remote.version().is_some() || !row.base_revision.is_empty();
     let (mut by_place, mut moves) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
@@ -79,29 +82,15 @@ pub fn draw_up(
     Ok(is_needed.then_some(Plan { index_id, suspicion, aliases, moves, set_aside: false }))
 }
 
-/// Every row, and every file outside ignored directories.
+/// Every row, and every file that would be sent.
 fn candidates<'a>(
     old: &'a Snapshot,
-    rules: &Rules,
+    config: &Config,
     disk: &mut impl Disk,
 ) -> io::Result<Vec<Candidate<'a>>> {
     let rows: BTreeMap<_, _> = old.rows.iter().map(|(path, row)| (path, &**row)).collect();
     let mut paths: BTreeSet<RelPath> = rows.keys().map(|path| (*path).clone()).collect();
-    let mut dirs = vec![RelPath::root()];
-    while let Some(dir) = dirs.pop() {
-        let entries = match disk.list(dir.as_str()) {
-            // The engine names it.
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => continue,
-            entries => entries?,
-        };
-        for (name, node) in entries {
-            match name.to_str().and_then(|name| dir.join(name).ok()) {
-                Some(path) if node != Node::Dir => drop(paths.insert(path)),
-                Some(path) if !rules.ignores_name(&path, true) => dirs.push(path),
-                _ => {}
-            }
-        }
-    }
+    paths.extend(policy::leaving((config, &Scope::default()), disk, &|_| false)?);
     let candidate = |path: RelPath| {
         let mtime = match disk.stat(path.as_str())? {
             Node::File(stamp) | Node::Symlink(stamp) => Some(stamp.mtime),

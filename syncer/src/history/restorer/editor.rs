@@ -11,8 +11,9 @@ use relayfile_state::{
 
 use super::Sources;
 use crate::{
-    engine::{LEADS_OUTSIDE, link_stays_inside, name_to_keep, plan::same_bytes},
+    engine::{name_to_keep, plan::same_bytes},
     local::{Disk, NewFile, NewMode, Node},
+    policy::{LEADS_OUTSIDE, link_may_travel},
 };
 
 /// Puts `new`, or nothing, at the path. Unless the old file had the `stored` bytes, it goes below
@@ -29,7 +30,7 @@ pub fn replace(
         let bits = bits.or((*kind == Kind::Executable).then_some(0o755));
         NewFile { bytes, symlink: *kind == Kind::Symlink, mode: NewMode { bits, read_only: false } }
     });
-    if file.is_some_and(|file| file.symlink && !link_stays_inside(path, file.bytes)) {
+    if file.is_some_and(|file| file.symlink && !link_may_travel(path, file.bytes)) {
         return Err(io::Error::other(LEADS_OUTSIDE));
     }
     let (name, aside) = (path.as_str(), name_to_keep(path));

@@ -13,7 +13,7 @@ use relayfile_state::{
     row::{Content, Kind, Stamp},
 };
 use relayfile_syncer::{
-    local::{Disk, Entries, NewFile, NewMode, Node, Reading},
+    local::{Disk, Entries, GitReading, NewFile, NewMode, Node, Reading, Witness},
     remote::Body,
 };
 
@@ -175,6 +175,14 @@ impl Disk for MemoryDisk {
             if text.is_link() { (Kind::Symlink, 0o777) } else { (Kind::File, 0o644) };
         let (content, body) = (Content { hash: text.hash(), kind }, text.bytes().clone());
         Ok(Reading { content, stamp: files.stamp(path), mode, body: Body::Bytes(body) })
+    }
+
+    fn read_git(&mut self, _: &std::path::Path, _: &RelPath, _: &[Witness]) -> Option<GitReading> {
+        None
+    }
+
+    fn seclude(&mut self, _: &str, _: &RelPath) -> io::Result<()> {
+        Ok(())
     }
 
     fn has_writer(&mut self, path: &str) -> Option<bool> {

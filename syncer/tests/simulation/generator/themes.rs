@@ -43,7 +43,7 @@ pub static THEMES: &[Theme] = &[
     Theme { prepare: |it| it.paths.extend(["d", "a/x"]), ..theme(12, 4, Generator::swap_kinds) },
     Theme { prepare: Generator::fill, ..theme(5, 8, Generator::move_crowd) },
     Theme {
-        prepare: |it| it.paths.extend(["t.tmp", "d/x.log"]),
+        prepare: |it| it.paths.extend(["t.swp", "d/x.log"]),
         ..theme(10, 2, Generator::ignore)
     },
     theme(20, 6, Generator::hold_open),

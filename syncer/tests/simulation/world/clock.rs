@@ -127,6 +127,17 @@ impl World {
             || self.publications.is_busy(at)
     }
 
+    /// What a rule has once kept stays local until its user releases it, as do edits of a peer's file of that name.
+    fn add_kept(&mut self, at: usize) -> Verdict {
+        let files = self.mounts[at].files.borrow();
+        let is_owed = |path: &&str| path.ends_with(".log") || self.service.text(path).is_some();
+        let kept = files.mirrored().map(|it| it.0).filter(|it| crate::paths::is_ignored(it, true));
+        let kept = kept.filter(is_owed);
+        let kept: Vec<_> = kept.map(|path| relayfile_state::RelPath::new(path).unwrap()).collect();
+        drop(files);
+        if kept.is_empty() { Ok(()) } else { self.tell(at, |engine| drop(engine.add(&kept))) }
+    }
+
     /// Ends the faults, and has a daemon run in every sandbox. What the service refuses must block
     /// nothing else, so it is allowed only once the rest has converged.
     pub(super) fn settle(&mut self) -> Verdict {
@@ -145,6 +156,7 @@ impl World {
                 self.befall(at, Event::Start(Mode::Daemon))?;
             }
         }
+        self.used_mounts().into_iter().try_for_each(|at| self.add_kept(at))?;
         self.used_mounts().into_iter().try_for_each(|at| self.end_review(at))?;
         if self.service.refusals.any() || self.mounts.iter().any(|mount| mount.has_narrow_token) {
             self.converge(true)?;

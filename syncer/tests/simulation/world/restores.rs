@@ -48,7 +48,7 @@ impl Sources for Supplier<'_> {
     }
 
     fn is_ignored(&mut self, path: &RelPath) -> bool {
-        self.engine.keeps_local(path).is_some()
+        self.engine.passes_over(path)
     }
 
     fn changed(&mut self, path: &RelPath, old: Option<&Reading>, after: Option<Content>) {

@@ -16,9 +16,9 @@ use crate::{
     execute::copies::Copy,
     local::{NewFile, Node},
     merge::{leading_lines, merge, repeats_a_line, resembles},
-    names::link_stays_inside,
     paths::{Case, UNKNOWN_REVISION},
     plan::same_bytes,
+    policy::link_may_travel,
     schedule::agenda::{Gate, Standing},
 };
 
@@ -32,7 +32,7 @@ impl Placing<'_> {
         remote: Option<&Bytes>,
     ) -> io::Result<Standing> {
         let placed = match case.row.remote.version().zip(remote) {
-            Some((version, bytes)) if version.symlink && !link_stays_inside(to, bytes) => {
+            Some((version, bytes)) if version.symlink && !link_may_travel(to, bytes) => {
                 return Ok(self.refuse_link(path));
             }
             Some((version, bytes)) => self.place_moved(to, version, bytes)?,

@@ -9,21 +9,26 @@ mod tests;
 
 use std::{
     fs::{self, File},
-    io::{self, BufRead, BufReader, Write},
-    os::unix::fs::OpenOptionsExt,
+    io::{self, Read},
     path::{Path, PathBuf},
 };
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Hash, RelPath, row::Content};
+use crate::{
+    Hash, RelPath,
+    lines::{self, Log},
+    row::Content,
+};
 
 /// Carries the format's version.
 pub const PREFIX: &str = "changes-v1-";
 /// About 900 entries, which is the most that a reader has to read for nothing.
 const FILE_BYTES: u64 = 256 << 10;
 const MAX_FILES: usize = 256;
+/// Holds a file's head, even after a try that a full disk tore.
+const HEAD_BYTES: u64 = 256;
 
 /// A moment at which a path became something else: on the disk, on the service, or on both.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -99,6 +104,13 @@ struct Head {
     began: Timestamp,
 }
 
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum Line {
+    Head(Head),
+    Entry(Entry),
+}
+
 /// Where a reader begins.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -124,7 +136,7 @@ pub struct Writer {
     seq: u64,
     /// The newest file's number, and the file with its length while it may be appended to.
     number: u64,
-    file: Option<(File, u64)>,
+    file: Option<(Log<Line>, u64)>,
 }
 
 impl Writer {
@@ -138,8 +150,8 @@ impl Writer {
             let Some(seq) = last_seq(&text) else { continue };
             // What a file beyond repair held is not known, so none of its numbers may be used again.
             writer.seq = seq + newer as u64 * FILE_BYTES;
-            if newer == 0 && text.ends_with(b"\n") && head(&text).is_some() {
-                writer.file = Some((File::options().append(true).open(path)?, text.len() as u64));
+            if newer == 0 && head(&text).is_some() {
+                writer.file = Some((Log::new(path.clone()), text.len() as u64));
             }
             break;
         }
@@ -159,7 +171,7 @@ impl Writer {
         let begun = if is_full { self.begin_file(entry.time) } else { Ok(()) };
         self.seq += u64::from(entry.change.is_some());
         entry.seq = self.seq;
-        begun.and_then(|()| self.write_line(&entry))
+        begun.and_then(|()| self.write_line(Line::Entry(entry)))
     }
 
     /// Removes the files that have only entries from before `time`, and any beyond the limit.
@@ -177,22 +189,16 @@ impl Writer {
 
     fn begin_file(&mut self, now: Timestamp) -> io::Result<()> {
         let path = self.folder.join(format!("{PREFIX}{:010}", self.number + 1));
-        let mut options = File::options();
-        let file = options.write(true).create(true).truncate(true).mode(0o600).open(path)?;
-        self.file = Some((file, 0));
-        self.write_line(&Head { after: self.seq, began: now })?;
+        self.file = Some((Log::new(path), 0));
+        self.write_line(Line::Head(Head { after: self.seq, began: now }))
+            .inspect_err(|_| self.file = None)?;
         self.number += 1;
         self.trim(Timestamp::MIN)
     }
 
-    /// After a failure the file may end in half a line, so the next entry begins another.
-    fn write_line(&mut self, value: &impl Serialize) -> io::Result<()> {
-        let mut line = serde_json::to_vec(value)?;
-        line.push(b'\n');
-        let (mut file, length) = self.file.take().ok_or(io::ErrorKind::NotFound)?;
-        file.write_all(&line)?;
-        self.file = Some((file, length + line.len() as u64));
-        Ok(())
+    fn write_line(&mut self, line: Line) -> io::Result<()> {
+        let (log, length) = self.file.as_mut().ok_or(io::ErrorKind::NotFound)?;
+        log.append(&[line]).map(|written| *length += written)
     }
 }
 
@@ -288,17 +294,8 @@ fn find(files: &[(u64, PathBuf)], start: Start) -> (usize, bool) {
     (found.unwrap_or(0), found.is_some() || start == Start::Oldest || is_whole())
 }
 
-/// By number.
 fn files(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
-    let mut files = Vec::new();
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
-        let name = entry.file_name();
-        let number = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.parse().ok());
-        files.extend(number.map(|number| (number, entry.path())));
-    }
-    files.sort();
-    Ok(files)
+    lines::numbered(folder, PREFIX)
 }
 
 /// The writer may have trimmed it since it was listed.
@@ -310,17 +307,17 @@ fn read_if_present(path: &Path) -> io::Result<Vec<u8>> {
 }
 
 fn read_head(path: &Path) -> Option<Head> {
-    let mut line = Vec::new();
-    BufReader::with_capacity(256, File::open(path).ok()?).read_until(b'\n', &mut line).ok()?;
-    head(&line)
+    let mut start = Vec::new();
+    File::open(path).ok()?.take(HEAD_BYTES).read_to_end(&mut start).ok()?;
+    head(&start)
 }
 
 fn head(text: &[u8]) -> Option<Head> {
-    serde_json::from_slice(&text[..memchr::memchr(b'\n', text)?]).ok()
+    lines::decode(&text[..text.len().min(HEAD_BYTES as usize)]).next()
 }
 
 fn entries(text: &[u8]) -> impl DoubleEndedIterator<Item = Entry> {
-    text.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok())
+    lines::decode(text)
 }
 
 fn last_seq(text: &[u8]) -> Option<u64> {

@@ -3,71 +3,41 @@
 //! One JSON array a line, `["outbox",true]`, of which the last for a path counts. Lines are appended
 //! and never flushed, and the file is rewritten at each start.
 
-use std::{
-    collections::BTreeSet,
-    fs::{self, File},
-    io::{self, Write},
-    path::{Path, PathBuf},
-};
+use std::{collections::BTreeMap, io, path::Path};
 
-use crate::RelPath;
+use crate::{RelPath, lines::Log};
 
 /// It carries the format's version.
 const FILE_NAME: &str = "directories-v1.jsonl";
 
-pub struct Directories {
-    path: PathBuf,
-    file: Option<File>,
-}
+pub struct Directories(Log<(RelPath, bool)>);
 
 impl Directories {
     pub fn new(folder: &Path) -> Self {
-        Self { path: folder.join(FILE_NAME), file: None }
+        Self(Log::new(folder.join(FILE_NAME)))
     }
 
     pub fn load(&mut self) -> io::Result<Vec<RelPath>> {
-        let stored = match fs::read(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-            stored => stored?,
-        };
-        let mut dirs = BTreeSet::new();
-        // A crash can cut the last line short.
-        let entries =
-            stored.split(|byte| *byte == b'\n').map_while(|line| serde_json::from_slice(line).ok());
-        for (dir, is_users) in entries {
-            match is_users {
-                true => dirs.insert(dir),
-                false => dirs.remove(&dir),
-            };
+        let stored = self.0.read()?;
+        let count = stored.len();
+        let mut latest = BTreeMap::new();
+        latest.extend(stored);
+        let compact: Vec<_> = latest.into_iter().filter(|(_, is_users)| *is_users).collect();
+        if compact.len() < count {
+            self.0.replace(&compact)?;
         }
-        let compact =
-            dirs.iter().map(|dir| line(dir, true)).collect::<io::Result<Vec<_>>>()?.concat();
-        if compact != stored {
-            let new = self.path.with_extension("new");
-            fs::write(&new, compact)?;
-            fs::rename(new, &self.path)?;
-            self.file = None;
-        }
-        Ok(dirs.into_iter().collect())
+        Ok(compact.into_iter().map(|(dir, _)| dir).collect())
     }
 
     pub fn append(&mut self, dir: &RelPath, is_users: bool) -> io::Result<()> {
-        let file = match &mut self.file {
-            Some(file) => file,
-            closed => closed.insert(File::options().append(true).create(true).open(&self.path)?),
-        };
-        file.write_all(&line(dir, is_users)?)
+        self.0.append(&[(dir.clone(), is_users)]).map(drop)
     }
-}
-
-fn line(dir: &RelPath, is_users: bool) -> io::Result<Vec<u8>> {
-    let mut line = serde_json::to_vec(&(dir, is_users))?;
-    line.push(b'\n');
-    Ok(line)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]

@@ -11,6 +11,7 @@ pub mod identity;
 pub mod index;
 pub mod journal;
 pub mod kept;
+pub mod lines;
 pub mod meta;
 pub mod ownership;
 mod path;

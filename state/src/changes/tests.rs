@@ -81,6 +81,6 @@ fn damage_costs_only_its_lines_and_no_number_is_used_twice() {
     append(folder.path(), [4]);
     assert_eq!(read(folder.path(), Start::Oldest), (vec![1, 3, 4], true));
 
-    fs::write(files(folder.path()).unwrap().remove(1).1, "garbage").unwrap();
+    fs::write(folder.path().join("changes-v1-0000000002"), "garbage").unwrap();
     assert!(append(folder.path(), []).seq() > 4);
 }

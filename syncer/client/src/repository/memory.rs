@@ -3,14 +3,9 @@
 //! It is a log in the state folder, one JSON record a line, which each listing compacts. Losing it
 //! loses no work: the mirror then shows what a fresh one would.
 
-use std::{
-    collections::BTreeMap,
-    fs::{self, File},
-    io::{self, Write},
-    path::Path,
-};
+use std::{collections::BTreeMap, io, path::Path};
 
-use relayfile_state::row::Revision;
+use relayfile_state::{lines::Log, row::Revision};
 use serde::{Deserialize, Serialize};
 
 /// It carries the format's version.
@@ -43,14 +38,8 @@ pub struct Unsaved {
 impl Memory {
     /// Blocks. A torn record is passed over.
     pub fn load(folder: &Path) -> io::Result<Self> {
-        let log = match fs::read(folder.join(FILE_NAME)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-            log => log?,
-        };
         let mut memory = Self::default();
-        for line in log.split(|byte| *byte == b'\n') {
-            serde_json::from_slice(line).iter().for_each(|record| memory.apply(record));
-        }
+        Log::new(folder.join(FILE_NAME)).read()?.iter().for_each(|record| memory.apply(record));
         Ok(memory)
     }
 
@@ -121,21 +110,14 @@ impl Memory {
 }
 
 impl Unsaved {
-    /// Blocks. Each record opens its own line, so one that is torn does not spoil the next.
+    /// Blocks.
     pub fn save(&self, folder: &Path) -> io::Result<()> {
-        let mut lines = Vec::new();
-        for record in &self.records {
-            lines.push(b'\n');
-            serde_json::to_writer(&mut lines, record)?;
+        let mut log = Log::new(folder.join(FILE_NAME));
+        if self.replaces_all {
+            log.replace(&self.records)
+        } else {
+            log.append(&self.records).map(drop)
         }
-        let file = folder.join(FILE_NAME);
-        if !self.replaces_all {
-            return File::options().create(true).append(true).open(file)?.write_all(&lines);
-        }
-        let mut next = tempfile::NamedTempFile::new_in(folder)?;
-        next.write_all(&lines)?;
-        next.as_file().sync_data()?;
-        Ok(next.persist(file).map(drop)?)
     }
 }
 
@@ -153,7 +135,7 @@ mod tests {
     #[test]
     fn format_1_opens_and_survives_a_torn_record_and_compaction() {
         let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join(FILE_NAME), V1_SAMPLE).unwrap();
+        std::fs::write(folder.path().join(FILE_NAME), V1_SAMPLE).unwrap();
         let reopen = |change: &dyn Fn(&mut Memory)| {
             let mut memory = Memory::load(folder.path()).unwrap();
             change(&mut memory);

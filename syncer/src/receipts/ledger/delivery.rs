@@ -1,10 +1,11 @@
 //! One stored write on its way to a provider, and the file that holds all of them.
 
 use std::{
-    io::{self, BufWriter, Write},
+    io::{self, BufWriter},
     time::{Duration, Instant},
 };
 
+use relayfile_state::lines;
 use serde::{Deserialize, Serialize};
 
 use crate::{local::Root, receipts::outbox::Record, remote::Operation};
@@ -75,12 +76,9 @@ impl Delivery {
     }
 
     pub fn append(&self, root: &Root) -> io::Result<()> {
-        root.append_file(FILE.as_ref(), &self.line()?, u64::MAX)
-    }
-
-    /// It starts with a line break, so that a line which a crash has cut spoils no other.
-    fn line(&self) -> io::Result<Vec<u8>> {
-        Ok([b"\n", &serde_json::to_vec(self)?[..]].concat())
+        let mut line = Vec::new();
+        lines::encode(&mut line, [self])?;
+        root.append_file(FILE.as_ref(), &line, u64::MAX)
     }
 }
 
@@ -90,8 +88,7 @@ pub fn load(root: &Root) -> io::Result<Vec<Delivery>> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
         read => read?,
     };
-    let lines = bytes.split(|byte| *byte == b'\n');
-    Ok(lines.filter_map(|line| serde_json::from_slice(line).ok()).collect())
+    Ok(lines::decode(&bytes).collect())
 }
 
 pub fn save<'a>(root: &Root, all: impl Iterator<Item = &'a Delivery>) -> io::Result<()> {
@@ -99,11 +96,7 @@ pub fn save<'a>(root: &Root, all: impl Iterator<Item = &'a Delivery>) -> io::Res
     if all.peek().is_none() {
         return root.remove_all(FILE.as_ref());
     }
-    root.replace_file_by(FILE.as_ref(), |file| {
-        let mut file = BufWriter::new(file);
-        all.try_for_each(|delivery| file.write_all(&delivery.line()?))?;
-        file.flush()
-    })
+    root.replace_file_by(FILE.as_ref(), |file| lines::encode(BufWriter::new(file), all))
 }
 
 #[cfg(test)]

@@ -1,11 +1,12 @@
-//! Many seeds, spread over the cores, and a summary of what they found.
+//! Many runs, spread over the cores, and a summary of what they found.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    env,
     fmt::Write,
     fs,
     ops::Range,
-    path::Path,
+    path::PathBuf,
     sync::atomic::{AtomicUsize, Ordering},
     thread,
 };
@@ -13,19 +14,18 @@ use std::{
 use parking_lot::Mutex;
 
 use crate::{
-    generator,
     shrink::shrink,
     trace::{Act, Event, Incident, Step},
     verdict::{Branch, Property},
     world::Run,
 };
 
-#[derive(Default)]
-pub struct Findings {
-    /// The length and seed of each run that broke a property.
-    failures: BTreeMap<Property, BTreeSet<(usize, u64)>>,
-    /// How many runs reached each branch.
-    pub reached: BTreeMap<Branch, u64>,
+/// Of a thousand runs, how many may end with a line only in a copy that expires, and how many may
+/// fail a check of convenience.
+#[derive(Clone, Copy)]
+pub struct Ceiling {
+    pub expiring: usize,
+    pub inconvenient: usize,
 }
 
 /// Does `job` for each number below `count`, on every core.
@@ -39,58 +39,74 @@ pub fn in_parallel(count: usize, job: impl Fn(usize) + Sync) {
     });
 }
 
-impl Findings {
-    pub fn of(seeds: Range<u64>) -> Self {
-        let (findings, count) = (Mutex::new(Self::default()), (seeds.end - seeds.start) as usize);
-        in_parallel(count, |number| {
-            let seed = seeds.start + number as u64;
-            let Run { trace, verdict, reached, .. } = generator::run(seed, None, count == 1);
-            let mut findings = findings.lock();
-            reached
-                .into_iter()
-                .for_each(|branch| *findings.reached.entry(branch).or_default() += 1);
-            if let Err(fault) = verdict {
-                findings.failures.entry(fault.property).or_default().insert((trace.0.len(), seed));
-            }
-        });
-        findings.into_inner()
-    }
-
-    /// For each broken property, how often, and one shrunken trace of each kind among its `most`
-    /// shortest runs. Each of those is also saved in `folder`, if there is one.
-    pub fn describe_failures(&self, most: usize, folder: Option<&Path>) -> String {
-        let mut summary = String::new();
-        for (property, failures) in &self.failures {
-            let mut seeds: Vec<_> = failures.iter().map(|(_, seed)| *seed).collect();
-            let some = &seeds[..seeds.len().min(20)];
-            writeln!(summary, "== {property:?}: {} runs, such as {some:?}", seeds.len()).unwrap();
-            seeds.truncate(most);
-            for (seed, Run { trace, verdict, .. }) in smallest_of_each_kind(&seeds, *property) {
-                let detail = verdict.expect_err("it was shrunk as a failure").detail;
-                let text = format!("# {property:?}: {detail}\n{trace}");
-                writeln!(summary, "# From seed {seed}\n{text}").unwrap();
-                if let Some(folder) = folder {
-                    fs::create_dir_all(folder).unwrap();
-                    fs::write(folder.join(format!("{property:?}-{seed}.trace")), text).unwrap();
-                }
-            }
+/// Makes the run of each number, and panics if one breaks a promise or too many fail in a lesser way.
+/// Returns the branches that were reached.
+pub fn check(
+    name: &str,
+    numbers: Range<u64>,
+    ceiling: Ceiling,
+    run: impl Fn(u64) -> Run + Sync,
+) -> BTreeSet<Branch> {
+    let count = (numbers.end - numbers.start) as usize;
+    // For each property, the length and number of the runs that broke it.
+    let found = Mutex::new((BTreeMap::<_, BTreeSet<_>>::new(), BTreeSet::new()));
+    in_parallel(count, |offset| {
+        let number = numbers.start + offset as u64;
+        let run = run(number);
+        let (failures, reached) = &mut *found.lock();
+        for fault in &run.faults {
+            failures.entry(fault.property).or_default().insert((run.trace.0.len(), number));
         }
-        summary
+        reached.extend(run.reached);
+    });
+    let (failures, reached) = found.into_inner();
+    let counts: BTreeMap<_, _> = failures.iter().map(|(it, runs)| (*it, runs.len())).collect();
+    println!("{name} {numbers:?}: {counts:?}");
+
+    let inconvenient: usize = counts.iter().filter(|it| it.0.is_convenience()).map(|it| it.1).sum();
+    let is_over = |found: usize, allowed: usize| found > (allowed * count).div_ceil(1000);
+    let mut summary = String::new();
+    for (property, runs) in &failures {
+        let is_failure = match property {
+            Property::Expiring => is_over(runs.len(), ceiling.expiring),
+            _ if property.is_convenience() => is_over(inconvenient, ceiling.inconvenient),
+            _ => true,
+        };
+        if is_failure || env::var_os("SIMULATION_LESSER").is_some() {
+            let numbers: Vec<_> = runs.iter().map(|(_, number)| *number).collect();
+            summary += &describe(*property, &numbers, &run);
+        }
     }
+    assert!(summary.is_empty(), "\n{summary}");
+    reached
 }
 
-fn smallest_of_each_kind(seeds: &[u64], property: Property) -> Vec<(u64, Run)> {
+/// How often the property was broken, and one shrunken trace of each kind among the shortest runs.
+fn describe(property: Property, numbers: &[u64], run: &(impl Fn(u64) -> Run + Sync)) -> String {
+    let most = env::var("SIMULATION_SHRINK")
+        .map_or(4, |it| it.parse().expect("SIMULATION_SHRINK is a number"));
+    let some = &numbers[..numbers.len().min(20)];
+    let mut summary = format!("== {property:?}: {} runs, such as {some:?}\n", numbers.len());
     let shrunk = Mutex::new(Vec::new());
-    in_parallel(seeds.len(), |number| {
-        let run = shrink(generator::run(seeds[number], None, false), property);
-        shrunk.lock().push((seeds[number], run));
+    in_parallel(numbers.len().min(most), |at| {
+        let run = shrink(run(numbers[at]), property);
+        shrunk.lock().push((numbers[at], run));
     });
     let (mut shrunk, mut kinds) = (shrunk.into_inner(), BTreeSet::new());
-    shrunk.sort_by_key(|(seed, run)| (run.trace.0.len(), *seed));
+    shrunk.sort_by_key(|(number, run)| (run.trace.0.len(), *number));
     shrunk.retain(|(_, run)| {
         kinds.insert(run.trace.0.iter().filter_map(verb).collect::<BTreeSet<_>>())
     });
-    shrunk
+    for (number, run) in shrunk {
+        let detail = &run.fault(property).expect("it was shrunk as a failure").detail;
+        let text = format!("# {property:?}: {detail}\n{}", run.trace);
+        writeln!(summary, "# From number {number}\n{text}").unwrap();
+        if let Some(folder) = env::var_os("SIMULATION_SAVE").map(PathBuf::from) {
+            fs::create_dir_all(&folder).unwrap();
+            fs::write(folder.join(format!("{property:?}-{number}.trace")), text).unwrap();
+        }
+    }
+    summary
 }
 
 /// Two traces are of one kind if they have the same verbs, apart from those that every trace has.

@@ -61,8 +61,6 @@ pub enum News {
     Dropped(Text),
     /// The engine put this at a path, or cleared it.
     Placed(String, Option<Text>),
-    /// It renamed a file in the mirror.
-    Moved(String, String, Text),
     /// The user saved this line at a path just before the engine changed it.
     Raced(String, LineId),
     /// With when the user made it, unless it is the working directory.
@@ -73,6 +71,11 @@ pub enum News {
 impl Files {
     pub fn text(&self, path: &str) -> Option<&Text> {
         self.text_of(self.inode(path)?)
+    }
+
+    /// No later write has an earlier time.
+    pub fn time(&self) -> i64 {
+        self.clock + 1
     }
 
     pub fn inode(&self, path: &str) -> Option<InodeId> {

@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// With how many runs of a hundred have each.
-const GIVENS: [(Given, u8); 17] = [
+const GIVENS: [(Given, u8); 18] = [
     (Given::NoExport, 50),
     (Given::NoBulkRead, 30),
     (Given::Hashless, 20),
@@ -34,6 +34,7 @@ const GIVENS: [(Given, u8); 17] = [
     (Given::NoSocket, 30),
     (Given::CoarseTimes, 15),
     (Given::UnsureOfWriters, 10),
+    (Given::HiddenWriters, 5),
     (Given::NoExchange, 20),
     (Given::ReusedInodes, 30),
     (Given::AllChores, 15),
@@ -146,8 +147,7 @@ impl Generator {
                 self.let_work();
             }
         }
-        let step = self.steps.pop_front()?;
-        Some(if self.is_ruled_out(&step) { Step::Wait(0) } else { step })
+        self.steps.pop_front()
     }
 
     fn let_work(&mut self) {

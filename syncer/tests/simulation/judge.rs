@@ -1,35 +1,34 @@
 //! The promises, checked as each thing happens.
 //!
 //! The judge is told what users do, and watches the disks and the service. It never asks the engine
-//! what it knows, only what it claims.
+//! what it knows, only what it claims. It passes on to the `oracle` what that must know. Its own checks of
+//! convenience allow for much, and are only noted, so that none ends a run before the oracle has seen it through.
 //!
 //! | Module | Judges |
 //! |---|---|
-//! | `lines` | That no saved line is lost or doubled |
 //! | `writes` | Each change that a mount makes, on the service and on its disk |
 //! | `claims` | Ready, the answers to goals, holds, and what the FUSE face shows |
 //! | `convergence` | Whether a mirror and the service have come to agree |
 
 mod claims;
 mod convergence;
-mod lines;
 mod writes;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use relayfile_state::Hash;
 
-use self::lines::Lines;
 pub use self::{claims::Asked, writes::Motive};
 use crate::{
     cover::Cover,
     disk::{Files, InodeId},
     mount::Mount,
+    oracle::Oracle,
     paths::{RULES_FILE, is_ignored, is_within},
     service::{Author, Mark, Service},
     setup::{Given, Setup},
-    text::{LineId, Text},
-    verdict::Branch,
+    text::{LineId, Text, only_in},
+    verdict::{Branch, Fault, Property, Verdict},
     world::MOUNTS,
 };
 
@@ -43,7 +42,10 @@ pub struct Scene<'a> {
 #[derive(Default)]
 pub struct Judge {
     setup: Setup,
-    lines: Lines,
+    oracle: Oracle,
+    lines: Vec<Line>,
+    /// The first failure of each lesser kind.
+    pub lesser: Vec<Fault>,
     records: [Record; MOUNTS],
     /// Counts what users do.
     acts: u64,
@@ -60,6 +62,16 @@ pub struct Judge {
     /// Whether there has been a reset, wipe, power cut or clone, after which a mount may doubt any file.
     pub shaken: bool,
     pub reached: BTreeSet<Branch>,
+}
+
+#[derive(Default)]
+struct Line {
+    was_stored: bool,
+    /// Whether somebody has deleted a file that had it, as far as a mount can tell.
+    may_leave: bool,
+    /// Whether it was written to an open file, or to one that was just being replaced.
+    is_unflushed: bool,
+    has_raced: bool,
 }
 
 /// What one mount's user has done, path by path, since the mirror last agreed with the service.
@@ -101,13 +113,33 @@ impl Judge {
         Self { setup, ..Self::default() }
     }
 
-    pub fn new_line(&mut self, author: Author) -> LineId {
-        self.lines.new_line(author)
+    pub fn new_line(&mut self) -> LineId {
+        self.lines.push(Line::default());
+        self.oracle.new_line()
+    }
+
+    /// Notes a lesser failure, after which the run goes on.
+    fn note(&mut self, verdict: Verdict) {
+        let is_new = |new: &Fault| self.lesser.iter().all(|it| it.property != new.property);
+        self.lesser.extend(verdict.err().filter(is_new));
+    }
+
+    pub fn check_end(&mut self, scene: Scene<'_>) -> Verdict {
+        match self.oracle.check_end(scene, |path, text| self.may_stay_local(path, text)) {
+            Err(fault) if fault.property == Property::Expiring => self.lesser.push(fault),
+            verdict => verdict?,
+        }
+        Ok(())
+    }
+
+    fn may_leave_service(&mut self, lines: impl Iterator<Item = LineId>) {
+        lines.for_each(|line| self.lines[line].may_leave = true);
     }
 
     /// Somebody saw `old` at the path, and made it `new`.
     pub fn saved(&mut self, by: Author, path: &str, old: Option<&Text>, new: Option<&Text>) {
-        self.lines.saved(path, old, new);
+        self.oracle.saved(by, path, old, new);
+        self.may_leave_service(only_in(old, new));
         // Nothing ties an empty file to the one that is saved over it.
         self.deletions += usize::from(old.is_some_and(|it| new.is_none() || it.lines().is_empty()));
         self.has_rules_file |= path == RULES_FILE;
@@ -128,11 +160,12 @@ impl Judge {
         text: &Text,
         replaced: Option<&Text>,
     ) {
-        self.lines.renamed(from, to, text, replaced);
+        self.oracle.renamed(Author::Mount(at), [from, to], text, replaced);
+        self.may_leave_service(only_in(replaced, Some(text)));
         // As in git, a move to an ignored name is a delete.
         let leaves = is_ignored(to, true);
         if leaves {
-            self.lines.may_leave_service(text.lines().iter().copied());
+            self.may_leave_service(text.lines().iter().copied());
         }
         self.deletions += usize::from(leaves || replaced.is_some());
         let record = &mut self.records[at];
@@ -142,16 +175,19 @@ impl Judge {
         self.touch(at, to);
     }
 
-    /// A user unlinked a file unseen, and so meant to be rid of whichever version that was.
-    pub fn unlinked_gap(&mut self, service: &Service, at: usize, path: &str) {
+    /// A user unlinked a file unread, and so meant to be rid of the version whose size it showed.
+    pub fn unlinked_gap(&mut self, service: &Service, at: usize, path: &str, size: u64) {
         let moved = self.records[at].gap_moves.remove(path);
         let source = moved.as_ref().map_or(path, |(source, _)| source);
         // A gap that was moved there gives way to a save, or to a peer's file once the service has lost it.
         let was_lost = self.records[at].touched.get(path) > moved.as_ref().map(|(_, act)| act)
             || service.changes_of(source, 0).any(|change| change.new.is_none());
         for shown in [source].into_iter().chain(was_lost.then_some(path)) {
-            for text in service.states(shown, 0).flatten() {
-                self.lines.saved(shown, Some(text), None);
+            for text in
+                service.states(shown, 0).flatten().filter(|it| it.bytes().len() as u64 == size)
+            {
+                self.oracle.saved(Author::Mount(at), path, Some(text), None);
+                self.may_leave_service(text.lines().iter().copied());
             }
         }
         self.deletions += 1;
@@ -165,7 +201,10 @@ impl Judge {
         // After any other act on it, there may have been no gap to move.
         let is_sure = self.records[at].touched.get(from) <= moved.as_ref().map(|(_, act)| act);
         let source = moved.map_or_else(|| from.to_owned(), |(source, _)| source);
-        let text = service.text(&source).cloned().unwrap_or_else(|| Text::of(&[]));
+        // The user has not seen which version it is.
+        let lines: BTreeSet<_> =
+            service.states(&source, 0).flatten().flat_map(Text::lines).copied().collect();
+        let text = Text::of(&Vec::from_iter(lines));
         self.renamed(at, from, to, &text, None);
         self.records[at].gap_moves.insert(to.into(), (source, if is_sure { self.acts } else { 0 }));
     }
@@ -183,12 +222,14 @@ impl Judge {
         self.records[at].gap_moves.keys().map(String::as_str)
     }
 
-    /// A user has taken a conflict copy with this text to `path`.
-    pub fn kept_local(&mut self, service: &Service, at: usize, path: &str, text: &Text) {
-        // A crash has taken the copy's own path.
-        if path == "recovered" {
-            self.lines.move_home(text, path);
-        }
+    /// A user has given up a conflict copy for the file that is at its path.
+    pub fn kept_remote(&mut self, at: usize, path: &str, copy: Option<&Text>, file: Option<&Text>) {
+        let dropped = Text::of(&Vec::from_iter(only_in(copy, file)));
+        self.oracle.saved(Author::Mount(at), path, Some(&dropped), None);
+    }
+
+    /// A user has chosen a conflict copy with this text.
+    pub fn kept_local(&mut self, service: &Service, at: usize, text: &Text) {
         // If it was renamed to there, its old name has been given back, and stays.
         let Record { vacated, overtaken, .. } = &mut self.records[at];
         overtaken.extend(vacated.iter().filter(|old| service.text(old) == Some(text)).cloned());
@@ -226,28 +267,31 @@ impl Judge {
         overtaken.extend(touched.keys().filter(is_excluded).cloned());
     }
 
-    pub fn service_was_reset(&mut self, scene: Scene<'_>) {
-        self.lines.write_off(scene, false);
+    /// The reset has made the changes since `mark`.
+    pub fn service_was_reset(&mut self, scene: Scene<'_>, mark: Mark) {
+        let destroyed = scene.service.since(mark).iter().flat_map(|change| &change.old);
+        destroyed.for_each(|text| self.oracle.destroyed(scene, text));
         (0..MOUNTS).for_each(|at| self.shake(at));
     }
 
     /// The directory was emptied, and what only it held is the user's loss.
-    pub fn wiped(&mut self, scene: Scene<'_>, at: usize) {
-        self.lines.write_off(scene, true);
+    pub fn wiped(&mut self, scene: Scene<'_>, at: usize, texts: &[Text]) {
+        texts.iter().for_each(|text| self.oracle.destroyed(scene, text));
         self.records[at] = Record::default();
         self.shake(at);
     }
 
     /// With its journal gone, a mount cannot tell its last steps at `noted` from its user's edits.
-    pub fn lost_power(&mut self, scene: Scene<'_>, at: usize, noted: &[String]) {
-        self.lines.write_off(scene, false);
+    pub fn lost_power(&mut self, at: usize, noted: &[String]) {
         noted.iter().for_each(|path| self.touch(at, path));
         self.shake(at);
     }
 
     /// A line that was not flushed is gone, as if its writer had removed it.
     pub fn tore(&mut self, at: usize, path: &str, before: &Text, after: Option<&Text>) {
-        self.lines.tore(before, after);
+        let unflushed = only_in(Some(before), after).filter(|line| self.lines[*line].is_unflushed);
+        let unflushed = Text::of(&Vec::from_iter(unflushed));
+        self.oracle.saved(Author::Mount(at), path, Some(&unflushed), None);
         if self.records[at].touched.contains_key(path) {
             self.touch(at, path);
         }
@@ -259,7 +303,7 @@ impl Judge {
         self.records[to] = Record { is_clone: true, ..self.records[from].clone() };
         for (path, text) in files.mirrored() {
             if self.records[to].touched.contains_key(path) {
-                self.lines.brought_again(path, text);
+                self.oracle.saved(Author::Mount(to), path, None, Some(text));
             }
         }
         self.shaken = true;

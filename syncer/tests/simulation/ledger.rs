@@ -45,6 +45,9 @@ pub struct Stored {
     cache: BTreeMap<RelPath, CacheRecord>,
     committing: Option<Batch>,
     power_cuts: u32,
+    /// The rows that the last commit replaced, and the time on the disk when it was made.
+    undo: Vec<(RelPath, Option<Box<Row>>)>,
+    committed_at: i64,
 }
 
 impl Stored {
@@ -72,7 +75,9 @@ impl Stored {
             self.skipped.remove(&path);
             self.skipped.extend(reason.map(|reason| (path, reason)));
         }
+        (self.undo, self.committed_at) = (Vec::new(), files.time());
         for (path, row) in rows {
+            self.undo.push((path.clone(), self.rows.get(&path).cloned()));
             if setup.keeps(Safeguard::FlushFirst) && files.text(path.as_str()).is_some() {
                 files.flush(path.as_str());
             }
@@ -89,6 +94,20 @@ impl Stored {
     pub fn suspect_directory(&mut self) {
         self.notes.clear();
         self.meta = Meta { suspicion: Some(Suspicion::OldDirectory), ..Meta::default() };
+    }
+
+    /// The directory's identity is then ahead of the index, which a start notices. Returns the paths that
+    /// the commit had.
+    pub fn lose_commit(&mut self) -> Vec<String> {
+        let (rows, synced_until) = (std::mem::take(&mut self.undo), self.committed_at);
+        let paths = rows.iter().map(|(path, _)| path.to_string()).collect();
+        for (path, row) in rows.into_iter().rev() {
+            self.rows.remove(&path);
+            self.rows.extend(row.map(|row| (path, row)));
+        }
+        let suspicion = self.meta.suspicion.max(Some(Suspicion::OldIndex { synced_until }));
+        self.meta = Meta { suspicion, ..Meta::default() };
+        paths
     }
 
     /// Returns the paths of the steps that only the journal knew of.
@@ -142,8 +161,10 @@ impl Store for MemoryLedger {
 
 impl Ledger for MemoryLedger {
     fn note(&mut self, note: &Note) {
-        let mut stored = self.stored.borrow_mut();
-        if self.files.borrow_mut().faults.lives_on() && self.setup.keeps(Safeguard::Journal) {
+        let (mut stored, faults) = (self.stored.borrow_mut(), &mut self.files.borrow_mut().faults);
+        let is_lost = faults.lost_notes > 0;
+        faults.lost_notes -= u32::from(is_lost);
+        if faults.lives_on() && !is_lost && self.setup.keeps(Safeguard::Journal) {
             let newest = stored.committing.as_ref().map_or(&stored.meta, |batch| &batch.meta);
             let after = newest.epoch.generation;
             stored.notes.push((after, note.clone()));

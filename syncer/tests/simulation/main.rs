@@ -1,23 +1,19 @@
 //! The real engine in up to four sandboxes, against a model service, under a judge.
 //!
-//! `generator` draws steps from a seed, `world` takes them, and `judge` checks the promises as it does.
-//! A failure is shrunk and printed as a `trace`. One that is saved in `traces/` is replayed from then on.
-//!
-//! | Variable | Does |
-//! |---|---|
-//! | `SIMULATION_SEEDS=0..200000` | Runs these seeds. A single one also prints all that happens |
-//! | `SIMULATION_SHRINK=40` | Shrinks so many failures of each property, in place of 4 |
-//! | `SIMULATION_SAVE=DIR` | Saves the shrunken traces there |
-//! | `SIMULATION_TRACE=FILE` | Replays this trace in place of the kept ones, and prints all that happens |
+//! `generator` draws steps from a seed, and `enumerator` tries every order of a few. `world` takes them,
+//! while `oracle` and `judge` check the promises. A failure is shrunk and printed as a `trace`. One that is
+//! saved in `traces/` is replayed from then on. `docs/simulation.md` has the variables that steer all this.
 
 mod annals;
 mod campaign;
 mod cover;
 mod disk;
+mod enumerator;
 mod generator;
 mod judge;
 mod ledger;
 mod mount;
+mod oracle;
 mod paths;
 mod service;
 mod setup;
@@ -36,7 +32,8 @@ use std::{
 use parking_lot::Mutex;
 
 use crate::{
-    campaign::{Findings, in_parallel},
+    campaign::{Ceiling, in_parallel},
+    enumerator::ALPHABETS,
     generator::{AGENT_SEEDS, LONE_SEEDS, PARTIAL_SEEDS},
     setup::Safeguard,
     trace::{Step, Trace},
@@ -45,6 +42,8 @@ use crate::{
 };
 
 const DEFAULT_SEEDS: Range<u64> = 0..1200;
+const SEEDED: Ceiling = Ceiling { expiring: 10, inconvenient: 5 };
+const ENUMERATED: Ceiling = Ceiling { expiring: 10, inconvenient: 5 };
 
 fn seeds() -> Option<Range<u64>> {
     let text = env::var("SIMULATION_SEEDS").ok()?;
@@ -77,20 +76,29 @@ fn a_lone_writer_is_never_overruled() {
 
 fn check_seeds(default: Range<u64>, must_reach: fn(Branch) -> bool) {
     let seeds = seeds().unwrap_or(default.clone());
-    let findings = Findings::of(seeds.clone());
-    println!("runs that reached each branch: {:?}", findings.reached);
-    let most = env::var("SIMULATION_SHRINK")
-        .map_or(4, |it| it.parse().expect("SIMULATION_SHRINK is a number"));
-    let failures =
-        findings.describe_failures(most, env::var_os("SIMULATION_SAVE").as_ref().map(Path::new));
-    assert!(failures.is_empty(), "\n{failures}");
-    if seeds == default {
-        let missed: Vec<_> = Branch::ALL
-            .iter()
-            .filter(|it| must_reach(**it) && !findings.reached.contains_key(it))
-            .collect();
-        assert!(missed.is_empty(), "no run reached {missed:?}");
+    let verbose = seeds.end - seeds.start == 1;
+    let reached =
+        campaign::check("seeds", seeds.clone(), SEEDED, |seed| generator::run(seed, None, verbose));
+    let missed = Branch::ALL.iter().filter(|it| must_reach(**it) && !reached.contains(it));
+    let missed: Vec<_> = missed.filter(|_| seeds == default).collect();
+    assert!(missed.is_empty(), "no run reached {missed:?}");
+}
+
+#[test]
+fn every_short_sequence_of_each_alphabet() {
+    let length = env::var("SIMULATION_MOVES")
+        .map_or(3, |it| it.parse().expect("SIMULATION_MOVES is a number"));
+    let chosen = env::var("SIMULATION_ALPHABET").ok();
+    for alphabet in ALPHABETS.iter().filter(|it| chosen.as_ref().is_none_or(|name| name == it.name))
+    {
+        let numbers = seeds().unwrap_or(0..alphabet.sequences(length));
+        campaign::check(alphabet.name, numbers, ENUMERATED, |number| alphabet.run(length, number));
     }
+}
+
+#[test]
+fn a_sample_of_long_sequences() {
+    campaign::check("sample", seeds().unwrap_or(0..1000), ENUMERATED, enumerator::sample);
 }
 
 #[test]
@@ -101,7 +109,9 @@ fn kept_traces_hold() {
     let files: Vec<_> = chosen.clone().map_or_else(kept, |file| vec![file]);
     let failure = |file: &PathBuf| {
         let trace: Trace = fs::read_to_string(file).unwrap().parse().unwrap();
-        let fault = World::replay(&trace.0, chosen.is_some()).verdict.err()?;
+        let faults = World::replay(&trace.0, chosen.is_some()).faults;
+        let fault =
+            faults.into_iter().find(|it| !trace.0.contains(&Step::Tolerate(it.property)))?;
         Some(format!("{}: {:?}: {}", file.file_name()?.display(), fault.property, fault.detail))
     };
     let mut failures: Vec<_> = files.iter().filter_map(failure).collect();
@@ -129,9 +139,9 @@ fn removing_any_safeguard_is_noticed() {
         let first = if safeguard == Safeguard::Marks { PARTIAL_SEEDS } else { 0 };
         let noticed = DEFAULT_SEEDS.map(|seed| first + seed).find_map(|seed| {
             let mut run = generator::run(seed, Some(safeguard), false);
-            let fault = run.verdict.err()?;
+            let fault = run.faults.pop()?;
             run.trace.0.retain(|step| *step != Step::Without(safeguard));
-            World::replay(&run.trace.0, false).verdict.is_ok().then_some((seed, fault))
+            World::replay(&run.trace.0, false).faults.is_empty().then_some((seed, fault))
         });
         println!("without {safeguard:?}: {noticed:?}");
         unnoticed.lock().extend(noticed.is_none().then_some(safeguard));

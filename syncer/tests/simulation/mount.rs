@@ -20,9 +20,10 @@ use crate::{
     disk::{Files, MemoryDisk},
     judge::Asked,
     ledger::{MemoryLedger, Stored},
+    paths::{QUIET_COPIES, SETTLED_COPIES},
     service::Mark,
     setup::{Given, Setup},
-    text::Text,
+    text::{LineId, Text},
     trace::Mode,
 };
 
@@ -142,6 +143,22 @@ impl Mount {
             true => Grants::of_scopes(vec![scope("read", "**"), scope("write", writable)]),
             false => Grants::default(),
         })
+    }
+
+    pub fn is_evicting(&self) -> bool {
+        self.mode() == Some(Mode::Fuse) && matches!(self.covered.cover, Cover::Cache(_))
+    }
+
+    pub fn has_anywhere(&self, line: LineId) -> bool {
+        self.files.borrow().within("").any(|(_, text)| text.has(line)) || self.has_expiring(line)
+    }
+
+    /// Whether the line is in a copy that nobody is asked to look at.
+    pub fn has_expiring(&self, line: LineId) -> bool {
+        let (files, annals) = (self.files.borrow(), self.annals.borrow());
+        let mut copies = files.within(SETTLED_COPIES).chain(files.within(QUIET_COPIES));
+        copies.any(|(_, text)| text.has(line))
+            || annals.versions.values().any(|(_, bytes)| Text::new(bytes, false).has(line))
     }
 
     pub fn mode(&self) -> Option<Mode> {

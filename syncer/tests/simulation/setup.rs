@@ -23,6 +23,8 @@ pub enum Given {
     CoarseTimes,
     /// It can see a writer, but never rule one out, as on a container's volume.
     UnsureOfWriters,
+    /// It sees no writer either, as where that is in another container.
+    HiddenWriters,
     /// It replaces a file by two renames, as on NFS, and a user can save between them.
     NoExchange,
     /// It gives a freed inode's number to the next new file, as ext4 does.

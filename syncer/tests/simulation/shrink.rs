@@ -10,7 +10,7 @@ use crate::{
 pub fn shrink(mut best: Run, property: Property) -> Run {
     let fails = |steps: &[Step]| {
         let run = World::replay(steps, false);
-        run.verdict.as_ref().is_err_and(|fault| fault.property == property).then_some(run)
+        run.fault(property).is_some().then_some(run)
     };
     loop {
         let before = best.trace.0.len();

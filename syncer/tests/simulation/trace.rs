@@ -12,17 +12,19 @@ use serde_json::{Value, json};
 use crate::{
     cover::Cover,
     setup::{Given, Safeguard},
-    verdict::Branch,
+    verdict::{Branch, Property},
 };
 
 /// Mounts are numbered from 0, and times are in milliseconds.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Step {
-    /// These three hold for the whole run, wherever they stand.
+    /// These four hold for the whole run, wherever they stand.
     Given(Given),
     Without(Safeguard),
     Expect(Branch),
+    /// A kept trace may fail in this lesser way.
+    Tolerate(Property),
     User(usize, Act),
     Face(usize, FaceCall),
     Mount(usize, Event),
@@ -116,6 +118,10 @@ pub enum Event {
     /// After so many more calls of the disk, so many fail.
     DiskFails(u32, u32),
     DiskFull(bool),
+    /// So many of the next notes are not written, as when the state folder is full.
+    LoseNotes(u32),
+    /// A power cut that also takes the last commit, of which nothing had waited for the disk.
+    LoseCommit,
     /// Whether the token may write only below `d`.
     NarrowToken(bool),
     Ask(Question),

@@ -2,10 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Property {
-    /// A saved line that no user has removed is nowhere.
+    /// A saved line that no user has removed is nowhere, or ends where no user put it.
     Lost,
+    /// It ends only in a copy that expires, and that dies with the sandbox.
+    Expiring,
     /// A mount emptied itself without a word, after a reset had emptied the service.
     Unnoticed,
     /// A file has a line twice.
@@ -55,6 +58,21 @@ pub struct Fault {
 pub type Verdict = Result<(), Fault>;
 
 impl Property {
+    /// Whether breaking it costs a user trouble, and no work.
+    pub fn is_convenience(self) -> bool {
+        use Property::*;
+        matches!(
+            self,
+            Unnoticed
+                | Unprompted
+                | Nameless
+                | NeedlessHold
+                | NeedlessConflict
+                | Undone
+                | DirectoryRemoved
+        )
+    }
+
     pub fn broken(self, detail: impl Into<String>) -> Verdict {
         Err(Fault { property: self, detail: detail.into() })
     }
@@ -91,10 +109,6 @@ branches! {
     RepeatedKey,
     /// A write was applied after its caller had given up.
     LateLanding,
-    /// A mount took a peer's edit to the name that its own user had given the file.
-    FollowedLocalRename,
-    /// A mount took its user's edit to the name that a peer had given the file.
-    FollowedRemoteRename,
     /// A line that was saved as its file was being replaced reached the service.
     CarriedAppend,
     Denied,

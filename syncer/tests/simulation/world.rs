@@ -29,7 +29,7 @@ use crate::{
     service::Service,
     setup::{Given, Setup},
     trace::{Step, Trace},
-    verdict::{Branch, Property, Verdict},
+    verdict::{Branch, Fault, Property, Verdict},
 };
 
 /// The last is for a clone.
@@ -55,10 +55,17 @@ pub struct World {
 #[derive(Debug, PartialEq)]
 pub struct Run {
     pub trace: Trace,
-    pub verdict: Verdict,
+    /// The first of each lesser kind, and then the one that ended the run.
+    pub faults: Vec<Fault>,
     pub reached: BTreeSet<Branch>,
     /// How many changes the service saw, and how long it all took.
     pub extent: (usize, Duration),
+}
+
+impl Run {
+    pub fn fault(&self, property: Property) -> Option<&Fault> {
+        self.faults.iter().find(|fault| fault.property == property)
+    }
 }
 
 /// Borrows only what the judge looks at, so that the judge itself can be borrowed beside it.
@@ -90,7 +97,8 @@ impl World {
             Property::Unsound.broken(message.or(panic.downcast_ref().copied()).unwrap_or("a panic"))
         });
         let extent = (world.service.mark(), world.elapsed);
-        Run { trace: world.trace, verdict, reached: world.judge.reached, extent }
+        let faults = world.judge.lesser.into_iter().chain(verdict.err()).collect();
+        Run { trace: world.trace, faults, reached: world.judge.reached, extent }
     }
 
     pub fn replay(steps: &[Step], verbose: bool) -> Run {
@@ -122,7 +130,7 @@ impl World {
         self.trace.0.push(step.clone());
         self.note_moment();
         match step {
-            Step::Given(_) | Step::Without(_) | Step::Expect(_) => Ok(()),
+            Step::Given(_) | Step::Without(_) | Step::Expect(_) | Step::Tolerate(_) => Ok(()),
             Step::User(at, act) => self.act_past_the_mount(at, &act),
             Step::Face(at, call) => self.call_face(at, call),
             Step::Mount(at, event) => self.befall(at, event),
@@ -213,14 +221,14 @@ impl World {
         let was_ready = std::mem::replace(&mut process.was_ready, process.engine.is_bootstrapped());
         let outcome = process.goal.as_mut().and_then(|(_, answered)| answered.try_recv().ok()?);
         let answered = process.goal.take_if(|_| outcome.is_some()).zip(outcome);
-        self.judge.check_report(&self.service, at, &report)?;
+        self.judge.check_report(&self.service, at, &report);
         if report.is_ready() && !was_ready {
             self.log(format_args!("mount {at} is ready"));
             self.judge.check_ready(scene!(self), at, started, &report)?;
         }
         let Some(((asked, _), outcome)) = answered else { return Ok(()) };
         self.log(format_args!("mount {at} answers {outcome:?}"));
-        self.judge.check_answer(scene!(self), at, &asked, (&outcome, &report), self.wire.strays(at))
+        self.judge.check_answer(scene!(self), at, &asked, &outcome, self.wire.strays(at))
     }
 
     fn log(&self, line: fmt::Arguments<'_>) {

@@ -35,6 +35,8 @@ pub struct Faults {
     /// How many more calls succeed, and how many then fail.
     pub failing: (u32, u32),
     pub full: bool,
+    /// How many more notes are lost.
+    pub lost_notes: u32,
     /// Once they are, even a disk that is unsure of writers can rule one out.
     pub are_over: bool,
     /// A line that the user saves just before the engine next changes a path.
@@ -189,9 +191,10 @@ impl Disk for MemoryDisk {
         let files = self.files.borrow();
         let open =
             files.writer.as_ref().is_some_and(|(inode, _)| files.inode(path) == Some(*inode));
-        let is_seen = open && self.setup.keeps(Safeguard::Leases);
-        (is_seen || files.faults.are_over || !self.setup.is(Given::UnsureOfWriters))
-            .then_some(is_seen)
+        let is_hidden = self.setup.is(Given::HiddenWriters);
+        let is_seen = open && self.setup.keeps(Safeguard::Leases) && !is_hidden;
+        let is_unsure = is_hidden || self.setup.is(Given::UnsureOfWriters);
+        (is_seen || files.faults.are_over || !is_unsure).then_some(is_seen)
     }
 
     fn create(&mut self, path: &str, file: &NewFile<'_>) -> io::Result<Option<Stamp>> {
@@ -221,6 +224,9 @@ impl Disk for MemoryDisk {
         if !self.setup.keeps(Safeguard::Exchange) {
             files.remove(displaced);
         }
+        if has_gap && !files.faults.lives_on() {
+            return Err(io::Error::other("it has died"));
+        }
         if late.is_some() {
             files.let_user_race(path);
             files.make_way(path)?;
@@ -229,11 +235,7 @@ impl Disk for MemoryDisk {
     }
 
     fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {
-        let mut files = self.to_change()?;
-        files.displace(from, to)?;
-        let moved = files.text(to).filter(|_| !is_private(from) && !is_private(to)).cloned();
-        files.news.extend(moved.map(|text| News::Moved(from.into(), to.into(), text)));
-        Ok(())
+        self.to_change()?.displace(from, to)
     }
 
     fn remove_file(&mut self, path: &str) -> io::Result<()> {

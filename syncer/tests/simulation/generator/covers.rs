@@ -5,7 +5,7 @@ use super::{Generator, themes::Theme};
 use crate::{
     cover::Cover,
     judge::Scene,
-    trace::{Event, FaceCall, Incident, Mode, Step},
+    trace::{Event, FaceCall, Mode, Step},
 };
 
 /// Seeds from here on have them.
@@ -30,12 +30,6 @@ impl Generator {
             let cover = self.pick(&self.covers.clone());
             self.steps.push_front(Step::Mount(at, Event::Cover(cover)));
         }
-    }
-
-    /// An evicted file is only as safe as the service, so one that starts over would lose it.
-    pub(super) fn is_ruled_out(&self, step: &Step) -> bool {
-        matches!(step, Step::Service(Incident::Reset | Incident::Restore(_)))
-            && self.covers.iter().any(|cover| matches!(cover, Cover::Cache(_)))
     }
 
     fn read(&mut self, _: Scene<'_>) {

@@ -386,6 +386,7 @@ impl Generator {
 
     fn cut_power(&mut self, _: Scene<'_>) {
         let event = Event::PowerCut(self.chance(70), self.pick(&[0, 0, 1, 2, 99]));
+        let event = if self.chance(20) { Event::LoseCommit } else { event };
         self.event(event);
     }
 
@@ -402,6 +403,7 @@ impl Generator {
             failing.clone(),
             failing,
             Event::CommitFails,
+            Event::LoseNotes(3),
             Event::DiskFull(true),
             Event::DiskFull(false),
         ]);

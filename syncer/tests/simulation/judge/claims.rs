@@ -11,10 +11,9 @@ use relayfile_syncer::request::{self, Goal, Outcome};
 
 use super::{Judge, Scene};
 use crate::{
-    mount::Mount,
-    paths::{SETTLED_COPIES, ancestors, are_nested, is_open_conflict, is_within},
+    paths::{COPIES, ancestors, are_nested, is_open_conflict, is_within},
     service::{Author, Mark, Service},
-    text::{LineId, Text},
+    text::LineId,
     verdict::{Branch, Property, Verdict},
 };
 
@@ -26,7 +25,7 @@ pub struct Asked {
     pub goal: Goal,
     mark: Mark,
     acts: u64,
-    /// The lines that the mirror's files had, each at a path where it was owed.
+    /// The lines that the mirror's files had.
     saved: Vec<(String, LineId)>,
 }
 
@@ -36,12 +35,7 @@ impl Judge {
         let sendable = files.mirrored().filter(|(path, text)| !self.may_stay_local(path, text));
         let lines =
             sendable.flat_map(|(path, text)| text.lines().iter().map(move |it| (path, *it)));
-        // A line that has left a path is owed there again only by the user who has put it back.
-        let owed = lines.filter(|(path, line)| {
-            let is_touched = self.records[at].touched.contains_key(*path);
-            self.lines[*line].is_owed_at(path) && (is_touched || !self.lines[*line].has_left(path))
-        });
-        let saved = owed.map(|(path, line)| (path.to_owned(), line)).collect();
+        let saved = lines.map(|(path, line)| (path.to_owned(), line)).collect();
         Asked { goal, mark: scene.service.mark(), acts: self.acts, saved }
     }
 
@@ -75,7 +69,7 @@ impl Judge {
         scene: Scene<'_>,
         at: usize,
         asked: &Asked,
-        (outcome, report): (&Outcome, &Report),
+        outcome: &Outcome,
         strays: u32,
     ) -> Verdict {
         let Asked { goal, mark, .. } = asked;
@@ -108,9 +102,8 @@ impl Judge {
         if matches!(goal, Goal::Reconcile { .. }) && scene.mounts[at].is_under_review {
             return Ok(());
         }
-        if let Some((path, line)) = self.unsent_line(scene, at, asked, &named, report) {
-            return Property::FalseFlush.broken(format!("{said}, without line {line} of {path}"));
-        }
+        self.check_lines_sent(scene, at, asked, &named)
+            .or_else(|fault| fault.property.broken(format!("{said}, but {}", fault.detail)))?;
         if let Some(path) = self.unsent_delete(scene, at, asked) {
             return Property::FalseFlush.broken(format!("{said}, with {path} not deleted"));
         }
@@ -131,62 +124,38 @@ impl Judge {
         let files = scene.mounts[at].files.borrow();
         let paths: BTreeSet<_> =
             scene.service.files().chain(files.mirrored()).map(|it| it.0).collect();
-        // An edit that has followed a rename is at a path which the user never touched.
-        let is_edited = |text: &Text| text.lines().iter().any(|line| !self.lines[*line].was_stored);
         let is_wrong = |path: &&str| {
             let local = files.text(path);
             !self.records[at].touched.contains_key(*path)
                 && !scene.service.states(path, mark).any(|remote| remote == local)
-                && !local.is_some_and(is_edited)
                 && !named.iter().any(|top| !top.is_empty() && is_within(path, top))
         };
         paths.into_iter().filter(is_wrong).map(String::from).collect()
     }
 
-    fn unsent_line<'a>(
-        &self,
+    /// Asks the oracle about each line that the answer speaks of.
+    fn check_lines_sent(
+        &mut self,
         scene: Scene<'_>,
         at: usize,
-        asked: &'a Asked,
+        asked: &Asked,
         named: &[&str],
-        report: &Report,
-    ) -> Option<&'a (String, LineId)> {
-        let files = scene.mounts[at].files.borrow();
-        let earlier = scene.service.since(asked.mark).iter().flat_map(|change| &change.old);
-        let stored: BTreeSet<_> =
-            scene.service.files().map(|it| it.1).chain(earlier).flat_map(Text::lines).collect();
-        asked.saved.iter().find(|(path, id)| {
-            let line = &self.lines[*id];
-            let mut copies = files.within(".relay").filter(|(_, text)| text.has(*id));
+    ) -> Verdict {
+        let (mount, files) = (&scene.mounts[at], scene.mounts[at].files.borrow());
+        for (path, line) in &asked.saved {
+            let is_in_conflict =
+                files.within(COPIES).any(|it| is_open_conflict(it.0) && it.1.has(*line));
             // A drain asks the service nothing, so it speaks only of what was sent.
-            // A restore that no cursor shows looks like a peer's change, whose quiet copy may be yet to come.
-            // So does the change of a peer who has the line in an open conflict, and must settle that.
-            let is_in_conflict = |mount: &Mount| {
-                mount
-                    .files
-                    .borrow()
-                    .within(".relay")
-                    .any(|it| is_open_conflict(it.0) && it.1.has(*id))
-            };
-            let is_being_replaced = report.pending_downloads > 0
-                && report.pending_writeback == 0
-                && (scene.service.resets > 0
-                    || scene
-                        .mounts
-                        .iter()
-                        .enumerate()
-                        .any(|(other, it)| other != at && is_in_conflict(it)));
-            let was_sent = line.was_stored && (asked.goal == Goal::Drain || is_being_replaced);
-            let is_set_aside = copies.any(|(copy, _)| match is_open_conflict(copy) {
-                true => asked.goal != Goal::Flush { strict: true },
-                false => line.was_stored || is_within(copy, SETTLED_COPIES),
-            });
-            let is_left_out = is_set_aside
+            let is_left_out = (asked.goal == Goal::Drain && self.lines[*line].was_stored)
+                || (is_in_conflict && asked.goal != Goal::Flush { strict: true })
                 || named.contains(&path.as_str())
-                || scene.mounts[at].covered.cover.excludes(path)
+                || mount.covered.cover.excludes(path)
                 || files.text(path).is_some_and(|text| self.may_stay_local(path, text));
-            line.is_owed_at(path) && !stored.contains(id) && !was_sent && !is_left_out
-        })
+            if !is_left_out {
+                self.oracle.check_flushed(scene, (at, asked.mark), (path, *line))?;
+            }
+        }
+        Ok(())
     }
 
     fn unsent_delete(&self, scene: Scene<'_>, at: usize, asked: &Asked) -> Option<&String> {
@@ -219,7 +188,7 @@ impl Judge {
     }
 
     /// A service that has no files left may as well have forgotten them, however few they were.
-    pub fn check_report(&mut self, service: &Service, at: usize, report: &Report) -> Verdict {
+    pub fn check_report(&mut self, service: &Service, at: usize, report: &Report) {
         let held = report.held_deletes;
         self.reached.extend((report.counters.merges > 0).then_some(Branch::Merge));
         self.reached.extend((held.local > 0).then_some(Branch::HeldLocal));
@@ -227,10 +196,10 @@ impl Judge {
         let may_have_forgotten = service.resets > 0
             || (self.service_was_empty && (self.deletions > 0 || self.may_refetch));
         if self.deletions > FEW || (held.local == 0 && (held.remote == 0 || may_have_forgotten)) {
-            return Ok(());
+            return;
         }
         let detail = format!("mount {at} has {held:?}, after {} deletes", self.deletions);
-        Property::NeedlessHold.broken(detail)
+        self.note(Property::NeedlessHold.broken(detail));
     }
 
     /// The FUSE face has shown nothing at `top`, nor below it.

@@ -90,18 +90,22 @@ impl Judge {
         for change in scene.service.since(mark) {
             if let Author::Mount(at) = change.by {
                 let motive = &motives[&change.path];
-                self.check_prompted(scene.service, at, change, motive)?;
-                self.check_named(scene.service, change, motive)?;
+                self.note(self.check_prompted(scene.service, at, change, motive));
+                self.check_applied_once(at, change, motive)?;
+                let named = self.check_named(scene.service, change, motive);
+                self.note(named);
+                let sent =
+                    Text::of(&Vec::from_iter(only_in(change.new.as_ref(), change.old.as_ref())));
+                self.oracle.check_unclaimed(scene, at, &sent)?;
 
                 self.count_branches(at, change);
             }
             self.records.iter_mut().for_each(|it| drop(it.forgotten.remove(&change.path)));
-            self.lines.stored(change);
-            self.lines.follow_rename(scene, change);
+            only_in(change.new.as_ref(), None).for_each(|line| self.lines[line].was_stored = true);
             self.service_was_empty |= scene.service.files().next().is_none();
-            change.new.iter().try_for_each(|new| self.lines.check_single(&change.path, new))?;
+            change.new.iter().try_for_each(|new| self.oracle.check_single(&change.path, new))?;
             if change.by != Author::Reset {
-                change.old.iter().try_for_each(|old| self.lines.check_kept(scene, old))?;
+                change.old.iter().try_for_each(|old| self.oracle.check_somewhere(scene, old))?;
             }
         }
         Ok(())
@@ -115,22 +119,13 @@ impl Judge {
     }
 
     fn check_prompted(
-        &mut self,
+        &self,
         service: &Service,
         at: usize,
         change: &Change,
         motive: &Motive,
     ) -> Verdict {
         let Change { path, old, new, .. } = change;
-        let is_own = |line: LineId| {
-            self.lines[line].author == Author::Mount(at) || self.records[at].is_clone
-        };
-        let follows_rename = only_in(new.as_ref(), old.as_ref())
-            .any(|line| is_own(line) && self.lines[line].times_brought(path) == 0);
-        // The user has copied a file and removed it, which is a rename, and a peer has edited it.
-        let is_carried =
-            |other: &String| new.is_some() && other != path && service.text(other) == new.as_ref();
-        let follows_rename = follows_rename || self.records[at].touched.keys().any(is_carried);
         // What a service has lost, a mount may give back, or take for its own once a peer has.
         let was_ours = |it: &Change| it.by == change.by && it.new == *old;
         let gives_back =
@@ -141,7 +136,7 @@ impl Judge {
         let takes_back = starts
             .chain([old.as_ref().map(Text::hash)])
             .any(|hash| self.records[at].offered.contains(&(path.clone(), hash)));
-        if motive.act.is_none() && !follows_rename && !gives_back && !takes_back {
+        if motive.act.is_none() && !gives_back && !takes_back {
             let detail = format!("mount {at} made {path} {new:?}, which its user had left alone");
             return Property::Unprompted.broken(detail);
         }
@@ -150,6 +145,11 @@ impl Judge {
             return Property::Unprompted
                 .broken(format!("mount {at} sent {path}, which is ignored"));
         }
+        Ok(())
+    }
+
+    fn check_applied_once(&mut self, at: usize, change: &Change, motive: &Motive) -> Verdict {
+        let Change { path, old, new, .. } = change;
         let record = &mut self.records[at];
         if record.applied.iter().any(|(other, _, act)| other == path && *act > motive.act) {
             record.overtaken.insert(path.clone());
@@ -170,11 +170,11 @@ impl Judge {
     fn check_named(&mut self, service: &Service, change: &Change, motive: &Motive) -> Verdict {
         let mut dropped = only_in(change.old.as_ref(), change.new.as_ref());
         let Some(new_name) = &motive.new_name else {
-            self.lines.may_leave_service(dropped);
+            self.may_leave_service(dropped);
             return Ok(());
         };
         let is_nameless = |line: LineId| {
-            let must_stay = self.lines[line].is_owed() && !self.lines[line].may_leave;
+            let must_stay = self.oracle.is_owed(line) && !self.lines[line].may_leave;
             must_stay && !service.files().any(|(_, text)| text.has(line))
         };
         if !dropped.any(is_nameless) {
@@ -184,19 +184,13 @@ impl Judge {
             .broken(format!("{} became {new_name}, and the service has neither", change.path))
     }
 
-    fn count_branches(&mut self, at: usize, Change { path, old, new, .. }: &Change) {
+    fn count_branches(&mut self, at: usize, Change { old, new, .. }: &Change) {
         let record = &self.records[at];
         self.reached.extend(record.is_clone.then_some(Branch::CloneWrote));
         for line in only_in(new.as_ref(), old.as_ref()) {
             let line = &self.lines[line];
             self.reached
                 .extend((line.has_raced && !line.was_stored).then_some(Branch::CarriedAppend));
-            if line.times_brought(path) == 0 && record.gap_moves.is_empty() {
-                self.reached.insert(match line.was_stored {
-                    true => Branch::FollowedLocalRename,
-                    false => Branch::FollowedRemoteRename,
-                });
-            }
         }
     }
 
@@ -213,13 +207,18 @@ impl Judge {
             }
         }
         news.iter().try_for_each(|news| match news {
-            News::Dropped(text) => self.lines.check_kept(scene, text),
+            News::Dropped(text) => self.oracle.check_somewhere(scene, text),
             News::Placed(path, Some(text)) => {
-                self.check_placed(scene.service, at, path, text)?;
-                self.check_left_alone(scene.service, at, path)
+                let placed = self.check_placed(scene.service, at, path, text);
+                self.note(placed.and(self.check_left_alone(scene.service, at, path)));
+                match is_open_conflict(path) {
+                    true => self.oracle.check_unclaimed(scene, at, text),
+                    false => self.oracle.check_single(path, text),
+                }
             }
             News::RemovedUsersDir(dir, made) => {
-                self.check_dir_may_go(scene.service, at, dir, *made)
+                self.note(self.check_dir_may_go(scene.service, at, dir, *made));
+                Ok(())
             }
             News::Raced(_, line) => {
                 self.lines[*line].has_raced = true;
@@ -227,13 +226,6 @@ impl Judge {
             }
             News::Failed => {
                 self.reached.insert(Branch::DiskError);
-                Ok(())
-            }
-            News::Moved(from, to, text) => {
-                self.lines.moved(from, to, text, Author::Mount(at));
-                if self.records[at].touched.contains_key(from) {
-                    self.touch(at, to);
-                }
                 Ok(())
             }
             // A file that the mount has taken away, as by an eviction, is no delete of its user's.
@@ -272,7 +264,7 @@ impl Judge {
             .entry(path.into())
             .and_modify(|(_, inode)| *inode = inode.and(Some(InodeId::MAX)));
         if !is_open_conflict(path) {
-            return self.lines.check_single(path, text);
+            return Ok(());
         }
         self.reached.insert(Branch::ConflictCopy);
         // A new file that has lost a conflict can pass for a deleted one that had its inode.
@@ -284,8 +276,8 @@ impl Judge {
         // The version that it gave way to may be back because a peer has taken its new name.
         let winner = self.setup.origin_of(path).and_then(|origin| service.text(origin));
         let lines = text.lines().iter().chain(winner.into_iter().flat_map(Text::lines));
-        let mut places = lines.flat_map(|line| &self.lines[*line].brought);
-        let follows_rename = !record.vacated.is_empty() && record.vacated.iter().any(had_rival);
+        let mut places = lines.flat_map(|line| self.oracle.paths(*line));
+        let crossed_rename = !record.vacated.is_empty() && record.vacated.iter().any(had_rival);
         // After a death amid an eviction, nothing tells an edit of the file from a new one in its place.
         let crossed_eviction = self.may_refetch && self.reached.contains(&Branch::DiedMidway);
         if self.shaken
@@ -293,7 +285,7 @@ impl Judge {
             || self.has_denials
             || self.has_withdrawals
             || text.lines().is_empty()
-            || follows_rename
+            || crossed_rename
             || may_restore
             || places.any(had_rival)
         {

@@ -177,6 +177,7 @@ impl World {
         if self.uncover()? {
             self.converge(false)?;
         }
+        self.judge.check_end(scene!(self))?;
         if self.setup.is(Given::Emptied) { self.check_all_is_forgotten() } else { Ok(()) }
     }
 

@@ -3,7 +3,7 @@
 //! One call is under way at a time. The judge hears of a change only once the call has succeeded, so
 //! whatever the engine does for one that failed or was cancelled, nobody asked for.
 
-use std::{collections::BTreeSet, io};
+use std::{collections::BTreeMap, io};
 
 use futures_channel::{
     oneshot,
@@ -38,8 +38,8 @@ enum Stage {
     Fetch(Awaited<()>),
     /// The lookup of a rename's new name.
     Target(Awaited<Option<Gap>>),
-    /// With whether the new name was a gap.
-    Move(Awaited<Ticket>, bool),
+    /// With the size of the gap at the new name, if there was one.
+    Move(Awaited<Ticket>, Option<u64>),
 }
 
 impl Face {
@@ -111,7 +111,7 @@ impl World {
         let Some((call, mut stage)) = self.faces[at].call.take() else { return Ok(()) };
         let next = match (&call, &mut stage) {
             (_, Stage::Lookup(awaited)) => poll(awaited)
-                .map(|gap| gap.map(|gap| self.looked_up(at, call.clone(), gap.is_some()))),
+                .map(|gap| gap.map(|gap| self.looked_up(at, call.clone(), gap.map(|it| it.size)))),
             (FaceCall::List(dir) | FaceCall::Clear(dir), Stage::List(awaited)) => {
                 let (dir, clears) =
                     (dir.trim_start_matches('.'), matches!(call, FaceCall::Clear(_)));
@@ -121,14 +121,13 @@ impl World {
                 self.judge.reached.extend(done.map(|()| Branch::GapFetched));
                 done.map(|()| self.check_shown(at, path))
             }),
-            (FaceCall::Rename(from, to), Stage::Target(awaited)) => {
-                poll(awaited).map(|gap| gap.map(|gap| self.begin_move(at, from, to, gap.is_some())))
-            }
-            (FaceCall::Rename(from, to), Stage::Move(awaited, is_onto_gap))
+            (FaceCall::Rename(from, to), Stage::Target(awaited)) => poll(awaited)
+                .map(|gap| gap.map(|gap| self.begin_move(at, from, to, gap.map(|it| it.size)))),
+            (FaceCall::Rename(from, to), Stage::Move(awaited, replaced_gap))
                 if !self.faces[at].is_paused =>
             {
                 poll(awaited).map(|ticket| {
-                    ticket.map(|ticket| self.end_move(at, (from, to), ticket, *is_onto_gap))
+                    ticket.map(|ticket| self.end_move(at, (from, to), ticket, *replaced_gap))
                 })
             }
             _ => None,
@@ -154,7 +153,8 @@ impl World {
         }
     }
 
-    fn looked_up(&mut self, at: usize, call: FaceCall, is_gap: bool) -> Verdict {
+    fn looked_up(&mut self, at: usize, call: FaceCall, gap: Option<u64>) -> Verdict {
+        let is_gap = gap.is_some();
         match call.clone() {
             FaceCall::Rename(from, to) if is_gap || self.node(at, &from) != Node::Absent => self
                 .await_engine(at, call, Stage::Target, |engine, answer| {
@@ -165,8 +165,10 @@ impl World {
                     engine.fetch_gap(rel(&path), answer)
                 })
             }
-            FaceCall::Unlink(path) if is_gap => self.unlink_gap(at, &path),
-            FaceCall::Overwrite(path) if is_gap => self.overwrite_gap(at, &path),
+            FaceCall::Unlink(path) if let Some(size) = gap => self.unlink_gap(at, &path, size),
+            FaceCall::Overwrite(path) if let Some(size) = gap => {
+                self.overwrite_gap(at, &path, size)
+            }
             FaceCall::Lookup(path) | FaceCall::Fetch(path) if !is_gap => {
                 self.check_shown(at, &path)
             }
@@ -175,16 +177,17 @@ impl World {
     }
 
     fn listed(&mut self, at: usize, dir: &str, gaps: &[Gap], clears: bool) -> Verdict {
-        let gaps: BTreeSet<_> = gaps.iter().map(|gap| paths::join(dir, &gap.name)).collect();
+        let gaps: BTreeMap<_, _> =
+            gaps.iter().map(|gap| (paths::join(dir, &gap.name), gap.size)).collect();
         for path in self.judge.must_show(scene!(self), at) {
             let mut entries = paths::ancestors(&path).chain([path.as_str()]);
             if let Some(entry) =
-                entries.find(|it| parent(it) == dir).filter(|it| !gaps.contains(*it))
+                entries.find(|it| parent(it) == dir).filter(|it| !gaps.contains_key(*it))
             {
                 self.check_shown(at, entry)?;
             }
         }
-        gaps.iter().filter(|_| clears).try_for_each(|path| self.unlink_gap(at, path))
+        gaps.iter().filter(|_| clears).try_for_each(|(path, size)| self.unlink_gap(at, path, *size))
     }
 
     /// Has the engine change something at once, and returns its answer. The judge must hear of the
@@ -196,17 +199,17 @@ impl World {
         Some(change(engine))
     }
 
-    fn unlink_gap(&mut self, at: usize, path: &str) -> Verdict {
+    fn unlink_gap(&mut self, at: usize, path: &str, size: u64) -> Verdict {
         let discarded = self.change_now(at, |engine| engine.discard_gap(&rel(path)));
         if matches!(discarded, Some(Ok(true))) {
-            self.judge.unlinked_gap(&self.service, at, path);
+            self.judge.unlinked_gap(&self.service, at, path, size);
         }
         self.tell(at, |_| {})
     }
 
-    fn overwrite_gap(&mut self, at: usize, path: &str) -> Verdict {
+    fn overwrite_gap(&mut self, at: usize, path: &str, size: u64) -> Verdict {
         if let Some(Ok(())) = self.change_now(at, |engine| engine.empty_gap(&rel(path))) {
-            self.judge.unlinked_gap(&self.service, at, path);
+            self.judge.unlinked_gap(&self.service, at, path, size);
             self.judge_disk(at)?;
             self.edit_all(at, path, Edit::Rewrite, true);
         }
@@ -214,12 +217,18 @@ impl World {
     }
 
     /// Both names have been looked up.
-    fn begin_move(&mut self, at: usize, from: &str, to: &str, is_onto_gap: bool) -> Verdict {
+    fn begin_move(
+        &mut self,
+        at: usize,
+        from: &str,
+        to: &str,
+        replaced_gap: Option<u64>,
+    ) -> Verdict {
         let (source, target) = (self.node(at, from), self.node(at, to));
         let files = self.service.since(0).iter().map(|change| change.path.as_str());
         let is_below_file =
             files.chain(self.judge.gap_destinations(at)).any(|it| it != to && is_within(to, it));
-        let is_taken = is_onto_gap || target != Node::Absent;
+        let is_taken = replaced_gap.is_some() || target != Node::Absent;
         let is_refused =
             matches!(target, Node::Dir | Node::UnderFile) || (source == Node::Dir && is_taken);
         if is_refused || is_below_file || from == to || are_nested(from, to) || is_ignored(to, true)
@@ -228,7 +237,7 @@ impl World {
         }
         self.mounts[at].files.borrow_mut().make_dirs(parent(to), Some(self.service.mark()));
         let (call, stage) =
-            (FaceCall::Rename(from.into(), to.into()), |it| Stage::Move(it, is_onto_gap));
+            (FaceCall::Rename(from.into(), to.into()), |it| Stage::Move(it, replaced_gap));
         self.await_engine(at, call, stage, |engine, answer| {
             engine.prepare_move(rel(from), rel(to), answer)
         })
@@ -240,7 +249,7 @@ impl World {
         at: usize,
         (from, to): (&str, &str),
         ticket: Ticket,
-        is_onto_gap: bool,
+        replaced_gap: Option<u64>,
     ) -> Verdict {
         let gaps = self.judge.gaps_within(scene!(self), at, from);
 
@@ -248,8 +257,8 @@ impl World {
         if !fits_as_gap && !self.can_rename(at, from, to) {
             return Ok(());
         }
-        if is_onto_gap {
-            self.judge.unlinked_gap(&self.service, at, to);
+        if let Some(size) = replaced_gap {
+            self.judge.unlinked_gap(&self.service, at, to, size);
         }
         if ticket.is_gap() {
             self.remove(at, to);

@@ -49,7 +49,7 @@ impl World {
     /// With no edit, the provider deletes the file.
     fn provide(&mut self, path: &str, edit: Option<Edit>) -> Verdict {
         let old = self.service.text(path);
-        let new = edit.map(|edit| Text::edited(old, edit, self.judge.new_line(Author::Provider)));
+        let new = edit.map(|edit| Text::edited(old, edit, self.judge.new_line()));
         self.provide_text(path, new)
     }
 
@@ -65,7 +65,7 @@ impl World {
         let mark = self.service.mark();
         self.service.restore(lost);
         self.judge.service_changed(scene!(self), mark, &BTreeMap::new())?;
-        self.judge.service_was_reset(scene!(self));
+        self.judge.service_was_reset(scene!(self), mark);
         self.wire.cut(self.elapsed);
         (0..MOUNTS).try_for_each(|at| self.drop_socket(at))
     }

@@ -368,13 +368,9 @@ impl World {
     /// A publication of everything is judged as a flush is: when it is committed, and when it says so.
     fn check_whole(&mut self, at: usize) -> Verdict {
         let running = self.publications.running[at].as_ref().filter(|it| it.top.is_root());
-        let Some((publication, process)) = running.zip(self.mounts[at].process.as_ref()) else {
-            return Ok(());
-        };
-        let (done, report) =
-            (Outcome::new(request::Verdict::Done, "published".into()), process.engine.report());
-        let checked =
-            self.judge.check_answer(scene!(self), at, &publication.asked, (&done, &report), 0);
+        let Some(publication) = running else { return Ok(()) };
+        let done = Outcome::new(request::Verdict::Done, "published".into());
+        let checked = self.judge.check_answer(scene!(self), at, &publication.asked, &done, 0);
         checked.or_else(|fault| Property::FalsePublish.broken(fault.detail))
     }
 

@@ -44,6 +44,15 @@ impl World {
             Event::CloneTo(other) => return self.clone_mount(at, other),
             Event::DiskFails(after, count) => files.borrow_mut().faults.failing = (after, count),
             Event::DiskFull(full) => files.borrow_mut().faults.full = full,
+            Event::LoseNotes(count) => {
+                files.borrow_mut().faults.lost_notes = count;
+                self.judge.shaken = true;
+            }
+            Event::LoseCommit => {
+                let paths = self.mounts[at].stored.borrow_mut().lose_commit();
+                self.judge.lost_power(at, &paths);
+                return self.cut_power(at, true, 0);
+            }
             Event::NarrowToken(narrow) => {
                 self.mounts[at].has_narrow_token = narrow;
                 self.judge.has_denials |= narrow;
@@ -150,18 +159,20 @@ impl World {
         files.flush("");
         drop(files);
         let noted = self.mounts[at].stored.borrow_mut().cut_power(surviving_notes);
-        self.judge.lost_power(scene!(self), at, &noted);
+        self.judge.lost_power(at, &noted);
         self.judge_disk(at)
     }
 
     /// The directory is emptied while nothing runs.
     fn wipe(&mut self, at: usize) {
         self.crash(at);
+        let texts: Vec<_> =
+            self.mounts[at].files.borrow().within("").map(|it| it.1.clone()).collect();
         self.mounts[at].files.borrow_mut().wipe();
         if self.setup.keeps(Safeguard::Lineage) {
             self.mounts[at].stored.borrow_mut().suspect_directory();
         }
-        self.judge.wiped(scene!(self), at);
+        self.judge.wiped(scene!(self), at, &texts);
     }
 
     /// A second world that takes the same steps has the same mount in it, down to its random numbers.
@@ -210,7 +221,7 @@ impl World {
             (Choice::KeepLocal, Some(conflict)) => {
                 let (files, path) = (files.borrow(), conflict.path.as_str());
                 if let Some(text) = files.text(&conflict.copy) {
-                    self.judge.kept_local(&self.service, at, path, text);
+                    self.judge.kept_local(&self.service, at, text);
                 }
                 self.judge.saved(
                     Author::Mount(at),
@@ -221,7 +232,11 @@ impl World {
                 self.judge.reached.insert(Branch::ConflictSettled);
                 Resolution::KeepLocal(conflict)
             }
-            (Choice::KeepRemote, Some(conflict)) => Resolution::KeepRemote(conflict),
+            (Choice::KeepRemote, Some(conflict)) => {
+                let (files, path) = (files.borrow(), conflict.path.as_str());
+                self.judge.kept_remote(at, path, files.text(&conflict.copy), files.text(path));
+                Resolution::KeepRemote(conflict)
+            }
             (Choice::KeepLocal | Choice::KeepRemote, None) => return self.tell(at, |_| {}),
             (Choice::ConfirmDeletes, _) => Resolution::ConfirmDeletes,
             (Choice::RestoreDeletes, _) => Resolution::RestoreDeletes,

@@ -38,7 +38,7 @@ impl World {
             Act::Mkdir(dir) => drop(files.borrow_mut().make_dirs(dir, Some(self.service.mark()))),
             Act::Enter(dir) => files.borrow_mut().enter(dir),
             Act::Link(path) => {
-                let target = Text::link(self.judge.new_line(Author::Mount(at)));
+                let target = Text::link(self.judge.new_line());
                 self.put(at, path, target, false);
             }
             Act::Ignore => self.put(at, RULES_FILE, Text::new(b"*.log\n", false), false),
@@ -51,9 +51,7 @@ impl World {
             }
             Act::Log => self.append_to_open(at),
             Act::Close => files.borrow_mut().close(""),
-            Act::Race => {
-                files.borrow_mut().faults.racing = Some(self.judge.new_line(Author::Mount(at)))
-            }
+            Act::Race => files.borrow_mut().faults.racing = Some(self.judge.new_line()),
         }
         self.judge_disk(at)
     }
@@ -70,7 +68,7 @@ impl World {
             files.push((top.into(), None));
         }
         for (path, old) in files {
-            let new = Text::edited(old.as_ref(), edit, self.judge.new_line(Author::Mount(at)));
+            let new = Text::edited(old.as_ref(), edit, self.judge.new_line());
             self.put(at, &path, new, in_place && !old.is_some_and(|old| old.is_link()));
         }
     }
@@ -144,7 +142,7 @@ impl World {
         let mut files = self.mounts[at].files.borrow_mut();
         let Some((inode, opened_at)) = files.writer.clone() else { return };
         let path = files.name_of(inode).filter(|path| !is_private(path)).unwrap_or(&opened_at);
-        let line = self.judge.new_line(Author::Mount(at));
+        let line = self.judge.new_line();
         self.judge.logged(at, path, line);
         let text = Text::edited(files.text_of(inode), Edit::Append, line);
         files.write_open(inode, text);

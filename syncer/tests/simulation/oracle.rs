@@ -1,0 +1,183 @@
+//! The promise that no work is lost, judged from outside.
+//!
+//! Every line that a user saved, and no user removed, must end on the service at a path that a user gave
+//! it, or in an open conflict. The oracle hears what users do and what disasters destroy, and looks at
+//! the service and the disks. Nothing that an engine does or says changes what is owed.
+
+use std::collections::BTreeSet;
+
+use crate::{
+    judge::Scene,
+    paths::{is_open_conflict, is_private},
+    service::{Author, Mark},
+    text::{LineId, Text, only_in},
+    verdict::{Property, Verdict},
+};
+
+#[derive(Default)]
+pub struct Oracle {
+    lines: Vec<Line>,
+    /// Lines that a mount called flushed after a reset had taken them, with the resets so far.
+    doubted: Vec<(usize, LineId, u32)>,
+}
+
+#[derive(Default)]
+struct Line {
+    /// Where users have left it: one path, unless its file was copied. It is owed while there is any.
+    homes: BTreeSet<String>,
+    /// Who has put it at which path, and who has removed it at which.
+    given: Vec<(Author, String)>,
+    removed: Vec<(Author, String)>,
+}
+
+impl Line {
+    fn give(&mut self, by: Author, path: &str, is_owed: bool) {
+        // Of two users who put it there and remove it there, either may reach the service second.
+        let is_contested = self.removed.iter().any(|(other, at)| *other != by && at == path);
+        self.homes.extend((is_owed && !is_contested).then(|| path.to_owned()));
+        self.given.push((by, path.into()));
+    }
+
+    fn remove(&mut self, by: Author, path: &str) {
+        // A user who has not heard of a rename removes it under its old name.
+        if !self.homes.remove(path) {
+            self.homes.clear();
+        }
+        self.removed.push((by, path.into()));
+    }
+}
+
+impl Oracle {
+    pub fn new_line(&mut self) -> LineId {
+        self.lines.push(Line::default());
+        self.lines.len() - 1
+    }
+
+    pub fn is_owed(&self, line: LineId) -> bool {
+        !self.lines[line].homes.is_empty()
+    }
+
+    /// The paths at which users have put the line.
+    pub fn paths(&self, line: LineId) -> impl Iterator<Item = &String> {
+        self.lines[line].given.iter().map(|(_, path)| path)
+    }
+
+    /// A user saw `old` at the path, and made it `new`.
+    pub fn saved(&mut self, by: Author, path: &str, old: Option<&Text>, new: Option<&Text>) {
+        only_in(old, new).for_each(|line| self.lines[line].remove(by, path));
+        for line in only_in(new, old) {
+            let is_owed = self.is_owed(line) || self.lines[line].given.is_empty();
+            self.lines[line].give(by, path, is_owed);
+        }
+    }
+
+    /// A user renamed a file with this text over whatever was at `to`.
+    pub fn renamed(&mut self, by: Author, [from, to]: [&str; 2], text: &Text, old: Option<&Text>) {
+        only_in(old, Some(text)).for_each(|line| self.lines[line].remove(by, to));
+        for line in text.lines() {
+            let was_owed = self.lines[*line].homes.remove(from);
+            self.lines[*line].give(by, to, was_owed);
+        }
+    }
+
+    /// A reset or a wipe has destroyed `text`. A line of it that no file has now was beyond any mount's help.
+    /// A running cache does not count: it drops what the service has, before it can hear otherwise.
+    pub fn destroyed(&mut self, scene: Scene<'_>, text: &Text) {
+        for line in text.lines() {
+            let mut disks = scene.mounts.iter().filter(|mount| !mount.is_evicting());
+            let is_left = scene.service.files().any(|(_, text)| text.has(*line))
+                || disks.any(|it| it.files.borrow().within("").any(|(_, text)| text.has(*line)));
+            if !is_left {
+                self.lines[*line].homes.clear();
+            }
+        }
+    }
+
+    /// A text has lost one of its places, so each of its lines that is owed must have another.
+    pub fn check_somewhere(&self, scene: Scene<'_>, dropped: &Text) -> Verdict {
+        let is_somewhere = |line: LineId| {
+            scene.service.files().any(|(_, text)| text.has(line))
+                || scene.mounts.iter().any(|mount| mount.has_anywhere(line))
+        };
+        match dropped.lines().iter().find(|line| self.is_owed(**line) && !is_somewhere(**line)) {
+            Some(line) => Property::Lost.broken(format!("{} is nowhere", self.name(*line))),
+            None => Ok(()),
+        }
+    }
+
+    /// A file may have a line twice only if two users have put it at one path.
+    pub fn check_single(&self, path: &str, text: &Text) -> Verdict {
+        let lines = text.lines();
+        let is_doubled = |(at, line): &(usize, &LineId)| {
+            let given = &self.lines[**line].given;
+            lines[..*at].contains(line)
+                && !given.iter().any(|one| given.iter().any(|it| it.0 != one.0 && it.1 == one.1))
+        };
+        match lines.iter().enumerate().find(is_doubled).filter(|_| !is_private(path)) {
+            Some((_, line)) => Property::Doubled.broken(format!("{path} has line {line} twice")),
+            None => Ok(()),
+        }
+    }
+
+    /// Mount `at` says that the service has this line of `path`, which it had when it was asked at `mark`.
+    pub fn check_flushed(
+        &mut self,
+        scene: Scene<'_>,
+        (at, mark): (usize, Mark),
+        (path, line): (&str, LineId),
+    ) -> Verdict {
+        let has_it = |text: Option<&Text>| text.is_some_and(|text| text.has(line));
+        if !self.lines[line].homes.contains(path) || scene.service.states(path, mark).any(has_it) {
+            return Ok(());
+        }
+        // A restore that no cursor shows is a peer's change to any mount. What it does next tells.
+        let last = scene.service.changes_of(path, 0).filter(|it| has_it(it.old.as_ref())).last();
+        if last.is_some_and(|change| change.by == Author::Reset) {
+            self.doubted.push((at, line, scene.service.resets));
+            return Ok(());
+        }
+        Property::FalseFlush.broken(format!("the service lacks line {line} of {path}"))
+    }
+
+    /// Mount `at` has sent these lines, or put them in a conflict, and so knew that they were not stored.
+    pub fn check_unclaimed(&self, scene: Scene<'_>, at: usize, text: &Text) -> Verdict {
+        let is_claimed =
+            |line: &&LineId| self.doubted.contains(&(at, **line, scene.service.resets));
+        match text.lines().iter().find(is_claimed) {
+            Some(line) => Property::FalseFlush
+                .broken(format!("mount {at} called {} flushed after a reset", self.name(*line))),
+            None => Ok(()),
+        }
+    }
+
+    /// For when all has settled. `stays_local` picks the files that their users chose not to send.
+    pub fn check_end(
+        &self,
+        scene: Scene<'_>,
+        stays_local: impl Fn(&str, &Text) -> bool,
+    ) -> Verdict {
+        let is_safe = |line: LineId| {
+            let is_given = |path: &str| self.paths(line).any(|it| it == path);
+            let is_kept = |(path, text): (&str, &Text)| {
+                text.has(line)
+                    && (is_open_conflict(path) || (is_given(path) && stays_local(path, text)))
+            };
+            scene.service.files().any(|(path, text)| text.has(line) && is_given(path))
+                || scene.mounts.iter().any(|it| it.files.borrow().within("").any(is_kept))
+        };
+        let astray = (0..self.lines.len()).filter(|line| self.is_owed(*line) && !is_safe(*line));
+        let (expiring, lost): (Vec<_>, Vec<_>) =
+            astray.partition(|line| scene.mounts.iter().any(|it| it.has_expiring(*line)));
+        match (lost.first(), expiring.first()) {
+            (Some(line), _) => Property::Lost
+                .broken(format!("{} ends at no path that a user gave it", self.name(*line))),
+            (_, Some(line)) => Property::Expiring
+                .broken(format!("{} ends only in a copy that expires", self.name(*line))),
+            _ => Ok(()),
+        }
+    }
+
+    fn name(&self, line: LineId) -> String {
+        format!("line {line} of {:?}", self.lines[line].homes)
+    }
+}

@@ -78,6 +78,17 @@ fn a_slow_mass_delete_is_counted_as_one_burst() {
 }
 
 #[test]
+fn files_that_come_and_go_are_no_mass_delete() {
+    let scene = synced();
+    let _daemon = scene.daemon(&[]);
+    scene.shell(
+        "for n in $(seq 0 99); do echo job $n > most/$((n + 50)); rm most/$n; sleep 0.03; done",
+    );
+    scene.run(&["flush"]).exits(0);
+    scene.assert_mirrored();
+}
+
+#[test]
 fn a_move_is_not_a_mass_delete_on_either_side() {
     let scene = synced();
     let peer = scene.peer("peer");

@@ -3,6 +3,7 @@
 mod deliveries;
 mod lazy;
 mod local_files;
+mod records;
 mod refusals;
 mod unsent;
 

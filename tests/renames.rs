@@ -99,7 +99,7 @@ fn a_refused_empty_file_is_no_new_name_for_another() {
     let scene = Scene::with(&[("empty", "")]);
     scene.sync();
     scene.service.fail_when(uploads, Fault::refuse(403, "not now"));
-    scene.shell("rm empty; : > marker");
+    scene.shell(": > marker; rm empty");
     scene.run(&["flush"]).exits(77);
     assert_eq!(scene.remote("empty"), None);
 }
@@ -107,32 +107,29 @@ fn a_refused_empty_file_is_no_new_name_for_another() {
 const TEXT: &str = "1\n2\n3\n4\n5\n";
 
 #[test]
-fn a_peers_edit_follows_our_rename_and_merges_with_ours() {
+fn a_peers_edit_brings_back_the_name_that_we_renamed() {
     let scene = Scene::with(&[("old/a", TEXT), ("old/b", "b")]);
     scene.sync();
     scene.shell("mv old new; echo ours >> new/a");
-    scene.put("old/a", TEXT.replace('1', "theirs"));
-    scene.put("old/b", "all theirs");
-    scene.sync();
+    scene.put("old/a", "theirs");
+    scene.sync().says("both names stay");
     scene.assert_mirrored();
-    assert_eq!(scene.files(), ["new/a", "new/b"]);
-    assert_eq!(scene.read("new/a").unwrap(), "theirs\n2\n3\n4\n5\nours\n");
-    assert_eq!(scene.read("new/b").unwrap(), "all theirs");
+    assert_eq!(scene.files(), ["new/a", "new/b", "old/a"]);
+    assert_eq!(scene.read("new/a").unwrap(), format!("{TEXT}ours\n"));
+    assert_eq!(scene.read("old/a").unwrap(), "theirs");
 }
 
 #[test]
-fn our_edit_follows_a_peers_rename_only_where_no_other_file_has_its_content() {
-    let scene = Scene::with(&[("a", TEXT), ("twin", "alike"), ("b", "alike")]);
+fn our_edit_brings_back_the_name_that_a_peer_renamed() {
+    let scene = Scene::with(&[("a", TEXT)]);
     scene.sync();
-    for (old, new) in [("a", "moved/a"), ("b", "moved/b")] {
-        scene.put(new, scene.read(old).unwrap());
-        scene.delete_remote(old);
-        scene.append(old, "ours\n");
-    }
-    scene.sync();
+    scene.put("moved/a", TEXT);
+    scene.delete_remote("a");
+    scene.append("a", "ours\n");
+    scene.sync().says("both names stay");
     scene.assert_mirrored();
-    assert_eq!(scene.files(), ["b", "moved/a", "moved/b", "twin"]);
-    assert_eq!(scene.read("moved/a").unwrap(), format!("{TEXT}ours\n"));
+    assert_eq!(scene.read("a").unwrap(), format!("{TEXT}ours\n"));
+    assert_eq!(scene.read("moved/a").unwrap(), TEXT);
 }
 
 #[test]

@@ -198,6 +198,7 @@ fn a_flush_does_not_vouch_for_a_service_that_it_cannot_reach() {
 #[test]
 fn a_version_that_goes_with_no_event_is_kept_and_fails_no_flush() {
     let scene = flushed();
+    let before = jiff::Timestamp::now().to_string();
     scene.service.put_silently(&scene.remote_path("a"), "from nowhere");
     scene.once(&["--full-reconcile"]).exits(0);
     scene.run(&["flush"]).exits(0);
@@ -205,5 +206,6 @@ fn a_version_that_goes_with_no_event_is_kept_and_fails_no_flush() {
         (scene.read("a").unwrap(), scene.conflict_copies()),
         ("from nowhere".into(), vec![])
     );
-    scene.shell("grep -rqx mine .relay/replaced");
+    scene.run(&["restore", "--to", &before, "a"]).exits(0);
+    assert_eq!(scene.read("a").unwrap().trim(), "mine");
 }

@@ -22,7 +22,8 @@ use crate::{
 };
 
 /// Step `n` takes an index from version `n` to `n + 1`. A released step never changes.
-const MIGRATIONS: [&str; 2] = [include_str!("index/v1.sql"), include_str!("index/v2.sql")];
+const MIGRATIONS: [&str; 3] =
+    [include_str!("index/v1.sql"), include_str!("index/v2.sql"), include_str!("index/v3.sql")];
 pub const FORMAT_VERSION: u32 = MIGRATIONS.len() as u32;
 const FILE_NAME: &str = "index.db";
 

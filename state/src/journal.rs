@@ -5,6 +5,7 @@
 //! unsent. They are appended and never flushed: enough to outlive the process, and harmless to lose.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     fs::{self, File},
     io::{self, BufRead, BufReader, Write},
     path::{Path, PathBuf},
@@ -14,23 +15,109 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     RelPath,
-    row::{Content, Intent},
+    index::Snapshot,
+    row::{Awaited, Content, Intent, Local, Remote, Row, UNKNOWN_REVISION},
 };
 
 /// Followed by the generation of the index that the notes come after. It carries the format's version.
-const PREFIX: &str = "journal-v1-";
+const PREFIX: &str = "journal-v2-";
+const PREFIX_V1: &str = "journal-v1-";
 
-/// A path's base as a step began, and the step. A later note replaces an earlier one.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Note {
-    pub path: RelPath,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub base: Option<Content>,
-    pub intent: Option<Box<Intent>>,
-    /// Set where `base` is of a file that was written and not flushed. A power cut may have torn that
-    /// file, so the note counts only until the machine restarts.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub unflushed: bool,
+#[serde(rename_all = "camelCase")]
+pub enum Note {
+    /// A path's whole row as a step began or ended.
+    Row {
+        path: RelPath,
+        row: Box<Row>,
+        /// Set where the base is of a file that was written and not flushed. A power cut may have torn that
+        /// file, so the note counts only until the machine restarts, or a flush fails.
+        unflushed: bool,
+    },
+    /// The service has started over.
+    Reset,
+    FlushFailed,
+    #[serde(untagged)]
+    V1(NoteV1),
+}
+
+/// Format 1 had only a row's base and intent.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct NoteV1 {
+    path: RelPath,
+    base: Option<Content>,
+    intent: Option<Box<Intent>>,
+    #[serde(default)]
+    unflushed: bool,
+}
+
+impl Note {
+    pub fn is_unflushed(&self) -> bool {
+        matches!(self, Self::Row { unflushed: true, .. } | Self::V1(NoteV1 { unflushed: true, .. }))
+    }
+}
+
+impl NoteV1 {
+    /// The rest of the row is older than the note, so both sides are looked at again.
+    fn apply(self, row: &mut Row) {
+        let revision = match self.intent.as_deref() {
+            Some(Intent::Send(sending)) => sending.revision.clone(),
+            _ => None,
+        };
+        if self.base.is_some() || row.base.is_some() {
+            let revision = revision.unwrap_or(UNKNOWN_REVISION.into());
+            row.base_revision = self.base.map(|_| revision).unwrap_or_default();
+            row.unconfirmed = true;
+        }
+        if let Local::File { stamp, .. } = &mut row.local {
+            *stamp = None;
+        }
+        row.inode.take_if(|_| matches!(self.intent.as_deref(), Some(Intent::Place { .. })));
+        row.unvouched &= row.base == self.base;
+        (row.base, row.intent) = (self.base, self.intent);
+    }
+}
+
+/// Brings the snapshot up to the last note. Returns the paths whose rows the index lacks.
+pub fn replay(Snapshot { meta, rows, .. }: &mut Snapshot, notes: Vec<Note>) -> BTreeSet<RelPath> {
+    let mut noted = BTreeSet::new();
+    if notes.is_empty() {
+        return noted;
+    }
+    let mut by_path = BTreeMap::from_iter(std::mem::take(rows));
+    for note in notes {
+        match note {
+            Note::Row { path, mut row, .. } => {
+                let old = by_path.remove(&path).unwrap_or_default();
+                // The cursor is as old as the index, so it has yet to reach a version that came since.
+                if meta.listed && old.remote.revision() != row.remote.revision() {
+                    let may_be_own = old.remote != Remote::Unknown;
+                    row.awaited.get_or_insert(if may_be_own {
+                        Awaited::Write
+                    } else {
+                        Awaited::Read
+                    });
+                }
+                row.awaited = row.awaited.or(old.awaited);
+                noted.insert(path.clone());
+                by_path.insert(path, row);
+            }
+            Note::Reset => {
+                by_path.values_mut().for_each(|row| row.forget_service());
+                noted.extend(by_path.keys().cloned());
+                (meta.following, meta.cursor, meta.listed, meta.listing) =
+                    (false, None, false, None);
+            }
+            Note::FlushFailed => {}
+            Note::V1(note) => {
+                noted.insert(note.path.clone());
+                let row = by_path.entry(note.path.clone()).or_default();
+                note.apply(row);
+            }
+        }
+    }
+    *rows = by_path.into_iter().collect();
+    noted
 }
 
 /// Comes before the notes of each process.
@@ -93,7 +180,11 @@ pub fn read(folder: &Path, generation: u64) -> io::Result<Vec<Note>> {
         for line in BufReader::new(File::open(file)?).split(b'\n') {
             let line = line?;
             if let Ok(note) = serde_json::from_slice::<Note>(&line) {
-                notes.extend((same_boot || !note.unflushed).then_some(note));
+                if note == Note::FlushFailed {
+                    notes.retain(|note: &Note| !note.is_unflushed());
+                } else if same_boot || !note.is_unflushed() {
+                    notes.push(note);
+                }
             } else if let Ok(header) = serde_json::from_slice::<Header>(&line) {
                 same_boot = Some(header.boot) == boot;
             }
@@ -119,8 +210,10 @@ fn files(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
     let mut files = Vec::new();
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
-        let generation =
-            entry.file_name().to_str().and_then(|name| name.strip_prefix(PREFIX)?.parse().ok());
+        let name = entry.file_name();
+        let generation = [PREFIX, PREFIX_V1]
+            .iter()
+            .find_map(|prefix| name.to_str()?.strip_prefix(prefix)?.parse().ok());
         files.extend(generation.map(|generation: u64| (generation, entry.path())));
     }
     files.sort();
@@ -128,54 +221,4 @@ fn files(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn note(name: &str) -> Note {
-        let intent = Intent::Place { local: None, base: None, doubt: None };
-        Note {
-            path: RelPath::new(name).unwrap(),
-            base: None,
-            intent: Some(Box::new(intent)),
-            unflushed: false,
-        }
-    }
-
-    #[test]
-    fn only_notes_after_the_committed_generation_are_replayed() {
-        let folder = tempfile::tempdir().unwrap();
-        let mut journal = Journal::new(folder.path(), 0);
-        for (generation, name) in [(8, "covered"), (9, "first"), (10, "second")] {
-            journal.advance(generation);
-            journal.append(&note(name)).unwrap();
-        }
-        assert_eq!(read(folder.path(), 9).unwrap(), [note("first"), note("second")]);
-        remove(folder.path(), |generation| generation < 10).unwrap();
-        assert_eq!(read(folder.path(), 0).unwrap(), [note("second")]);
-    }
-
-    #[test]
-    fn a_note_of_an_unflushed_file_does_not_outlive_a_restart_of_the_machine() {
-        let folder = tempfile::tempdir().unwrap();
-        let (mut journal, unflushed) =
-            (Journal::new(folder.path(), 0), Note { unflushed: true, ..note("b") });
-        [note("a"), unflushed.clone()].iter().for_each(|note| journal.append(note).unwrap());
-        assert_eq!(read(folder.path(), 0).unwrap(), [note("a"), unflushed]);
-        let file = folder.path().join("journal-v1-0");
-        fs::write(
-            &file,
-            fs::read_to_string(&file).unwrap().replace("\"boot\":\"", "\"boot\":\"other"),
-        )
-        .unwrap();
-        assert_eq!(read(folder.path(), 0).unwrap(), [note("a")]);
-    }
-
-    #[test]
-    fn a_journal_of_format_1_opens_and_a_torn_note_spoils_no_other() {
-        let folder = tempfile::tempdir().unwrap();
-        let text = "\n{\"path\":\"a\",\"intent\":{\"place\":{\"local\":null,\"base\":null}}}\n{\"path\":\"to";
-        fs::write(folder.path().join("journal-v1-0"), text).unwrap();
-        Journal::new(folder.path(), 0).append(&note("b")).unwrap();
-        assert_eq!(read(folder.path(), 0).unwrap(), [note("a"), note("b")]);
-    }
-}
+mod tests;

@@ -228,6 +228,8 @@ pub struct Counters {
     pub files_uploaded: u64,
     pub bytes_uploaded: u64,
     pub merges: u64,
+    /// How often bytes were replaced or removed, here or on the service, with no copy in the history.
+    pub waivers: u64,
 }
 
 #[cfg(test)]

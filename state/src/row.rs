@@ -2,6 +2,8 @@
 //!
 //! A row stores observations, never work. Work is derived from it, so a crash is an ordinary start.
 
+use std::num::NonZeroU64;
+
 use compact_str::CompactString;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -12,22 +14,55 @@ use crate::{Hash, RelPath};
 /// service reuses it for other bytes.
 pub type Revision = CompactString;
 
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Row {
     pub remote: Remote,
+    /// Set in a stored row whose remote side a reply has shown, and no event up to the stored cursor.
+    #[serde(skip_serializing_if = "is_default")]
+    pub awaited: Option<Awaited>,
     /// Reports about `remote` crossed each other, or it is inferred; a read must settle it.
+    #[serde(skip_serializing_if = "is_default")]
     pub unconfirmed: bool,
+    #[serde(skip_serializing_if = "is_default")]
     pub base: Option<Content>,
     /// Names conflict copies. It outlives a base that is dropped in doubt, and then shows that the path is tracked.
+    #[serde(skip_serializing_if = "is_default")]
     pub base_revision: Revision,
+    #[serde(skip_serializing_if = "is_default")]
     pub local: Local,
+    /// Of the last file that was at the path, even if it has gone or has no stamp.
+    #[serde(skip_serializing_if = "is_default")]
+    pub inode: Option<NonZeroU64>,
+    /// The path is one half of a local rename, and the service has yet to be told of this half.
+    #[serde(skip_serializing_if = "is_default")]
+    pub renamed: bool,
     /// The local bytes may be old, or lost to the service. They are neither sent nor
     /// overwritten without a copy.
+    #[serde(skip_serializing_if = "is_default")]
     pub unvouched: bool,
     /// The path vanished on one side in a mass delete, which awaits `resolve`.
+    #[serde(skip_serializing_if = "is_default")]
     pub held: bool,
+    #[serde(skip_serializing_if = "is_default")]
     pub intent: Option<Box<Intent>>,
 }
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// What kind of reply has shown a version.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Awaited {
+    Read,
+    /// If the event of our own write never comes, the service has lost it.
+    Write,
+}
+
+/// Stands for the revision of a base that has not been fetched, or that a journal of format 1 named.
+pub const UNKNOWN_REVISION: &str = "0";
 
 /// What two sides must share to be equal, and the one mode bit whose changes are followed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,7 +93,8 @@ impl Content {
     }
 }
 
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub enum Remote {
     /// The service has said nothing of this path, which does not mean that it lacks it.
     #[default]
@@ -68,7 +104,8 @@ pub enum Remote {
 }
 
 /// A file as the service describes it.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Version {
     pub revision: Revision,
     /// Hosted services may leave it out of listings and events.
@@ -110,7 +147,8 @@ impl Remote {
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub enum Local {
     #[default]
     Absent,
@@ -131,12 +169,21 @@ impl Local {
 }
 
 /// While this stays the same, a file's bytes have too. Times are in nanoseconds.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Stamp {
     pub inode: u64,
     pub size: u64,
     pub mtime: i64,
     pub ctime: i64,
+}
+
+/// What the disk has of a synced file whose flush has failed.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Damage {
+    pub expected: Content,
+    /// Nothing, if somebody may have written the file since.
+    pub found: Option<Content>,
 }
 
 /// A step that has begun, and that may or may not have taken effect.
@@ -147,6 +194,9 @@ pub enum Intent {
     Place {
         local: Option<Content>,
         base: Option<Content>,
+        /// Of `base`.
+        #[serde(default)]
+        revision: Option<Revision>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         doubt: Option<Sending>,
     },
@@ -154,6 +204,9 @@ pub enum Intent {
     /// The file was renamed before it was fetched; its content belongs at `to`.
     Move {
         to: RelPath,
+        /// The one that was renamed.
+        #[serde(default)]
+        revision: Option<Revision>,
     },
 }
 
@@ -200,7 +253,30 @@ impl Row {
     pub fn is_spent(&self) -> bool {
         let nowhere =
             self.remote.version().is_none() && self.base.is_none() && self.local == Local::Absent;
-        nowhere && self.intent.is_none() && !self.unconfirmed
+        nowhere && self.intent.is_none() && !self.unconfirmed && self.awaited.is_none()
+    }
+
+    pub fn inode(&self) -> Option<u64> {
+        self.inode.map(u64::from)
+    }
+
+    pub fn set_inode(&mut self, inode: Option<u64>) {
+        self.inode = inode.and_then(NonZeroU64::new);
+    }
+
+    /// Bytes that are nobody's edit become the base, so that the service's version replaces them. Any
+    /// others get no base, and so are kept as a conflict.
+    pub fn take_damage(&mut self, Damage { expected, found }: Damage) {
+        if self.base.is_some_and(|base| base.same_bytes(&expected)) {
+            self.base = found;
+            self.local = Local::File { content: found.unwrap_or(expected), stamp: None };
+        }
+    }
+
+    /// After a reset, nothing that the service said holds, and the base may exist only here.
+    pub fn forget_service(&mut self) {
+        (self.remote, self.unconfirmed, self.awaited) = (Remote::Unknown, false, None);
+        self.unvouched |= self.base.is_some();
     }
 
     pub fn sending(&self) -> Option<&Sending> {
@@ -212,7 +288,7 @@ impl Row {
 
     pub fn moving_to(&self) -> Option<&RelPath> {
         match self.intent.as_deref() {
-            Some(Intent::Move { to }) => Some(to),
+            Some(Intent::Move { to, .. }) => Some(to),
             _ => None,
         }
     }

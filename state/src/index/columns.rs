@@ -5,12 +5,12 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     Hash, RelPath,
-    row::{Content, Kind, Local, Remote, Row, Stamp, Version},
+    row::{Awaited, Content, Kind, Local, Remote, Row, Stamp, Version},
 };
 
 pub const SELECT: &str = "SELECT * FROM rows ORDER BY path";
 pub const REPLACE: &str =
-    "REPLACE INTO rows VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+    "REPLACE INTO rows VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
 
 const KINDS: [Kind; 3] = [Kind::File, Kind::Executable, Kind::Symlink];
 
@@ -42,13 +42,15 @@ pub fn encode(replace: &mut Statement<'_>, path: &RelPath, row: &Row) -> Result<
         local.map(|local| local.hash.0),
         local.and_then(kind),
         row.local == Local::Opaque,
-        stamp.map(|stamp| stamp.inode.cast_signed()),
+        stamp.map(|stamp| stamp.inode).or(row.inode()).map(u64::cast_signed),
         stamp.map(|stamp| stamp.size.cast_signed()),
         stamp.map(|stamp| stamp.mtime),
         stamp.map(|stamp| stamp.ctime),
         row.unvouched,
         row.held,
         row.intent.as_ref().map(to_json).transpose()?,
+        row.renamed,
+        row.awaited.map(|it| it == Awaited::Write),
     ])
 }
 
@@ -89,6 +91,11 @@ pub fn decode(columns: &rusqlite::Row<'_>) -> Result<(RelPath, Box<Row>)> {
         unvouched: columns.get(17)?,
         held: columns.get(18)?,
         intent: json(columns, 19)?,
+        inode: columns.get::<_, Option<i64>>(13)?.and_then(|it| it.cast_unsigned().try_into().ok()),
+        renamed: columns.get(20)?,
+        awaited: columns
+            .get::<_, Option<bool>>(21)?
+            .map(|own| if own { Awaited::Write } else { Awaited::Read }),
     };
     Ok((RelPath::new(text(0)?).map_err(|error| invalid(0, error))?, Box::new(row)))
 }

@@ -4,7 +4,7 @@ use crate::{
     coverage::{CacheRecord, Likeness, Look, Terms},
     identity::Epoch,
     meta::Cursor,
-    row::{Content, Intent, Kind, Local, Remote, Sending, Stamp, Version},
+    row::{Awaited, Content, Intent, Kind, Local, Remote, Sending, Stamp, Version},
 };
 
 fn path(text: &str) -> RelPath {
@@ -38,6 +38,8 @@ fn sample() -> Snapshot {
             sent_at: "2026-01-01T00:00:00Z".parse().unwrap(),
             earlier: Vec::new(),
         }))),
+        inode: u64::MAX.try_into().ok(),
+        ..Row::default()
     };
     let odd = Row { remote: Remote::Absent, local: Local::Opaque, ..Row::default() };
     Snapshot {
@@ -56,7 +58,7 @@ fn sample() -> Snapshot {
 }
 
 fn commit_sample(folder: &Path) {
-    let Snapshot { meta, rows, skipped, aliases, terms, cache } = lazy_sample();
+    let Snapshot { meta, rows, skipped, aliases, terms, cache } = renamed_sample();
     let batch = Batch {
         meta,
         rows: rows.into_iter().map(|(path, row)| (path, Some(row))).collect(),
@@ -73,7 +75,7 @@ fn what_is_committed_is_read_back() {
     let folder = tempfile::tempdir().unwrap();
     assert_eq!(Index::open(folder.path()).unwrap().1, None);
     commit_sample(folder.path());
-    assert_eq!(Index::open(folder.path()).unwrap().1, Some(lazy_sample()));
+    assert_eq!(Index::open(folder.path()).unwrap().1, Some(renamed_sample()));
 }
 
 #[test]
@@ -114,15 +116,46 @@ fn from_sql(folder: &Path, parts: &[&str]) {
     Connection::open(folder.join(FILE_NAME)).unwrap().execute_batch(&parts.concat()).unwrap();
 }
 
+const FORMAT_2: [&str; 4] = [
+    include_str!("v1.sql"),
+    include_str!("v1-sample.sql"),
+    include_str!("v2.sql"),
+    include_str!("v2-sample.sql"),
+];
+
 #[test]
 fn an_index_of_format_2_opens_whole() {
     let folder = tempfile::tempdir().unwrap();
-    let [v1, v2] = [include_str!("v1.sql"), include_str!("v2.sql")];
+    from_sql(folder.path(), &[&FORMAT_2.concat(), include_str!("v2-marks-sample.sql")]);
+    let file =
+        Local::File { content: Content { hash: Hash([0; 32]), kind: Kind::File }, stamp: None };
+    let mut expected = lazy_sample();
+    for (name, local, inode) in
+        [("x/gone", Local::Absent, 11), ("x/new", file, 12), ("x/unread", file, 13)]
+    {
+        let (inode, renamed) = (inode.try_into().ok(), name == "x/new");
+        let row = Row { remote: Remote::Absent, local, inode, renamed, ..Row::default() };
+        expected.rows.push((path(name), Box::new(row)));
+    }
+    assert_eq!(Index::open(folder.path()).unwrap().1, Some(expected));
+}
+
+/// What `v3-sample.sql` adds.
+fn renamed_sample() -> Snapshot {
+    let mut sample = lazy_sample();
+    let odd = &mut sample.rows[1].1;
+    (odd.renamed, odd.awaited, odd.inode) = (true, Some(Awaited::Write), 5.try_into().ok());
+    sample
+}
+
+#[test]
+fn an_index_of_format_3_opens_whole() {
+    let folder = tempfile::tempdir().unwrap();
     from_sql(
         folder.path(),
-        &[v1, include_str!("v1-sample.sql"), v2, include_str!("v2-sample.sql")],
+        &[&FORMAT_2.concat(), include_str!("v3.sql"), include_str!("v3-sample.sql")],
     );
-    assert_eq!(Index::open(folder.path()).unwrap().1, Some(lazy_sample()));
+    assert_eq!(Index::open(folder.path()).unwrap().1, Some(renamed_sample()));
 }
 
 #[test]

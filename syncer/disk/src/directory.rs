@@ -15,6 +15,7 @@ use nix::{
     sys::stat::{FileStat, Mode, fchmod, fstat},
     unistd::{UnlinkatFlags, fdatasync, unlinkat},
 };
+use relayfile_engine::custody::Unlink;
 use relayfile_engine::{config::Permissions, remote::Body};
 use relayfile_state::{
     Hash, Hasher, RelPath,
@@ -86,7 +87,7 @@ impl Directory {
         })
     }
 
-    fn unlink(&self, path: &str, flags: UnlinkatFlags) -> nix::Result<()> {
+    fn remove(&self, path: &str, flags: UnlinkatFlags) -> nix::Result<()> {
         let (dir, name) = self.root.parent(Path::new(path))?;
         unlinkat(dir, name, flags)
     }
@@ -191,8 +192,8 @@ impl Disk for Directory {
         Ok(())
     }
 
-    fn remove_file(&mut self, path: &str) -> io::Result<()> {
-        Ok(self.unlink(path, UnlinkatFlags::NoRemoveDir)?)
+    fn unlink(&mut self, file: Unlink<'_>) -> io::Result<()> {
+        Ok(self.remove(file.path(), UnlinkatFlags::NoRemoveDir)?)
     }
 
     fn make_dir(&mut self, path: &str) -> io::Result<()> {
@@ -200,7 +201,7 @@ impl Disk for Directory {
     }
 
     fn remove_dir_if_empty(&mut self, path: &str) -> bool {
-        self.unlink(path, UnlinkatFlags::RemoveDir).is_ok()
+        self.remove(path, UnlinkatFlags::RemoveDir).is_ok()
     }
 
     fn set_mode(&mut self, path: &str, mode: NewMode) -> io::Result<()> {
@@ -228,9 +229,9 @@ impl Disk for Directory {
     }
 
     fn flush(&mut self, path: &str) -> io::Result<()> {
-        match self.root.open_to_read(path.as_ref()).and_then(fdatasync) {
-            // A symlink, a file that has gone, or a file system that has no such call.
-            Err(Errno::ELOOP | Errno::ENOENT | Errno::EINVAL) => Ok(()),
+        match self.root.open_to_read(path.as_ref()).and_then(|file| flush(&file)) {
+            // A symlink, or a file that has gone.
+            Err(Errno::ELOOP | Errno::ENOENT) => Ok(()),
             flushed => Ok(flushed?),
         }
     }
@@ -246,6 +247,24 @@ impl Disk for Directory {
     fn is_in_use(&mut self, dir: &str) -> bool {
         self.working_dirs.has(&self.root, dir.as_ref())
     }
+}
+
+pub(crate) fn flush(file: &OwnedFd) -> nix::Result<()> {
+    match fdatasync(file) {
+        // The file system has no such call.
+        Ok(()) | Err(Errno::EINVAL) => Ok(()),
+        Err(error) => linux::forget_cached(file).and(Err(error)),
+    }
+}
+
+/// The hash of what the disk itself has of a file, and the file's stamp.
+pub fn read_back(root: &Root, path: &Path) -> io::Result<(Hash, Stamp)> {
+    let file = root.open_to_read(path)?;
+    flush(&file)?;
+    linux::forget_cached(&file)?;
+    let file = Arc::new(File::from(file));
+    let (hash, _) = hash_and_body(&file, file.metadata()?.len())?;
+    Ok((hash, stamp(&fstat(&*file)?)))
 }
 
 fn hash_and_body(file: &Arc<File>, size: u64) -> io::Result<(Hash, Body)> {

@@ -13,7 +13,7 @@ mod spares;
 mod staging;
 
 pub use access::make_mirror;
-pub use directory::{Directory, stamp};
+pub use directory::{Directory, read_back, stamp};
 pub use linux::Watcher;
 pub use probe::{Abilities, Platform};
 pub use relayfile_engine::local::*;

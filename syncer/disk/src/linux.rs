@@ -186,3 +186,9 @@ fn read_attributes(
         whole => Ok(Some(whole?)),
     }
 }
+
+/// Linux reports a failed write to the disk only once, and goes on showing the bytes from memory. After
+/// this, a read shows what the disk has.
+pub fn forget_cached(file: &OwnedFd) -> nix::Result<()> {
+    nix::fcntl::posix_fadvise(file, 0, 0, nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED)
+}

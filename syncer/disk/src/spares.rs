@@ -38,7 +38,7 @@ pub fn add(root: &Root, disk: &mut dyn Disk, copy: &str) -> io::Result<()> {
     };
     match look(disk.stat(&spare)?) {
         found if found == look(disk.stat(copy)?) => return Ok(()),
-        Some(_) => disk.remove_file(&spare)?,
+        Some(_) => root.remove_all(spare.as_ref())?,
         None => {}
     }
     disk.make_dir(spare.rsplit_once('/').map_or(SPARES, |(dir, _)| dir))?;
@@ -69,7 +69,7 @@ pub fn recall(root: &Root, disk: &mut dyn Disk) -> io::Result<()> {
                         disk.rename(&spare, &copy)?;
                         has_recalled = true;
                     } else if is_settled(root, &spare)? {
-                        disk.remove_file(&spare)?;
+                        root.remove_all(spare.as_ref())?;
                     }
                 }
                 _ => {}

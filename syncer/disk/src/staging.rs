@@ -22,7 +22,7 @@ use relayfile_state::{RELAY_DIR, coverage::Look, row::Stamp};
 use super::{
     Abilities, NewFile, NewMode, Root, TEMPORARY_DIR,
     access::{Access, Policy},
-    directory::{has_coarse_times, stamp},
+    directory::{flush, has_coarse_times, stamp},
     moves::{Moves, Place, look, open, remove, split},
 };
 
@@ -129,7 +129,12 @@ impl Staging {
             true => access.link(staged, OsStr::from_bytes(file.bytes).as_ref()),
             false => access.fill(access.create(staged)?, file.bytes),
         };
-        let installed = stage().and_then(|before| install(&moves, staged.1).map(|()| before));
+        let installed = stage().and_then(|before| {
+            if file.mode.durable {
+                flush(&open(staged, OFlag::O_RDONLY)?.into())?;
+            }
+            install(&moves, staged.1).map(|()| before)
+        });
         let before =
             installed.or_else(|error| remove(staged).map_err(Into::into).and(Err(error)))?;
         // The move changed only the ctime, unless somebody has written already.

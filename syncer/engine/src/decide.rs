@@ -77,12 +77,10 @@ pub struct Facts {
     /// Whether it is in a lazy directory that has not been listed.
     pub unlisted: bool,
     pub departure: Option<Ruling>,
-    /// The file's new name, where an edit may follow it there.
-    pub follows: Option<RelPath>,
     /// Whether it is a renamed file's new name, and is yet to be written as such.
     pub is_unsent_name: bool,
     /// Whether the file may be no edit of its base: that was renamed, or a power cut has emptied it.
-    pub is_stranger: bool,
+    pub is_another_file: bool,
     /// Whether its local change was made while no process ran.
     pub inherited: bool,
     /// Whether the content of a renamed gap is on its way to this path, and what keeps it away.
@@ -112,8 +110,6 @@ pub enum Decision {
     Agree,
     /// The same bytes have a new revision.
     Renew,
-    /// Takes the present revision for that of an old name's base, and has the new name written again.
-    Reclaim(RelPath),
     TrustBase,
     AdoptBase,
     Landed(Landed),
@@ -138,10 +134,6 @@ pub enum Decision {
     /// Removes a file that may no longer be read.
     Withdraw,
     Chmod,
-    /// Takes a peer's edit to the name that our user gave the file.
-    CarryTo(RelPath),
-    /// Takes our user's edit to the name that a peer gave the file.
-    FollowTo(RelPath),
     FinishPlacing,
     FinishMove(RelPath),
 }
@@ -150,7 +142,7 @@ pub fn decide(view: &PathView<'_>, context: &Context) -> Decision {
     let PathView { case, facts } = view;
     match case.row.intent.as_deref() {
         Some(Intent::Place { .. }) => Decision::FinishPlacing,
-        Some(Intent::Move { to }) => move_gap(view, to),
+        Some(Intent::Move { to, .. }) => move_gap(view, to),
         _ if facts.ignored => Decision::Ignore,
         _ if case.row.local == Local::Opaque => Decision::Park(opaque(case.node, context), None),
         _ if is_withdrawn(case, facts.pause_in.as_ref(), context.mode) => {
@@ -232,7 +224,6 @@ fn action(PathView { case, facts }: &PathView<'_>) -> Action {
 
 fn act(view: &PathView<'_>, context: &Context) -> Decision {
     let PathView { case, facts } = view;
-    let has_content = facts.content.is_some();
     match action(view) {
         Action::Nothing if case.row.held => Decision::Release,
         Action::Nothing if case.trust != Trust::Agreed => Decision::Agree,
@@ -250,26 +241,19 @@ fn act(view: &PathView<'_>, context: &Context) -> Decision {
         Action::Download if facts.departure == Some(Ruling::Pending) => {
             Decision::Wait(Gate::Ruling)
         }
-        Action::Download => match &facts.follows {
-            Some(new) if has_content => Decision::CarryTo(new.clone()),
-            Some(_) => Decision::Read,
-            // The disk is asked first, so that a file which has no room there is not fetched.
-            None => Decision::Download,
-        },
+        // The disk is asked first, so that a file which has no room there is not fetched.
+        Action::Download => Decision::Download,
         Action::Remove => await_ruling(view, Side::Remote, None).unwrap_or(Decision::Remove),
         Action::Upload if case.row.held && !facts.is_unsent_name && facts.departure.is_none() => {
             let reason = "most of upstream's files were missing at the takeover, so it is held \
                           until `relayfile-mount resolve` confirms or undoes their deletes";
             Decision::Park(Problem::new(ProblemKind::HeldUpload, reason), None)
         }
-        Action::Upload => match &facts.follows {
-            _ if facts.departure == Some(Ruling::Pending) => Decision::Wait(Gate::Ruling),
-            Some(new) => Decision::FollowTo(new.clone()),
-            None if facts.is_stranger && case.is_claimed() && context.mode.pulls() => {
-                Decision::Restore { denied: false }
-            }
-            None => send::upload(view, context),
-        },
+        Action::Upload if facts.departure == Some(Ruling::Pending) => Decision::Wait(Gate::Ruling),
+        Action::Upload if facts.is_another_file && case.is_claimed() && context.mode.pulls() => {
+            Decision::Restore { denied: false }
+        }
+        Action::Upload => send::upload(view, context),
         Action::Delete => {
             await_ruling(view, Side::Local, None).unwrap_or_else(|| send::delete(view, context))
         }
@@ -297,6 +281,10 @@ fn await_ruling(view: &PathView<'_>, side: Side, retry: Option<Instant>) -> Opti
         Ruling::Protected => {
             let reason = "it matches --protect, so its delete is held; `relayfile-mount resolve` can confirm or undo it";
             Some(Decision::Park(Problem::new(ProblemKind::HeldLocal, reason), retry))
+        }
+        Ruling::HeldRecord => {
+            let reason = "several of a provider's records were deleted at once, so none is deleted there; `relayfile-mount resolve` can confirm or undo it";
+            Some(Decision::Park(Problem::new(ProblemKind::HeldRecord, reason), retry))
         }
         Ruling::Cleared | Ruling::Moved(..) | Ruling::Displaced => None,
     }

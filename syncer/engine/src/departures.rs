@@ -2,16 +2,18 @@
 //! half of a rename.
 //!
 //! A departure waits a moment, so that a save by rename is one update, and then for a scan, so that a
-//! new name has been seen if there is one. Then its side's `watch` rules on it: it has moved (`pairs`),
-//! it is held as part of a mass delete (`brake`), or it is cleared. Renamed gaps are followed here too.
+//! new name has been seen if there is one. Then its side's `watch` holds it, as part of a mass delete
+//! (`brake`) or as one of several `records`, or clears it. A local one still waits for the new name that
+//! `renames` has guessed. Renamed gaps are followed here too.
 
 mod brake;
-mod files;
-mod pairs;
+mod new_files;
+mod records;
+mod renames;
 mod watch;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
 
@@ -20,7 +22,12 @@ use relayfile_state::{
     row::{Content, Local},
 };
 
-use self::{brake::Tree, files::Identity, pairs::Pairs, watch::Watch};
+use self::{
+    brake::Tree,
+    renames::{File, Renames},
+    watch::Watch,
+};
+pub use self::{brake::is_mass_delete, renames::Matching};
 use super::{
     clock::{Clock, Tick},
     paths::{Case, Census, LocalChange, Paths, Trust},
@@ -35,6 +42,10 @@ use crate::{
 
 /// Files that vanish this soon after `.relay/` did went with it.
 const WIPE_WINDOW: Duration = Duration::from_secs(5);
+/// Deletes this close together are one burst.
+const BURST_GAP: Duration = Duration::from_secs(10);
+/// How long a file that needs no more work may still turn out to be a new name.
+const MEMORY: Duration = Duration::from_secs(60);
 
 /// Where a file left, or arrived.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -61,13 +72,14 @@ pub enum Ruling {
     Held,
     /// Held for its name alone.
     Protected,
+    HeldRecord,
     Cleared,
     Moved(RelPath, NewName),
     /// It was renamed, and a peer's file has taken the new name.
     Displaced,
 }
 
-/// How far the new name of a renamed file has come on the other side.
+/// How far the new name of a renamed file has come on the service.
 #[derive(Debug, Clone, PartialEq)]
 pub enum NewName {
     Unsent,
@@ -84,6 +96,7 @@ pub struct Departures {
     pushes: bool,
     /// By [`Side`].
     sides: [Watch; 2],
+    renames: Renames,
     /// For each gap that was renamed, by its new path: its old one.
     moved_gaps: BTreeMap<RelPath, RelPath>,
     /// When `.relay/` was last found gone, and the scan that was then asked for.
@@ -93,7 +106,6 @@ pub struct Departures {
 /// What a review needs besides the departures.
 pub struct Review<'a> {
     pub paths: &'a mut Paths,
-    pub agenda: &'a mut Agenda,
     pub scanner: &'a mut Scanner,
     pub clock: &'a mut Clock,
     /// Whether the watcher sees every directory, so that a new name is hinted at.
@@ -113,6 +125,7 @@ impl Departures {
             face: config.face,
             pushes: config.sync_mode.pushes(),
             sides: Side::BOTH.map(Watch::new),
+            renames: Renames::new(Some),
             moved_gaps: BTreeMap::new(),
             wiped: None,
         }
@@ -120,7 +133,11 @@ impl Departures {
 
     /// Local deletes of these files are always held, even where they are renames.
     pub fn protect(&mut self, files: Patterns) {
-        self.side_mut(Side::Local).protect(files);
+        self.side_mut(Side::Local).protected = files;
+    }
+
+    pub fn set_matching(&mut self, matching: Matching) {
+        self.renames = Renames::new(matching);
     }
 
     fn side(&self, side: Side) -> &Watch {
@@ -129,14 +146,6 @@ impl Departures {
 
     fn side_mut(&mut self, side: Side) -> &mut Watch {
         &mut self.sides[side as usize]
-    }
-
-    fn local(&self) -> &Pairs {
-        self.side(Side::Local).pairs()
-    }
-
-    fn local_mut(&mut self) -> &mut Pairs {
-        self.side_mut(Side::Local).pairs_mut()
     }
 
     pub fn next_due(&self, now: Instant) -> Option<Instant> {
@@ -153,153 +162,136 @@ impl Departures {
     }
 
     pub fn len(&self) -> usize {
-        self.sides.iter().map(Watch::len).sum::<usize>() + self.moved_gaps.len()
+        self.sides.iter().map(Watch::len).sum::<usize>()
+            + self.renames.len()
+            + self.moved_gaps.len()
     }
 
     /// Takes in what a look at the disk has found: a file that may have come from another name, or none.
+    /// Returns the other paths to consider.
     pub fn note_local(
         &mut self,
         path: &RelPath,
         change: LocalChange,
-        (paths, agenda, clock): (&mut Paths, &mut Agenda, &mut Clock),
-    ) {
-        let (row, now, watch) = (paths.row(path), clock.instant(), self.side_mut(Side::Local));
-        let Some(content) = row.local.content() else {
+        paths: &mut Paths,
+        now: Instant,
+    ) -> Vec<RelPath> {
+        let row = paths.row(path);
+        let Some(content) = row.local.content().filter(|_| self.pushes) else {
+            let is_gone = row.local == Local::Absent;
+            let old_names = if is_gone { self.vacate(path, now) } else { Vec::new() };
             // If the watcher has yet to tell of this, it has yet to tell of the next name.
-            if let Some(old) =
-                watch.pairs().old_name(path).filter(|_| !paths.sight(path).heard_gone)
-            {
-                paths.hear(old, false);
+            if !paths.sight(path).heard_gone {
+                old_names.iter().for_each(|old| paths.hear(old, false));
             }
-            return if paths.row(path).local == Local::Absent {
-                watch.vacate(path, agenda, now)
-            };
+            return old_names;
         };
+        let mut others = Vec::new();
+        if let Some((inode, content)) = change.replaced {
+            self.renames.leave(path, File { inode: Some(inode), content }, Some(now));
+            others.extend(self.renames.new_names(path).into_iter().cloned());
+        }
         // With nothing synced, nothing can have been renamed.
-        let may_be_new_name = change.arrived && (!row.held || change.ousted.is_some());
-        if may_be_new_name && paths.totals().sent_or_synced > 0 {
-            watch.arrive(path, Identity { inode: paths.sight(path).inode(), content }, agenda, now);
+        if change.arrived
+            && (!row.held || change.replaced.is_some())
+            && paths.totals().sent_or_synced > 0
+        {
+            self.side_mut(Side::Local).arrive(path, content.hash, now);
+            let old_names = self.renames.arrive(
+                path,
+                File { inode: row.inode(), content },
+                row.renamed && change.is_first_look,
+            );
+            others.extend(self.reopen(old_names, now));
+            others.extend(self.renames.old_names(path));
         }
-        let pairs = watch.pairs_mut();
-        if change.was_stored {
-            pairs.note_stored(path, clock.tick(), clock.tick());
-        }
-        if let Some((inode, content)) = change.ousted {
-            let file = Identity { inode: Some(inode), content };
-            agenda.push_all(pairs.oust(path, file, now));
-            if pairs.has_copy(path, file) {
-                paths.note_base_moved(path);
-            }
-        }
-        agenda.push_all(pairs.ousted_from(path).filter(|old| paths.note_base_moved(old)).cloned());
+        others
     }
 
     /// The same for the service. `may_be_new` says that a file which has no base came after the bootstrap.
-    pub fn note_remote(
-        &mut self,
-        (path, case): (&RelPath, &Case),
-        may_be_new: bool,
-        agenda: &mut Agenda,
-        now: Instant,
-    ) {
+    pub fn note_remote(&mut self, path: &RelPath, case: &Case, may_be_new: bool, now: Instant) {
         let watch = self.side_mut(Side::Remote);
         // A name that a peer has only just deleted is as good as new.
         let is_new = (may_be_new && case.base.is_none() && case.row.base_revision.is_empty())
             || (watch.is_pending(path) && !case.row.unconfirmed);
         match case.remote {
-            Some(content) if is_new => {
-                watch.arrive(path, Identity { inode: None, content }, agenda, now)
-            }
-            None if case.is_remote_absent() => watch.vacate(path, agenda, now),
+            Some(content) if is_new => watch.arrive(path, content.hash, now),
+            None if case.is_remote_absent() => watch.new_files.remove(path),
             _ => {}
         }
     }
 
     /// The service has a file that is given no row, and that may be the new name of one which has.
     pub fn note_unfollowed(&mut self, name: Hash, content: Option<Hash>, now: Instant) {
-        self.side_mut(Side::Remote).pairs_mut().add_unfollowed(name, content, now);
-    }
-
-    /// The name that the file at `path` was renamed from, while the service still has it.
-    pub fn old_name(&self, path: &RelPath) -> Option<&RelPath> {
-        self.local().old_name(path)
+        self.side_mut(Side::Remote).new_files.add_unfollowed(name, content, now);
     }
 
     /// The path whose step the other half of a rename at `path` waits for.
     pub fn other_name(&self, path: &RelPath) -> Option<&RelPath> {
-        self.moved_gaps.get(path).or_else(|| self.side(Side::Local).awaited(path))
+        self.moved_gaps.get(path).or_else(|| self.renames.awaited(path))
     }
 
-    /// The file at `path` is ignored or evicted, and so is no new name.
-    pub fn vacate(&mut self, path: &RelPath, agenda: &mut Agenda, now: Instant) {
-        self.side_mut(Side::Local).vacate(path, agenda, now);
+    /// Whether the file that has left `path` on either side has come to another name there.
+    pub fn has_new_name(&self, path: &RelPath) -> bool {
+        self.renames.awaited(path).is_some() || self.side(Side::Remote).has_moved(path)
+    }
+
+    /// The file at `path` has gone, or is ignored. Returns its old names, for which a rename to yet
+    /// another takes a moment to show.
+    pub fn vacate(&mut self, path: &RelPath, now: Instant) -> Vec<RelPath> {
+        self.side_mut(Side::Local).new_files.remove(path);
+        let old_names = self.renames.vacate(path);
+        self.reopen(old_names, now)
+    }
+
+    fn reopen(&mut self, old_names: BTreeSet<RelPath>, now: Instant) -> Vec<RelPath> {
+        old_names.iter().for_each(|old| self.side_mut(Side::Local).reopen(old, now));
+        old_names.into_iter().collect()
     }
 
     /// Whether our user has put the file there lately, and we have not written it there.
     pub fn is_unsent_arrival(&self, path: &RelPath) -> bool {
-        self.local().is_unsent_arrival(path)
+        self.renames.is_unsent(path)
     }
 
-    /// Whether the file at `path` has an old name, or would have if its departure had been ruled on.
-    pub fn may_be_new_name(&self, path: &RelPath) -> bool {
-        self.local().possible_old_name(path).is_some()
-    }
-
-    /// A name that a file with this content has left, for no known one.
-    pub fn departed_with(&self, content: Content, other: &RelPath) -> Option<&RelPath> {
-        self.local().departed_with(content, other)
-    }
-
-    /// Whether the file at `path` has lately come from another name, even one that has gone by now.
-    pub fn was_renamed_to(&self, path: &RelPath) -> bool {
-        self.local().was_renamed_to(path) || self.may_be_new_name(path)
+    /// Whether the file at `path` has come from a name that the service still has.
+    pub fn is_new_name(&self, path: &RelPath) -> bool {
+        !self.renames.old_names(path).is_empty()
     }
 
     /// Whether the file at `path` is a new name that the service is yet to be sure to have.
     pub fn is_unsent_name(&self, path: &RelPath, trust: Trust) -> bool {
-        let pairs = self.local();
-        let is_unsent = pairs.stored_by(path).is_none() || trust == Trust::EarlierHistory;
-        let is_renamed = pairs.old_name(path).is_some_and(|old| !pairs.is_lost(old));
-        (is_renamed && is_unsent)
-            || (pairs.ousted_from(path).is_some() && pairs.is_unsent_arrival(path))
+        let is_unsent = self.renames.is_unsent(path) || trust == Trust::EarlierHistory;
+        self.renames.must_write(path) || (is_unsent && self.is_new_name(path))
     }
 
-    /// The service has stored what `path` held at `read_at`.
-    pub fn note_stored(&mut self, path: &RelPath, read_at: Tick, now: Tick) {
-        self.local_mut().note_stored(path, read_at, now);
-        let remote = self.side_mut(Side::Remote);
-        remote.end(path, true);
-        remote.pairs_mut().forget_single(path);
+    /// Whether the file that had `base` at `path` has been renamed.
+    pub fn has_moved(&self, path: &RelPath, base: Content) -> bool {
+        self.renames.has_moved(path, base)
     }
 
-    /// The new name must be stored once more, as when it has been given more of the old one's content.
-    pub fn require_write(&mut self, path: &RelPath, now: Tick) {
-        self.local_mut().require_write(path, now);
+    /// The service has stored the file that is at `path`.
+    pub fn note_stored(&mut self, path: &RelPath, now: Tick) {
+        self.renames.note_stored(path, now);
+        self.side_mut(Side::Remote).end(path, true);
     }
 
-    pub fn has_required_write(&self, path: &RelPath) -> bool {
-        self.local().has_required_write(path)
-    }
-
-    /// A remote version has taken the place of the file at `path`, which may have had the base's bytes.
-    pub fn note_replaced(&mut self, path: &RelPath, was_unmodified: bool) {
-        self.local_mut().note_replaced(path);
-        if was_unmodified {
-            self.local_mut().forget_inode(path);
-        }
+    /// A remote version has taken the place of the file at `path`. Returns its old names.
+    pub fn note_replaced(&mut self, path: &RelPath) -> BTreeSet<RelPath> {
+        self.renames.displace(path)
     }
 
     /// The service may have lost every new name.
     pub fn on_reset(&mut self) {
-        self.local_mut().forget_stored();
+        self.renames.forget_stored();
     }
 
     /// Starts or ends the path's departure, as its row now has it. `withdrawn` says that the service
     /// no longer lets it be read.
     pub fn track(
         &mut self,
-        path: &RelPath,
-        (case, withdrawn): (&Case, bool),
+        (path, case): (&RelPath, &Case),
+        (withdrawn, is_record): (bool, impl FnOnce() -> bool),
         paths: &mut Paths,
         agenda: &mut Agenda,
         now: Instant,
@@ -308,98 +300,118 @@ impl Departures {
             Local::Absent => (self.pushes && !self.awaits_gap(path)).then_some(Side::Local),
             _ => (case.is_remote_absent() || withdrawn).then_some(Side::Remote),
         });
-        // An old event may tell of a delete that came before our write.
-        if side == Some(Side::Remote) && !withdrawn && !case.row.unconfirmed {
-            self.side_mut(Side::Local).note_deleted(path, paths);
+        if side != Some(Side::Local) {
+            self.side_mut(Side::Local).end(path, case.local.is_some());
+            self.renames.end_departure(path);
         }
         // A look at the service that is under way says nothing yet.
         let is_unknown =
             case.row.unconfirmed || case.row.remote.content().is_none() && !case.is_remote_absent();
-        for other in Side::BOTH.into_iter().filter(|other| Some(*other) != side) {
-            if !(other == Side::Remote && is_unknown && side.is_none() && case.base.is_some()) {
-                let is_back = [case.local, case.remote][other as usize].is_some();
-                agenda.push_all(
-                    self.side_mut(other).end(path, is_back).filter(|_| other == Side::Local),
-                );
+        if side == Some(Side::Local) || (side.is_none() && !(is_unknown && case.base.is_some())) {
+            self.side_mut(Side::Remote).end(path, case.remote.is_some());
+        }
+        let (side, content) = side.zip(case.base)?;
+        let is_record = side == Side::Local && self.max_share < 1.0 && is_record();
+        let tree = self.tree(side, paths);
+        let ruling =
+            self.side_mut(side).track((path, case), (content.hash, is_record), tree, paths, now);
+        if side == Side::Remote {
+            return Some(ruling);
+        }
+        self.renames.leave(path, File { inode: case.row.inode(), content }, None);
+        let new_name = self.least_stored_name(path, paths, agenda);
+        let awaited = new_name.as_ref().map(|(new, _)| new.clone());
+        if self.renames.wait_for(path, awaited.clone()) {
+            agenda.push_all(awaited);
+        }
+        Some(match (ruling, new_name) {
+            (Ruling::Cleared, _) if self.renames.is_displaced(path) => Ruling::Displaced,
+            (Ruling::Cleared, Some((new, progress))) => Ruling::Moved(new, progress),
+            (ruling, _) => ruling,
+        })
+    }
+
+    /// Of the paths at which the file that left `old` may be, the one that has come least far.
+    fn least_stored_name(
+        &self,
+        old: &RelPath,
+        paths: &Paths,
+        agenda: &Agenda,
+    ) -> Option<(RelPath, NewName)> {
+        let progress = |new: &RelPath| match (self.renames.stored_by(new), agenda.problem(new)) {
+            (Some(tick), _) if paths.awaits_event(new, tick) => NewName::Unannounced,
+            (Some(_), _) if paths.trust(new) == Trust::Agreed && !paths.row(new).unconfirmed => {
+                NewName::Stored
             }
-        }
-        let (side, tree) = side.map(|side| (side, self.tree(side, paths)))?;
-        self.side_mut(side).track((path, case), tree, paths, agenda, now)
+            (_, Some(problem)) => NewName::Refused(problem.clone()),
+            (_, None) => NewName::Unsent,
+        };
+        let names = self.renames.new_names(old).into_iter().map(|new| (new.clone(), progress(new)));
+        names.min_by_key(|(_, it)| (*it == NewName::Stored, *it == NewName::Unannounced))
     }
 
-    /// The new name of the file that left `path`, where there can be no doubt of it.
-    pub fn certain_new_name(&self, side: Side, path: &RelPath) -> Option<&RelPath> {
-        self.side(side).pairs().certain_new_name(path)
+    /// Rules on the departures whose wait is over, and returns them.
+    pub fn review(&mut self, side: Side, review: &mut Review<'_>) -> Vec<RelPath> {
+        self.sides[side as usize].review(self.max_share, review, &self.renames)
     }
 
-    /// The local file cannot be moved to the name that a peer has given it.
-    pub fn give_up_following(&mut self, path: &RelPath) {
-        let pairs = self.side_mut(Side::Remote).pairs_mut();
-        if let Some(new) = pairs.new_name(path).cloned() {
-            pairs.vacate(&new);
-        }
-    }
-
-    /// Rules on the departures whose wait is over.
-    pub fn review(&mut self, side: Side, review: &mut Review<'_>) {
-        let limit = (self.tree(side, review.paths), self.max_share);
-        let [local, remote] = &mut self.sides;
-        match side {
-            Side::Local => local.review(limit, review, None),
-            Side::Remote => remote.review(limit, review, Some(local)),
-        }
+    /// A goal has looked at the whole disk, so no delete of a record need wait for a second.
+    pub fn complete_burst(&mut self) {
+        self.side_mut(Side::Local).records.complete();
     }
 
     /// So many files have come out of lazy directories.
     pub fn note_discovered(&mut self, files: u64) {
         if self.face == Face::Fuse {
-            self.side_mut(Side::Local).note_discovered(files);
+            self.side_mut(Side::Local).brake.note_discovered(files);
         }
     }
 
     /// Through FUSE, files that are not fetched yet are in the tree too.
     fn tree(&self, side: Side, paths: &Paths) -> [Tree; 2] {
         let tree = |census: Census| match (side, self.face) {
-            (Side::Local, Face::Plain) => Tree { synced: census.bases, present: census.on_disk },
+            (Side::Local, Face::Plain) => Tree { synced: census.bases, present: census.kept },
             (Side::Local, Face::Fuse) => Tree {
-                synced: census.bases.max(census.remote),
-                present: census.on_disk + census.unfetched,
+                synced: census.bases + census.unfetched,
+                present: census.kept + census.unfetched,
             },
             (Side::Remote, _) => Tree { synced: census.bases, present: census.mirrored },
         };
         [paths.totals().all, paths.totals().visible].map(tree)
     }
 
-    /// A person has ruled on the held deletes. Those that come next are a burst of their own.
-    pub fn end_holds(
-        &mut self,
-        side: Side,
-        held: &[RelPath],
-        paths: &mut Paths,
-        agenda: &mut Agenda,
-    ) {
-        self.side_mut(side).end_holds(held, paths, agenda);
+    /// A person has ruled on the held deletes. Those that come next are a burst of their own. Returns the
+    /// paths to consider.
+    pub fn end_holds(&mut self, side: Side, held: &[RelPath], paths: &mut Paths) -> Vec<RelPath> {
+        self.side_mut(side).end_holds(held, paths)
     }
 
     pub fn forget_old_arrivals(&mut self, now: Instant) {
-        self.sides.iter_mut().for_each(|watch| watch.pairs_mut().forget_old_arrivals(now));
+        self.sides.iter_mut().for_each(|watch| watch.new_files.forget_old(now));
+        self.renames.forget_old(now);
     }
 
-    /// The path has been decided on, so those that wait for it are to be. If it `is_settled`, its
-    /// arrival can be forgotten in time.
+    /// The path has been decided on, and since `settled_at` needs no work. Returns those that wait for it.
     pub fn note_decided(
         &mut self,
-        (path, is_settled): (&RelPath, bool),
+        path: &RelPath,
+        settled_at: Option<Instant>,
         paths: &mut Paths,
-        agenda: &mut Agenda,
-        now: Instant,
-    ) {
-        let pairs = self.local_mut();
-        if is_settled {
-            pairs.note_settled(path, now);
-        }
-        paths.set_new_name(path, pairs.old_name(path).map(|_| pairs.stored_by(path).is_some()));
-        self.side_mut(Side::Local).wake_old_names(path, agenda);
+    ) -> Vec<RelPath> {
+        self.renames.note_decided(path, settled_at);
+        let row = paths.row(path);
+        let is_renamed = match row.local {
+            Local::Absent => {
+                self.renames.awaited(path).is_some() || (row.renamed && self.is_departing(path))
+            }
+            _ => self.is_unsent_name(path, Trust::Agreed),
+        };
+        paths.set_renamed(path, is_renamed);
+        self.renames.waiting_for(path).cloned().collect()
+    }
+
+    fn is_departing(&self, path: &RelPath) -> bool {
+        self.side(Side::Local).has(path)
     }
 
     // A directory that was wiped.
@@ -414,7 +426,9 @@ impl Departures {
         let is_surveyed = !self.is_surveying_wipe(scanner);
         self.wiped.take_if(|(at, _)| now >= *at + WIPE_WINDOW && is_surveyed);
         self.wiped?;
-        Some(self.side_mut(Side::Local).clear())
+        let wiped = self.side_mut(Side::Local).clear();
+        wiped.iter().for_each(|path| self.renames.end_departure(path));
+        Some(wiped)
     }
 
     /// Whether files that went with `.relay/` may still be unaccounted for.

@@ -13,6 +13,7 @@ use std::{
 };
 
 use futures_channel::oneshot;
+use relayfile_state::row::UNKNOWN_REVISION;
 use relayfile_state::{
     RelPath,
     row::{Local, Remote, Row},
@@ -24,7 +25,7 @@ use super::{
     cache::Cache,
     departures::Departures,
     execute::{fetch::Fetching, place::Placer},
-    paths::{Paths, UNKNOWN_REVISION},
+    paths::Paths,
     problem::ProblemKind,
     rights::Rights,
     schedule::{agenda::Gate, retries::Way},

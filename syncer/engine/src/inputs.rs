@@ -1,7 +1,11 @@
 //! What happens to the engine: replies, events, hints, chores, commits and the passing of time. Each
 //! goes to the part that owns it, and what that part finds goes on to the others.
 
-use relayfile_state::{Hash, RelPath, row::Remote};
+use relayfile_state::{
+    Hash, RelPath,
+    journal::Note,
+    row::{Damage, Remote},
+};
 
 use super::{
     CallId, Chore, Done, Engine, SocketNews,
@@ -10,7 +14,7 @@ use super::{
     departures::{Review, Side},
     execute::place::Grace,
     gaps,
-    problem::ProblemKind,
+    problem::{Problem, ProblemKind},
     schedule::{
         agenda::{News, Queue, Standing},
         calls::Job,
@@ -87,13 +91,22 @@ impl Engine {
     pub fn on_commit(&mut self, outcome: Result<(), String>) {
         self.checkpoint.end(outcome.is_ok());
         match outcome {
-            Ok(()) => {
-                self.placer.on_committed();
-                self.cache.on_committed();
-            }
+            Ok(()) => self.cache.on_committed(),
             Err(message) => self.outlet.report_local_error(message),
         }
         self.check_identity();
+    }
+
+    /// A flush has failed, and these files have been found not to be on the disk as they were written.
+    pub fn on_damage(&mut self, files: Vec<(RelPath, Damage)>) {
+        self.readiness.begin_again(self.clock.now());
+        self.goals.observe_again(self.clock.tick());
+        for (path, damage) in files {
+            self.paths.note_damage(&path, damage);
+            self.ledger.note(&self.paths.note_as(&path, false, |_| {}));
+            self.agenda.push(&path);
+        }
+        self.work();
     }
 
     /// Each is to be run once, and its result given to [`Engine::on_chore`].
@@ -138,7 +151,8 @@ impl Engine {
         for finding in self.service.take_findings() {
             match finding {
                 Finding::Reset => {
-                    self.goals.on_reset(self.clock.tick());
+                    self.ledger.note(&Note::Reset);
+                    self.goals.observe_again(self.clock.tick());
                     self.departures.on_reset();
                     self.placer.on_reset(now);
                 }
@@ -223,7 +237,7 @@ impl Engine {
         };
         // Without the note, a crash would make an eviction of this delete.
         if self.cache.note(path, (&self.scope, &self.paths), progress, self.clock.now()) {
-            self.paths.journal(self.ledger.as_mut(), path);
+            self.ledger.note(&self.paths.note(path));
         }
     }
 
@@ -279,14 +293,13 @@ impl Engine {
             let mut review = Review {
                 elsewhere,
                 paths: &mut self.paths,
-                agenda: &mut self.agenda,
                 scanner: &mut self.scanner,
                 clock: &mut self.clock,
                 watched,
                 more_to_come: self.service.has_more(),
                 resembles: &mut is_edit_of,
             };
-            self.departures.review(side, &mut review);
+            self.agenda.push_all(self.departures.review(side, &mut review));
             self.work();
         }
     }
@@ -325,9 +338,11 @@ impl Engine {
     }
 
     pub(super) fn held(&self, side: Side) -> Vec<RelPath> {
-        let kind =
-            if side == Side::Local { ProblemKind::HeldLocal } else { ProblemKind::HeldRemote };
-        self.agenda.parked_as(kind).cloned().collect()
+        let is_on_side = |it: &Problem| {
+            it.is_held() && (it.kind == ProblemKind::HeldRemote) == (side == Side::Remote)
+        };
+        let held = self.agenda.parked().iter().filter(|(_, it)| is_on_side(&it.problem));
+        held.map(|(path, _)| path.clone()).collect()
     }
 
     /// Returns how many deletes were held.
@@ -339,7 +354,7 @@ impl Engine {
         let mut count = 0;
         for (side, paths) in Side::BOTH.map(|side| (side, self.held(side))) {
             count += paths.len();
-            self.departures.end_holds(side, &paths, &mut self.paths, &mut self.agenda);
+            self.agenda.push_all(self.departures.end_holds(side, &paths, &mut self.paths));
             self.restore(if confirm { Vec::new() } else { paths }, side);
         }
         count
@@ -404,7 +419,6 @@ impl Engine {
             self.intake().forget_reports(old);
         }
         self.copies.recount(self.disk.as_mut(), &mut self.outlet);
-        self.copies.prune(self.disk.as_mut(), now, &mut self.outlet);
     }
 
     /// Tries everything that is waiting out a failure now, because somebody is asking.

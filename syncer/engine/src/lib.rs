@@ -15,6 +15,7 @@
 //! | Deletes, holds and renames | `departures` |
 //! | The next step for a path | `view` gathers the facts, and `decide` is a pure function of them |
 //! | Taking that step | `execute`, with `chores` for what is slow |
+//! | Destroying bytes, here or on the service | `custody` |
 //! | Queues, retries, goals and commits | `schedule` |
 //! | Files that are not fetched yet | `gaps` |
 //! | Lazy files that are on disk, and their eviction | `cache`, with `terms` for patterns that change |
@@ -76,6 +77,7 @@ pub use self::{
     answers::Unsent,
     cache::{Likenesses, Usher},
     chores::{Chore, Done},
+    departures::Matching,
     execute::place::name_to_keep,
     gaps::Ticket,
     names::{Names, short_name, short_path},
@@ -296,6 +298,14 @@ impl Engine {
         let context = viewing.context(self.features_due());
         let decision = decide(&PathView { case: &case, facts }, &context);
         let remote = news.bytes_for(&case.row);
+        // An edit does not follow a rename.
+        let is_edit =
+            decision == Decision::Upload || (decision == Decision::Download && remote.is_some());
+        if is_edit && self.departures.has_new_name(path) {
+            tracing::warn!(
+                "{path} was renamed on one side and written on the other, so both names stay"
+            );
+        }
         self.tell_policy((path, &case), (&decision, &verdict), remote)?;
         self.execute(path, &case, decision, remote)
     }
@@ -350,24 +360,26 @@ impl Engine {
         if let Some(since) = self.agenda.open(Way::Out).get(path).filter(|_| change.left) {
             self.goals.lose_sight(*since);
         }
-        self.departures.note_local(
-            path,
-            change,
-            (&mut self.paths, &mut self.agenda, &mut self.clock),
-        );
+        let others = self.departures.note_local(path, change, &mut self.paths, now);
+        self.agenda.push_all(others);
         let was_ready =
             self.readiness.reconciled_at().is_some() && self.departures.len() < MAX_REFILL;
         let may_be_new = (self.readiness.is_bootstrapped() || was_ready)
             && self.paths.totals().all.bases > 0
             && !self.scope.is_lazy(path);
-        self.departures.note_remote((path, case), may_be_new, &mut self.agenda, now);
+        self.departures.note_remote(path, case, may_be_new, now);
         let pause = self.agenda.retries().pause(path, Way::In, now);
         let withdrawn = is_withdrawn(case, pause.as_ref(), self.config.sync_mode);
-        let ruling =
-            self.departures.track(path, (case, withdrawn), &mut self.paths, &mut self.agenda, now);
+        let is_record = || providers::is_record(&self.names.remote(path));
+        let ruling = self.departures.track(
+            (path, case),
+            (withdrawn, is_record),
+            &mut self.paths,
+            &mut self.agenda,
+            now,
+        );
         // Its new name may have lost a conflict before the two were paired, or in an earlier run.
-        let is_copy =
-            row.local == Local::Absent && self.copies.has_inode(self.paths.sight(path).inode());
+        let is_copy = row.local == Local::Absent && self.copies.has_inode(row.inode());
         ruling.map(|it| if it == Ruling::Cleared && is_copy { Ruling::Displaced } else { it })
     }
 
@@ -378,33 +390,31 @@ impl Engine {
         decision: Decision,
         remote: Option<&Bytes>,
     ) -> io::Result<Standing> {
-        match (decision, remote) {
-            (Decision::Rest, _) => return Ok(Standing::Settled),
-            (Decision::Linger(until), _) => {
+        match decision {
+            Decision::Rest => return Ok(Standing::Settled),
+            Decision::Linger(until) => {
                 self.agenda.wake_at(path, until);
                 return Ok(Standing::Settled);
             }
-            (Decision::LeaveForDemand, _) => {
+            Decision::LeaveForDemand => {
                 self.gaps.leave_for_demand(&self.config, path);
                 return Ok(Standing::Settled);
             }
-            (Decision::Ignore, _) => {
-                self.departures.vacate(path, &mut self.agenda, self.clock.instant());
+            Decision::Ignore => {
+                self.agenda.push_all(self.departures.vacate(path, self.clock.instant()));
                 return Ok(Standing::Settled);
             }
-            (Decision::Wait(gate), _) => return Ok(Standing::Behind(gate)),
-            (Decision::WaitUntil(until), _) => return Ok(Standing::Until(until)),
-            (Decision::WaitOut(pause), _) => return Ok(self.agenda.wait_out(path, pause)),
-            (Decision::Park(problem, retry), _) => {
+            Decision::Wait(gate) => return Ok(Standing::Behind(gate)),
+            Decision::WaitUntil(until) => return Ok(Standing::Until(until)),
+            Decision::WaitOut(pause) => return Ok(self.agenda.wait_out(path, pause)),
+            Decision::Park(problem, retry) => {
                 retry.into_iter().for_each(|due| self.agenda.wake_at(path, due));
                 return Ok(Standing::Parked(problem));
             }
-            (Decision::Upload, _) => return Ok(Standing::Queued(Queue::Upload)),
-            (Decision::Delete, _) => return Ok(Standing::Queued(Queue::Delete)),
-            (Decision::Read, _) | (Decision::CarryTo(_), None) => {
-                return Ok(Standing::Queued(Queue::Read));
-            }
-            (Decision::Download, _) => {
+            Decision::Upload => return Ok(Standing::Queued(Queue::Upload)),
+            Decision::Delete => return Ok(Standing::Queued(Queue::Delete)),
+            Decision::Read => return Ok(Standing::Queued(Queue::Read)),
+            Decision::Download => {
                 let may_place =
                     self.readiness.budget() != Some(0) || self.fetcher.is_demanded(path);
                 remote.into_iter().for_each(|content| self.make_room_for(path, content));
@@ -413,37 +423,25 @@ impl Engine {
                 }
                 return self.placing().download(path, case, remote.filter(|_| may_place));
             }
-            (Decision::Merge, _) => {
+            Decision::Merge => {
                 let unanswered = self.sender.unanswered(path).to_vec();
                 return self.placing().merge(path, case, remote, &unanswered);
             }
-            (Decision::CarryTo(to) | Decision::FollowTo(to), _) if self.gaps.is_prepared(&to) => {
-                return Ok(Standing::Behind(Gate::Ticket));
-            }
-            (Decision::CarryTo(to), Some(remote)) => {
-                return self.placing().carry((path, &to), case, remote);
-            }
-            (Decision::FollowTo(to), _) => return self.placing().follow((path, &to), case),
-            (Decision::FinishMove(to), _) => {
+            Decision::FinishMove(to) => {
                 return self.placing().finish_move((path, &to), case, remote);
             }
-            (Decision::FinishPlacing, _) => return self.placing().finish_placing(path, case),
-            (Decision::Withdraw, _) => return self.placing().withdraw(path, case),
-            (Decision::Chmod, _) => return self.placing().chmod(path, case),
-            (Decision::Remove, _) => return self.placing().remove(path, case),
-            (Decision::Agree, _) => self.placing().agree(path, case)?,
-            (Decision::Renew, _) => self.paths.agree(path, case.row.base, None),
-            (Decision::Reclaim(new), _) => {
-                self.paths.learn_revision(path);
-                self.departures.require_write(&new, self.clock.tick());
-                self.agenda.push(&new);
-            }
-            (Decision::TrustBase, _) => self.paths.trust_base(path),
-            (Decision::AdoptBase, _) => self.paths.adopt_base(path, case.remote),
-            (Decision::ForgetWrite, _) => self.paths.set_sending(path, None),
-            (Decision::Release, _) => self.paths.set_held(path, false),
-            (Decision::Landed(landed), _) => self.writing().on_landed(path, landed),
-            (Decision::Restore { denied }, _) => self.writing().restore(path, denied),
+            Decision::FinishPlacing => return self.placing().finish_placing(path, case),
+            Decision::Withdraw => return self.placing().withdraw(path, case),
+            Decision::Chmod => return self.placing().chmod(path, case),
+            Decision::Remove => return self.placing().remove(path, case),
+            Decision::Agree => self.placing().agree(path, case)?,
+            Decision::Renew => self.paths.agree(path, case.row.base, None),
+            Decision::TrustBase => self.paths.trust_base(path),
+            Decision::AdoptBase => self.paths.adopt_base(path, case.remote),
+            Decision::ForgetWrite => self.paths.set_sending(path, None),
+            Decision::Release => self.paths.set_held(path, false),
+            Decision::Landed(landed) => self.writing().on_landed(path, landed),
+            Decision::Restore { denied } => self.writing().restore(path, denied),
         }
         Ok(Standing::Again)
     }
@@ -513,13 +511,8 @@ impl Engine {
             self.agenda.push_all(self.paths.row(path).moving_to().cloned());
         }
         self.tell_cache(path, &standing);
-        let decided = (path, standing == Standing::Settled);
+        let settled_at = (standing == Standing::Settled).then(|| self.clock.instant());
         self.agenda.record(path, standing, differences, self.clock.tick());
-        self.departures.note_decided(
-            decided,
-            &mut self.paths,
-            &mut self.agenda,
-            self.clock.instant(),
-        );
+        self.agenda.push_all(self.departures.note_decided(path, settled_at, &mut self.paths));
     }
 }

@@ -17,13 +17,6 @@ pub enum Passage {
         local: Option<Content>,
         base: Option<Content>,
     },
-    /// A write is about to destroy this version on the service.
-    Sending {
-        remote_path: String,
-        hash: Hash,
-        size: u64,
-        is_delete: bool,
-    },
     Agreed(Agreed),
     /// The service no longer lets the path be read.
     Denied,

@@ -10,9 +10,8 @@ use std::{collections::BTreeMap, ops::Bound};
 
 use relayfile_state::{
     RelPath,
-    journal::Note,
     meta::Suspicion,
-    row::{Content, Intent, Local, Remote, Revision, Row, Sending, Stamp},
+    row::{Content, Damage, Intent, Local, Remote, Revision, Row, Sending, Stamp},
 };
 
 pub use self::{
@@ -21,11 +20,8 @@ pub use self::{
     table::{Census, Sight, Totals},
 };
 use self::{reports::Trail, table::Table};
-use super::{Ledger, clock::Tick};
+use super::clock::Tick;
 use crate::plan::same_bytes;
-
-/// Stands for the revision of a base that was found in the journal, which has none, or not yet fetched.
-pub const UNKNOWN_REVISION: &str = "0";
 
 #[derive(Debug, Default)]
 pub struct Paths {
@@ -44,10 +40,9 @@ pub struct LocalChange {
     pub left: bool,
     /// What is there may have come from another path.
     pub arrived: bool,
-    /// An earlier run has stored it here, as a new name.
-    pub was_stored: bool,
+    pub is_first_look: bool,
     /// The inode and content of the synced file whose name it has taken.
-    pub ousted: Option<(u64, Content)>,
+    pub replaced: Option<(u64, Content)>,
 }
 
 impl Paths {
@@ -108,17 +103,6 @@ impl Paths {
         self.select(case::may_differ_in_kind)
     }
 
-    /// Makes the row's base and intent outlive a crash.
-    pub fn journal(&self, ledger: &mut dyn Ledger, path: &RelPath) {
-        let Row { base, intent, .. } = self.row(path);
-        ledger.note(&Note {
-            path: path.clone(),
-            base: *base,
-            intent: intent.clone(),
-            unflushed: self.sight(path).placed,
-        });
-    }
-
     // The disk.
 
     /// There is reason to look at the path again. `closed` is what was heard of its writer.
@@ -176,30 +160,21 @@ impl Paths {
                 row.base_revision.clear();
                 row.unvouched = !sight.witnessed && is_leftover(local, suspicion);
             }
-            let replaced = sight.inode().zip(inode).is_some_and(|(old, new)| old != new);
-            // `mv a b; mv b a` changes nothing else.
-            let was_moved = match (row.local, found) {
-                (Local::File { stamp: Some(old), .. }, Some(new)) => old.ctime != new.ctime,
-                _ => false,
-            };
-            let was_away = std::mem::take(&mut sight.was_away);
+            // An earlier run may have placed this file just before it ended.
+ let is_placed = matches!(row.intent.as_deref(), Some(Intent::Place { local, .. }) if same_bytes(now, *local));
+ let replaced = !is_placed && row.inode().zip(inode).is_some_and(|(old, new)| old != new);
+            // `mv a b; mv b a` changes only the ctime, which is not known of a file that an earlier run left
+ // with no stamp.
+ let was_moved = match (row.local, found) {
+ (Local::File { stamp: Some(old), .. }, Some(new)) => old.ctime != new.ctime,
+ _ => first_look && row.base.is_some(),
+ };
+let was_away = std::mem::take(&mut sight.was_away);
             let was_unreadable = row.local == Local::Opaque && !differs;
             let is_new = (was != now && !was_unreadable) || replaced || was_moved || was_away;
-            // The index may be older than a file that an earlier run placed or stored.
-            let arrived = match row.intent.as_deref() {
-                _ if !first_look => is_new,
-                Some(Intent::Place { local, .. }) if same_bytes(now, *local) => false,
-                Some(Intent::Send(_)) => true,
-                _ => {
-                    differs
-                        || replaced
-                        || was_moved
-                        || (was.is_none() && sight.inode().is_some())
-                        || sight.new_name.is_some()
-                }
-            };
-            let ousted =
-                sight.inode().zip(row.base.map(|base| was.unwrap_or(base))).filter(|_| replaced);
+            let arrived = is_new || (first_look && (differs || row.intent.is_some() || row.renamed));
+let former =
+                row.inode().zip(row.base.map(|base| was.unwrap_or(base))).filter(|_| replaced);
             sight.outdates_write |= match first_look {
                 true => now.is_none() && row.sending().is_some_and(|it| it.content.is_some()),
                 false => replaced || was_away,
@@ -208,14 +183,14 @@ impl Paths {
             sight.witnessed |= watching && is_new;
             sight.hinted = false;
             sight.heard_gone &= now.is_none();
-            sight.set_inode(inode.or(sight.inode()));
+            row.set_inode(inode.or(row.inode()));
             row.local = local;
             LocalChange {
                 edited: was != now,
                 left: was.is_some() && (now.is_none() || replaced),
                 arrived: now.is_some() && arrived,
-                was_stored: first_look && !replaced && sight.new_name == Some(true),
-                ousted,
+ is_first_look: first_look,
+                replaced: former,
             }
         })
     }
@@ -239,9 +214,9 @@ impl Paths {
         self.table.update(path, |row, sight| {
             row.local = local;
             (sight.examined, sight.outdates_write) = (true, false);
-            sight.set_inode(match local {
+            row.set_inode(match local {
                 Local::File { stamp: Some(stamp), .. } => Some(stamp.inode),
-                Local::File { .. } => sight.inode(),
+                Local::File { .. } => row.inode(),
                 Local::Absent | Local::Opaque => None,
             });
         });
@@ -249,9 +224,9 @@ impl Paths {
 
     /// The engine has put `local` at the path, in the place of any other file.
     pub fn note_placed(&mut self, path: &RelPath, local: Local) {
-        self.table.update(path, |_, sight| {
+        self.table.update(path, |row, sight| {
             sight.placed = local != Local::Absent;
-            sight.set_inode(None);
+            row.set_inode(None);
         });
         self.set_local(path, local);
     }
@@ -282,19 +257,16 @@ impl Paths {
         });
     }
 
-    /// Returns whether that is news.
-    pub fn note_base_moved(&mut self, path: &RelPath) -> bool {
-        let is_changed =
-            |row: &Row| row.base.is_some() && !same_bytes(row.local.content(), row.base);
-        is_changed(self.row(path))
-            && self.table.update(path, |_, sight| !std::mem::replace(&mut sight.base_moved, true))
+    pub fn set_renamed(&mut self, path: &RelPath, renamed: bool) {
+        if self.row(path).renamed != renamed {
+            self.table.update(path, |row, _| row.renamed = renamed);
+        }
     }
 
-    pub fn set_new_name(&mut self, path: &RelPath, new_name: Option<bool>) {
-        if self.sight(path).new_name != new_name {
-            self.table.update(path, |_, sight| sight.new_name = new_name);
-            self.table.mark_dirty(path);
-        }
+    /// A failed flush has left other bytes on the disk than the row says.
+    pub fn note_damage(&mut self, path: &RelPath, damage: Damage) {
+        self.table.update(path, |row, _| row.take_damage(damage));
+        self.hint(path, None);
     }
 
     // The base.
@@ -308,17 +280,9 @@ impl Paths {
             row.base = base;
             row.base_revision = base.and(revision).unwrap_or_default();
             (row.unvouched, row.held, row.intent) = (false, false, None);
-            (sight.remembered, sight.refused, sight.base_moved) = (false, false, false);
-            sight.was_unlisted = false;
+            (sight.remembered, sight.refused, sight.was_unlisted) = (false, false, false);
             sight.inherited &= !same_bytes(row.local.content(), base);
             sight.unannounced &= !same_bytes(row.remote.content(), base);
-        });
-    }
-
-    /// Takes the remote side's revision for the base's.
-    pub fn learn_revision(&mut self, path: &RelPath) {
-        self.table.update(path, |row, _| {
-            row.base_revision = row.remote.revision().cloned().unwrap_or_default()
         });
     }
 

@@ -24,6 +24,8 @@ pub enum ProblemKind {
     Unsendable,
     HeldLocal,
     HeldRemote,
+    /// One of several records that were deleted here at once. The mirror is ready without it.
+    HeldRecord,
     /// A file that a takeover found beside too many missing ones.
     HeldUpload,
     /// Nothing is wrong with it, but the mirror is under review.
@@ -43,7 +45,10 @@ impl Problem {
     }
 
     pub fn is_held(&self) -> bool {
-        matches!(self.kind, ProblemKind::HeldLocal | ProblemKind::HeldRemote)
+        matches!(
+            self.kind,
+            ProblemKind::HeldLocal | ProblemKind::HeldRemote | ProblemKind::HeldRecord
+        )
     }
 
     pub fn is_denial(&self) -> bool {

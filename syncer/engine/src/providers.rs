@@ -27,6 +27,14 @@ pub fn is_provider_dir(remote_path: &str) -> bool {
     PROVIDERS.split(' ').any(|provider| Some(provider) == top)
 }
 
+/// Whether deleting the file deletes something at a provider.
+pub fn is_record(remote_path: &str) -> bool {
+    let is_source =
+        github::split_repo(remote_path).is_some_and(|(_, it)| it.starts_with("contents/"));
+    let is_request = drafts::is_draft(remote_path) || github::is_command(remote_path);
+    remote_path.ends_with(".json") && is_provider_dir(remote_path) && !is_source && !is_request
+}
+
 /// `42.json`, for `fix-bug__42.json`.
 pub fn name_by_id(name: &str) -> Option<&str> {
     let (title, short) = name.rsplit_once("__")?;

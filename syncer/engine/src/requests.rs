@@ -183,6 +183,7 @@ impl Engine {
     fn begin_settling(&mut self, goal: &Goal) {
         let Goal::Paths(tops) = goal else {
             self.scanning().end_rests();
+            self.departures.complete_burst();
             self.agenda.push_all(self.sender.end_paces());
             return self.work();
         };
@@ -397,7 +398,7 @@ impl Engine {
     pub fn keep_holding(&mut self) {
         for side in Side::BOTH {
             if !self.held(side).is_empty() {
-                self.departures.end_holds(side, &[], &mut self.paths, &mut self.agenda);
+                self.agenda.push_all(self.departures.end_holds(side, &[], &mut self.paths));
             }
         }
         self.work();
@@ -411,7 +412,7 @@ impl Engine {
         let held = self.held(Side::Remote);
         let paths: Vec<_> = paths.into_iter().filter(|it| held.binary_search(it).is_ok()).collect();
         if !held.is_empty() && paths.len() == held.len() {
-            self.departures.end_holds(Side::Remote, &held, &mut self.paths, &mut self.agenda);
+            self.agenda.push_all(self.departures.end_holds(Side::Remote, &held, &mut self.paths));
         }
         paths.iter().for_each(|path| self.paths.drop_base(path));
         self.agenda.push_all(paths);

@@ -50,7 +50,11 @@ impl Rights {
     }
 
     pub fn new_mode(&self, remote_path: &str, bits: Option<u16>) -> NewMode {
-        NewMode { bits, read_only: !(self.mode.pushes() && self.has_scope_for(remote_path)) }
+        NewMode {
+            bits,
+            read_only: !(self.mode.pushes() && self.has_scope_for(remote_path)),
+            durable: false,
+        }
     }
 
     /// Gives files their write bit back where a wider mode or scope now lets them be sent.

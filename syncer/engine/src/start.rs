@@ -6,7 +6,7 @@ use std::sync::Arc;
 use relayfile_state::{
     RelPath,
     index::{Batch, Snapshot},
-    journal::Note,
+    journal::{self, Note},
     meta::Meta,
 };
 
@@ -15,7 +15,7 @@ use super::{
     answers::Answering,
     cache::{Cache, Evicting, Likenesses, Usher},
     clock::Clock,
-    departures::Departures,
+    departures::{Departures, Matching},
     execute::{
         copies::Copies,
         fetch::Fetching,
@@ -88,8 +88,13 @@ impl Engine {
         seed: u64,
     ) -> Self {
         let boot = ledger.boot();
-        let (amendments, has_new_terms) =
-            Amendments::adopt((&config, &mut scope), boot, &mut past, disk.as_mut());
+        let noted = journal::replay(&mut past.snapshot, past.notes);
+        let (amendments, has_new_terms) = Amendments::adopt(
+            (&config, &mut scope),
+            boot,
+            (&mut past.snapshot, &noted),
+            disk.as_mut(),
+        );
         let Snapshot { mut meta, rows, mut skipped, aliases, cache, .. } = past.snapshot;
         let checkpoint = Checkpoint::new(&meta);
         // A write-only mirror has followed nothing, and a partial one has left files out.
@@ -101,7 +106,7 @@ impl Engine {
             (meta.listed, meta.listing, meta.bootstrapped) = (false, None, false);
             frontier.forget_withheld();
         }
-        let paths = Paths::load(rows, past.notes, meta.following && config.sync_mode.pulls());
+        let paths = Paths::load(rows, &noted, meta.following && config.sync_mode.pulls());
         let cache = Cache::load((&scope, &paths), cache, boot, now);
         Self {
             clock: Clock::new(now, seed),
@@ -147,7 +152,6 @@ impl Engine {
         }
         self.placing().recover_displaced();
         self.copies.recount(self.disk.as_mut(), &mut self.outlet);
-        self.copies.prune(self.disk.as_mut(), self.clock.now(), &mut self.outlet);
         self.scanning().refresh_rules(&RelPath::root(), None);
         // Only reading a file shows whether it is a key.
         let unsent = self.paths.select(|row| !is_synced(row) && row.local.content().is_some());
@@ -175,6 +179,11 @@ impl Engine {
     pub fn set_safeguards(&mut self, review: bool, protected: Patterns) {
         self.rights.set_review(review);
         self.departures.protect(protected);
+    }
+
+    /// Has renames guessed otherwise, or not at all. Call it before [`Engine::begin`].
+    pub fn set_matching(&mut self, matching: Matching) {
+        self.departures.set_matching(matching);
     }
 
     /// Lets files be evicted, and returns how those look that have been.
@@ -217,7 +226,6 @@ impl Engine {
             let (listing, reconciled_at) =
                 (self.service.unfinished_listing(), self.readiness.reconciled_at());
             let (meta, rows) = (Meta { listing, reconciled_at, ..meta }, self.paths.take_dirty());
-            self.placer.on_commit_begun(self.clock.tick());
             let mut batch = Batch { meta, rows, ..self.names.take_changes() };
             batch.skipped.append(&mut self.service.take_frontier_changes());
             self.amendments.add_to(&mut batch);
@@ -237,6 +245,10 @@ impl Engine {
         if is_saved {
             self.chores.stop_delegating();
             self.placing().inspect_now(None, Grace::Waived);
+            if self.placer.has_displaced() {
+                self.ledger.wait();
+                self.placing().inspect_now(None, Grace::Waived);
+            }
         }
         is_saved && !self.placer.is_busy_within(&RelPath::root())
     }

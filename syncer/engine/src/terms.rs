@@ -3,11 +3,16 @@
 //! The row of an excluded file is not loaded, so nothing can happen to it. It stays in the index if it
 //! has a base or an unfinished step, by which a later run without the pattern tells an edit from an old copy.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use relayfile_state::{RelPath, coverage::Terms, index::Batch, journal::Note, row::Row};
+use relayfile_state::{
+    RelPath,
+    coverage::Terms,
+    index::{Batch, Snapshot},
+    row::{Awaited, Remote, Row},
+};
 
-use super::{Past, execute::place::eviction, paths::UNKNOWN_REVISION, scan::is_unchanged};
+use super::{execute::place::eviction, scan::is_unchanged};
 use crate::{
     config::Config,
     local::{Disk, Node},
@@ -24,14 +29,14 @@ pub struct Amendments {
 }
 
 impl Amendments {
-    /// Fits `past` to the scope, which gets its pins back. Returns also whether the patterns are others.
+    /// Fits the snapshot to the scope, which gets its pins back. Returns also whether the patterns are others.
     pub fn adopt(
         (config, scope): (&Config, &mut Scope),
         boot: Option<u32>,
-        past: &mut Past,
+        (snapshot, noted): (&mut Snapshot, &BTreeSet<RelPath>),
         disk: &mut dyn Disk,
     ) -> (Self, bool) {
-        let old = past.snapshot.terms.clone();
+        let old = snapshot.terms.clone();
         if old.lazy == scope.coverage().lazy {
             for pin in &old.pins {
                 scope.pin(pin);
@@ -42,15 +47,13 @@ impl Amendments {
         let mut amendments = Self { terms: (new != old).then_some(new), rows: Vec::new() };
         // Such a path may have been synced before it was known for what it is. Both sides keep what they have.
         let is_barred = |path: &RelPath| refusal(path, &config.credential_files).is_some();
-        let barred = past.snapshot.rows.extract_if(.., |(path, _)| is_barred(path));
+        let barred = snapshot.rows.extract_if(.., |(path, _)| is_barred(path));
         amendments.rows.extend(barred.map(|(path, _)| (path, None)));
-        past.notes.retain(|note| !is_barred(&note.path));
-        amendments.set_aside_excluded(scope, past);
+        amendments.set_aside_excluded(scope, snapshot, noted);
         // Patterns that were stored were sound.
         let was_excluded = Patterns::new(&old.exclude).unwrap_or_default();
-        let noted: BTreeSet<_> = past.notes.iter().map(|note| &note.path).collect();
-        for (path, row) in &mut past.snapshot.rows {
-            let mark = past.snapshot.cache.get(path).filter(|it| it.may_go);
+        for (path, row) in &mut snapshot.rows {
+            let mark = snapshot.cache.get(path).filter(|it| it.may_go);
             let may_be_evicted = mark.is_some() && !noted.contains(path);
             let is_let_in = was_excluded.matches(path);
             if !may_be_evicted && !is_let_in {
@@ -58,52 +61,43 @@ impl Amendments {
             }
             if is_let_in {
                 // No event has been followed for it.
-                let Row { base, base_revision, local, unvouched, intent, .. } = *row.clone();
-                **row = Row { base, base_revision, local, unvouched, intent, ..Row::default() };
+                row.unvouched |= row.awaited.take() == Some(Awaited::Write) && row.base.is_some();
+                (row.remote, row.unconfirmed, row.held) = (Remote::Unknown, false, false);
             }
             match disk.stat(path.as_str()) {
                 Ok(node @ (Node::File(_) | Node::Symlink(_))) => {
                     // A power cut can take the note of an eviction, and this may be a new file.
                     let has_rebooted = mark.is_some_and(|it| boot.is_none() || it.boot != boot);
                     if may_be_evicted && has_rebooted && !is_unchanged(row.local, node) {
-                        row.intent = Some(Box::new(eviction(row.base.take())));
+                        row.intent = Some(Box::new(eviction(row)));
+                        row.base = None;
                     }
                 }
                 _ => {
                     **row = Row {
                         remote: row.remote.clone(),
                         unconfirmed: row.unconfirmed,
+                        awaited: row.awaited,
                         ..Row::default()
                     }
                 }
             }
             amendments.rows.push((path.clone(), (!row.is_spent()).then(|| row.clone())));
         }
-        past.notes.retain(|note| !scope.excludes(&note.path) && !was_excluded.matches(&note.path));
         (amendments, has_changed)
     }
 
-    fn set_aside_excluded(&mut self, scope: &Scope, Past { snapshot, notes }: &mut Past) {
-        let excluded = snapshot.rows.extract_if(.., |(path, _)| scope.excludes(path));
-        let mut rows: BTreeMap<_, _> = excluded.map(|(path, row)| (path, (row, false))).collect();
-        for Note { path, base, intent, .. } in notes.iter().filter(|it| scope.excludes(&it.path)) {
-            let base_revision = base.map(|_| UNKNOWN_REVISION.into()).unwrap_or_default();
-            let unvouched =
-                rows.get(path).is_some_and(|(row, _)| row.unvouched && row.base == *base);
-            let row = Row {
-                base: *base,
-                base_revision,
-                unvouched,
-                intent: intent.clone(),
-                ..Row::default()
-            };
-            rows.insert(path.clone(), (Box::new(row), true));
-        }
-        for (path, (row, is_noted)) in rows {
+    fn set_aside_excluded(
+        &mut self,
+        scope: &Scope,
+        snapshot: &mut Snapshot,
+        noted: &BTreeSet<RelPath>,
+    ) {
+        for (path, row) in snapshot.rows.extract_if(.., |(path, _)| scope.excludes(path)) {
             let is_of_use =
                 row.moving_to().is_none() && (row.base.is_some() || row.intent.is_some());
             let stays = is_of_use && snapshot.meta.suspicion.is_none();
-            if is_noted || !stays {
+            if noted.contains(&path) || !stays {
                 self.rows.push((path, stays.then_some(row)));
             }
         }

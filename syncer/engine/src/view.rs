@@ -12,7 +12,7 @@ use relayfile_state::{
 use super::{
     clock::Clock,
     decide::{Context, Facts},
-    departures::{Departures, Ruling, Side},
+    departures::{Departures, Ruling},
     execute::{fetch::Fetcher, send::Sender},
     gaps::is_left_for_demand,
     names::Names,
@@ -30,7 +30,6 @@ use super::{
 use crate::{
     config::Config,
     local::Node,
-    plan::Action,
     providers::{drafts, github},
     scope::Scope,
 };
@@ -97,10 +96,12 @@ impl Viewing<'_> {
                 && !self.fetcher.is_wanted(path),
             unlisted: case.row.remote == Remote::Unknown
                 && self.service.frontier().above(path).is_some(),
-            follows: departure.as_ref().and_then(|ruling| self.follows(path, case, ruling)),
             departure,
             is_unsent_name,
-            is_stranger: sight.base_moved || (sight.inherited && sight.size == 0),
+            is_another_file: case
+                .base
+                .is_some_and(|base| is_changed && self.departures.has_moved(path, base))
+                || (sight.inherited && sight.size == 0),
             inherited: sight.inherited,
             awaits_gap: gap.is_some(),
             gap_obstacle: gap.and_then(|gap| self.agenda.problem(gap).cloned()),
@@ -109,37 +110,6 @@ impl Viewing<'_> {
             pause_in: retries.pause(path, Way::In, now),
             pause_out: retries.pause(path, Way::Out, now),
         }
-    }
-
-    /// The new name of a file that one side has renamed and the other has edited.
-    fn follows(&self, path: &RelPath, case: &Case, ruling: &Ruling) -> Option<RelPath> {
-        let Ruling::Moved(new, _) = ruling else { return None };
-        let there = self.paths.case(new, Node::Absent);
-        let is_plain = |case: &Case| {
-            case.trust == Trust::Agreed && !case.row.held && case.row.moving_to().is_none()
-        };
-        let side = match case.action() {
-            Action::Download if there.local.is_some() && self.agenda.problem(new).is_none() => {
-                Side::Local
-            }
-            // The new name must have no change of its own, which the edit would replace.
-            Action::Upload if there.local == there.base && there.row.intent.is_none() => {
-                Side::Remote
-            }
-            _ => return None,
-        };
-        let is_free = there.row.local != Local::Opaque && !self.departures.awaits_gap(new);
-        let is_own_move = side == Side::Remote
-            && [path, new].iter().any(|it| self.departures.old_name(it).is_some());
-        let may_follow = is_plain(case)
-            && case.row.intent.is_none()
-            && is_plain(&there)
-            && is_free
-            && !is_own_move;
-        let both_ways = self.config.sync_mode.pushes() && self.config.sync_mode.pulls();
-        (may_follow && both_ways).then(|| {
-            self.departures.certain_new_name(side, path).filter(|it| *it == new).cloned()
-        })?
     }
 
     /// Why the change cannot, or may not, be sent.

@@ -9,6 +9,7 @@ mod plan;
 use std::{collections::BTreeMap, io, os::fd::AsFd};
 
 use nix::unistd::syncfs;
+use relayfile_engine::custody::{self, Backup, Hashed, Unlinked, Waiver};
 use relayfile_state::{
     Hash, RelPath,
     index::{Batch, Snapshot},
@@ -177,9 +178,17 @@ impl Move {
                 return disk.rename(aside, self.to.as_str()).map_err(|error| self.stuck(&error));
             }
         }
-        let is_spare = |hash| disk.read(aside).is_ok_and(|reading| reading.content.hash == hash);
-        if self.spare_if.is_some_and(is_spare) && disk.has_writer(aside) != Some(true) {
-            return disk.remove_file(aside);
+        if let Some(hash) = self.spare_if
+            && let Ok(reading) = disk.read(aside)
+            && reading.content.hash == hash
+            && let Unlinked::Waived(_) = custody::unlink(
+                disk,
+                aside,
+                Hashed::of(&reading),
+                Backup::Waived(Waiver::Superseded),
+            )?
+        {
+            return Ok(());
         }
         let (path, label) = (&self.to, Hash::of(self.from.as_str()).short());
         // As a directory, the name has room for any label.

@@ -109,9 +109,6 @@ impl Recorder {
                 self.append(Entry { made: Some(time), before, ..Entry::blank(path.clone(), time) });
             }
             Passage::Replacing { local, base } => self.keep_replaced(path, local, base, base_text),
-            Passage::Sending { remote_path, hash, size, is_delete } => {
-                self.sending(path, remote_path, hash, size, is_delete, base_text);
-            }
             Passage::Agreed(agreed) => self.record_agreed(path, agreed),
             Passage::Denied => self.archive.forget(path),
         }

@@ -2,6 +2,7 @@
 
 use std::{io, time::Instant};
 
+use relayfile_engine::custody::{self, Backup, Hashed, Unlinked};
 use relayfile_state::{MAX_NAME_BYTES, RelPath, changes::Verb};
 
 use super::{Mirror, unfinished};
@@ -114,11 +115,17 @@ impl Mirror {
         let to = beside.clone();
         off_runtime(move || match disk.rename(&conflict.copy, to.as_str()) {
             // The same bytes lost an earlier conflict too.
-            Err(error)
-                if error.kind() == io::ErrorKind::AlreadyExists
-                    && disk.read(to.as_str())?.content == disk.read(&conflict.copy)?.content =>
-            {
-                disk.remove_file(&conflict.copy)
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                let hashed = Hashed::of(&disk.read(&conflict.copy)?);
+                match custody::unlink(&mut disk, &conflict.copy, hashed, Backup::File(to.as_str()))?
+                {
+                    Unlinked::Gone => Ok(()),
+                    Unlinked::NotKept => Err(error),
+                    _ => Err(io::Error::other(format!(
+                        "{} may still be open for writing; run it again",
+                        conflict.copy
+                    ))),
+                }
             }
             moved => moved,
         })

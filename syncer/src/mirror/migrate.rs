@@ -1,7 +1,5 @@
 //! Running the migration of a clone's mirror to real names, in the order that a crash may interrupt.
 
-use std::collections::BTreeMap;
-
 use relayfile_state::{
     RelPath,
     identity::{self, Identity},
@@ -81,12 +79,7 @@ pub fn migrate(
 
 /// The journal names the old paths too, so its steps go into the rows.
 fn with_notes(mut snapshot: Snapshot, notes: Vec<Note>) -> Snapshot {
-    let mut rows = BTreeMap::from_iter(snapshot.rows);
-    for Note { path, base, intent, .. } in notes {
-        let row = rows.entry(path).or_default();
-        (row.base, row.intent) = (base, intent);
-    }
-    snapshot.rows = rows.into_iter().collect();
+    journal::replay(&mut snapshot, notes);
     snapshot
 }
 

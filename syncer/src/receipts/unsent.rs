@@ -10,6 +10,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
+use relayfile_engine::custody::{Waiver, waive};
 use relayfile_state::{Hash, RelPath};
 use tokio::time::sleep;
 
@@ -147,12 +148,13 @@ impl Deliveries {
             "0" => None,
             expected => Some(expected.into()),
         };
+        let permit = |revision| waive(&record.remote_path, revision, Waiver::Queued);
         let call = match content {
-            None => Call::Delete { path, revision: revision.unwrap_or_default() },
+            None => Call::Delete { revision: permit(revision.unwrap_or_default()), path },
             Some((hash, bytes)) => Call::Write(vec![Upload {
                 identity: identity(&config.workspace, &path, *hash, true, &record.command_id),
                 path,
-                revision,
+                revision: revision.map(permit),
                 body: Body::Bytes(bytes.clone().into()),
                 hash: *hash,
                 symlink: false,

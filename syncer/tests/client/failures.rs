@@ -18,7 +18,7 @@ fn every_call() -> [Call; 9] {
         Call::Read { path: "/a".into() },
         Call::BulkRead { paths: vec!["/a".into()] },
         Call::Write(vec![create("/a", "text")]),
-        Call::Delete { path: "/a".into(), revision: "rev_1".into() },
+        Call::Delete { path: "/a".into(), revision: crate::permit("rev_1") },
     ]
 }
 

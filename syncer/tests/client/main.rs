@@ -12,8 +12,10 @@ mod writing;
 use std::{fs, os::fd::AsFd, time::Duration};
 
 use parking_lot::Mutex;
+use relayfile_engine::custody::{Permit, Waiver, waive};
 use relayfile_fixtures::Service;
 use relayfile_state::Hash;
+use relayfile_state::row::Revision;
 use relayfile_syncer::local::Root;
 use relayfile_syncer::remote::{
     Body, Call, Client, ClientConfig, ContentIdentity, CredentialSource, Failure, FailureKind,
@@ -62,6 +64,10 @@ async fn read(client: &Client, call: Call) -> Vec<Result<Fetched, Failure>> {
         Ok(Reply::Files(files)) => files,
         other => panic!("{other:?}"),
     }
+}
+
+fn permit(revision: impl Into<Revision>) -> Permit {
+    waive("", revision.into(), Waiver::Queued)
 }
 
 fn create(path: &str, bytes: impl Into<Vec<u8>>) -> Upload {

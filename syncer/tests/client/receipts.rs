@@ -13,7 +13,8 @@ fn start(service: &Service, root: &Root) -> Receipts {
 }
 
 async fn send(service: &Service, receipts: &Receipts, path: &str, key: &str) {
-    let upload = Upload { revision: service.revision(path).map(Into::into), ..create(path, key) };
+    let upload =
+        Upload { revision: service.revision(path).map(crate::permit), ..create(path, key) };
     let stored = change(&client(service), Call::Write(vec![upload])).await.remove(0).unwrap();
     receipts.record(path, Hash::of(key), key, &stored).unwrap();
 }

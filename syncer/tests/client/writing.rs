@@ -18,7 +18,7 @@ async fn write(client: &Client, uploads: Vec<Upload>) -> Vec<Option<FailureKind>
 #[tokio::test]
 async fn each_write_of_a_batch_is_conditional_and_has_its_own_outcome() {
     let service = Service::start(Profile::Go);
-    let revision = Some(service.put("/edited.md", "old").into());
+    let revision = Some(crate::permit(service.put("/edited.md", "old")));
     service.put("/taken", "theirs");
     let uploads = vec![
         create("/taken", "mine"),
@@ -45,7 +45,8 @@ async fn a_delete_is_conditional() {
     let (client, old, new) = (client(&service), service.put("/a", "one"), service.put("/a", "two"));
     for (revision, expected) in [(&old, Some(Conflict)), (&new, None), (&new, Some(NotFound))] {
         let outcomes =
-            change(&client, Call::Delete { path: "/a".into(), revision: revision.into() }).await;
+            change(&client, Call::Delete { path: "/a".into(), revision: crate::permit(revision) })
+                .await;
         assert_eq!(kinds(&outcomes), [expected]);
     }
 }
@@ -122,7 +123,7 @@ async fn a_scope_that_does_not_open_the_bulk_route_still_writes() {
 #[tokio::test]
 async fn a_name_that_ends_in_a_space_never_lands_on_another_file() {
     let service = Service::start(Profile::Go);
-    let revision = Some(service.put("/old ", "one").into());
+    let revision = Some(crate::permit(service.put("/old ", "one")));
     let uploads = vec![create("/new ", "x"), Upload { revision, ..create("/old ", "two") }];
     assert_eq!(write(&client(&service), uploads).await, [Some(Rejected), None]);
     assert_eq!(

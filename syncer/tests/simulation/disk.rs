@@ -8,7 +8,7 @@ use std::{
     ops::Bound,
 };
 
-use relayfile_state::{RelPath, row::Stamp};
+use relayfile_state::{Hash, RelPath, row::Stamp};
 use relayfile_syncer::local::{Hint, Node, Touch};
 
 pub use self::engine::{Faults, MemoryDisk};
@@ -61,6 +61,8 @@ pub enum News {
     Dropped(Text),
     /// The engine put this at a path, or cleared it.
     Placed(String, Option<Text>),
+    /// It had this version of a path pinned in the store.
+    Pinned(String, Text),
     /// The user saved this line at a path just before the engine changed it.
     Raced(String, LineId),
     /// With when the user made it, unless it is the working directory.
@@ -223,6 +225,16 @@ impl Files {
             }
         }
         torn
+    }
+
+    /// Empties the file if it has these bytes and was never flushed. Returns what it had.
+    pub fn lose_unflushed(&mut self, path: &str, hash: Hash) -> Option<Text> {
+        match &mut self.inodes[*self.names.get(path)?] {
+            Inode::File { text, flushed: None, .. } if text.hash() == hash && !text.is_link() => {
+                Some(std::mem::replace(text, Text::of(&[])))
+            }
+            _ => None,
+        }
     }
 
     pub fn wipe(&mut self) {

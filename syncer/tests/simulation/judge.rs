@@ -288,10 +288,16 @@ impl Judge {
     }
 
     /// A line that was not flushed is gone, as if its writer had removed it.
-    pub fn tore(&mut self, at: usize, path: &str, before: &Text, after: Option<&Text>) {
+    pub fn tore(&mut self, scene: Scene<'_>, at: usize, path: &str, before: &Text) {
+        let files = scene.mounts[at].files.borrow();
+        let after = files.text(path);
         let unflushed = only_in(Some(before), after).filter(|line| self.lines[*line].is_unflushed);
         let unflushed = Text::of(&Vec::from_iter(unflushed));
         self.oracle.saved(Author::Mount(at), path, Some(&unflushed), None);
+        // The file had only just been fetched, and the service may have lost it since.
+        if scene.service.since(0).iter().any(|change| change.new.as_ref() == Some(before)) {
+            self.oracle.destroyed(scene, before);
+        }
         if self.records[at].touched.contains_key(path) {
             self.touch(at, path);
         }

@@ -4,6 +4,7 @@
 use std::{
     cell::RefCell,
     collections::{BTreeMap, BTreeSet},
+    io,
     rc::Rc,
 };
 
@@ -15,7 +16,7 @@ use relayfile_state::{
     journal::Note,
     kept::{Mark, Marks},
     meta::{Meta, Suspicion},
-    row::{Content, Row},
+    row::{Content, Damage, Kind, Row},
 };
 use relayfile_syncer::{
     engine::{
@@ -27,8 +28,10 @@ use relayfile_syncer::{
 };
 
 use crate::{
-    disk::Files,
+    disk::{Files, News},
+    service::Service,
     setup::{Safeguard, Setup},
+    text::Text,
 };
 
 #[derive(Default)]
@@ -44,6 +47,9 @@ pub struct Stored {
     terms: Terms,
     cache: BTreeMap<RelPath, CacheRecord>,
     committing: Option<Batch>,
+    /// The store's versions, with whether each is flushed, and those that it is to fetch.
+    versions: BTreeMap<Hash, (Text, bool)>,
+    doomed: Vec<RelPath>,
     power_cuts: u32,
     /// The rows that the last commit replaced, and the time on the disk when it was made.
     undo: Vec<(RelPath, Option<Box<Row>>)>,
@@ -53,6 +59,15 @@ pub struct Stored {
 impl Stored {
     pub fn base(&self, path: &RelPath, hash: Hash) -> Option<Vec<u8>> {
         self.bases.get(path).filter(|bytes| Hash::of(bytes) == hash).map(|bytes| bytes.to_vec())
+    }
+
+    pub fn versions(&self) -> impl Iterator<Item = &Text> {
+        self.versions.values().map(|(text, _)| text)
+    }
+
+    pub fn fetch_doomed(&mut self, service: &Service) {
+        let texts = self.doomed.drain(..).filter_map(|path| service.text(path.as_str()));
+        self.versions.extend(texts.map(|text| (text.hash(), (text.clone(), true))));
     }
 
     pub fn is_committing(&self) -> bool {
@@ -90,6 +105,22 @@ impl Stored {
         self.meta = meta;
     }
 
+    /// What the commit under way finds when it reads back its files, if their data was lost.
+    pub fn fail_flush(&mut self, files: &mut Files) -> Vec<(RelPath, Damage, Text)> {
+        self.notes.retain(|(_, note)| !note.is_unflushed());
+        let rows = self.committing.iter_mut().flat_map(|batch| &mut batch.rows);
+        let damage = |(path, row): &mut (RelPath, Option<Box<Row>>)| {
+            let row = row.as_mut()?;
+            let expected = row.base?;
+            let lost = files.lose_unflushed(path.as_str(), expected.hash)?;
+            let damage =
+                Damage { expected, found: Some(Content { hash: Hash::of([]), ..expected }) };
+            row.take_damage(damage);
+            Some((path.clone(), damage, lost))
+        };
+        rows.filter_map(damage).collect()
+    }
+
     /// What a start does on finding that the directory has lost its identity.
     pub fn suspect_directory(&mut self) {
         self.notes.clear();
@@ -112,9 +143,13 @@ impl Stored {
 
     /// Returns the paths of the steps that only the journal knew of.
     pub fn cut_power(&mut self, surviving_notes: usize) -> Vec<String> {
-        let noted = self.notes.iter().map(|(_, note)| note.path.to_string()).collect();
+        let path = |(_, note): &(_, Note)| {
+            if let Note::Row { path, .. } = note { Some(path.to_string()) } else { None }
+        };
+        let noted = self.notes.iter().filter_map(path).collect();
+        self.versions.retain(|_, (_, is_flushed)| *is_flushed);
         self.notes.truncate(surviving_notes);
-        self.notes.retain(|(_, note)| !note.unflushed);
+        self.notes.retain(|(_, note)| !note.is_unflushed());
         self.bases.clear();
         self.power_cuts += 1;
         noted
@@ -143,19 +178,59 @@ pub struct MemoryLedger {
     pub recorder: Option<Recorder>,
 }
 
+impl MemoryLedger {
+    pub fn alone(files: Rc<RefCell<Files>>, setup: Setup) -> Self {
+        Self { stored: Rc::default(), files, setup, recorder: None }
+    }
+}
+
+/// A version is flushed by the time that it is asked about again.
 impl Store for MemoryLedger {
-    fn keep(&mut self, _: &RelPath, _: &Reading, _: bool) -> std::io::Result<()> {
+    fn keep(&mut self, path: &RelPath, reading: &Reading, pinned: bool) -> io::Result<()> {
+        let mut files = self.files.borrow_mut();
+        if !files.faults.lives_on() || files.faults.full {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        let bytes = reading.body.held().expect("simulated files are small");
+        let text = Text::new(bytes, reading.content.kind == Kind::Symlink);
+        files.news.extend(pinned.then(|| News::Pinned(path.to_string(), text.clone())));
+        self.stored.borrow_mut().versions.entry(text.hash()).or_insert((text, false));
         Ok(())
     }
 
-    fn kept(&mut self, _: Hash) -> Kept {
-        Kept::Missing
+    fn kept(&mut self, hash: Hash) -> Kept {
+        match self
+            .stored
+            .borrow_mut()
+            .versions
+            .get_mut(&hash)
+            .map(|it| std::mem::replace(&mut it.1, true))
+        {
+            Some(true) => Kept::Flushed,
+            Some(false) => Kept::Pending,
+            None => Kept::Missing,
+        }
     }
 
-    fn wait(&mut self) {}
+    fn wait(&mut self) {
+        self.stored.borrow_mut().versions.values_mut().for_each(|it| it.1 = true);
+    }
 
-    fn keep_remote(&mut self, _: &RelPath, _: String, _: Hash, _: u64, _: bool) -> bool {
-        false
+    fn keep_remote(
+        &mut self,
+        path: &RelPath,
+        remote_path: String,
+        hash: Hash,
+        size: u64,
+        is_delete: bool,
+    ) -> bool {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.sending(path, remote_path, hash, size, is_delete, |hash| {
+                self.stored.borrow().base(path, hash)
+            });
+        }
+        self.stored.borrow_mut().doomed.push(path.clone());
+        true
     }
 }
 

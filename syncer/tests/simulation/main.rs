@@ -9,6 +9,7 @@ mod campaign;
 mod cover;
 mod disk;
 mod enumerator;
+mod gate;
 mod generator;
 mod judge;
 mod ledger;
@@ -35,9 +36,9 @@ use crate::{
     campaign::{Ceiling, in_parallel},
     enumerator::ALPHABETS,
     generator::{AGENT_SEEDS, LONE_SEEDS, PARTIAL_SEEDS},
-    setup::Safeguard,
+    setup::{Given, Safeguard},
     trace::{Step, Trace},
-    verdict::Branch,
+    verdict::{Branch, Property},
     world::World,
 };
 
@@ -99,6 +100,24 @@ fn every_short_sequence_of_each_alphabet() {
 #[test]
 fn a_sample_of_long_sequences() {
     campaign::check("sample", seeds().unwrap_or(0..1000), ENUMERATED, enumerator::sample);
+}
+
+/// The gate carries the promise, and no guess does. So only that promise is asked for here.
+#[test]
+fn no_line_is_nowhere_with_renames_unguessed_or_guessed_at_random() {
+    let anything = Ceiling { expiring: 1000, inconvenient: 1000 };
+    for given in [Given::NoPairing, Given::FalsePairing] {
+        campaign::check(&format!("{given:?}"), seeds().unwrap_or(0..600), anything, |number| {
+            let run = if number % 2 == 0 {
+                generator::run(number, None, false)
+            } else {
+                enumerator::sample(number)
+            };
+            let mut run = World::replay(&[&[Step::Given(given)], &run.trace.0[..]].concat(), false);
+            run.faults.retain(|it| matches!(it.property, Property::Lost | Property::Expiring));
+            run
+        });
+    }
 }
 
 #[test]

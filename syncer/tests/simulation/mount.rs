@@ -20,7 +20,7 @@ use crate::{
     disk::{Files, MemoryDisk},
     judge::Asked,
     ledger::{MemoryLedger, Stored},
-    paths::{QUIET_COPIES, SETTLED_COPIES},
+    paths::SETTLED_COPIES,
     service::Mark,
     setup::{Given, Setup},
     text::{LineId, Text},
@@ -108,6 +108,11 @@ impl Mount {
         }
         engine.set_grants(self.grants(setup));
         engine.set_safeguards(self.is_under_review, Default::default());
+        if setup.is(Given::NoPairing) {
+            engine.set_matching(|_| None);
+        } else if setup.is(Given::FalsePairing) {
+            engine.set_matching(|key| (key % 4 > 0).then_some(key % 3));
+        }
         engine.begin();
         if setup.is(Given::AllChores) || setup.is(Given::SomeChores) {
             engine.delegate(if setup.is(Given::AllChores) {
@@ -155,10 +160,8 @@ impl Mount {
 
     /// Whether the line is in a copy that nobody is asked to look at.
     pub fn has_expiring(&self, line: LineId) -> bool {
-        let (files, annals) = (self.files.borrow(), self.annals.borrow());
-        let mut copies = files.within(SETTLED_COPIES).chain(files.within(QUIET_COPIES));
-        copies.any(|(_, text)| text.has(line))
-            || annals.versions.values().any(|(_, bytes)| Text::new(bytes, false).has(line))
+        self.files.borrow().within(SETTLED_COPIES).any(|(_, text)| text.has(line))
+            || self.stored.borrow().versions().any(|text| text.has(line))
     }
 
     pub fn mode(&self) -> Option<Mode> {

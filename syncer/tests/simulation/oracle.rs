@@ -4,7 +4,7 @@
 //! it, or in an open conflict. The oracle hears what users do and what disasters destroy, and looks at
 //! the service and the disks. Nothing that an engine does or says changes what is owed.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use crate::{
     judge::Scene,
@@ -23,8 +23,8 @@ pub struct Oracle {
 
 #[derive(Default)]
 struct Line {
-    /// Where users have left it: one path, unless its file was copied. It is owed while there is any.
-    homes: BTreeSet<String>,
+    /// Where users have left it, and which: one path, unless its file was copied. It is owed while there is any.
+    homes: BTreeMap<String, Author>,
     /// Who has put it at which path, and who has removed it at which.
     given: Vec<(Author, String)>,
     removed: Vec<(Author, String)>,
@@ -34,13 +34,13 @@ impl Line {
     fn give(&mut self, by: Author, path: &str, is_owed: bool) {
         // Of two users who put it there and remove it there, either may reach the service second.
         let is_contested = self.removed.iter().any(|(other, at)| *other != by && at == path);
-        self.homes.extend((is_owed && !is_contested).then(|| path.to_owned()));
+        self.homes.extend((is_owed && !is_contested).then(|| (path.to_owned(), by)));
         self.given.push((by, path.into()));
     }
 
     fn remove(&mut self, by: Author, path: &str) {
         // A user who has not heard of a rename removes it under its old name.
-        if !self.homes.remove(path) {
+        if self.homes.remove(path).is_none() {
             self.homes.clear();
         }
         self.removed.push((by, path.into()));
@@ -75,20 +75,27 @@ impl Oracle {
     pub fn renamed(&mut self, by: Author, [from, to]: [&str; 2], text: &Text, old: Option<&Text>) {
         only_in(old, Some(text)).for_each(|line| self.lines[line].remove(by, to));
         for line in text.lines() {
-            let was_owed = self.lines[*line].homes.remove(from);
+            let was_owed = self.lines[*line].homes.remove(from).is_some();
             self.lines[*line].give(by, to, was_owed);
         }
     }
 
-    /// A reset or a wipe has destroyed `text`. A line of it that no file has now was beyond any mount's help.
+    /// A reset, a wipe or a power cut has destroyed `text`. What no file has now was beyond any mount's help.
     /// A running cache does not count: it drops what the service has, before it can hear otherwise.
     pub fn destroyed(&mut self, scene: Scene<'_>, text: &Text) {
+        let disks: Vec<_> = scene
+            .mounts
+            .iter()
+            .filter(|it| !it.is_evicting())
+            .map(|it| it.files.borrow())
+            .collect();
         for line in text.lines() {
-            let mut disks = scene.mounts.iter().filter(|mount| !mount.is_evicting());
-            let is_left = scene.service.files().any(|(_, text)| text.has(*line))
-                || disks.any(|it| it.files.borrow().within("").any(|(_, text)| text.has(*line)));
-            if !is_left {
-                self.lines[*line].homes.clear();
+            let files = scene.service.files().chain(disks.iter().flat_map(|it| it.within("")));
+            let left: Vec<_> = files.filter(|it| it.1.has(*line)).map(|it| it.0).collect();
+            let homes = &mut self.lines[*line].homes;
+            // It is owed at the homes that still have it, unless it is on its way between two names.
+            if left.is_empty() || left.iter().any(|path| homes.contains_key(*path)) {
+                homes.retain(|home, _| left.contains(&home.as_str()));
             }
         }
     }
@@ -127,16 +134,21 @@ impl Oracle {
         (path, line): (&str, LineId),
     ) -> Verdict {
         let has_it = |text: Option<&Text>| text.is_some_and(|text| text.has(line));
-        if !self.lines[line].homes.contains(path) || scene.service.states(path, mark).any(has_it) {
-            return Ok(());
-        }
-        // A restore that no cursor shows is a peer's change to any mount. What it does next tells.
+        let Some(&user) = self.lines[line].homes.get(path) else { return Ok(()) };
         let last = scene.service.changes_of(path, 0).filter(|it| has_it(it.old.as_ref())).last();
-        if last.is_some_and(|change| change.by == Author::Reset) {
-            self.doubted.push((at, line, scene.service.resets));
-            return Ok(());
+        match last.map(|change| change.by) {
+            _ if scene.service.states(path, mark).any(has_it) => {}
+            // Another user has put it there since, which is that user's mount's to send.
+            _ if matches!(user, Author::Mount(other) if other != at)
+                && last.is_none_or(|it| it.by != Author::Reset) => {}
+            // A restore that no cursor shows is a peer's change to any mount. What it does next tells.
+            Some(Author::Reset) => self.doubted.push((at, line, scene.service.resets)),
+            _ => {
+                return Property::FalseFlush
+                    .broken(format!("the service lacks line {line} of {path}"));
+            }
         }
-        Property::FalseFlush.broken(format!("the service lacks line {line} of {path}"))
+        Ok(())
     }
 
     /// Mount `at` has sent these lines, or put them in a conflict, and so knew that they were not stored.
@@ -178,6 +190,6 @@ impl Oracle {
     }
 
     fn name(&self, line: LineId) -> String {
-        format!("line {line} of {:?}", self.lines[line].homes)
+        format!("line {line} of {:?}", self.lines[line].homes.keys())
     }
 }

@@ -2,7 +2,6 @@
 
 pub const COPIES: &str = ".relay/conflicts";
 pub const SETTLED_COPIES: &str = ".relay/conflicts/resolved";
-pub const QUIET_COPIES: &str = ".relay/replaced";
 pub const RULES_FILE: &str = ".relayignore";
 
 /// Whether `path` is `top`, or below it.

@@ -43,6 +43,9 @@ pub enum Given {
     NoForks,
     /// Mounts keep a history, and may be restored.
     History,
+    /// Mounts take no file for the new name of another, or take files for each other at random.
+    NoPairing,
+    FalsePairing,
 }
 
 /// Something outside the engine that its promises rest on. Each can be removed, to show that the

@@ -142,6 +142,8 @@ pub enum Event {
     /// The commit under way takes effect, or one try of it fails.
     Commit,
     CommitFails,
+    /// Its flush fails, and the disk has lost the data of the files that were just placed.
+    FlushFails,
     /// The worker does its next chore, or the engine hears of one that is done.
     Chore,
     Done,

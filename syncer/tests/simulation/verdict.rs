@@ -97,7 +97,7 @@ branches! {
     Merge,
     ConflictCopy,
     ConflictSettled,
-    /// A copy in `.relay/replaced/`.
+    /// A version was pinned, since nothing showed why it was replaced.
     QuietCopy,
     HeldLocal,
     HeldRemote,

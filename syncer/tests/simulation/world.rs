@@ -158,7 +158,9 @@ impl World {
     fn tell(&mut self, at: usize, news: impl FnOnce(&mut Engine)) -> Verdict {
         let now = self.now();
         let covered = &self.mounts[at].covered;
-        covered.is_occupied.set(covered.is_listing || self.faces[at].is_busy());
+        let has_writer =
+            self.setup.is(Given::HiddenWriters) && self.mounts[at].files.borrow().writer.is_some();
+        covered.is_occupied.set(has_writer || covered.is_listing || self.faces[at].is_busy());
         let before = self.mounts[at].covered.evictions.get();
         let Some(process) = &mut self.mounts[at].process else { return Ok(()) };
         process.engine.set_time(now);
@@ -210,6 +212,7 @@ impl World {
     fn judge_disk(&mut self, at: usize) -> Verdict {
         self.mounts[at].files.borrow_mut().calls = 0;
         self.keep_annals(at);
+        self.mounts[at].stored.borrow_mut().fetch_doomed(&self.service);
         let news = std::mem::take(&mut self.mounts[at].files.borrow_mut().news);
         news.iter().for_each(|news| self.log(format_args!("disk {at}: {news:?}")));
         self.judge.disk_changed(scene!(self), at, &news)

@@ -1,5 +1,6 @@
 //! Reads, writes and deletes, each of the stored name that is live.
 
+use relayfile_engine::custody::{Permit, Waiver, waive};
 use relayfile_state::row::{Revision, Version};
 
 use super::{Repository, catalog::ordinal, names::split_suffix};
@@ -123,7 +124,7 @@ impl Repository {
     pub(super) async fn delete(
         &self,
         real: &str,
-        revision: Revision,
+        revision: Permit,
         sink: &impl Sink,
     ) -> Result<Result<Stored, Failure>, Failure> {
         self.catch_up_if_allowed(sink).await?;
@@ -134,7 +135,8 @@ impl Repository {
             (catalog.name(real), if will_conflict { Vec::new() } else { catalog.others(real) })
         };
         for other in others {
-            match self.delete_stored(&other.stored, other.version.revision, sink).await? {
+            let permit = waive(&other.stored, other.version.revision, Waiver::Superseded);
+            match self.delete_stored(&other.stored, permit, sink).await? {
                 Err(failure) if failure.kind == FailureKind::NotFound => {}
                 Err(failure) => {
                     // The next try then has its present revision.
@@ -150,7 +152,7 @@ impl Repository {
     async fn delete_stored(
         &self,
         name: &str,
-        revision: Revision,
+        revision: Permit,
         sink: &impl Sink,
     ) -> Result<Result<Stored, Failure>, Failure> {
         let call = Call::Delete { path: name.into(), revision: revision.clone() };

@@ -63,7 +63,7 @@ fn fields(upload: &Upload, encoding: Encoding) -> Result<Value, Failure> {
     let mut fields = json!({
         "path": upload.path,
         "contentType": content_type::of(&upload.path),
-        "ifMatch": precondition(upload.revision.as_ref())?,
+        "ifMatch": precondition(upload.revision.as_deref())?,
         "contentIdentity": identity(upload),
     });
     if encoding == Encoding::Base64 {
@@ -144,7 +144,7 @@ pub async fn probe(caller: &Caller<'_, impl Sink>, size: u64) -> Result<(), Fail
 
 pub async fn put(caller: &Caller<'_, impl Sink>, item: &Item) -> Outcome {
     let request = request(caller, Method::PUT, FILE).json(item.object.clone());
-    change(caller, request, &item.upload.path, item.upload.revision.as_ref())
+    change(caller, request, &item.upload.path, item.upload.revision.as_deref())
         .await
         .map_err(gone_is_conflict)
 }
@@ -164,7 +164,9 @@ pub async fn put_raw(
     if let Some(mode) = upload.mode {
         headers.insert("x-relayfile-mode", header(&format!("{mode:o}"))?);
     }
-    change(caller, request, &upload.path, upload.revision.as_ref()).await.map_err(gone_is_conflict)
+    change(caller, request, &upload.path, upload.revision.as_deref())
+        .await
+        .map_err(gone_is_conflict)
 }
 
 pub async fn delete(caller: &Caller<'_, impl Sink>, path: &str, revision: &Revision) -> Outcome {

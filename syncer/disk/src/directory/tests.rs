@@ -78,7 +78,11 @@ fn the_services_mode_is_narrowed_by_the_umask() {
         (Some(0o755), false, 0o775),
         (Some(0o4600), false, 0o600),
     ] {
-        assert_eq!(disk.attributes(NewMode { bits, read_only }).0, mode, "{bits:?}");
+        assert_eq!(
+            disk.attributes(NewMode { bits, read_only, durable: false }).0,
+            mode,
+            "{bits:?}"
+        );
     }
 }
 

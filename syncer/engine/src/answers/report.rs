@@ -11,13 +11,19 @@ use relayfile_state::{
 };
 
 use super::{Answering, Troubled};
-use crate::{config::Face, problem::ProblemKind, schedule::retries::Way};
+use crate::{
+    config::Face, departures::is_mass_delete, problem::ProblemKind, schedule::retries::Way,
+};
 
 impl Answering<'_> {
     pub fn report(&self) -> Report {
         let config = &self.config;
+        let [files, records] = [ProblemKind::HeldLocal, ProblemKind::HeldRecord]
+            .map(|kind| self.count_problems(|it| it.problem.kind == kind));
+        let is_whole = files == 0
+            && !is_mass_delete(records, self.paths.totals().all.bases, config.max_delete);
         let held_deletes = HeldDeletes {
-            local: self.count_problems(|it| it.problem.kind == ProblemKind::HeldLocal),
+            local: files + records,
             remote: self.count_problems(|it| it.problem.kind == ProblemKind::HeldRemote),
         };
         let refused =
@@ -25,7 +31,7 @@ impl Answering<'_> {
         let conflicts = self.copies.open().iter().filter(|it| !it.is_invalid()).count() as u64;
         let pending =
             self.agenda.open(Way::Out).len() as u64 + self.count_problems(|it| it.is_unpublished());
-        let bootstrap = self.bootstrap_report(held_deletes);
+        let bootstrap = self.bootstrap_report(if is_whole { 0 } else { held_deletes.local });
         let reconciled_at = self.reconciled_at();
         let stale_after =
             reconciled_at.and_then(|at| at.checked_add(config.interval.saturating_mul(2)).ok());
@@ -116,16 +122,16 @@ impl Answering<'_> {
     }
 
     /// A mirror that has lost most of its files is not ready either, whoever removed them.
-    fn bootstrap_report(&self, held: HeldDeletes) -> Option<Bootstrap> {
-        if self.reconciled_at().is_some() && held.local == 0 {
+    fn bootstrap_report(&self, missing: u64) -> Option<Bootstrap> {
+        if self.reconciled_at().is_some() && missing == 0 {
             return None;
         }
         let totals = self.paths.totals();
         let refused = self.problems().find(|it| it.problem.kind == ProblemKind::DiskRefused);
         let stall = match refused.filter(|_| self.readiness.is_refused()) {
-            _ if held.local > 0 => Some(format!(
+            _ if missing > 0 => Some(format!(
                 "{} files vanished from the disk; run `relayfile-mount resolve`",
-                held.local
+                missing
             )),
             refused => refused.map(|it| format!("{} is missing: {}", it.path, it.problem.reason)),
         };
@@ -137,7 +143,7 @@ impl Answering<'_> {
                 .readiness
                 .most_mirrored()
                 .max(totals.all.mirrored)
-                .saturating_sub(held.local),
+                .saturating_sub(missing),
             files_total: listed.then_some(totals.all.remote).or_else(|| walker?.total_files()),
             bytes_synced: totals.mirrored_bytes,
             bytes_total: listed.then_some(totals.remote_bytes),

@@ -32,8 +32,8 @@ impl Evicting<'_> {
         let Some(limit) = self.cache.limit.filter(|_| self.cache.usher.is_some()) else { return };
         let now = self.placing.clock.instant();
         self.cache.retry_at.take_if(|at| *at <= now || incoming > 0);
-        // Until both sides have been looked at, a row may call a file spare that is the only copy.
-        let is_sure = self.service.is_listed() && self.scanner.has_scanned();
+        // Until this process has drained the feed and scanned the disk, a row may call a file spare that is the only copy.
+        let is_sure = self.service.is_current_since(0) && self.scanner.has_scanned();
         let mut after = Bound::Unbounded;
         while self.cache.bytes.all + incoming > limit
             && (is_sure && self.cache.retry_at.is_none() && self.cache.bytes.marked > 0)
@@ -74,7 +74,7 @@ impl Evicting<'_> {
             // A restore from a backup could still lose a write that no event has shown.
             && !paths.awaits_event(path, Tick::MAX)
             && copies.of(path).next().is_none()
-            && !departures.may_be_new_name(path)
+            && !departures.is_new_name(path)
             && !departures.is_unsent_arrival(path)
             && !self.gaps.is_prepared(path)
     }
@@ -88,7 +88,7 @@ impl Evicting<'_> {
         };
         let (revision, hash) = (row.base_revision.clone(), Some(content.hash));
         let mut remove = |look| {
-            let is_gone = placing.evict(path, content.hash, stamp);
+            let is_gone = placing.evict(path, content, stamp);
             if is_gone {
                 cache
                     .likenesses

@@ -5,7 +5,6 @@ use relayfile_state::row::Kind;
 use super::{Context, Decision, PathView, await_gap};
 use crate::{
     departures::{NewName, Ruling},
-    paths::UNKNOWN_REVISION,
     problem::{Problem, ProblemKind},
     schedule::{agenda::Gate, retries::Pause},
     service::Currency,
@@ -49,7 +48,7 @@ pub(super) fn delete(view: &PathView<'_>, context: &Context) -> Decision {
             Some(Decision::Restore { denied: false })
         }
         Some(ruling)
-            if (is_recent || *ruling != Ruling::Cleared)
+            if (is_recent || case.row.renamed || *ruling != Ruling::Cleared)
                 && case.is_claimed()
                 && context.mode.pulls() =>
         {
@@ -57,11 +56,6 @@ pub(super) fn delete(view: &PathView<'_>, context: &Context) -> Decision {
         }
         // Both names are published together.
         _ if context.review => await_review(context),
-        // After a crash, nothing shows whether a peer has renamed the file back and is about to delete the
-        // new name. Writing that name once more makes such a delete fail.
-        Some(Ruling::Moved(new, _)) if case.row.base_revision == UNKNOWN_REVISION => {
-            await_current(view).or(Some(Decision::Reclaim(new.clone())))
-        }
         // The service has no rename. Were the delete to go first, a refused create would leave no name.
         Some(Ruling::Moved(_, NewName::Unsent)) => Some(Decision::Wait(Gate::OtherName)),
         Some(Ruling::Moved(_, NewName::Unannounced)) => Some(Decision::Wait(Gate::Feed)),

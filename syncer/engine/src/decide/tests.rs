@@ -99,12 +99,11 @@ const PROTECTED: Change = |it| (it.facts.departure, it.row.held) = (Some(Ruling:
 const REVIEW: Change = |it| it.context.review = true;
 const MOVING: Change = |it| it.facts.departure = Some(Ruling::Moved(new_name(), NewName::Unsent));
 const MOVED: Change = |it| it.facts.departure = Some(Ruling::Moved(new_name(), NewName::Stored));
-const CERTAIN: Change = |it| it.facts.follows = Some(new_name());
 const NEW_NAME: Change = |it| it.facts.is_unsent_name = true;
 const GAP_COMES: Change = |it| it.facts.awaits_gap = true;
 const GAP_DENIED: Change =
     |it| it.facts.gap_obstacle = Some(Problem::new(ProblemKind::ReadDenied, ""));
-const STRANGER: Change = |it| it.facts.is_stranger = true;
+const ANOTHER: Change = |it| it.facts.is_another_file = true;
 const REWRITTEN: Change = |it| it.row.base_revision = "older".into();
 const SENT_B: Change = |it| in_doubt(it, 'b');
 const SENT_C_AFTER_B: Change = |it| {
@@ -170,18 +169,16 @@ fn each_case_has_its_step() {
 
         ("an old name, before the new one",    "aa-", &[MOVING], Wait(Gate::OtherName)),
         ("an old name, after the new one",     "aa-", &[MOVED], Delete),
-        ("the same, with its revision lost",   "aa-", &[MOVED, |it| it.row.base_revision = "0".into()], Reclaim(new_name())),
         ("an old name that a peer has taken",  "aa-", &[MOVED, REWRITTEN], restore(false)),
-        ("the same, with a new file there",    "aab", &[STRANGER, REWRITTEN], restore(false)),
-        ("a new file at an old name",          "aab", &[STRANGER], Upload),
+        ("the same, with a new file there",    "aab", &[ANOTHER, REWRITTEN], restore(false)),
+        ("a new file at an old name",          "aab", &[ANOTHER], Upload),
         ("a new name that a peer has taken",   "aa-", &[|it| it.facts.departure = Some(Ruling::Displaced)], restore(false)),
         ("a new name that the service has",    "aaa", &[NEW_NAME], Upload),
         ("a new name that a peer has deleted", "-aa", &[NEW_NAME, CLEARED], Upload),
         ("a file that a renamed gap replaces", "baa", &[GAP_COMES], Wait(Gate::OtherName)),
         ("the same, if the gap is denied",     "baa", &[GAP_COMES, GAP_DENIED], park(ProblemKind::ReadDenied)),
-        ("a peer edits what we renamed",       "ba-", &[MOVED, CERTAIN, FETCHED], CarryTo(new_name())),
-        ("the same, with the pair in doubt",   "ba-", &[MOVED, FETCHED], Download),
-        ("we edit what a peer renamed",        "-ab", &[MOVED, CERTAIN], FollowTo(new_name())),
+        ("a peer edits what we renamed",       "ba-", &[MOVED, FETCHED], Download),
+        ("an old name, taken while we stopped", "aa-", &[CLEARED, REWRITTEN, |it| (it.facts.inherited, it.row.renamed) = (true, true)], restore(false)),
 
         ("a reset, before the listing",        "?aa", &[RESET, UNLISTED], Wait(Gate::Listing)),
         ("a reset that lost nothing",          "aab", &[RESET], TrustBase),

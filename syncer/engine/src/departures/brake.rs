@@ -1,8 +1,8 @@
-//! The brake on mass deletes: one side's count of what has vanished, and whether that is too much.
+//! The brake on mass deletes: how far one side's tree has shrunk, and whether that is too much.
 //!
-//! Deletes come in two ways. `rm -r` is over in a moment, so its deletes all wait here and are counted
-//! together. A slow script has had some carried out already, so the tree is also compared with what
-//! it was when the burst began. Steady work, which creates as much as it deletes, does neither.
+//! The tree is the files that both sides have. Its lowest size is compared with what it was when the burst
+//! began. So `rm -r` counts in full even if other files come after it, and so does a slow script whose
+//! first deletes have been carried out. Steady work, which creates as much as it deletes, never adds up.
 
 use std::{
     collections::BTreeMap,
@@ -11,29 +11,36 @@ use std::{
 
 use relayfile_state::{Hash, RelPath};
 
-use super::{Side, watch::GRACE};
+use super::{BURST_GAP, Side, watch::GRACE};
 use crate::paths::Totals;
 
 /// So few are never held.
 const FEW: usize = 20;
-/// More than a few are judged together, once they have stopped coming. A peer's come in waves, one a
-/// round trip.
+/// More than a few are judged together, once the tree has stopped shrinking. A peer's deletes come in
+/// waves, one a round trip.
 const LOCAL_LULL: Duration = Duration::from_millis(300);
 const REMOTE_LULL: Duration = Duration::from_secs(1);
 /// On a busy machine `rm -r` takes longer than the grace to remove more than a few, so even the first
 /// deletes wait this long while others follow closely.
 const FIRST_WAIT: Duration = Duration::from_secs(1);
-/// They wait no longer than this for a lull, unless the tree is still shrinking.
+/// They wait no longer than this for the rest of the feed.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
-/// Deletes this close together are one burst.
-const BURST_GAP: Duration = Duration::from_secs(10);
 
 /// Numbers of files.
 #[derive(Debug, Clone, Copy)]
 pub struct Tree {
     pub synced: u64,
-    /// On the side in question.
+    /// Those of them that the side in question still has.
     pub present: u64,
+}
+
+/// A file that has vanished.
+pub struct Loss {
+    pub hash: Hash,
+    /// The service has lost it, so that even a few are too many.
+    pub forgotten: bool,
+    /// The service still lists it, and no longer lets it be read.
+    pub withdrawn: bool,
 }
 
 #[derive(Debug, Default)]
@@ -44,13 +51,22 @@ struct Burst {
     /// When it began: all files, and those that do not begin with a dot. `rm -r *` can take all of a
     /// project and be a small share of a tree that has a large `.venv`.
     files: [u64; 2],
+    /// The fewest of each that there have been, and since when.
+    lowest: ([u64; 2], Instant),
     vanished: BTreeMap<RelPath, Hash>,
     last: Instant,
-    /// The fewest files that there have been, and since when.
-    lowest: (u64, Instant),
     /// How many may vanish whatever their share.
     few: usize,
     holding: bool,
+}
+
+/// Whether so many of these `files` are a mass delete.
+pub fn is_mass_delete(count: u64, files: u64, share: f64) -> bool {
+    count > FEW as u64 && is_over_share(count, files, share)
+}
+
+fn is_over_share(count: u64, files: u64, share: f64) -> bool {
+    share < 1.0 && count as f64 > share * files as f64
 }
 
 impl Brake {
@@ -66,32 +82,36 @@ impl Brake {
         self.0.iter().flat_map(|burst| burst.vanished.keys())
     }
 
-    /// `forgotten` says that the service has lost the file, so that even a few are too many.
     /// `others_wait` says that some earlier departure has not been ruled on.
     pub fn count(
         &mut self,
-        (path, hash): (&RelPath, Hash),
+        (path, Loss { hash, forgotten, withdrawn }): (&RelPath, Loss),
         trees: [Tree; 2],
-        (forgotten, others_wait): (bool, bool),
+        others_wait: bool,
         now: Instant,
     ) {
-        let present = trees[0].present;
+        let present = trees.map(|tree| tree.present);
         self.0.take_if(|burst| {
-            !others_wait && burst.is_over(present, now) && !burst.vanished.contains_key(path)
+            !others_wait && burst.is_over(present[0], now) && !burst.vanished.contains_key(path)
         });
         let burst = self.0.get_or_insert_with(|| Burst {
             files: trees.map(|tree| tree.synced),
+            lowest: (present, now),
             vanished: BTreeMap::new(),
             last: now,
-            lowest: (present, now),
             few: FEW,
             holding: false,
         });
-        if burst.vanished.insert(path.clone(), hash).is_none() {
+        let is_new = burst.vanished.insert(path.clone(), hash).is_none();
+        if is_new {
             burst.last = now;
         }
-        if present < burst.lowest.0 {
-            burst.lowest = (present, now);
+        let uncounted =
+            [true, Totals::is_visible(path)].map(|it| u64::from(it && is_new && withdrawn));
+        let lowest = [0, 1]
+            .map(|tree| burst.lowest.0[tree].saturating_sub(uncounted[tree]).min(present[tree]));
+        if lowest != burst.lowest.0 {
+            burst.lowest = (lowest, now);
         }
         burst.few = if forgotten { 0 } else { burst.few };
     }
@@ -99,8 +119,7 @@ impl Brake {
     /// So many files that were there all along have only now been listed.
     pub fn note_discovered(&mut self, files: u64) {
         if let Some(burst) = &mut self.0 {
-            (burst.files, burst.lowest.0) =
-                (burst.files.map(|it| it + files), burst.lowest.0 + files);
+            burst.files.iter_mut().chain(&mut burst.lowest.0).for_each(|count| *count += files);
         }
     }
 
@@ -121,35 +140,29 @@ impl Brake {
     ) -> bool {
         let Some(burst) = &self.0 else { return false };
         let lull = if side == Side::Local { LOCAL_LULL } else { REMOTE_LULL };
-        let has_shrunk = burst.files[0].saturating_sub(burst.lowest.0) > burst.few as u64;
-        let is_busy =
-            more_to_come || (burst.vanished.len() > burst.few && now < burst.last + LOCAL_LULL);
-        (is_busy && now < oldest + LONGEST_WAIT)
+        let has_shrunk = burst.shrinkage(0) > burst.few as u64;
+        (more_to_come && now < oldest + LONGEST_WAIT)
             || (now < burst.last + GRACE && now < oldest + FIRST_WAIT)
             || (has_shrunk && !burst.holding && now < burst.lowest.1 + lull)
     }
 
-    /// Whether to hold the burst. `unexplained` picks the files that are really lost, and `is_open`
-    /// those whose deletes have not been let go. The workspace has `elsewhere` more files than `trees` count.
-    /// Nothing, if it might, but `may_hold` says not yet.
+    /// Whether to hold the burst. The workspace has `elsewhere` more files than the trees count.
+    /// `unexplained` picks the files that are really lost, and `is_open` those whose deletes have not been
+    /// let go. Nothing, if it might hold, but `may_hold` says not yet.
     pub fn judge(
         &mut self,
-        (trees, elsewhere, share): ([Tree; 2], u64, f64),
+        (elsewhere, share): (u64, f64),
         may_hold: bool,
         unexplained: impl FnOnce(&BTreeMap<RelPath, Hash>) -> Vec<RelPath>,
         is_open: impl Fn(&RelPath) -> bool,
     ) -> Option<bool> {
         let Some(burst) = &mut self.0 else { return Some(false) };
         let is_too_much = |lost: &[&RelPath]| {
-            let visible: Vec<_> =
-                lost.iter().copied().filter(|path| Totals::is_visible(path)).collect();
-            [lost, &visible].iter().zip(burst.files).zip(trees).any(|((lost, files), tree)| {
-                let sudden = lost.iter().filter(|path| is_open(path)).count();
-                let gradual = lost.len().min(files.saturating_sub(tree.present) as usize);
-                let count = sudden.max(gradual);
-                count > burst.few
-                    && count as f64 > share * (files + elsewhere) as f64
-                    && share < 1.0
+            let visible = lost.iter().filter(|path| Totals::is_visible(path)).count();
+            [lost.len(), visible].into_iter().enumerate().any(|(tree, lost)| {
+                let count = burst.shrinkage(tree).min(lost as u64);
+                count > burst.few as u64
+                    && is_over_share(count, burst.files[tree] + elsewhere, share)
             })
         };
         // Finding out what has moved takes a pass over every row, which most bursts are spared.
@@ -157,17 +170,20 @@ impl Brake {
         if are_many && !may_hold {
             return None;
         }
-        let holding = are_many && is_too_much(&Vec::from_iter(&unexplained(&burst.vanished)));
-        burst.holding = holding;
+        burst.holding = are_many && is_too_much(&Vec::from_iter(&unexplained(&burst.vanished)));
         // A spool whose files come and go for ever is one burst, which must not remember them all.
-        if !holding && burst.vanished.len() as u64 > 2 * burst.files[0] + FEW as u64 {
+        if !burst.holding && burst.vanished.len() as u64 > 2 * burst.files[0] + FEW as u64 {
             burst.vanished.retain(|path, _| is_open(path));
         }
-        Some(holding)
+        Some(burst.holding)
     }
 }
 
 impl Burst {
+    fn shrinkage(&self, tree: usize) -> u64 {
+        self.files[tree].saturating_sub(self.lowest.0[tree])
+    }
+
     /// It is also over once the tree has grown back.
     fn is_over(&self, present: u64, now: Instant) -> bool {
         now >= self.last + BURST_GAP || (!self.holding && present + 1 >= self.files[0])

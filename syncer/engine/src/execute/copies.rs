@@ -1,14 +1,9 @@
 //! Copies of local bytes that had to give way.
 //!
 //! The files under `.relay/conflicts/` are themselves the record of open conflicts, and of bytes that
-//! a provider's schema refused. Those under `.relay/replaced/` need nobody's attention: the service
-//! had stored them, and has most likely moved on from them, but no event has shown that.
+//! a provider's schema refused.
 
-use std::{
-    collections::BTreeSet,
-    io,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeSet, io};
 
 use relayfile_state::{MAX_NAME_BYTES, RelPath, RemoteRoot};
 
@@ -24,17 +19,13 @@ const CONFLICTS_DIR: &str = ".relay/conflicts";
 const RESOLVED_DIR: &str = ".relay/conflicts/resolved";
 /// For the copies from a remote `/resolved`, which would pass for settled. No synced path has this name.
 const ESCAPE_DIR: &str = ".relay/conflicts/.relay";
-const REPLACED_DIR: &str = ".relay/replaced";
 const SUFFIX: &str = ".local";
 const MAX_REVISION_LETTERS: usize = 64;
-const REPLACED_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
-const PRUNING_GAP: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Copy {
     Conflict,
     Invalid,
-    Quiet,
 }
 
 impl Conflict {
@@ -58,12 +49,11 @@ pub struct Copies {
     inodes: BTreeSet<u64>,
     /// How many have been settled, by whatever means.
     settled: usize,
-    pruned_at: Option<Instant>,
 }
 
 impl Copies {
     pub fn new(root: RemoteRoot) -> Self {
-        Self { root, open: BTreeSet::new(), inodes: BTreeSet::new(), settled: 0, pruned_at: None }
+        Self { root, open: BTreeSet::new(), inodes: BTreeSet::new(), settled: 0 }
     }
 
     pub fn open(&self) -> &BTreeSet<Conflict> {
@@ -94,14 +84,10 @@ impl Copies {
         now: Now,
     ) -> io::Result<()> {
         let remote_path = self.root.join(path.as_str());
-        let dir = match kind {
-            Copy::Quiet => REPLACED_DIR,
-            _ if remote_path.starts_with("/resolved/") => ESCAPE_DIR,
-            _ => CONFLICTS_DIR,
-        };
+        let dir = if remote_path.starts_with("/resolved/") { ESCAPE_DIR } else { CONFLICTS_DIR };
         let (label, suffix) = match kind {
             Copy::Invalid => (invalid_suffix(now.wall), ""),
-            _ => (spell_in_name(revision), SUFFIX),
+            Copy::Conflict => (spell_in_name(revision), SUFFIX),
         };
         disk.seclude(file, path)?;
         let copy = move_to_free_name(disk, file, |count| {
@@ -111,12 +97,6 @@ impl Copies {
             format!("{dir}{remote_path}{joint}{tail}")
         })?;
         match kind {
-            Copy::Quiet => {
-                tracing::debug!(
-                    "no event shows why {path} changed, so its last version is kept as {copy}"
-                );
-                return Ok(());
-            }
             Copy::Invalid => {
                 tracing::warn!("{path} is set aside as {copy}; mend it, and save it again")
             }
@@ -202,23 +182,6 @@ impl Copies {
         self.settled += usize::from(self.open.remove(conflict));
         self.recount(disk, outlet);
         Ok(())
-    }
-
-    /// Removes the quiet copies that have had their week.
-    pub fn prune(&mut self, disk: &mut dyn Disk, now: Now, outlet: &mut Outlet) {
-        if self.pruned_at.is_some_and(|at| now.instant < at + PRUNING_GAP) {
-            return;
-        }
-        self.pruned_at = Some(now.instant);
-        let oldest = now.wall.as_nanosecond() - REPLACED_LIFE.as_nanos().cast_signed();
-        for (copy, node) in files_below(disk, REPLACED_DIR, outlet).unwrap_or_default() {
-            // Moving the file here set its ctime.
-            if matches!(node, Node::File(stamp) | Node::Symlink(stamp) if i128::from(stamp.ctime) < oldest)
-                && let Err(error) = disk.remove_file(&copy)
-            {
-                outlet.report_disk_error(&format!("cannot remove {copy}"), &error);
-            }
-        }
     }
 }
 

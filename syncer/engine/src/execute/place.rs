@@ -6,8 +6,8 @@
 mod displaced;
 mod eviction;
 mod merging;
+mod moved_gaps;
 mod obstacles;
-mod renames;
 mod swap;
 
 use std::{collections::BTreeMap, io, time::Instant};
@@ -103,12 +103,12 @@ impl Placer {
         self.displaced.on_reset(now);
     }
 
-    /// No event will show why these paths changed, so what they replaced is kept. `None` means every path.
+    /// No event will show why these paths changed, so what they replaced is pinned. `None` means every path.
     pub fn on_unannounced(&mut self, paths: Option<&[RelPath]>) {
         let is_meant = |path: &RelPath| paths.is_none_or(|paths| paths.binary_search(path).is_ok());
         let swapping = self.swaps.iter_mut().filter(|(path, _)| is_meant(path));
-        swapping.for_each(|(_, swap)| swap.keep.never_drop());
-        self.displaced.never_drop(is_meant);
+        swapping.for_each(|(_, swap)| swap.keep.pin());
+        self.displaced.pin(is_meant);
     }
 
     pub fn len(&self) -> usize {
@@ -129,7 +129,7 @@ impl Placing<'_> {
         self.paths.agree(path, case.local, None);
         // After a crash, an edit of this file must not look like a rival of the remote version.
         if case.row.base.is_some() || case.row.intent.is_some() {
-            self.paths.journal(self.ledger, path);
+            self.ledger.note(&self.paths.note(path));
         }
         self.outlet.note_progress();
         Ok(())
@@ -171,24 +171,22 @@ impl Placing<'_> {
             _ => false,
         };
         let now = self.clock.tick();
-        let sight = self.paths.sight(path);
-        // The user has put the same bytes there again, perhaps from a name that the service has lost.
-        let was_put_again = case.local == case.base
-            && self.departures.is_unsent_arrival(path)
-            && (sight.witnessed || self.departures.may_be_new_name(path));
-        // Or may have, while no process ran.
-        let twin = case.local.and_then(|local| self.departures.departed_with(local, path));
-        let is_unannounced = sight.unannounced
-            || was_put_again
-            || twin.is_some_and(|it| self.paths.sight(it).inherited);
+        let is_unannounced = self.paths.sight(path).unannounced;
         match case.trust {
             Trust::Refused => Keep::As(Copy::Invalid),
             Trust::Leftover => Keep::As(Copy::Conflict),
-            Trust::Agreed if !is_unannounced && !self.paths.awaits_event(path, now) => Keep::No,
-            _ if is_appended_to() => Keep::No,
+            // The user has renamed a file onto its twin, so the service has never had that file here.
+            _ if case.local == case.base
+                && self.departures.is_unsent_name(path, case.trust)
+                && !is_appended_to() =>
+            {
+                Keep::As(Copy::Conflict)
+            }
+            Trust::Agreed if !is_unannounced && !self.paths.awaits_event(path, now) => Keep::Spare,
+            _ if is_appended_to() => Keep::Spare,
             Trust::EarlierHistory => Keep::As(Copy::Conflict),
-            Trust::Agreed if !is_unannounced => Keep::Until { announced: now, flushed: None },
-            Trust::Agreed | Trust::Remembered => Keep::As(Copy::Quiet),
+            Trust::Agreed if !is_unannounced => Keep::Until(now),
+            Trust::Agreed | Trust::Remembered => Keep::Pinned,
         }
     }
 
@@ -207,6 +205,7 @@ impl Placing<'_> {
             return Ok(self.refuse_link(path));
         }
         let (mode, kind) = self.mode_for(path, case, version);
+        let mode = NewMode { durable: merged.is_some(), ..mode };
         let local = Content { hash: merged.as_ref().map_or(base.hash, Hash::of), kind };
         let bytes = merged.map_or_else(|| remote.clone(), Bytes::from);
         let (remote, revision) = (remote.clone(), version.revision.clone());
@@ -257,7 +256,7 @@ impl Placing<'_> {
     pub fn withdraw(&mut self, path: &RelPath, case: &Case) -> io::Result<Standing> {
         let standing = match self.await_writer(path, case) {
             Some(standing) => standing,
-            None => self.swap(path, case, None, Keep::No)?,
+            None => self.swap(path, case, None, Keep::Denied)?,
         };
         if self.paths.row(path).base.is_some() {
             return Ok(standing);

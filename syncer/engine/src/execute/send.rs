@@ -23,6 +23,7 @@ use crate::{
     chores::{Chores, Read},
     clock::{Clock, Tick},
     config::Config,
+    custody::{self, Permit},
     departures::Departures,
     local::{Disk, Node},
     names::Names,
@@ -164,17 +165,34 @@ impl Writing<'_> {
         self.agenda.dequeue(Queue::Delete, &path);
         let is_gone =
             matches!(self.disk.stat(path.as_str()), Ok(Node::Absent | Node::UnderFile | Node::Dir));
-        match self.paths.row(&path).remote.revision().cloned() {
-            Some(revision)
-                if is_gone && self.sender.deletes_paused(self.clock.instant()).is_none() =>
-            {
-                let call = Call::Delete { path: self.names.remote(&path), revision };
-                let read_at = self.clock.tick();
-                let job = Job::Write(vec![self.begin_write(path, None, read_at)]);
-                self.calls.start(Lane::Delete, job, call, self.clock, self.outlet);
-            }
-            _ => self.reconsider_soon(&path),
+        let may_go = is_gone && self.sender.deletes_paused(self.clock.instant()).is_none();
+        match may_go.then(|| self.begin_delete(path.clone())).flatten() {
+            Some((sent, call)) => self.calls.start(
+                Lane::Delete,
+                Job::Write(vec![sent]),
+                call,
+                self.clock,
+                self.outlet,
+            ),
+            None => self.reconsider_soon(&path),
         }
+    }
+
+    /// Nothing, if the service is not known to have the file.
+    fn begin_delete(&mut self, path: RelPath) -> Option<(Sent, Call)> {
+        let call =
+            Call::Delete { revision: self.permit(&path, None)?, path: self.names.remote(&path) };
+        let read_at = self.clock.tick();
+        Some((self.begin_write(path, None, read_at), call))
+    }
+
+    /// For a write of `content` over the service's version, if it has one.
+    fn permit(&mut self, path: &RelPath, content: Option<Content>) -> Option<Permit> {
+        let old = self.paths.row(path).remote.version()?;
+        let (permit, waiver) =
+            custody::permit(self.ledger, (path, self.names.remote(path)), old, content);
+        self.outlet.count().waivers += u64::from(waiver.is_some());
+        Some(permit)
     }
 
     /// Sends one batch, of the files that `next` picks from the queue.
@@ -213,7 +231,7 @@ impl Writing<'_> {
         };
         let planned = self.paths.case(path, node);
         // Another file under this name may be the other half of a rename.
-        if self.paths.sight(path).inode().is_some_and(|inode| inode != stamp.inode) {
+        if self.paths.row(path).inode().is_some_and(|inode| inode != stamp.inode) {
             return Poll::Ready(None);
         }
         let read = std::task::ready!(self.chores.read(self.disk, self.clock, path.as_str(), stamp));
@@ -242,14 +260,14 @@ impl Writing<'_> {
         if pace >= SHORTEST_PACE {
             self.sender.paced.insert(path.clone(), self.clock.after(pace));
         }
+        let revision = self.permit(&path, Some(content));
         let sent = self.begin_write(path, Some(content), began);
-        let Sending { revision, key, .. } = sent.sending.clone();
         let identity = drafts::identity(
             &self.config.workspace,
             &remote_path,
             content.hash,
             revision.is_none(),
-            &key,
+            &sent.sending.key,
         );
         let sent = Sent { bytes: reading.body.held().cloned(), size, mode, ..sent };
         let raw = self.service.features().is_some_and(|features| features.raw_upload);
@@ -279,16 +297,13 @@ impl Writing<'_> {
             rivals.into_iter().flat_map(Sending::candidates).filter(|rival| *rival != content);
         let earlier = earlier.take(MAX_EARLIER).collect();
         let replaces = replaced_by(row, content);
-        if let Some((hash, size)) = row.remote.version().and_then(|it| Some((it.hash?, it.size))) {
-            let (remote_path, is_delete) = (self.names.remote(&path), content.is_none());
-            self.ledger.witness(&path, Passage::Sending { remote_path, hash, size, is_delete });
-        } else if row.base.is_some() && row.base != content {
+        if revision.is_none() && row.base.is_some() && row.base != content {
             // Our edit beats a peer's delete, so the base is the last copy of what both had.
             self.ledger.witness(&path, Passage::Replacing { local: None, base: row.base });
         }
         let sending = Sending { content, revision, key, sent_at: self.clock.wall(), earlier };
         self.paths.set_sending(&path, Some(sending.clone()));
-        self.paths.journal(self.ledger, &path);
+        self.ledger.note(&self.paths.note(&path));
         self.agenda.take_off(&path, Way::Out);
         Sent { path, sending, read_at, bytes: None, size: 0, mode: None, repeat, replaces }
     }

@@ -81,7 +81,7 @@ impl Showing<'_> {
     fn delete(&mut self, path: &RelPath, source: &RelPath) {
         self.fetching.paths.claim_gap(source);
         self.ledger.witness(source, Passage::Vacated(self.fetching.paths.row(source).base));
-        self.fetching.paths.journal(self.ledger, source);
+        self.ledger.note(&self.fetching.paths.note(source));
         self.fetching.agenda.push_all([source.clone(), path.clone()]);
     }
 
@@ -135,13 +135,18 @@ impl Showing<'_> {
     fn move_gap(&mut self, from: &RelPath, to: &RelPath) {
         let Some(source) = self.source(from) else { return };
         self.departures.end_gap_move(from);
-        let intent = (source != *to).then(|| Intent::Move { to: to.clone() });
+        let row = self.fetching.paths.row(&source);
+        let revision = match row.intent.as_deref() {
+            Some(Intent::Move { revision, .. }) => revision.clone(),
+            _ => row.remote.revision().cloned(),
+        };
+        let intent = (source != *to).then(|| Intent::Move { to: to.clone(), revision });
         let replaced = self.departures.moved_gaps().get(to).filter(|_| intent.is_some()).cloned();
         if intent.is_some() {
             self.departures.move_gap(source.clone(), to.clone());
         }
         self.fetching.paths.set_intent(&source, intent);
-        self.fetching.paths.journal(self.ledger, &source);
+        self.ledger.note(&self.fetching.paths.note(&source));
         replaced.iter().for_each(|other| self.delete(to, other));
         self.fetching.agenda.push_all([source, from.clone()]);
     }

@@ -16,7 +16,7 @@ use relayfile_state::{
     row::{Content, Stamp},
 };
 
-use crate::{policy::Repository, remote::Body};
+use crate::{custody::Unlink, policy::Repository, remote::Body};
 
 /// Holds files on their way in, and files that were just displaced.
 pub const TEMPORARY_DIR: &str = ".relay/tmp";
@@ -73,7 +73,7 @@ pub trait Disk {
     /// Creates the directories that `to` needs, and fails with `AlreadyExists` if it is taken.
     fn rename(&mut self, from: &str, to: &str) -> io::Result<()>;
 
-    fn remove_file(&mut self, path: &str) -> io::Result<()>;
+    fn unlink(&mut self, file: Unlink<'_>) -> io::Result<()>;
 
     fn make_dir(&mut self, path: &str) -> io::Result<()>;
 
@@ -152,4 +152,6 @@ pub struct NewMode {
     pub bits: Option<u16>,
     /// For a path that may not be sent: a new file gets no write bits.
     pub read_only: bool,
+    /// For bytes that the service lacks: they are flushed before the file appears.
+    pub durable: bool,
 }

@@ -2,10 +2,10 @@
 
 use relayfile_state::{
     Hash, RelPath,
-    row::{Content, Kind, Remote, Row, Version},
+    row::{Content, Kind, Remote, Row, UNKNOWN_REVISION, Version},
 };
 
-use super::{Paths, UNKNOWN_REVISION};
+use super::Paths;
 use crate::{
     local::Node,
     plan::{Action, plan, same_bytes},
@@ -113,7 +113,8 @@ impl Paths {
     /// Whether the row needs no work, as far as it knows. Modes are looked at once they travel.
     pub fn is_in_sync(row: &Row) -> bool {
         let [remote, base, local] = row.trees();
-        let plain = !row.unconfirmed && !row.unvouched && !row.held && row.intent.is_none();
+        let plain =
+            !row.unconfirmed && !row.unvouched && !row.held && !row.renamed && row.intent.is_none();
         plain && base.is_some() && remote == base && same_bytes(local, base)
     }
 }

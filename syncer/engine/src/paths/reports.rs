@@ -245,7 +245,7 @@ impl Paths {
                     if expected.is(&row.remote) && !expected.is_listed() {
                         (row.unconfirmed, sight.rechecked, sight.seen) = (true, true, now);
                     }
-                    row.unvouched |= expected.is_own_write_of(row.base);
+                    row.unvouched |= expected.has_shown(row.base);
                 });
                 missed.push(path.clone());
             }
@@ -272,9 +272,9 @@ impl Paths {
         let paths = self.select(|row| !row.is_spent());
         self.trails.clear();
         for path in &paths {
-            self.distrust_base(path, false);
             self.table.update(path, |row, sight| {
-                (row.remote, row.unconfirmed, sight.seen) = (Remote::Unknown, false, now);
+                row.forget_service();
+                (sight.remembered, sight.seen) = (false, now);
             });
         }
         paths

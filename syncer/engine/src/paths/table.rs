@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    num::NonZeroU64,
     ops::Bound,
 };
 
@@ -24,7 +23,7 @@ struct Entry {
     dirty: bool,
 }
 
-/// How the engine came by a row. Only what `stored` spells in the row outlives the process.
+/// How the engine came by a row. None of it outlives the process.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Sight {
     /// When `remote` was last reported.
@@ -35,8 +34,6 @@ pub struct Sight {
     pub ahead: Tick,
     /// When a write's outcome was lost.
     pub reply_lost: Tick,
-    /// Of the last file that was at the path, even if it has gone.
-    inode: Option<NonZeroU64>,
     /// Of the local file, when it was last examined.
     pub size: u32,
     /// The last listing that named it.
@@ -59,10 +56,6 @@ pub struct Sight {
     pub rechecked: bool,
     pub remembered: bool,
     pub refused: bool,
-    /// Set if the file was renamed from a path that the service still has: whether it is stored here.
-    pub new_name: Option<bool>,
-    /// Whether the file that had the base was renamed, and another has come in its place.
-    pub base_moved: bool,
     /// Whether the last that the watcher told of it may have been its removal.
     pub heard_gone: bool,
     /// Whether the file was seen to be gone while its path was too busy to be examined.
@@ -71,16 +64,6 @@ pub struct Sight {
     pub outdates_write: bool,
     /// Whether this process has put a file there, which a power cut may leave empty.
     pub placed: bool,
-}
-
-impl Sight {
-    pub fn inode(&self) -> Option<u64> {
-        self.inode.map(u64::from)
-    }
-
-    pub(super) fn set_inode(&mut self, inode: Option<u64>) {
-        self.inode = inode.and_then(NonZeroU64::new);
-    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -102,6 +85,8 @@ pub struct Census {
     /// Remote files that have a base.
     pub mirrored: u64,
     pub on_disk: u64,
+    /// Local files that have a base.
+    pub kept: u64,
     pub unfetched: u64,
 }
 
@@ -161,9 +146,9 @@ impl Table {
             created = true;
             Box::default()
         });
-        let (before, inode) = (Row::clone(&entry.row), entry.sight.inode);
+        let before = Row::clone(&entry.row);
         let outcome = change(&mut entry.row, &mut entry.sight);
-        let changed = *entry.row != before || entry.sight.inode != inode;
+        let changed = *entry.row != before;
         if changed {
             self.totals.apply(path, &before, u64::wrapping_sub);
             self.totals.apply(path, &entry.row, u64::wrapping_add);
@@ -225,13 +210,13 @@ impl Table {
     }
 
     /// Gives each changed row to `store`, in order.
-    pub fn take_dirty<T>(&mut self, mut store: impl FnMut(RelPath, &Row, &Sight) -> T) -> Vec<T> {
+    pub fn take_dirty<T>(&mut self, mut store: impl FnMut(RelPath, &Row) -> T) -> Vec<T> {
         let mut paths = std::mem::take(&mut self.dirty);
         paths.sort_unstable();
         let stored = |path: RelPath| {
             let entry = self.entries.get_mut(&path)?;
             entry.dirty = false;
-            Some(store(path, &entry.row, &entry.sight))
+            Some(store(path, &entry.row))
         };
         paths.into_iter().filter_map(stored).collect()
     }
@@ -278,6 +263,7 @@ impl Census {
         self.bases = op(self.bases, based.into());
         self.mirrored = op(self.mirrored, (remote && based).into());
         self.on_disk = op(self.on_disk, (row.local != Local::Absent).into());
+        self.kept = op(self.kept, (based && row.local != Local::Absent).into());
         self.unfetched = op(self.unfetched, row.is_only_remote().into());
     }
 }

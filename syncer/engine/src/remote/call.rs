@@ -10,6 +10,7 @@ use relayfile_state::{
 };
 
 use super::Failure;
+use crate::custody::Permit;
 
 /// The most paths that one bulk read takes, and the most bytes that their names add up to.
 pub const BULK_READ_PATHS: usize = 32;
@@ -34,7 +35,7 @@ pub enum Call {
     /// Answered by [`Reply::Written`], with one item an upload, in order.
     Write(Vec<Upload>),
     /// Answered by [`Reply::Written`], with one item.
-    Delete { path: String, revision: Revision },
+    Delete { path: String, revision: Permit },
 }
 
 /// A failure that concerns one path is that item's, even in a call about one path. Any other
@@ -117,7 +118,7 @@ pub enum Change {
 pub struct Upload {
     pub path: String,
     /// The revision to replace; nothing, to create.
-    pub revision: Option<Revision>,
+    pub revision: Option<Permit>,
     /// Unless it still has `hash`, the write must not complete: it fails with `FailureKind::Changed`.
     pub body: Body,
     pub hash: Hash,

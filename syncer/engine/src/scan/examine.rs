@@ -59,7 +59,8 @@ impl Scanning<'_> {
     /// file that `is_being_sent` need not: it is unsent already, and is no half of a rename.
     pub fn put_off(&mut self, path: &RelPath, is_being_sent: bool) {
         let sight = self.paths.sight(path);
-        let inode = sight.inode().filter(|_| self.paths.row(path).local != Local::Absent);
+        let row = self.paths.row(path);
+        let inode = row.inode().filter(|_| row.local != Local::Absent);
         match sight.hinted.then(|| self.disk.stat(path.as_str())) {
             None => drop(self.scanner.unread.remove(path)),
             Some(Ok(Node::File(stamp) | Node::Symlink(stamp)))

@@ -73,8 +73,8 @@ impl Goals {
         });
     }
 
-    /// What the goals had seen of the service no longer holds, so they observe it again.
-    pub fn on_reset(&mut self, now: Tick) {
+    /// What the goals had seen no longer holds.
+    pub fn observe_again(&mut self, now: Tick) {
         self.0.iter_mut().for_each(|round| round.observe_again(now));
     }
 

@@ -28,12 +28,16 @@ pub fn replace(
     let content = new.as_ref().map(|(_, content, _)| *content);
     let file = new.as_ref().map(|(bytes, Content { kind, .. }, bits)| {
         let bits = bits.or((*kind == Kind::Executable).then_some(0o755));
-        NewFile { bytes, symlink: *kind == Kind::Symlink, mode: NewMode { bits, read_only: false } }
+        NewFile {
+            bytes,
+            symlink: *kind == Kind::Symlink,
+            mode: NewMode { bits, ..NewMode::default() },
+        }
     });
     if file.is_some_and(|file| file.symlink && !link_may_travel(path, file.bytes)) {
         return Err(io::Error::other(LEADS_OUTSIDE));
     }
-    let (name, aside) = (path.as_str(), name_to_keep(path));
+    let (name, aside) = (path.as_str(), name_to_keep(path, None));
     match (disk.stat(name)?, file) {
         // Left empty by a power cut, the new file would be sent as an edit.
         (Node::File(_) | Node::Symlink(_), Some(file)) => {
@@ -52,12 +56,10 @@ pub fn replace(
         }
         (_, None) => return Ok(None),
     }
-    // Asked before reading: a writer that closes in between has then written already.
-    let has_writer = disk.has_writer(&aside) == Some(true);
     let old = disk.read(&aside)?;
     sources.changed(path, Some(&old), content);
-    if same_bytes(Some(old.content), stored) && !has_writer {
-        return disk.remove_file(&aside).map(|()| None);
+    if same_bytes(Some(old.content), stored) {
+        return disk.rename(&aside, &name_to_keep(path, Some(old.content.hash))).map(|()| None);
     }
     let copy = format!("{dropped}/{path}");
     disk.rename(&aside, &copy).map(|()| Some(copy))

@@ -13,6 +13,7 @@ use relayfile_state::{
     row::{Content, Kind, Stamp},
 };
 use relayfile_syncer::{
+    engine::custody::Unlink,
     local::{Disk, Entries, GitReading, NewFile, NewMode, Node, Reading, Witness},
     remote::Body,
 };
@@ -35,6 +36,8 @@ pub struct Faults {
     /// How many more calls succeed, and how many then fail.
     pub failing: (u32, u32),
     pub full: bool,
+    /// After how many more writes it fills up.
+    pub full_after: Option<u32>,
     /// How many more notes are lost.
     pub lost_notes: u32,
     /// Once they are, even a disk that is unsure of writers can rule one out.
@@ -47,6 +50,8 @@ impl Faults {
     /// Spends one write of the process's life, and says whether it was still alive for it.
     pub fn lives_on(&mut self) -> bool {
         let alive = !self.has_died();
+        self.full |= self.full_after == Some(0);
+        self.full_after = self.full_after.and_then(|left| left.checked_sub(1));
         self.life = self.life.map(|left| left.saturating_sub(1));
         alive
     }
@@ -129,6 +134,9 @@ impl Files {
     fn install(&mut self, path: &str, file: &NewFile<'_>) -> Option<Stamp> {
         let text = Text::new(file.bytes, file.symlink);
         self.replace(path, text.clone());
+        if file.mode.durable {
+            self.flush(path);
+        }
         self.news.push(News::Placed(path.into(), Some(text)));
         self.stamp(path)
     }
@@ -238,10 +246,9 @@ impl Disk for MemoryDisk {
         self.to_change()?.displace(from, to)
     }
 
-    fn remove_file(&mut self, path: &str) -> io::Result<()> {
-        let mut files = self.to_change()?;
+    fn unlink(&mut self, file: Unlink<'_>) -> io::Result<()> {
+        let (mut files, path) = (self.to_change()?, file.path());
         files.text(path).ok_or(ErrorKind::NotFound)?;
-        files.let_user_race(path);
         files.remove(path);
         files.news.push(News::Placed(path.into(), None));
         Ok(())

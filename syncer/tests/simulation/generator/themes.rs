@@ -403,6 +403,7 @@ impl Generator {
             failing.clone(),
             failing,
             Event::CommitFails,
+            Event::FlushFails,
             Event::LoseNotes(3),
             Event::DiskFull(true),
             Event::DiskFull(false),

@@ -8,7 +8,7 @@ use relayfile_syncer::remote::{Call, Upload};
 use super::{Judge, Record, Scene};
 use crate::{
     disk::{InodeId, News},
-    paths::{QUIET_COPIES, are_nested, is_ignored, is_open_conflict, is_private, is_within},
+    paths::{are_nested, is_ignored, is_open_conflict, is_private, is_within},
     service::{Author, Change, Mark, Service},
     setup::Given,
     text::{LineId, Text, only_in},
@@ -224,6 +224,20 @@ impl Judge {
                 self.lines[*line].has_raced = true;
                 Ok(())
             }
+            News::Pinned(path, text) => {
+                self.reached.insert(Branch::QuietCopy);
+                let Record { forgotten, was_asked, .. } = &self.records[at];
+                // A service that one reset has emptied cannot pass for one whose files a peer has deleted.
+                if forgotten.get(path) == Some(text)
+                    && !was_asked
+                    && scene.service.files().next().is_none()
+                {
+                    let detail =
+                        format!("mount {at} quietly removed {path}, which the service had lost");
+                    self.note(Property::Unnoticed.broken(detail));
+                }
+                Ok(())
+            }
             News::Failed => {
                 self.reached.insert(Branch::DiskError);
                 Ok(())
@@ -247,12 +261,6 @@ impl Judge {
     }
 
     fn check_placed(&mut self, service: &Service, at: usize, path: &str, text: &Text) -> Verdict {
-        if is_within(path, QUIET_COPIES) {
-            self.reached.insert(Branch::QuietCopy);
-            if service.files().next().is_none() {
-                self.check_not_forgotten(at, path, text)?;
-            }
-        }
         self.records[at].forgotten.remove(path);
         // What the mount has brought to a path once more, it may send once more.
         self.records[at]
@@ -292,20 +300,6 @@ impl Judge {
             return Ok(());
         }
         Property::NeedlessConflict.broken(format!("mount {at} was the only writer, yet has {path}"))
-    }
-
-    /// A service that one reset has emptied cannot pass for one whose files a peer has deleted.
-    fn check_not_forgotten(&self, at: usize, copy: &str, text: &Text) -> Verdict {
-        let Record { forgotten, was_asked, .. } = &self.records[at];
-        let is_of = |(path, lost): &(&String, &Text)| {
-            *lost == text
-                && copy.starts_with(&format!("{QUIET_COPIES}{}.", self.setup.remote(path)))
-        };
-        match forgotten.iter().find(is_of).filter(|_| !was_asked) {
-            Some((path, _)) => Property::Unnoticed
-                .broken(format!("mount {at} quietly removed {path}, which the service had lost")),
-            None => Ok(()),
-        }
     }
 
     /// Whether somebody else has changed the path since the mirror last agreed with the service on it.

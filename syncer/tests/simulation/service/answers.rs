@@ -219,7 +219,7 @@ impl Service {
             self.reached.push(Branch::TooLarge);
             return refuse(FailureKind::TooLarge, 413);
         }
-        let number = self.write(&upload.path, upload.revision.as_ref(), Some(text), at)?;
+        let number = self.write(&upload.path, upload.revision.as_deref(), Some(text), at)?;
         if self.setup.keeps(Safeguard::Identities) {
             self.identities.insert(upload.identity.key.clone(), number);
         }

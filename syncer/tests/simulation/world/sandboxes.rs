@@ -76,7 +76,19 @@ impl World {
             Event::CommitFails if self.mounts[at].stored.borrow().is_committing() => {
                 return self.tell(at, |engine| engine.on_commit(Err("the disk is full".into())));
             }
-            Event::CommitFails => {}
+            Event::FlushFails
+                if self.mounts[at].process.is_some()
+                    && self.mounts[at].stored.borrow().is_committing() =>
+            {
+                let lost = self.mounts[at].stored.borrow_mut().fail_flush(&mut files.borrow_mut());
+                lost.iter().for_each(|(path, _, text)| {
+                    self.judge.tore(scene!(self), at, path.as_str(), text)
+                });
+                self.judge.shaken = true;
+                let damaged = lost.into_iter().map(|(path, damage, _)| (path, damage)).collect();
+                return self.tell(at, |engine| engine.on_damage(damaged));
+            }
+            Event::CommitFails | Event::FlushFails => {}
             Event::Chore => drop(self.run_chore(at)?),
             Event::Done => drop(self.report_chore(at)?),
             Event::StallWorker => {
@@ -153,11 +165,10 @@ impl World {
         self.crash(at);
         let mut files = self.mounts[at].files.borrow_mut();
         files.close("");
-        for (path, before) in if tears { files.tear() } else { Vec::new() } {
-            self.judge.tore(at, &path, &before, files.text(&path));
-        }
+        let torn = if tears { files.tear() } else { Vec::new() };
         files.flush("");
         drop(files);
+        torn.iter().for_each(|(path, before)| self.judge.tore(scene!(self), at, path, before));
         let noted = self.mounts[at].stored.borrow_mut().cut_power(surviving_notes);
         self.judge.lost_power(at, &noted);
         self.judge_disk(at)

@@ -1,9 +1,9 @@
 //! Files that were moved aside to make room for another version.
 //!
-//! One is removed only while it still has the bytes that were planned for and nobody may have it open
-//! for writing; otherwise it becomes a conflict copy. Its name says which bytes those are, so a crash
-//! loses nothing: `<path>.<old bytes>.<new bytes>.<random>`, the first three as hashes. The last part
-//! begins with `q` if even the old bytes are to be kept, as a quiet copy.
+//! One that has the bytes that were planned for goes to the store, and `custody` then unlinks it; any other
+//! becomes a conflict copy. Its name says which bytes those are, so a crash loses nothing:
+//! `<path>.<old bytes>.<new bytes>.<random>`, the first three as hashes. The last part begins with `q` if
+//! they are to be pinned.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,14 +12,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use relayfile_state::{
-    Hash, RelPath,
-    row::{Revision, Stamp},
-};
+use relayfile_state::{Hash, RelPath, row::Revision};
 
 use super::{Copy, Placer, Placing, Swap};
 use crate::{
     clock::Tick,
+    custody::{self, Backup, Hashed, Kept, Unlinked, Waiver},
     local::{NewFile, NewMode, Node, TEMPORARY_DIR},
     merge::{leading_lines, merge},
 };
@@ -34,21 +32,22 @@ const UNKNOWN_ORIGIN: &str = "recovered";
 /// What becomes of a displaced file that has the bytes that were planned for.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Keep {
-    /// The service has had them, and an event has shown it moving on.
-    No,
-    /// They go once events have shown what replies had by the first tick, and the mirror has been
-    /// flushed since the second. If that never happens, they are a quiet copy.
-    Until {
-        announced: Tick,
-        flushed: Option<Tick>,
-    },
+    /// The service has had them, and an event has shown it moving on. The history keeps them if it has room.
+    Spare,
+    /// They are spare once events have shown what replies had by this tick. If that never happens, they
+    /// are pinned.
+    Until(Tick),
+    /// Nothing shows whether a peer has replaced them or the service has lost them.
+    Pinned,
+    /// They may no longer be read.
+    Denied,
     As(Copy),
 }
 
 impl Keep {
-    pub fn never_drop(&mut self) {
-        if matches!(self, Self::Until { .. }) {
-            *self = Self::As(Copy::Quiet);
+    pub fn pin(&mut self) {
+        if matches!(self, Self::Until(_)) {
+            *self = Self::Pinned;
         }
     }
 }
@@ -67,8 +66,6 @@ pub struct DisplacedFiles {
     files: BTreeMap<(Instant, String), Displaced>,
     /// When to look for those that an earlier run left behind.
     recover_at: Option<Instant>,
-    /// When the last commit began that has ended, and the one under way.
-    commits: (Tick, Tick),
 }
 
 #[derive(Debug)]
@@ -79,8 +76,8 @@ struct Displaced {
     keep: Keep,
     revision: Revision,
     since: Instant,
-    /// As it was when it last had harmless bytes, and whether those were the new ones.
-    checked: Option<(Stamp, bool)>,
+    /// As it was when its bytes were last given to the store, and how they were to be kept then.
+    deposited: Option<(Hashed, Keep)>,
     /// It may hold unsent bytes that are nowhere else.
     stuck: bool,
 }
@@ -91,16 +88,16 @@ impl DisplacedFiles {
     }
 
     pub fn on_reset(&mut self, now: Instant) {
-        let waiting = self.files.extract_if(.., |_, it| matches!(it.keep, Keep::Until { .. }));
+        let waiting = self.files.extract_if(.., |_, it| matches!(it.keep, Keep::Until(_)));
         for ((_, file), displaced) in waiting.collect::<Vec<_>>() {
             self.files
                 .insert((now, file), Displaced { keep: Keep::As(Copy::Conflict), ..displaced });
         }
     }
 
-    pub fn never_drop(&mut self, is_meant: impl Fn(&RelPath) -> bool) {
+    pub fn pin(&mut self, is_meant: impl Fn(&RelPath) -> bool) {
         let meant = self.files.values_mut().filter(|it| is_meant(&it.path));
-        meant.for_each(|displaced| displaced.keep.never_drop());
+        meant.for_each(|displaced| displaced.keep.pin());
     }
 }
 
@@ -115,13 +112,8 @@ impl Placer {
         self.displaced.recover_at.is_some() || self.displaced.files.values().any(|it| it.stuck)
     }
 
-    /// A commit flushes the files that were placed before it began.
-    pub fn on_commit_begun(&mut self, now: Tick) {
-        self.displaced.commits.1 = now;
-    }
-
-    pub fn on_committed(&mut self) {
-        self.displaced.commits.0 = self.displaced.commits.1;
+    pub fn has_displaced(&self) -> bool {
+        self.displaced.len() > 0
     }
 }
 
@@ -131,20 +123,22 @@ struct Label<'a> {
     old: &'a str,
     /// The file has these if a crash came before the exchange.
     new: &'a str,
-    quiet: bool,
+    pinned: bool,
 }
 
 impl<'a> Label<'a> {
     fn of(file: &'a str) -> Option<Self> {
         let name = file.rsplit_once('/').map_or(file, |(_, name)| name);
         let [path, old, new, random] = name.split('.').collect::<Vec<_>>()[..] else { return None };
-        Some(Self { path, old, new, quiet: random.starts_with('q') })
+        Some(Self { path, old, new, pinned: random.starts_with('q') })
     }
 }
 
-/// A place aside for the file at `path`, from which a start after a crash makes it a conflict copy.
-pub fn name_to_keep(path: &RelPath) -> String {
-    format!("{TEMPORARY_DIR}/{}...{:x}", Hash::of(path.as_str()).short(), fastrand::u32(..))
+/// A place aside for the file at `path`, where the engine finds it after a restore or a crash. If it still
+/// has the `expected` bytes once no program has it open, it is pinned and unlinked. Else it is a conflict copy.
+pub fn name_to_keep(path: &RelPath, expected: Option<Hash>) -> String {
+    let old = expected.map(|hash| hash.short()).unwrap_or_default();
+    format!("{TEMPORARY_DIR}/{}.{old}..q{:x}", Hash::of(path.as_str()).short(), fastrand::u32(..))
 }
 
 impl Placing<'_> {
@@ -155,8 +149,8 @@ impl Placing<'_> {
         keep: Keep,
     ) -> String {
         let (old, mark) = match keep {
-            Keep::No => (Some(old), ""),
-            Keep::Until { .. } | Keep::As(Copy::Quiet) => (Some(old), "q"),
+            Keep::Spare | Keep::Denied => (Some(old), ""),
+            Keep::Until(_) | Keep::Pinned => (Some(old), "q"),
             Keep::As(_) => (None, ""),
         };
         let [path, old, new] = [Some(Hash::of(path.as_str())), old, new]
@@ -174,25 +168,45 @@ impl Placing<'_> {
         let (path, planned, since) = (path.clone(), Some(planned), self.clock.instant());
         self.inspect(
             file,
-            Displaced { path, planned, keep, revision, since, checked: None, stuck: true },
+            Displaced { path, planned, keep, revision, since, deposited: None, stuck: true },
             Grace::Given,
         );
     }
 
-    /// Gives the file at `path`, which has the bytes `old`, other bytes, as a local program would.
-    pub(super) fn rewrite(
+    /// For a file whose lines are now in a merge that is flushed. Returns its name. If that is still the
+    /// old one, it becomes a conflict copy.
+    pub(super) fn relabel(
         &mut self,
         path: &RelPath,
-        (old, bytes): (Hash, &[u8]),
+        file: String,
+        hash: Hash,
         keep: Keep,
-    ) -> io::Result<()> {
-        let aside = self.name_displaced(path, (old, Some(Hash::of(bytes))), keep);
-        let new = NewFile { bytes, symlink: false, mode: NewMode::default() };
+    ) -> String {
+        let label = self.name_displaced(path, (hash, None), keep);
+        self.disk.rename(&file, &label).map_or(file, |()| label)
+    }
+
+    /// Gives the file at `path`, which has the bytes `old`, a merge of them, as a local program would.
+    fn rewrite(&mut self, path: &RelPath, old: Hash, bytes: &[u8]) -> io::Result<()> {
+        let mut aside =
+            self.name_displaced(path, (old, Some(Hash::of(bytes))), Keep::As(Copy::Conflict));
+        let new = NewFile {
+            bytes,
+            symlink: false,
+            mode: NewMode { durable: true, ..NewMode::default() },
+        };
         let exchanged = self.disk.exchange(path.as_str(), &new, &aside);
-        let keep = if exchanged.is_ok() { keep } else { Keep::As(Copy::Conflict) };
+        if exchanged.is_ok() {
+            aside = self.relabel(path, aside, old, Keep::Spare);
+        }
         self.paths.note_rewritten(path);
         self.outlet.changed(path);
-        self.hold_displaced(path, aside, (old, keep), self.paths.row(path).base_revision.clone());
+        self.hold_displaced(
+            path,
+            aside,
+            (old, Keep::Spare),
+            self.paths.row(path).base_revision.clone(),
+        );
         exchanged.map(drop)
     }
 
@@ -223,7 +237,7 @@ impl Placing<'_> {
                 .cloned()
                 .or_else(|| RelPath::new(UNKNOWN_ORIGIN).ok())
                 .unwrap_or_default();
-            let keep = if label.quiet { Keep::As(Copy::Quiet) } else { Keep::No };
+            let keep = if label.pinned { Keep::Pinned } else { Keep::Spare };
             let (revision, since) = ("unknown".into(), self.clock.instant());
             let displaced = Displaced {
                 path,
@@ -231,7 +245,7 @@ impl Placing<'_> {
                 keep,
                 revision,
                 since,
-                checked: None,
+                deposited: None,
                 stuck: true,
             };
             self.inspect(file, displaced, Grace::Given);
@@ -280,97 +294,95 @@ impl Placing<'_> {
     /// Returns whether the file is dealt with.
     fn dispose(&mut self, file: &str, displaced: &mut Displaced, grace: Grace) -> io::Result<bool> {
         displaced.stuck = true;
-        // Asked before reading: a writer that closes in between has then written already.
-        let has_writer = self.disk.has_writer(file);
-        let harmless = match (self.disk.stat(file)?, displaced.checked) {
-            (Node::Absent | Node::UnderFile, _) => return Ok(true),
-            (Node::File(stamp) | Node::Symlink(stamp), Some((checked, is_new)))
-                if stamp == checked =>
-            {
-                Some(is_new)
-            }
-            (Node::File(stamp) | Node::Symlink(stamp), _) => {
-                match self.check_bytes(file, stamp, displaced)? {
-                    Poll::Ready(harmless) => harmless,
-                    Poll::Pending => return Ok(false),
-                }
-            }
-            _ => None,
-        };
+        let (has_writer, node) = (self.disk.has_writer(file), self.disk.stat(file)?);
+        if matches!(node, Node::Absent | Node::UnderFile) {
+            return Ok(true);
+        }
+        if grace == Grace::Waived && self.is_waiting(displaced) {
+            displaced.keep.pin();
+        }
+        let Poll::Ready(expected) = self.deposit(file, node, displaced)? else { return Ok(false) };
         let waited = self.clock.instant() - displaced.since;
         let in_grace = grace == Grace::Given && waited < GRACE;
-        let copy = match (harmless, displaced.keep) {
-            (Some(true), _) => None,
-            (_, Keep::As(copy @ (Copy::Conflict | Copy::Invalid))) => Some(copy),
-            (Some(false), keep) => {
-                displaced.stuck = false;
-                let is_safe = self.may_go(displaced);
-                let may_wait = grace == Grace::Given && matches!(keep, Keep::Until { .. });
-                if has_writer != Some(false) || in_grace || (!is_safe && may_wait) {
-                    return Ok(false);
-                }
-                // Its lines may have gone on to a conflict copy, which no commit flushes.
-                if matches!(keep, Keep::Until { flushed: Some(_), .. }) {
-                    self.copies.of(&displaced.path).try_for_each(|it| self.disk.flush(&it.copy))?;
-                }
-                (!is_safe).then_some(Copy::Quiet)
-            }
+        let copy = match (expected, displaced.keep) {
+            (Some(_), _) if in_grace || self.is_waiting(displaced) => return Ok(false),
+            (Some(hashed), _) => return self.unlink(file, hashed, displaced),
+            (None, Keep::As(copy)) => copy,
             // A writer that opened the file just as it moved is given the grace period to close it.
-            (None, _) if has_writer == Some(true) && in_grace && displaced.planned.is_some() => {
+            _ if has_writer == Some(true) && in_grace && displaced.planned.is_some() => {
                 return Ok(false);
             }
-            (None, _)
-                if has_writer == Some(false)
-                    && waited < 2 * GRACE
-                    && self.carry_over_append(file, displaced)? =>
+            _ if has_writer == Some(false)
+                && waited < 2 * GRACE
+                && self.carry_over_append(file, displaced)? =>
             {
                 return Ok(true);
             }
-            (None, _) => Some(Copy::Conflict),
+            _ => Copy::Conflict,
         };
-        let Some(copy) = copy else { return self.disk.remove_file(file).map(|()| true) };
-
-        self.copies.keep(
-            self.disk,
-            (&displaced.path, &displaced.revision),
-            file,
-            copy,
-            self.clock.now(),
-        )?;
-        Ok(true)
+        let origin = (&displaced.path, displaced.revision.as_str());
+        self.copies.keep(self.disk, origin, file, copy, self.clock.now()).map(|()| true)
     }
 
-    fn may_go(&self, displaced: &Displaced) -> bool {
-        match displaced.keep {
-            Keep::Until { announced, flushed } => {
-                !self.paths.awaits_event(&displaced.path, announced)
-                    && flushed < Some(self.placer.displaced.commits.0)
-            }
-            keep => keep == Keep::No,
-        }
+    /// Whether a reset could still show its bytes to be the only ones.
+    fn is_waiting(&self, displaced: &Displaced) -> bool {
+        matches!(displaced.keep, Keep::Until(tick) if self.paths.awaits_event(&displaced.path, tick))
     }
 
-    /// Says whether it has its label's new bytes or its old ones; nothing, if it has others.
-    fn check_bytes(
+    /// Gives the file's bytes to the store if they are those of its label, and need no conflict copy.
+    fn deposit(
         &mut self,
         file: &str,
-        stamp: Stamp,
+        node: Node,
         displaced: &mut Displaced,
-    ) -> io::Result<Poll<Option<bool>>> {
+    ) -> io::Result<Poll<Option<Hashed>>> {
+        let (Node::File(stamp) | Node::Symlink(stamp)) = node else { return Ok(Poll::Ready(None)) };
+        if let Some((hashed, keep)) = displaced.deposited.take()
+            && hashed.is_current(node)
+            && keep == displaced.keep
+            && (keep == Keep::Denied || self.ledger.kept(hashed.content().hash) != Kept::Missing)
+        {
+            (displaced.deposited, displaced.stuck) = (Some((hashed, keep)), false);
+            return Ok(Poll::Ready(Some(hashed)));
+        }
         let reading = match self.chores.read(self.disk, self.clock, file, stamp) {
             Poll::Pending => return Ok(Poll::Pending),
             Poll::Ready(Ok(read)) if !read.outdated => read.reading,
             Poll::Ready(Err(error)) if error.kind() != io::ErrorKind::PermissionDenied => {
                 return Err(error);
             }
-            // What is being written, or may not be read, is not harmless.
+            // What is being written, or may not be read, is not as expected.
             Poll::Ready(_) => return Ok(Poll::Ready(None)),
         };
         let found = reading.content.hash.short();
-        let label = Label::of(file).filter(|label| label.old == found || label.new == found);
-        let harmless = label.map(|label| label.old != found);
-        displaced.checked = reading.stamp.zip(harmless);
-        Ok(Poll::Ready(harmless))
+        match Label::of(file) {
+            Some(label) if label.old == found && !matches!(displaced.keep, Keep::As(_)) => {}
+            Some(label) if label.old != found && label.new == found => displaced.keep = Keep::Spare,
+            _ => return Ok(Poll::Ready(None)),
+        }
+        displaced.stuck = false;
+        if displaced.keep != Keep::Denied {
+            self.ledger.keep(&displaced.path, &reading, displaced.keep == Keep::Pinned)?;
+        }
+        displaced.deposited = Some((Hashed::of(&reading), displaced.keep));
+        Ok(Poll::Ready(Some(Hashed::of(&reading))))
+    }
+
+    /// Returns whether the file has gone.
+    fn unlink(
+        &mut self,
+        file: &str,
+        hashed: Hashed,
+        displaced: &mut Displaced,
+    ) -> io::Result<bool> {
+        let backup = match displaced.keep {
+            Keep::Denied => Backup::Waived(Waiver::Denied),
+            _ => Backup::Store(self.ledger),
+        };
+        let outcome = custody::unlink(self.disk, file, hashed, backup)?;
+        self.outlet.count().waivers += u64::from(matches!(outcome, Unlinked::Waived(_)));
+        displaced.stuck = outcome == Unlinked::Changed;
+        Ok(matches!(outcome, Unlinked::Gone | Unlinked::Waived(_)))
     }
 
     /// Lines that were appended to a log in the instant that it was replaced go on to the new file, as
@@ -388,24 +400,19 @@ impl Placing<'_> {
         else {
             return Ok(false);
         };
-        let now = self.clock.tick();
-        self.rewrite(
-            path,
-            (Hash::of(&current), &merged),
-            Keep::Until { announced: 0, flushed: Some(now) },
-        )?;
+        self.rewrite(path, Hash::of(&current), &merged)?;
         // A goal that is under way must wait for this edit too.
         self.agenda.carry_over(path, Some(0));
-        // The lines are not flushed at their new place yet, so the file stays, under a label with them.
-        let mut keep = Keep::Until { announced: now, flushed: Some(now) };
-        if displaced.keep == Keep::As(Copy::Quiet) {
-            keep.never_drop();
-        }
-        let relabelled = self.name_displaced(path, (Hash::of(&old), None), keep);
-        if self.disk.rename(file, &relabelled).is_err() {
+        let relabelled = self.relabel(path, file.into(), Hash::of(&old), displaced.keep);
+        if relabelled == file {
             return Ok(false);
         }
-        self.hold_displaced(path, relabelled, (Hash::of(&old), keep), displaced.revision.clone());
+        self.hold_displaced(
+            path,
+            relabelled,
+            (Hash::of(&old), displaced.keep),
+            displaced.revision.clone(),
+        );
         Ok(true)
     }
 }

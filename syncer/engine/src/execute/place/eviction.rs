@@ -1,59 +1,64 @@
 //! Removing a file that the service keeps, so that it is a gap again.
 
 use relayfile_state::{
-    Hash, RelPath,
-    journal::Note,
-    row::{Content, Intent, Local, Stamp},
+    RelPath,
+    row::{Content, Intent, Local, Row, Stamp},
 };
 
 use super::{Keep, Placing};
-use crate::local::Node;
+use crate::{
+    custody::{self, Backup, Hashed, Unlinked, Waiver},
+    local::Node,
+};
 
-/// For a row whose `base` has been taken away, since its file may have been evicted. It gets that back only
+/// For a row whose base is to be taken away, since its file may have been evicted. It gets that back only
 /// if the file is found there: one that somebody has made since must not pass for an edit of it.
-pub fn eviction(base: Option<Content>) -> Intent {
-    Intent::Place { local: base, base, doubt: None }
+pub fn eviction(Row { base, base_revision, .. }: &Row) -> Intent {
+    Intent::Place { local: *base, base: *base, revision: Some(base_revision.clone()), doubt: None }
 }
 
 impl Placing<'_> {
-    /// Returns whether the file, which had `hash` at `stamp`, has gone. Like any other, it is moved aside
+    /// Returns whether the file, which had `content` at `stamp`, has gone. Like any other, it is moved aside
     /// first and examined there, so that a save which races this is kept.
-    pub fn evict(&mut self, path: &RelPath, hash: Hash, stamp: Stamp) -> bool {
-        let is_idle = |placing: &mut Self, file: &str, is_same: &dyn Fn(Stamp) -> bool| {
-            placing.disk.has_writer(file) != Some(true)
-                && matches!(placing.disk.stat(file), Ok(Node::File(found)) if is_same(found))
-        };
-        if !is_idle(self, path.as_str(), &|found| found == stamp) {
+    pub fn evict(&mut self, path: &RelPath, content: Content, stamp: Stamp) -> bool {
+        let is_open = self.disk.has_writer(path.as_str()) == Some(true);
+        if is_open || self.disk.stat(path.as_str()).ok() != Some(Node::File(stamp)) {
             self.agenda.push(path);
             return false;
         }
-        let intent = Some(Box::new(eviction(self.paths.row(path).base)));
-        self.ledger.note(&Note { path: path.clone(), base: None, intent, unflushed: false });
-        let aside = self.name_displaced(path, (hash, None), Keep::No);
+        self.ledger.note(&self.paths.note_as(path, false, |row| {
+            (row.intent, row.base, row.inode) = (Some(Box::new(eviction(row))), None, None);
+        }));
+        let aside = self.name_displaced(path, (content.hash, None), Keep::Spare);
         let put_away = self.disk.rename(path.as_str(), &aside).and_then(|()| {
-            match is_idle(self, &aside, &|found| Stamp { ctime: stamp.ctime, ..found } == stamp) {
-                true => self.disk.remove_file(&aside),
-                false => self.disk.rename(&aside, path.as_str()),
+            if let Node::File(renamed) = self.disk.stat(&aside)?
+                && let hashed = Hashed::renamed(content, stamp, renamed)
+                && let Unlinked::Waived(_) =
+                    custody::unlink(self.disk, &aside, hashed, Backup::Waived(Waiver::Evicted))?
+            {
+                self.outlet.count().waivers += 1;
+                return Ok(());
             }
+            self.disk.rename(&aside, path.as_str())
         });
         if let Err(error) = put_away {
             self.outlet.report_disk_error(&format!("cannot evict {path}"), &error);
             self.hold_displaced(
                 path,
                 aside,
-                (hash, Keep::No),
+                (content.hash, Keep::Spare),
                 self.paths.row(path).base_revision.clone(),
             );
         }
         self.agenda.push(path);
         // In doubt the base goes: a file that has one and is missing would be deleted on the service.
         if matches!(self.disk.stat(path.as_str()), Ok(Node::File(_) | Node::Symlink(_))) {
-            self.paths.journal(self.ledger, path);
+            self.ledger.note(&self.paths.note(path));
             return false;
         }
         self.paths.note_placed(path, Local::Absent);
         self.paths.agree(path, None, None);
-        self.departures.vacate(path, self.agenda, self.clock.instant());
+        self.agenda.push_all(self.departures.vacate(path, self.clock.instant()));
         self.ledger.save_base(path, None);
         self.outlet.changed(path);
         true

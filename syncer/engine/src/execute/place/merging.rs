@@ -51,38 +51,23 @@ impl Placing<'_> {
             merged = result;
         }
         // The service may have our lines already: a reply was lost, a power cut took the journal, or a peer
-        // has made the same rename and carried them here.
+        // has made the same rename.
         let sight = self.paths.sight(path);
         let may_be_stored = case.row.sending().is_some()
             || sight.inherited
-            || sight.new_name.is_some()
-            || self.departures.was_renamed_to(path)
+            || self.departures.is_unsent_name(path, case.trust)
             || sight.reply_lost > LOADED;
         merged.take_if(|merged| may_be_stored && repeats_a_line(&local, remote, merged));
         let keep = match merged {
-            Some(_) => self.keep_merged(path, case),
+            Some(_) => self.keep_for(path, case, None),
             None => Keep::As(Copy::Conflict),
         };
         self.outlet.count().merges += u64::from(merged.is_some());
         self.place(path, case, (remote, merged), keep)
     }
 
-    /// The file that a merge replaces may be the only one with the user's lines that has been flushed.
-    pub(super) fn keep_merged(&mut self, path: &RelPath, case: &Case) -> Keep {
-        let now = self.clock.tick();
-        match self.keep_for(path, case, None) {
-            Keep::As(copy) => Keep::As(copy),
-            Keep::No | Keep::Until { .. } => Keep::Until { announced: now, flushed: Some(now) },
-        }
-    }
-
     /// A base that was not kept can still be found at the start of a file that was appended to.
-    pub(super) fn base_text(
-        &mut self,
-        path: &RelPath,
-        hash: Hash,
-        sides: [&Bytes; 2],
-    ) -> Option<Bytes> {
+    fn base_text(&mut self, path: &RelPath, hash: Hash, sides: [&Bytes; 2]) -> Option<Bytes> {
         let kept = self.ledger.load_base(path, hash).map(Bytes::from);
         kept.or_else(|| {
             sides.iter().find_map(|side| Some(side.slice_ref(leading_lines(side, hash)?)))

@@ -5,8 +5,7 @@ use std::{io, task::Poll};
 use bytes::Bytes;
 use relayfile_state::{
     RelPath,
-    journal::Note,
-    row::{Content, Intent, Kind, Local, Revision, Stamp},
+    row::{Content, Intent, Kind, Local, Revision, Stamp, UNKNOWN_REVISION},
 };
 
 use super::{Copy, Keep, Placing};
@@ -15,7 +14,7 @@ use crate::{
     chores::Put,
     local::{NewMode, Node},
     merge::leading_lines,
-    paths::{Case, UNKNOWN_REVISION},
+    paths::Case,
     plan::same_bytes,
     schedule::agenda::{Gate, Standing},
 };
@@ -33,6 +32,12 @@ pub struct Replacement {
     pub remote: Bytes,
     pub base: Content,
     pub revision: Revision,
+}
+
+impl Replacement {
+    fn is_merge(&self) -> bool {
+        self.local.hash != self.base.hash
+    }
 }
 
 /// A change of one path, from its first note until its outcome is known.
@@ -62,7 +67,13 @@ impl Swap {
 
     fn intent(&self, done: bool) -> Intent {
         let (local, base) = self.new.as_ref().map(|new| (new.local, new.base)).unzip();
-        Intent::Place { local, base, doubt: self.case.row.sending().cloned().filter(|_| !done) }
+        let revision = self.new.as_ref().map(|new| new.revision.clone());
+        Intent::Place {
+            local,
+            base,
+            revision,
+            doubt: self.case.row.sending().cloned().filter(|_| !done),
+        }
     }
 }
 
@@ -76,15 +87,15 @@ impl Placing<'_> {
         keep: Keep,
     ) -> io::Result<Standing> {
         let new_hash = new.as_ref().map(|new| new.local.hash);
-        let aside = case.local.map(|old| self.name_displaced(path, (old.hash, new_hash), keep));
+        // Until a merge is in place, the file that it replaces is the only one with the user's lines.
+        let is_merge = new.as_ref().is_some_and(Replacement::is_merge);
+        let meanwhile = if is_merge { Keep::As(Copy::Conflict) } else { keep };
+        let aside =
+            case.local.map(|old| self.name_displaced(path, (old.hash, new_hash), meanwhile));
         let swap = Swap { case: case.clone(), new, aside, keep, outlived_history: false };
-        let intent = Some(Box::new(swap.intent(false)));
-        self.ledger.note(&Note {
-            path: path.clone(),
-            base: case.row.base,
-            intent,
-            unflushed: false,
-        });
+        self.ledger.note(&self.paths.note_as(path, false, |row| {
+            row.intent = Some(Box::new(swap.intent(false)));
+        }));
         let outcome = match (&swap.new, &swap.aside) {
             (Some(Replacement { bytes, mode, local, .. }), aside) => {
                 let (bytes, symlink) = (bytes.clone(), local.kind == Kind::Symlink);
@@ -127,9 +138,7 @@ impl Placing<'_> {
         let (Swap { case, new, .. }, failed) = (&swap, outcome.is_err());
         let standing = match outcome {
             Ok(stamp) => {
-                // From here on, an edit is of the new file, even if a crash comes first.
-                let (base, intent) =
-                    (new.as_ref().map(|new| new.base), Some(Box::new(swap.intent(true))));
+                let base = new.as_ref().map(|new| new.base);
                 // A file is also removed where it may not be read, and to make way for a rename.
                 if base.is_some() || case.is_remote_absent() {
                     let local = new.as_ref().map(|new| new.local);
@@ -137,12 +146,11 @@ impl Placing<'_> {
                 } else if let Some(seen) = Passage::seen(case.row.local, Local::Absent) {
                     self.ledger.witness(path, seen);
                 }
-                self.ledger.note(&Note { path: path.clone(), base, intent, unflushed: true });
                 Ok(self.record_swap(path, &swap, stamp))
             }
             Err(error) => {
                 // The step did not happen, so a crash must not find it in the journal.
-                self.paths.journal(self.ledger, path);
+                self.ledger.note(&self.paths.note(path));
                 if shows_a_change(&error, case) { Ok(self.look_again(path)) } else { Err(error) }
             }
         };
@@ -150,13 +158,15 @@ impl Placing<'_> {
         if let Some((aside, old)) = swap.aside.clone().zip(case.local) {
             let is_only_copy = failed && !same_bytes(case.local, case.base);
             let keep = if is_only_copy { Keep::As(Copy::Conflict) } else { swap.keep };
+            let is_merged = !failed && swap.new.as_ref().is_some_and(Replacement::is_merge);
+            let aside = if is_merged { self.relabel(path, aside, old.hash, keep) } else { aside };
             self.hold_displaced(path, aside, (old.hash, keep), case.row.base_revision.clone());
         }
         standing
     }
 
     fn record_swap(&mut self, path: &RelPath, swap: &Swap, stamp: Option<Stamp>) -> Standing {
-        let (new, [_, base, local]) = (swap.new.as_ref(), self.paths.row(path).trees());
+        let new = swap.new.as_ref();
         self.paths.note_placed(
             path,
             new.map_or(Local::Absent, |new| Local::File { content: new.local, stamp }),
@@ -165,10 +175,13 @@ impl Placing<'_> {
         if swap.outlived_history {
             self.paths.distrust_base(path, false);
         }
+        // From here on, an edit is of the new file, even if a crash comes first.
+        self.ledger.note(
+            &self.paths.note_as(path, true, |row| row.intent = Some(Box::new(swap.intent(true)))),
+        );
         self.ledger.save_base(path, new.map(|new| new.remote.clone()));
-        let is_merge = new.is_some_and(|new| new.local.hash != new.base.hash);
-        if !is_merge {
-            self.departures.note_replaced(path, same_bytes(local, base));
+        if !new.is_some_and(Replacement::is_merge) {
+            self.agenda.push_all(self.departures.note_replaced(path));
         }
         if let Some(new) = new {
             self.outlet.count().files_downloaded += 1;
@@ -189,7 +202,9 @@ impl Placing<'_> {
 
     /// Finds out whether a swap that a crash interrupted had reached the disk.
     pub fn finish_placing(&mut self, path: &RelPath, case: &Case) -> io::Result<Standing> {
-        let Some(Intent::Place { local, base, doubt }) = case.row.intent.as_deref().cloned() else {
+        let Some(Intent::Place { local, base, revision, doubt }) =
+            case.row.intent.as_deref().cloned()
+        else {
             return Ok(Standing::Again);
         };
         let is_there = case.row.local != Local::Opaque && same_bytes(case.local, local);
@@ -206,7 +221,11 @@ impl Placing<'_> {
         self.paths.set_sending(path, doubt);
         if is_there || was_there {
             self.ledger.witness(path, Passage::arrival(&case.row, base, true));
-            self.paths.agree(path, base, Some(UNKNOWN_REVISION.into()));
+            self.paths.agree(path, base, revision.or(Some(UNKNOWN_REVISION.into())));
+            // The service was reset after the step had begun.
+            if case.row.unvouched && !same_bytes(case.remote, base) {
+                self.paths.distrust_base(path, false);
+            }
         } else if local.is_some()
             && case.local != case.base
             && matches!(case.node, Node::File(stamp) if stamp.size == 0)

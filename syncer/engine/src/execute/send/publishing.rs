@@ -25,7 +25,7 @@ impl Writing<'_> {
                 self.agenda.problem(&path).map(|it| it.kind) == Some(ProblemKind::Unpublished);
             let (row, began) = (self.paths.row(&path), self.clock.tick());
             let is_gone = |node| matches!(node, Node::Absent | Node::UnderFile | Node::Dir);
-            match (row.local.content(), row.remote.revision().cloned()) {
+            match (row.local.content(), row.remote.revision()) {
                 (Some(local), _)
                     if is_parked
                         && let Ok(reading) = self.disk.read(path.as_str())
@@ -33,10 +33,10 @@ impl Writing<'_> {
                 {
                     reads.push((path, Read { reading, began, outdated: false }));
                 }
-                (None, Some(revision))
+                (None, Some(_))
                     if is_parked && self.disk.stat(path.as_str()).is_ok_and(is_gone) =>
                 {
-                    gone.push((path, revision, began));
+                    gone.push(path);
                 }
                 _ => {
                     self.reconsider_soon(&path);
@@ -53,10 +53,12 @@ impl Writing<'_> {
         }
         let mut calls: Vec<_> =
             uploads.chunks(BATCH_FILES).map(|it| Call::Write(it.to_vec())).collect();
-        for (path, revision, began) in gone {
+        for path in gone {
             self.unpark(&path, Queue::Delete);
-            calls.push(Call::Delete { path: self.names.remote(&path), revision });
-            batch.push(self.begin_write(path, None, began));
+            if let Some((sent, call)) = self.begin_delete(path) {
+                batch.push(sent);
+                calls.push(call);
+            }
         }
         Ok((self.calls.enlist(Lane::Upload, Job::Write(batch), self.clock), calls))
     }

@@ -87,7 +87,7 @@ impl Writing<'_> {
         }
         self.outlet.note_progress();
         if content.is_some() {
-            self.departures.note_stored(path, sent.read_at, self.clock.tick());
+            self.departures.note_stored(path, self.clock.tick());
             self.outlet.count().files_uploaded += 1;
             self.outlet.count().bytes_uploaded += sent.size;
             self.copies.retire_invalid(self.disk, path, self.outlet);
@@ -125,7 +125,7 @@ impl Writing<'_> {
             self.paths.lose_reply(path, now);
         } else {
             self.paths.set_sending(path, None);
-            self.paths.journal(self.ledger, path);
+            self.ledger.note(&self.paths.note(path));
         }
         let is_edit = maybe_stored && sent.sending.revision.is_some();
         if let Some(text) = sent.bytes.as_ref().filter(|it| is_edit && it.len() <= MAX_BASE_BYTES) {
@@ -157,7 +157,7 @@ impl Writing<'_> {
     /// refused, or where they were renamed, since the old name would then be deleted.
     fn disown(&mut self, path: &RelPath, sent: Content, failure: &Failure) -> bool {
         let [remote, _, local] = self.paths.row(path).trees();
-        if self.departures.may_be_new_name(path) || same_bytes(remote, Some(sent)) {
+        if self.departures.is_new_name(path) || same_bytes(remote, Some(sent)) {
             return false;
         }
         tracing::warn!("{path} does not fit its provider's schema: {failure}");
@@ -202,8 +202,7 @@ impl Writing<'_> {
         });
         self.ledger.save_base(path, text);
         if is_local && !self.paths.sight(path).outdates_write {
-            let now = self.clock.tick();
-            self.departures.note_stored(path, now, now);
+            self.departures.note_stored(path, self.clock.tick());
         }
         let stored = Stored {
             revision: self.paths.row(path).remote.revision().cloned(),

@@ -84,8 +84,9 @@ impl Expected {
         self.origin.is_own()
     }
 
-    pub fn is_own_write_of(&self, content: Option<Content>) -> bool {
-        let written = self.version.as_ref().filter(|_| self.is_own()).zip(content);
+    /// Whether a write or a read has shown these bytes.
+    pub fn has_shown(&self, content: Option<Content>) -> bool {
+        let written = self.version.as_ref().filter(|_| !self.is_listed()).zip(content);
         written.is_some_and(|((_, hash), content)| hash.is_none_or(|hash| hash == content.hash))
     }
 

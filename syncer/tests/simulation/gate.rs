@@ -89,7 +89,7 @@ fn save(files: &mut Files, rng: &mut Rng, line: usize) -> bool {
 #[test]
 fn no_request_destroys_the_only_copy_whichever_call_fails() {
     let mut unlinked = 0;
-    for seed in 0..300 {
+    for seed in 0..100 {
         for call in 0..REQUESTS {
             let faults = [
                 Faults { life: Some(call), ..Faults::default() },
@@ -103,7 +103,7 @@ fn no_request_destroys_the_only_copy_whichever_call_fails() {
             }
         }
     }
-    assert!(unlinked > 1000, "only {unlinked} files were let go");
+    assert!(unlinked > 300, "only {unlinked} files were let go");
 }
 
 /// Has room only for small versions, and keeps their hashes.

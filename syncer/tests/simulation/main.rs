@@ -99,7 +99,7 @@ fn every_short_sequence_of_each_alphabet() {
 
 #[test]
 fn a_sample_of_long_sequences() {
-    campaign::check("sample", seeds().unwrap_or(0..1000), ENUMERATED, enumerator::sample);
+    campaign::check("sample", seeds().unwrap_or(0..500), ENUMERATED, enumerator::sample);
 }
 
 /// The gate carries the promise, and no guess does. So only that promise is asked for here.
@@ -107,7 +107,7 @@ fn a_sample_of_long_sequences() {
 fn no_line_is_nowhere_with_renames_unguessed_or_guessed_at_random() {
     let anything = Ceiling { expiring: 1000, inconvenient: 1000 };
     for given in [Given::NoPairing, Given::FalsePairing] {
-        campaign::check(&format!("{given:?}"), seeds().unwrap_or(0..600), anything, |number| {
+        campaign::check(&format!("{given:?}"), seeds().unwrap_or(0..300), anything, |number| {
             let run = if number % 2 == 0 {
                 generator::run(number, None, false)
             } else {

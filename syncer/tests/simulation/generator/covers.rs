@@ -43,10 +43,11 @@ impl Generator {
         self.steps.extend([Step::Face(self.at, call), Step::Run(self.at, time)]);
     }
 
-    fn restart(&mut self, _: Scene<'_>) {
+    fn restart(&mut self, scene: Scene<'_>) {
         if self.chance(40) {
-            let writes = self.rng.u32(1..8);
+            let writes = self.rng.u32(1..12);
             self.event(Event::DieAfter(writes));
+            self.read(scene);
             self.steps.push_back(Step::Run(self.at, 1500));
         }
         let ending =

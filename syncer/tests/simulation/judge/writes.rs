@@ -63,7 +63,12 @@ impl Judge {
         if files.mirrored().any(|(path, text)| is_it(text) && cover.excludes(path)) {
             return None;
         }
-        let inode = record.agreed.get(old).and_then(|(_, inode)| *inode);
+        // Once a later file has been sent from there, the inode is no longer that of the stored one.
+        let agreed = record
+            .agreed
+            .get(old)
+            .filter(|(mark, _)| scene.service.changes_of(old, *mark).next().is_none());
+        let inode = agreed.and_then(|(_, inode)| *inode);
         let mut candidates = files.within("").filter(|(path, text)| {
             let is_shown =
                 !is_private(path) || (is_open_conflict(path) && !record.refilled.contains(old));
@@ -288,7 +293,12 @@ impl Judge {
         let crossed_rename = !record.vacated.is_empty() && record.vacated.iter().any(had_rival);
         // After a death amid an eviction, nothing tells an edit of the file from a new one in its place.
         let crossed_eviction = self.may_refetch && self.reached.contains(&Branch::DiedMidway);
+        // A restore is a rival of whoever has the file open, or saves it in that instant.
+        let is_sudden =
+            |line: &LineId| self.lines[*line].is_unflushed || self.lines[*line].has_raced;
+        let crossed_restore = self.setup.is(Given::History) && text.lines().iter().any(is_sudden);
         if self.shaken
+            || crossed_restore
             || crossed_eviction
             || self.has_denials
             || self.has_withdrawals

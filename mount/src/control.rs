@@ -70,6 +70,8 @@ pub enum Request {
     Find(Vec<String>, Patience),
     /// Answered by a `Restored`.
     Restore(Restoration),
+    /// Answered by the kept `Version`s of these paths, or the `Outcome` that prevented a look.
+    Versions(Vec<RelPath>),
     /// Answered by the `Differences` after the given path, or the `Outcome` that prevented them.
     Diff(Vec<RelPath>, Option<RelPath>),
     /// Answered by the service's seal, or the `Outcome` that prevented it.

@@ -49,6 +49,9 @@ pub struct Entry {
     /// The permission bits of `before`, if they are known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mode: Option<u16>,
+    /// Whether `after` is known to have been created then, and not only to have first come here.
+    #[serde(default, rename = "new", skip_serializing_if = "std::ops::Not::not")]
+    pub is_new: bool,
     /// What `log` lists. Missing where only the disk changed, as for a save that is not sent yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub change: Option<Change>,
@@ -57,7 +60,17 @@ pub struct Entry {
 impl Entry {
     /// One that says nothing yet. The writer gives it its number.
     pub fn blank(path: RelPath, time: Timestamp) -> Self {
-        Self { seq: 0, time, made: None, path, before: None, after: None, mode: None, change: None }
+        Self {
+            seq: 0,
+            time,
+            made: None,
+            path,
+            before: None,
+            after: None,
+            mode: None,
+            is_new: false,
+            change: None,
+        }
     }
 }
 

@@ -20,6 +20,7 @@ use std::{
 
 use bytes::Bytes;
 use jiff::Timestamp;
+use nix::sys::statvfs::statvfs;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -116,6 +117,16 @@ impl Store {
         footprint(size) <= self.history_bytes
     }
 
+    /// The room that is left on its disk.
+    pub fn free_bytes(&self) -> io::Result<u64> {
+        let disk = statvfs(&self.folder)?;
+        // Some file systems give no figures.
+        Ok(match disk.blocks() {
+            0 => u64::MAX,
+            _ => disk.blocks_available().saturating_mul(disk.fragment_size()),
+        })
+    }
+
     /// The bytes with this hash, whatever they are kept for.
     pub fn get(&self, hash: Hash) -> io::Result<Option<Bytes>> {
         while let Some(place) = self.read(|catalog| catalog.find(hash))? {
@@ -181,7 +192,7 @@ impl Store {
 
     fn keep_together(&self, deposits: &[Deposit]) -> io::Result<Vec<Result<(), NotKept>>> {
         let weight = self.with_catalog(Catalog::weight)?;
-        let spare = weight.saturating_add(self.packs.free_bytes()?).saturating_sub(RESERVE_BYTES);
+        let spare = weight.saturating_add(self.free_bytes()?).saturating_sub(RESERVE_BYTES);
         let room = self.history_bytes.min(spare);
         let places: Vec<_> = groups(deposits, |(version, _)| version.size, PACK_BYTES)
             .flat_map(|group| self.write(group, room))

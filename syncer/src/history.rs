@@ -1,7 +1,8 @@
 //! A mirror's past: the record of its changes, and the versions that they replaced.
 //!
 //! `recorder` decides what is written down, and `restorer` goes back by it. Neither has a disk or a
-//! clock of its own, so the simulation runs both. This file and `archive` keep it in the state folder.
+//! clock of its own, so the simulation runs both. This file, `archive` and `queue` keep it in the state
+//! folder, and `settled` moves old copies there from the mirror.
 //!
 //! Sync never waits for room here and never fails for it. What cannot be written costs one warning,
 //! and `log` and `restore` then name what they lack.
@@ -10,6 +11,7 @@ mod archive;
 mod queue;
 mod recorder;
 mod restorer;
+mod settled;
 
 use std::{
     collections::HashMap,
@@ -21,7 +23,6 @@ use std::{
         atomic::{AtomicBool, Ordering},
     },
     thread::{self, JoinHandle},
-    time::Duration,
 };
 
 use bytes::Bytes;
@@ -39,18 +40,17 @@ pub(crate) use self::archive::FolderArchive;
 use self::queue::Queue;
 pub use self::{
     recorder::{Archive, Recorder},
-    restorer::{Past, Restoration, Restored, RestoredFile, Rows, Sources, restore},
+    restorer::{
+        Past, Point, Restoration, Restored, RestoredFile, Rows, Sources, restore, version_id,
+    },
 };
 use crate::{
     config::Config,
     local::Reading,
-    remote::{Body, Call, off_runtime},
+    remote::{Body, Call},
 };
 
 const MAX_AGE: SignedDuration = SignedDuration::from_hours(7 * 24);
-const UPKEEP_EVERY: Duration = Duration::from_secs(3600);
-/// Lets a start pass first. A shorter run does its upkeep as it ends, and only if it has kept a version.
-const UPKEEP_DELAY: Duration = Duration::from_secs(2);
 /// The index is committed long before a change is this old.
 const UNCOMMITTED_AGE: SignedDuration = SignedDuration::from_secs(60);
 
@@ -112,20 +112,18 @@ impl History {
     pub fn keep(&self, path: &RelPath, Reading { content, mode, body, .. }: &Reading, pin: Pin) {
         let is_link = content.kind == Kind::Symlink;
         let version = version(path, content.hash, body.size());
-        self.deposit(
+        self.is_upkeep_owed.store(true, Ordering::Relaxed);
+        self.queue.keep((
             Version { is_link, mode: Some(*mode).filter(|_| !is_link), pin, ..version },
             body.clone(),
-        );
+        ));
     }
 
     /// For bytes that are not on the disk, and whose mode the store remembers.
     pub fn keep_bytes(&self, path: &RelPath, bytes: Bytes) {
-        self.deposit(version(path, Hash::of(&bytes), bytes.len() as u64), Body::Bytes(bytes));
-    }
-
-    fn deposit(&self, version: Version, body: Body) {
         self.is_upkeep_owed.store(true, Ordering::Relaxed);
-        self.queue.keep((version, body));
+        let version = version(path, Hash::of(&bytes), bytes.len() as u64);
+        self.queue.keep_or_waive((version, Body::Bytes(bytes)));
     }
 
     /// Whether it could be kept unfetched: its file was only appended to, or it is here already.
@@ -166,17 +164,8 @@ impl History {
         }
     }
 
-    /// Drops what is too old, for as long as it is awaited.
-    pub async fn keep_up(self: Arc<Self>) {
-        tokio::time::sleep(UPKEEP_DELAY).await;
-        loop {
-            let history = self.clone();
-            off_runtime(move || history.expire()).await;
-            tokio::time::sleep(UPKEEP_EVERY).await;
-        }
-    }
-
-    fn expire(&self) {
+    /// Drops what is too old.
+    pub fn expire(&self) {
         self.is_upkeep_owed.store(false, Ordering::Relaxed);
         let horizon = Timestamp::now().checked_sub(MAX_AGE).unwrap_or(Timestamp::MIN);
         self.survive(self.queue.store.expire(horizon));
@@ -196,7 +185,7 @@ impl History {
         }));
     }
 
-    fn survive(&self, outcome: io::Result<()>) {
+    pub fn survive(&self, outcome: io::Result<()>) {
         outcome.unwrap_or_else(|error| self.warn(error));
     }
 

@@ -1,11 +1,20 @@
 //! History, and `restore`.
 
-use std::{collections::BTreeMap, fs, os::unix::fs::PermissionsExt, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    fs,
+    os::unix::fs::PermissionsExt,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use jiff::Timestamp;
 use relayfile_fixtures::{Fault, Profile, Route};
 use relayfile_state::{
-    RelPath,
+    Hash, RelPath,
     store::{Store, Version},
 };
 
@@ -21,6 +30,10 @@ fn project() -> Scene {
 
 fn now() -> String {
     Timestamp::now().to_string()
+}
+
+fn id(text: &str) -> String {
+    Hash::of(text).to_string()[..12].into()
 }
 
 fn stored(scene: &Scene) -> BTreeMap<String, Vec<u8>> {
@@ -121,10 +134,12 @@ fn unsent_bytes_are_copied_before_they_are_dropped_and_can_be_restored() {
     scene.sync();
     scene.shell("echo precious > keep.md; echo new > new.md; sleep 0.05");
     let before = now();
-    scene.run(&["restore", "."]).exits(0).says("updated keep.md").says("deleted new.md");
+    scene.run(&["restore", "."]).exits(0).says("updated keep.md").says(&id("new\n"));
     assert_eq!((scene.read("keep.md").unwrap(), scene.has("new.md")), ("k\n".into(), false));
-    assert_eq!(scene.shell("cat .relay/conflicts/resolved/dropped-*/*").stdout, "precious\nnew\n");
+    scene.run(&["flush"]).exits(0);
     assert_eq!(scene.service.writes().len(), 0);
+    scene.run(&["restore", "--copy", &id("new\n"), "new.md"]).exits(0).says("created new.md");
+    assert_eq!(scene.read("new.md").unwrap(), "new\n");
     scene.run(&["restore", "--to", &before, "."]).exits(0);
     assert_eq!(scene.shell("cat keep.md new.md").stdout, "precious\nnew\n");
 }
@@ -298,4 +313,145 @@ fn what_has_since_been_excluded_or_ignored_is_left_alone() {
     scene.run(&["publish", "utils"]).exits(0);
     scene.once(&["--review", "--exclude", "utils", "--ignore", "local"]).exits(0);
     scene.run(&["restore", "--to", &before, "."]).exits(0).says("restored 0 files");
+}
+
+#[test]
+fn a_file_that_only_came_to_this_mirror_later_is_not_removed_but_a_peers_new_one_is() {
+    for flags in [["--lazy", "utils"], ["--exclude", "utils"], ["--sync-mode", "write-only"]] {
+        let scene = project();
+        scene.once(&flags).exits(0);
+        let (before, wanted) = (now(), stored(&scene));
+        scene.once(&["--sync-mode", "mirror"]).exits(0);
+        scene.put("utils/new", "new");
+        scene.put("utils/a.ts", "edited");
+        scene.run(&["restore", "--to", &before, "."]).exits(0).says("restored 2 files");
+        scene.run(&["flush"]).exits(0);
+        assert_eq!(stored(&scene), wanted, "{flags:?}");
+    }
+}
+
+#[test]
+fn a_file_whose_denial_was_lifted_is_not_removed() {
+    let scene = project();
+    scene.sync();
+    let (path, is_denied) = (scene.remote_path("secret"), Arc::new(AtomicBool::new(true)));
+    let denial = is_denied.clone();
+    let is_refused = move |request: &relayfile_fixtures::Request| {
+        denial.load(Ordering::SeqCst) && fetches(request) && request.mentions(&path)
+    };
+    scene.service.fail_when(is_refused, Fault::refuse(403, "denied"));
+    scene.put("secret", "s");
+    let _mount = daemon(&scene, &[], &["--websocket=false"]);
+    scene.once(&[]);
+    let before = now();
+    is_denied.store(false, Ordering::SeqCst);
+    scene.put("secret", "s");
+    scene.sync();
+    scene.run(&["restore", "--to", &before, "."]).exits(0).says("restored 0 files");
+    assert!(scene.has("secret"));
+}
+
+#[test]
+fn a_restore_can_be_undone_however_small_the_history_and_keeps_the_versions_that_it_needs() {
+    let files = |byte: u8| (0..10).map(move |n| (format!("d/{n}"), vec![byte + n; 100_000]));
+    let scene = Scene::seeded(Profile::Go, files(0));
+    let _mount = daemon(&scene, &[], &["--history-max-size", "1200K"]);
+    let mut moments = vec![(now(), stored(&scene))];
+    for (name, bytes) in files(200).rev() {
+        scene.put(&name, bytes);
+        scene.sync();
+    }
+    scene.write("d/results", vec![0xfe; 600_000]);
+    scene.sync();
+    moments.push((now(), stored(&scene)));
+    for (time, files) in moments {
+        scene.run(&["restore", "--to", &time, "d"]).exits(0).says("restored 11 files");
+        scene.sync();
+        assert!(stored(&scene) == files);
+    }
+}
+
+#[test]
+fn a_restore_that_cannot_keep_a_copy_changes_nothing() {
+    let scene = project();
+    scene.sync();
+    let store = packs(&scene)[0].parent().unwrap().to_owned();
+    fs::remove_dir_all(&store).unwrap();
+    fs::write(store, "in the way").unwrap();
+    scene.shell("echo precious > keep.md; mv utils/logo.png renamed.png");
+    scene.run(&["restore", "."]).exits(1).says("no copy can be kept").says("restored 0 files");
+    assert_eq!(scene.shell("cat keep.md; ls").stdout, "precious\nkeep.md\nrenamed.png\nutils\n");
+}
+
+#[test]
+fn a_dry_run_names_what_the_restore_then_cannot_do_and_a_rename_is_undone_whole_or_not_at_all() {
+    let scene = project();
+    scene.once(&["--review"]).exits(0);
+    scene.shell(
+        "mv keep.md moved.md; mkdir -p keep.md/node_modules; echo 1 > keep.md/node_modules/x",
+    );
+    scene.shell("rm utils/a.ts; mkdir -p utils/a.ts/d/empty; echo junk > utils/a.ts/d/junk");
+    let [dry, real] = [&["restore", "--dry-run", "."][..], &["restore", "."]].map(|args| {
+        let run = scene.run(args).exits(1).says("keep.md: something is in its way");
+        run.says("moved.md: it stays").says("2 files, but not 2 paths").stdout.clone()
+    });
+    assert_eq!(dry, real);
+    assert_eq!(scene.shell("cat moved.md utils/a.ts").stdout, "k\na\n");
+}
+
+#[test]
+fn a_restored_file_has_the_mode_that_it_had_whatever_the_umask() {
+    let scene = project();
+    let modes = "stat -c %a run private shared utils/logo.png";
+    scene.sync();
+    scene.shell("echo 1 > run; echo 2 > private; echo 3 > shared; chmod 755 run; chmod 666 shared");
+    scene.shell("chmod 600 private utils/logo.png");
+    scene.sync();
+    let (before, wanted) = (now(), scene.shell(modes).stdout);
+    for to in [&[][..], &["--to", &before]] {
+        scene.shell("rm run private shared utils/logo.png");
+        if !to.is_empty() {
+            scene.sync();
+        }
+        scene.run(&[&["restore", "."], to].concat()).exits(0);
+        assert_eq!(scene.shell(modes).stdout, wanted);
+    }
+}
+
+#[test]
+fn what_resolve_or_an_earlier_release_put_away_is_listed_and_can_be_brought_back() {
+    let scene = project();
+    scene.sync();
+    scene.put("keep.md", "theirs\n");
+    scene.shell("echo mine > keep.md; chmod 640 keep.md");
+    scene.run(&["flush"]).exits(1);
+    scene.run(&["resolve", "--keep", "remote", "keep.md"]).exits(0);
+    scene.write(&format!(".relay/replaced{}.rev_1.local", scene.remote_path("keep.md")), "quiet\n");
+    scene.write(".relay/conflicts/resolved/dropped-20260101T000000.000Z/keep.md", "dropped\n");
+    scene.write(".relay/conflicts/resolved/notes", "somebody's own");
+    let listed = scene.run(&["restore", "--list", "keep.md"]).exits(0).stdout.clone();
+    assert_eq!(files_below(&scene.path(".relay/conflicts")), ["resolved/notes"]);
+    assert!(!scene.has(".relay/replaced"));
+    for text in ["quiet\n", "dropped\n", "mine\n"] {
+        assert!(listed.contains(&id(text)), "{text} is not in {listed}");
+        scene.run(&["restore", "--copy", &id(text), "keep.md"]).exits(0);
+        assert_eq!(scene.read("keep.md").unwrap(), text);
+    }
+    assert_eq!(scene.shell("stat -c %a keep.md").stdout, "640\n");
+    scene.run(&["restore", "--copy", &id("mine\n"), "utils/a.ts"]).exits(1).says("--list");
+}
+
+#[test]
+fn status_counts_the_versions_that_went_without_a_copy() {
+    let scene = project();
+    let _mount = daemon(&scene, &[], &["--history-max-size", "8K"]);
+    let path = scene.remote_path("utils/logo.png");
+    let is_rescue = move |it: &relayfile_fixtures::Request| fetches(it) && it.mentions(&path);
+    scene.service.fail_when(is_rescue, Fault::refuse(500, "internal"));
+    scene.write("keep.md", "large".repeat(9000));
+    scene.run(&["flush"]).exits(0);
+    assert!(!scene.run(&["status"]).stdout.contains("not kept"));
+    scene.shell("rm keep.md utils/logo.png");
+    scene.run(&["flush"]).exits(0);
+    scene.run(&["status"]).says("not kept     2 ");
 }

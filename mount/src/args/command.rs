@@ -205,6 +205,12 @@ pub struct RestoreArgs {
     /// In RFC 3339, or how long ago, such as 10m [default: as the service has them]
     #[arg(long, value_name = "TIME", value_parser = values::past_time)]
     pub to: Option<Timestamp>,
+    /// Give one file the kept version with this id, as `--list` shows it
+    #[arg(long, value_name = "ID", conflicts_with = "to")]
+    pub copy: Option<String>,
+    /// List the versions that are kept of these paths, and change nothing
+    #[arg(long, conflicts_with_all = ["to", "copy", "dry_run"])]
+    pub list: bool,
     /// Only say what would change
     #[arg(long)]
     pub dry_run: bool,

@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use relayfile_state::RelPath;
+use relayfile_state::{RelPath, store::Version};
 use relayfile_syncer::{
     Differences,
-    history::{Restoration, Restored},
+    history::{Point, Restoration, Restored, version_id},
     patch::FilePatch,
     request::{Outcome, counted},
 };
+use serde_json::json;
 
 use super::{
     Context, conclude,
@@ -17,7 +18,7 @@ use super::{
     print_json,
 };
 use crate::{
-    args::{DiffArgs, PublishArgs, RestoreArgs},
+    args::{DiffArgs, Format, PublishArgs, RestoreArgs},
     control::Request,
     exit::{Exit, Fault, Result},
     link::Link,
@@ -52,7 +53,19 @@ pub async fn restore(context: &Context, args: RestoreArgs) -> Result<Exit> {
     let (several, mut exit) = (selection.len() > 1, Exit::Done);
     for (target, paths) in selection {
         let dir = target.dir.clone();
-        let request = Restoration { paths: tops(&paths)?, to: args.to, dry_run: args.dry_run };
+        if args.list {
+            let request = Request::Versions(tops(&paths)?);
+            let ask = async |link: &mut Link| link.ask(request).await;
+            let versions: Result<_, Outcome> = context.link(target).run(&context.stop, ask).await?;
+            list(&dir, versions.map_err(Fault::of)?, args.format, several)?;
+            continue;
+        }
+        let to = args.to.map(Point::Time).or(args.copy.clone().map(Point::Copy));
+        let request = Restoration {
+            paths: tops(&paths)?,
+            to: to.unwrap_or(Point::Stored),
+            dry_run: args.dry_run,
+        };
         let ask = async |link: &mut Link| link.ask(Request::Restore(request)).await;
         let restored: Restored = context.link(target).run(&context.stop, ask).await?;
         if args.format.json {
@@ -61,13 +74,26 @@ pub async fn restore(context: &Context, args: RestoreArgs) -> Result<Exit> {
             continue;
         }
         for file in restored.files {
-            let copy = file.copy.map(|copy| format!(" (what it had is in {copy})"));
+            let copy = file.copy.map(|copy| format!(" (`--copy {copy}` brings back what it had)"));
             let (change, path) = (output::name(file.change), shown(&dir, &file.path, several));
             output::line(format!("{change} {path}{}", copy.unwrap_or_default()))?;
         }
         exit = exit.max(conclude(vec![(dir, restored.outcome)], args.format)?);
     }
     Ok(exit)
+}
+
+fn list(dir: &Path, versions: Vec<Version>, format: Format, several: bool) -> Result<()> {
+    versions.into_iter().try_for_each(|Version { path, hash, size, time, pin, .. }| {
+        let id = version_id(hash);
+        match format.json {
+            true => print_json(dir, json!({ "id": id, "time": time, "kind": pin, "size": size, "path": path, "hash": hash })),
+            false => {
+                let (kind, path) = (output::name(pin), shown(dir, &path, several));
+                output::line(format!("{id} {time:.0} {kind} {size} {path}"))
+            }
+        }
+    })
 }
 
 #[derive(Default)]

@@ -162,6 +162,11 @@ fn open_work(report: &Report) -> impl Iterator<Item = Row> {
         ("held deletes", report.held_deletes.remote, " gone from the service; see `resolve`"),
         ("denied", report.denied_paths, "; see `doctor` for the token's scopes"),
         ("not taken", report.outbox.failed, " refused by a provider; see .relay/outbox/failed"),
+        (
+            "not kept",
+            report.counters.waivers,
+            " replaced or evicted with no copy here, in this run",
+        ),
         ("skipped", report.skipped_paths_total, ""),
     ];
     counts

@@ -106,6 +106,7 @@ impl Host {
                 json!(self.find(&patterns, patience, viewer).await)
             }
             Request::Restore(restoration) => json!(mirror.restore(restoration).await),
+            Request::Versions(paths) => json!(mirror.versions(paths).await),
             Request::Diff(paths, after) => json!(mirror.diff(paths, after).await),
             Request::Seal(terms) => json!(self.seal(terms).await),
         })
@@ -184,7 +185,7 @@ impl Host {
             | Request::Add(_)
             | Request::Seal(_) => peer.is_trusted(),
             // They show or place content whatever its permissions are, or were.
-            Request::Restore(_) | Request::Diff(..) => peer.is_trusted(),
+            Request::Restore(_) | Request::Versions(_) | Request::Diff(..) => peer.is_trusted(),
             Request::Changes { .. } | Request::Find(..) => {
                 peer.is_trusted() || peer.user.is_some_and(|user| self.may_write(user, dir))
             }

@@ -10,7 +10,6 @@ use std::{
 
 use bytes::Bytes;
 use jiff::Timestamp;
-use nix::sys::statvfs::statvfs;
 use parking_lot::Mutex;
 
 use super::Version;
@@ -47,15 +46,6 @@ impl Packs {
 
     pub fn make_dir(&self) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)
-    }
-
-    pub fn free_bytes(&self) -> io::Result<u64> {
-        let disk = statvfs(&self.dir)?;
-        // Some file systems give no figures.
-        Ok(match disk.blocks() {
-            0 => u64::MAX,
-            _ => disk.blocks_available().saturating_mul(disk.fragment_size()),
-        })
     }
 
     /// Writes the texts as one pack, unless there are none.

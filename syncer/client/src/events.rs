@@ -116,7 +116,12 @@ impl Details {
             mode: file_object::mode(metadata.mode.or(self.mode)),
             ..version
         };
-        Change::Written { path, version, bytes: bytes.map(Into::into) }
+        Change::Written {
+            path,
+            version,
+            bytes: bytes.map(Into::into),
+            is_new: self.kind == "file.created",
+        }
     }
 }
 

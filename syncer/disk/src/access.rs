@@ -87,7 +87,7 @@ impl Policy {
     /// The mode, user and group of a new file in a directory that passes nothing on.
     pub fn attributes(&self, mode: NewMode) -> (u32, u32, u32) {
         (
-            unmasked(mode) & !self.mask,
+            masked(mode, self.mask),
             self.asked.uid.unwrap_or(Uid::effective().as_raw()),
             self.asked.gid.or(self.shared_group).unwrap_or(Gid::effective().as_raw()),
         )
@@ -101,7 +101,7 @@ impl Policy {
         let mask = if acl.is_some() { self.asked.umask.unwrap_or(0) } else { self.mask };
         Ok(Access {
             modified: None,
-            mode: unmasked(mode) & !mask,
+            mode: masked(mode, mask),
             inherits: acl.is_some(),
             attributes: acl.map(|acl| (ACCESS_ACL.to_owned(), acl)).into_iter().collect(),
             owner: self.owner_in(&fstat(dir)?),
@@ -282,10 +282,13 @@ pub fn seclude(root: &Root, file: &Path, path: &RelPath) -> io::Result<()> {
 }
 
 /// The service's bits say who else may read and run a file; a mask or an ACL says who may write.
-fn unmasked(mode: NewMode) -> u32 {
+fn masked(mode: NewMode, mask: u32) -> u32 {
     let bits = mode.bits.map_or(0o666, |bits| u32::from(bits) & 0o777);
+    if mode.is_exact {
+        return bits;
+    }
     let writers = if mode.read_only { 0 } else { (bits & 0o222) | ((bits & 0o044) >> 1) };
-    (bits & 0o555) | writers | 0o400
+    ((bits & 0o555) | writers | 0o400) & !mask
 }
 
 fn group_passed_on(dir: &FileStat) -> Option<u32> {

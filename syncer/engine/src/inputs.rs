@@ -8,7 +8,7 @@ use relayfile_state::{
 };
 
 use super::{
-    CallId, Chore, Done, Engine, SocketNews,
+    CallId, Chore, Done, Engine, Passage, SocketNews,
     cache::Progress,
     chores::Finished,
     departures::{Review, Side},
@@ -173,6 +173,7 @@ impl Engine {
                     self.readiness.time("listing", now);
                 }
                 Finding::ListingEnded => {}
+                Finding::Created(path) => self.ledger.witness(&path, Passage::Created),
                 Finding::GapDeleted(path) if self.config.face == Face::Fuse => {
                     self.remove_dirs_above(&path)
                 }

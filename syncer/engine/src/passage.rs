@@ -12,11 +12,16 @@ pub enum Passage {
     Seen(Shown),
     /// A user has removed, emptied or renamed this file before it was fetched.
     Vacated(Option<Content>),
-    /// The file on disk, if there is one, and the base are about to give way to the service's version.
-    Replacing {
-        local: Option<Content>,
-        base: Option<Content>,
+    /// This base is about to give way to another version, and is not what the disk has.
+    Superseded(Content),
+    /// The file has been read with this mode. Its base is `agreed`.
+    Mode {
+        hash: Hash,
+        mode: u16,
+        agreed: Option<Hash>,
     },
+    /// An event says that the service has just created the file.
+    Created,
     Agreed(Agreed),
     /// The service no longer lets the path be read.
     Denied,

@@ -404,6 +404,11 @@ impl Engine {
         self.work();
     }
 
+    /// Whether files that were set aside are yet to be put away.
+    pub fn has_displaced(&self) -> bool {
+        self.placer.has_displaced()
+    }
+
     /// A restore has changed these paths. That undoes a peer's held deletes of them, and what a failure
     /// has left aside becomes a conflict copy.
     pub fn on_restored(&mut self, paths: Vec<RelPath>) {

@@ -53,7 +53,7 @@ impl Rights {
         NewMode {
             bits,
             read_only: !(self.mode.pushes() && self.has_scope_for(remote_path)),
-            durable: false,
+            ..NewMode::default()
         }
     }
 

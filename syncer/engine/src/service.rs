@@ -84,6 +84,8 @@ pub enum Finding {
         doubtful: bool,
     },
     ListingEnded,
+    /// An event says that the file is new to the workspace.
+    Created(RelPath),
     /// A file that was never fetched has left the service.
     GapDeleted(RelPath),
     /// So many files have come out of directories that were unlisted.

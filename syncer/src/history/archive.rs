@@ -1,29 +1,16 @@
 //! The recorder's [`Archive`], with the real clock, the mirror's directory and the state folder.
 
-use std::{
-    fs::File,
-    io,
-    os::unix::{ffi::OsStrExt, fs::MetadataExt},
-    sync::Arc,
-};
+use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use nix::{
-    fcntl::{OFlag, readlinkat},
-    sys::stat::Mode,
-};
 use relayfile_state::{
     Hash, RelPath,
     changes::{self, Entry, Verb},
-    row::{Content, Kind},
-    store::{Edit, Pin},
+    store::Edit,
 };
 
 use super::{Archive, Doomed, History};
-use crate::{
-    local::{Reading, Root, stamp},
-    remote::Body,
-};
+use crate::local::{Root, stamp};
 
 /// A file's times come from a clock that lags by up to one of the kernel's ticks.
 const CLOCK_LAG: SignedDuration = SignedDuration::from_millis(10);
@@ -94,28 +81,12 @@ impl Archive for FolderArchive {
         self.history.keep_bytes(path, bytes.to_vec().into());
     }
 
-    fn keep_file(&mut self, path: &RelPath, Content { hash, kind }: Content) -> io::Result<u16> {
-        if kind == Kind::Symlink {
-            let link = self.root.open(path.as_path(), OFlag::O_PATH, Mode::empty())?;
-            self.keep(path, readlinkat(&link, "")?.as_bytes());
-            return Ok(0o777);
-        }
-        let file = File::from(self.root.open_to_read(path.as_path())?);
-        let found = file.metadata()?;
-        if found.is_file() && self.has_room_for(found.len()) {
-            let body = Body::File { file: Arc::new(file), len: found.len() };
-            let (content, mode) = (Content { hash, kind }, (found.mode() & 0o777) as u16);
-            self.history.keep(path, &Reading { content, stamp: None, mode, body }, Pin::History);
-        }
-        Ok((found.mode() & 0o777) as u16)
-    }
-
     fn keep_remote(&mut self, path: &RelPath, remote_path: String, hash: Hash, size: u64) {
         let doomed = Doomed { path: path.clone(), hash, size, successor: None };
         self.history.doomed.lock().insert(remote_path, doomed);
     }
 
-    fn forget(&mut self, path: &RelPath) {
-        self.history.queue.edit(Edit::Denied(path.clone()));
+    fn edit(&mut self, edit: Edit) {
+        self.history.queue.edit(edit);
     }
 }

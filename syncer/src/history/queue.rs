@@ -44,12 +44,16 @@ struct State {
     taken: u64,
     written: u64,
     awaited: u64,
+    waivers: u64,
     is_closed: bool,
 }
 
 /// Of all recent deposits of one hash.
+#[derive(Clone, Copy)]
 struct Outcome {
     pending: usize,
+    /// The waivers that a failure would make.
+    at_stake: u64,
     /// Once any was to be pinned, all are: whoever asks may be its depositor.
     pin: Option<Pin>,
     last: Kept,
@@ -66,11 +70,32 @@ impl Queue {
         self.admit(text.map_or(0, |text| text.len() as u64)).edits.push(edit);
     }
 
-    pub fn keep(&self, (mut version, body): Deposit) {
+    /// For a caller who will ask [`Self::kept`].
+    pub fn keep(&self, deposit: Deposit) {
+        self.add(deposit, 0);
+    }
+
+    /// For a version that is destroyed whether or not it can be kept.
+    pub fn keep_or_waive(&self, deposit: Deposit) {
+        self.add(deposit, 1);
+    }
+
+    pub fn waive(&self) {
+        self.state.lock().waivers += 1;
+    }
+
+    /// How many versions have been destroyed on the promise of a copy that could not be made.
+    pub fn waivers(&self) -> u64 {
+        self.state.lock().waivers
+    }
+
+    fn add(&self, (mut version, body): Deposit, at_stake: u64) {
         let mut state = self.admit(body.held().map_or(DESCRIPTOR_BYTES, |it| it.len() as u64));
-        let first = Outcome { pending: 0, pin: None, last: Kept::Missing, at: Instant::now() };
+        let first =
+            Outcome { pending: 0, at_stake: 0, pin: None, last: Kept::Missing, at: Instant::now() };
         let outcome = state.outcomes.entry(version.hash).or_insert(first);
         outcome.pending += 1;
+        outcome.at_stake += at_stake;
         outcome.pin = Some(version.pin).filter(|pin| *pin != Pin::History).or(outcome.pin);
         version.pin = outcome.pin.unwrap_or(Pin::History);
         state.deposits.push((version, body));
@@ -95,6 +120,27 @@ impl Queue {
             Some(_) if !state.is_closed => Kept::Pending,
             _ => Kept::Missing,
         }
+    }
+
+    /// Keeps the versions now, ahead of the queue. For a while, [`Self::is_pinned`] then vouches for them.
+    pub fn pin(&self, deposits: &[Deposit]) -> Vec<Result<(), NotKept>> {
+        let (outcomes, at) = (self.store.keep(deposits), Instant::now());
+        let mut state = self.state.lock();
+        for ((version, _), _) in deposits.iter().zip(&outcomes).filter(|(_, it)| it.is_ok()) {
+            let flushed =
+                Outcome { pending: 0, at_stake: 0, pin: Some(Pin::Undo), last: Kept::Flushed, at };
+            let outcome = state.outcomes.entry(version.hash).or_insert(flushed);
+            *outcome = if outcome.pending == 0 { flushed } else { *outcome };
+        }
+        outcomes
+    }
+
+    /// Whether a restore has just pinned these bytes, so that they need not be written again.
+    pub fn is_pinned(&self, hash: Hash) -> bool {
+        let state = self.state.lock();
+        let outcome = state.outcomes.get(&hash).filter(|it| it.at.elapsed() < OUTCOME_LIFE);
+        outcome
+            .is_some_and(|it| (it.pending, it.pin, it.last) == (0, Some(Pin::Undo), Kept::Flushed))
     }
 
     /// The bytes with this hash. A base that is still queued is found only by its `path`.
@@ -198,7 +244,14 @@ impl State {
         self.written = self.taken;
         for ((version, _), last) in self.deposits.drain(..outcomes.len()).zip(outcomes) {
             if let Some(outcome) = self.outcomes.get_mut(&version.hash) {
-                *outcome = Outcome { pending: outcome.pending - 1, last, at: now, ..*outcome };
+                self.waivers += if last == Kept::Flushed { 0 } else { outcome.at_stake };
+                *outcome = Outcome {
+                    pending: outcome.pending - 1,
+                    at_stake: 0,
+                    last,
+                    at: now,
+                    ..*outcome
+                };
             }
         }
         self.outcomes.retain(|_, it| it.pending > 0 || now < it.at + OUTCOME_LIFE);

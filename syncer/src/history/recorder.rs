@@ -4,10 +4,7 @@
 //! A save has two entries: one when the disk is seen to have it, for `restore`, and one when the service
 //! has stored it, for `log`. A peer's change has one for both.
 
-use std::{
-    collections::{BTreeMap, HashMap, HashSet},
-    io,
-};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use jiff::{SignedDuration, Timestamp};
 use relayfile_state::{
@@ -15,10 +12,11 @@ use relayfile_state::{
     bases::MAX_BASE_BYTES,
     changes::{Change, Entry, Origin, Verb},
     row::Content,
+    store::Edit,
 };
 
 use crate::{
-    engine::{Agreed, Passage, Shown, plan::same_bytes},
+    engine::{Agreed, Passage, Shown},
     scope::Scope,
 };
 
@@ -49,14 +47,10 @@ pub trait Archive {
 
     fn keep(&mut self, path: &RelPath, bytes: &[u8]);
 
-    /// Keeps the file that is at the path now, and gives its permission bits.
-    fn keep_file(&mut self, path: &RelPath, content: Content) -> io::Result<u16>;
-
     /// Has the service's version fetched before the write that is about to be made.
     fn keep_remote(&mut self, path: &RelPath, remote_path: String, hash: Hash, size: u64);
 
-    /// Drops the path's versions.
-    fn forget(&mut self, path: &RelPath);
+    fn edit(&mut self, edit: Edit);
 }
 
 pub struct Recorder {
@@ -64,8 +58,8 @@ pub struct Recorder {
     scope: Scope,
     started: Timestamp,
     is_bootstrapped: bool,
-    /// The permission bits of the files that are being replaced.
-    modes: HashMap<RelPath, u16>,
+    /// The files that an event has called new, and that are yet to arrive.
+    created: HashSet<RelPath>,
     /// The content of the files that this run created on the service, and has not changed since.
     new_names: HashSet<Hash>,
     /// The earlier run's last change of each path, once one is needed.
@@ -77,8 +71,8 @@ pub struct Recorder {
 impl Recorder {
     pub fn new(archive: Box<dyn Archive>, scope: &Scope, is_bootstrapped: bool) -> Self {
         let (scope, started) = (scope.clone(), archive.now());
-        let (modes, new_names, inherited, gone) = Default::default();
-        Self { archive, scope, started, is_bootstrapped, modes, new_names, inherited, gone }
+        let (created, new_names, inherited, gone) = Default::default();
+        Self { archive, scope, started, is_bootstrapped, created, new_names, inherited, gone }
     }
 
     /// What the newest entries say that the disk has. Lazy files come and go with no entry, and are left out.
@@ -108,9 +102,20 @@ impl Recorder {
                 let time = self.archive.now();
                 self.append(Entry { made: Some(time), before, ..Entry::blank(path.clone(), time) });
             }
-            Passage::Replacing { local, base } => self.keep_replaced(path, local, base, base_text),
+            Passage::Superseded(base) => {
+                base_text(base.hash).inspect(|text| self.archive.keep(path, text));
+            }
+            Passage::Mode { hash, mode, agreed } => {
+                self.archive.edit(Edit::Mode { path: path.clone(), hash, mode, agreed })
+            }
+            Passage::Created if self.scope.is_lazy(path) || self.created.len() >= MAX_NEW_NAMES => {
+            }
+            Passage::Created => drop(self.created.insert(path.clone())),
             Passage::Agreed(agreed) => self.record_agreed(path, agreed),
-            Passage::Denied => self.archive.forget(path),
+            Passage::Denied => {
+                self.created.remove(path);
+                self.archive.edit(Edit::Denied(path.clone()));
+            }
         }
     }
 
@@ -148,7 +153,13 @@ impl Recorder {
 
     fn record_agreed(&mut self, path: &RelPath, agreed: Agreed) {
         let Agreed { from, before, after, revision, is_recovered, shown } = agreed;
-        let mode = self.modes.remove(path).filter(|_| shown.is_some());
+        let is_new = self.created.remove(path) && before.is_none();
+        if let Some(replaced) = before {
+            self.new_names.remove(&replaced.hash);
+        }
+        if after.is_none() {
+            self.archive.edit(Edit::Deleted(path.clone(), self.archive.now()));
+        }
         let verb = Verb::between(before, after);
         // Nor is the first fetch of a file.
         let is_first_fetch = (verb, from) == (Some(Verb::Created), Origin::Remote)
@@ -175,7 +186,7 @@ impl Recorder {
         let time = self.archive.now();
         let (before, after) = shown.map_or((None, None), |it| (it.before, it.after));
         let (made, path) = (shown.map(|_| time), path.clone());
-        self.append(Entry { made, before, after, mode, change, ..Entry::blank(path, time) });
+        self.append(Entry { made, before, after, is_new, change, ..Entry::blank(path, time) });
     }
 
     fn append(&mut self, entry: Entry) {
@@ -202,27 +213,6 @@ impl Recorder {
         inherited
             .remove(path)
             .is_some_and(|it| (it.change, it.hash) == (change.change, change.hash))
-    }
-
-    fn keep_replaced(
-        &mut self,
-        path: &RelPath,
-        local: Option<Content>,
-        base: Option<Content>,
-        base_text: impl FnOnce(Hash) -> Option<Vec<u8>>,
-    ) {
-        if let Some(text) =
-            base.filter(|_| !same_bytes(local, base)).and_then(|it| base_text(it.hash))
-        {
-            self.archive.keep(path, &text);
-        }
-        let Some(local) = local else { return };
-        self.new_names.remove(&local.hash);
-        match self.archive.keep_file(path, local) {
-            Ok(mode) => drop(self.modes.insert(path.clone(), mode)),
-            // The swap meets the same change or error, and deals with it.
-            Err(error) => tracing::debug!("cannot keep {path} in the history: {error}"),
-        }
     }
 }
 

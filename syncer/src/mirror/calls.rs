@@ -36,6 +36,7 @@ impl Shared {
                     off_runtime(move || history.keep_bytes(&doomed.path, bytes)).await;
                 }
                 Err(failure) => {
+                    self.history.queue.waive();
                     tracing::info!("the history will lack the old version of {path}: {failure}")
                 }
             }

@@ -312,6 +312,7 @@ impl Driver {
 
     fn publish(&mut self) -> io::Result<()> {
         let mut report = self.engine.report();
+        report.counters.waivers += self.shared.history.queue.waivers();
         self.receipts.deliveries().complete_report(&mut report);
         self.publisher.publish((report, self.engine.coverage()), self.engine.progress())?;
         self.published_bootstrapped = self.engine.is_bootstrapped();

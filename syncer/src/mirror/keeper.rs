@@ -98,7 +98,9 @@ impl Keeper {
 
 impl Store for Keeper {
     fn keep(&mut self, path: &RelPath, reading: &Reading, pinned: bool) -> io::Result<()> {
-        self.history.keep(path, reading, if pinned { Pin::Copy } else { Pin::History });
+        if !(pinned && self.history.queue.is_pinned(reading.content.hash)) {
+            self.history.keep(path, reading, if pinned { Pin::Copy } else { Pin::History });
+        }
         Ok(())
     }
 

@@ -34,7 +34,7 @@ pub struct Network {
 impl Network {
     pub(super) fn new(shared: Arc<Shared>, inbox: Inbox, runtime: Handle) -> Self {
         let mut tasks = JoinSet::new();
-        tasks.spawn_on(shared.history.clone().keep_up(), &runtime);
+        tasks.spawn_on(shared.clone().keep_up(), &runtime);
         Self {
             shared,
             inbox,

@@ -146,6 +146,10 @@ mod tests {
             let new = mirror(home.path(), "ws", "mirror", "new", 0o700);
             fs::write(old.state_folder().join("index.db"), "theirs").unwrap();
             fs::write(new.state_folder().join("index.db"), "ours").unwrap();
+            for (config, text) in [(&old, "theirs"), (&new, "ours")] {
+                fs::create_dir(config.state_folder().join("store-v1")).unwrap();
+                fs::write(config.state_folder().join("store-v1").join(text), "").unwrap();
+            }
             let identity = Identity {
                 version: 1,
                 workspace_id: "ws".into(),
@@ -157,6 +161,8 @@ mod tests {
             carry_over(&new, Some(&identity)).unwrap();
             let index = fs::read_to_string(new.state_folder().join("index.db")).unwrap();
             assert_eq!(index, expected, "{workspace} {dir} {mode:o}");
+            let packs = fs::read_dir(new.state_folder().join("store-v1")).unwrap();
+            assert_eq!(packs.map(|it| it.unwrap().file_name()).collect::<Vec<_>>(), [expected]);
         }
     }
 }

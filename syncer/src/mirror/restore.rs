@@ -1,8 +1,10 @@
-//! Running a restore beside the engine: catching up first, and giving it the history and the service.
+//! The history of a running mirror: restoring by it, listing its versions, and its upkeep.
 
 use std::{
+    collections::HashSet,
+    io,
     sync::{Arc, Weak},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
@@ -10,23 +12,74 @@ use jiff::Timestamp;
 use relayfile_state::{
     Hash, RelPath,
     changes::{Entry, Span, Verb},
-    row::Content,
-    store::Pin,
+    store::{Deposit, NotKept, Version},
 };
-use tokio::runtime::Handle;
+use tokio::{runtime::Handle, time::sleep};
 
-use super::{Mirror, unfinished};
+use super::{Mirror, Shared, unfinished};
 use crate::{
-    history::{Past, Restoration, Restored, Sources, restore},
-    local::{Directory, Reading},
+    history::{Past, Point, Restoration, Restored, Sources, restore},
+    local::Directory,
     remote::off_runtime,
     request::{Outcome, Patience, Verdict},
 };
 
 /// How long the service is waited for. History is worth having even when it is down.
 const CATCH_UP: Duration = Duration::from_secs(5);
+/// How long the engine is waited for to put the old files away. One that is open stays aside for longer.
+const PUTTING_AWAY: Duration = Duration::from_secs(1);
+const UPKEEP_EVERY: Duration = Duration::from_secs(3600);
+/// Lets a start pass first. A shorter run does its upkeep as it ends, and only if it has kept a version.
+const UPKEEP_DELAY: Duration = Duration::from_secs(2);
+
+impl Shared {
+    /// Looks after the store, for as long as it is awaited.
+    pub(super) async fn keep_up(self: Arc<Self>) {
+        sleep(UPKEEP_DELAY).await;
+        loop {
+            self.take_in_settled().await;
+            let history = self.history.clone();
+            off_runtime(move || history.expire()).await;
+            sleep(UPKEEP_EVERY).await;
+        }
+    }
+
+    async fn take_in_settled(self: &Arc<Self>) {
+        let shared = self.clone();
+        let work = move || shared.history.take_in_settled(&shared.config, &shared.root);
+        self.history.survive(off_runtime(work).await);
+    }
+}
 
 impl Mirror {
+    /// The kept versions at and below `tops`, by path and then by age.
+    pub async fn versions(&self, tops: Vec<RelPath>) -> Result<Vec<Version>, Outcome> {
+        self.shared.take_in_settled().await;
+        let history = self.shared.history.clone();
+        let listed = off_runtime(move || {
+            history.queue.wait();
+            history.queue.store.versions(&RelPath::root())
+        });
+        let mut versions = listed.await.map_err(|error| {
+            Outcome::new(
+                Verdict::Failed,
+                format!("cannot read the kept versions: {error}; check --state-dir"),
+            )
+        })?;
+        let grants = self.client().grants();
+        // Newest first, so that of several pins of one version the one that lasts longest is told.
+        let mut told = HashSet::new();
+        versions.reverse();
+        versions.retain(|Version { path, hash, .. }| {
+            let is_asked = !path.is_root() && tops.iter().any(|top| path.starts_with(top));
+            is_asked
+                && grants.may_read(&self.config().root.join(path.as_str()))
+                && told.insert((path.clone(), *hash))
+        });
+        versions.reverse();
+        Ok(versions)
+    }
+
     pub async fn restore(&self, request: Restoration) -> Restored {
         self.try_to_restore(request).await.unwrap_or_else(Restored::from)
     }
@@ -56,24 +109,39 @@ impl Mirror {
             engine.rows(&RelPath::root()).map(|(path, row)| (path.clone(), row.clone())).collect()
         });
         let rows = rows.await.map_err(unfinished)?;
-        let entries = match &mut request.to {
-            Some(time) => self.entries_since(time).await?,
-            None => Vec::new(),
-        };
-        let now = Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ");
-        let past =
-            Past { rows, entries, dropped: format!(".relay/conflicts/resolved/dropped-{now}") };
+        let conflicts = self.unresolved().await.map_err(unfinished)?.conflicts;
+        let mut past = Past { rows, conflicts, entries: Vec::new(), versions: Vec::new() };
+        match &mut request.to {
+            Point::Stored => {}
+            Point::Time(time) => past.entries = self.entries_since(time).await?,
+            Point::Copy(_) => past.versions = self.versions(request.paths.clone()).await?,
+        }
+        self.shared.take_in_settled().await;
         let (mut disk, caller) = (self.directory().await?, Arc::new(()));
         let mut sources = Supplier {
             mirror: self.clone(),
             runtime: Handle::current(),
             caller: Arc::downgrade(&caller),
+            imagined_bytes: dry_run.then_some(0),
         };
-        let restored = off_runtime(move || restore(&request, &past, &mut disk, &mut sources)).await;
+        let restored = off_runtime(move || {
+            // The modes that the scan has just seen.
+            sources.mirror.shared.history.queue.wait();
+            restore(&request, &past, &mut disk, &mut sources)
+        });
+        let restored = restored.await;
         let paths = restored.files.iter().filter(|_| !dry_run).map(|it| it.path.clone()).collect();
         self.read(|engine| engine.on_restored(paths)).await.map_err(unfinished)?;
         // So that the index agrees with the record. The files are restored either way.
         self.scan().await.ok();
+        // So that the room is free again, and a save that raced the restore is an open conflict by now.
+        let deadline = Instant::now() + PUTTING_AWAY;
+        while !dry_run
+            && Instant::now() < deadline
+            && self.read(|it| it.has_displaced()).await == Ok(true)
+        {
+            sleep(PUTTING_AWAY / 50).await;
+        }
         self.settle_cache().await;
         Ok(restored)
     }
@@ -121,6 +189,8 @@ struct Supplier {
     runtime: Handle,
     /// Gone once nobody awaits the restore, which then changes no more files.
     caller: Weak<()>,
+    /// In a dry run, how much would have been pinned by now.
+    imagined_bytes: Option<u64>,
 }
 
 impl Supplier {
@@ -131,7 +201,24 @@ impl Supplier {
 
 impl Sources for Supplier {
     fn version(&mut self, path: &RelPath, hash: Hash) -> Option<Bytes> {
-        self.runtime.block_on(self.mirror.kept_version(path, hash))
+        self.mirror.shared.history.get(path, hash)
+    }
+
+    fn mode(&mut self, path: &RelPath, hash: Hash) -> Option<u16> {
+        let history = &self.mirror.shared.history;
+        history.queue.store.mode(path, hash).map_err(|error| history.survive(Err(error))).ok()?
+    }
+
+    fn pin(&mut self, deposits: Vec<Deposit>) -> Vec<Result<(), NotKept>> {
+        let queue = &self.mirror.shared.history.queue;
+        let Some(taken) = &mut self.imagined_bytes else { return queue.pin(&deposits) };
+        let free = queue.store.free_bytes().map_err(|error| NotKept::Failed(error.to_string()));
+        let fit = |(version, _): &Deposit| {
+            *taken += version.size;
+            let full = || NotKept::Failed(io::Error::from(io::ErrorKind::StorageFull).to_string());
+            (*taken < free.clone()?).then_some(()).ok_or_else(full)
+        };
+        deposits.iter().map(fit).collect()
     }
 
     fn fetch(&mut self, path: &RelPath) -> Result<Bytes, String> {
@@ -153,16 +240,14 @@ impl Sources for Supplier {
         self.runtime.block_on(rule) != Ok(None)
     }
 
-    fn changed(&mut self, path: &RelPath, old: Option<&Reading>, after: Option<Content>) {
-        let (shared, time) = (&self.mirror.shared, Timestamp::now());
-        old.inspect(|old| shared.history.keep(path, old, Pin::History));
-        let (before, mode) = old.map(|old| (old.content, old.mode)).unzip();
-        let blank = Entry::blank(path.clone(), time);
-        shared.history.append(Entry { made: Some(time), before, after, mode, ..blank });
-        shared
-            .cache
-            .get()
-            .zip(Verb::between(before, after))
-            .inspect(|(cache, change)| cache.announce(path, *change));
+    fn now(&self) -> Timestamp {
+        Timestamp::now()
+    }
+
+    fn record(&mut self, entry: Entry) {
+        let (shared, path) = (&self.mirror.shared, entry.path.clone());
+        let change = Verb::between(entry.before, entry.after).unwrap_or(Verb::Created);
+        shared.history.append(entry);
+        shared.cache.get().inspect(|cache| cache.announce(&path, change));
     }
 }

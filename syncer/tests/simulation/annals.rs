@@ -5,7 +5,6 @@
 use std::{
     cell::RefCell,
     collections::{BTreeMap, HashMap},
-    io,
     rc::Rc,
 };
 
@@ -14,7 +13,7 @@ use jiff::Timestamp;
 use relayfile_state::{
     Hash, RelPath,
     changes::{Entry, Verb},
-    row::Content,
+    store::Edit,
 };
 use relayfile_syncer::history::Archive;
 
@@ -117,17 +116,13 @@ impl Archive for MemoryArchive {
         self.write(|annals| annals.keep(path, bytes));
     }
 
-    fn keep_file(&mut self, path: &RelPath, _: Content) -> io::Result<u16> {
-        let text = self.files.borrow().text(path.as_str()).cloned();
-        self.keep(path, text.ok_or(io::ErrorKind::NotFound)?.bytes());
-        Ok(0o644)
-    }
-
     fn keep_remote(&mut self, path: &RelPath, _: String, _: Hash, _: u64) {
         self.write(|annals| annals.doomed.push(path.clone()));
     }
 
-    fn forget(&mut self, path: &RelPath) {
-        self.write(|annals| annals.versions.retain(|_, (owner, _)| owner != path));
+    fn edit(&mut self, edit: Edit) {
+        if let Edit::Denied(path) = edit {
+            self.write(|annals| annals.versions.retain(|_, (owner, _)| *owner != path));
+        }
     }
 }

@@ -124,17 +124,24 @@ fn path_of(change: &Change) -> Option<&str> {
 /// Records the change of a stored name, and says what it means for the real one.
 fn follow(catalog: &mut Catalog, change: Change) -> Change {
     match change {
-        Change::Written { path, version, bytes } => match catalog.note_written(&path, &version) {
-            Some(real) if catalog.is_live(&path) => Change::Written { path: real, version, bytes },
-            _ => Change::Other,
-        },
+        Change::Written { path, version, bytes, is_new } => {
+            match catalog.note_written(&path, &version) {
+                Some(real) if catalog.is_live(&path) => {
+                    Change::Written { path: real, version, bytes, is_new }
+                }
+                _ => Change::Other,
+            }
+        }
         Change::Deleted { path, revision } => {
             let Some(real) = catalog.note_deleted(&path, &revision) else { return Change::Other };
             match catalog.live(&real).filter(|live| live.stored != path) {
                 None => Change::Deleted { path: real, revision },
-                Some(next) if catalog.was_live(&path) => {
-                    Change::Written { version: next.version.clone(), path: real, bytes: None }
-                }
+                Some(next) if catalog.was_live(&path) => Change::Written {
+                    version: next.version.clone(),
+                    path: real,
+                    bytes: None,
+                    is_new: false,
+                },
                 Some(_) => Change::Other,
             }
         }

@@ -79,7 +79,7 @@ fn the_services_mode_is_narrowed_by_the_umask() {
         (Some(0o4600), false, 0o600),
     ] {
         assert_eq!(
-            disk.attributes(NewMode { bits, read_only, durable: false }).0,
+            disk.attributes(NewMode { bits, read_only, ..NewMode::default() }).0,
             mode,
             "{bits:?}"
         );

@@ -38,6 +38,7 @@ use crate::{
     names::Names,
     outlet::Outlet,
     paths::{Case, Paths, Trust},
+    plan::same_bytes,
     policy::{LEADS_OUTSIDE, link_may_travel},
     problem::{Problem, ProblemKind},
     rights::Rights,
@@ -119,9 +120,7 @@ impl Placer {
 impl Placing<'_> {
     /// Makes what both sides have the base.
     pub fn agree(&mut self, path: &RelPath, case: &Case) -> io::Result<()> {
-        if case.base != case.local {
-            self.ledger.witness(path, Passage::Replacing { local: None, base: case.base });
-        }
+        self.witness_replacing(path, case);
         self.keep_base_from_disk(path, case)?;
         if case.base != case.local {
             self.ledger.witness(path, Passage::arrival(&case.row, case.local, true));
@@ -249,7 +248,9 @@ impl Placing<'_> {
     }
 
     fn witness_replacing(&mut self, path: &RelPath, Case { local, base, .. }: &Case) {
-        self.ledger.witness(path, Passage::Replacing { local: *local, base: *base });
+        if let Some(base) = base.filter(|_| !same_bytes(*local, *base)) {
+            self.ledger.witness(path, Passage::Superseded(base));
+        }
     }
 
     /// Removes a file that may no longer be read. Its row stays, and so it is asked for again.

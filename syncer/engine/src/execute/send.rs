@@ -297,9 +297,9 @@ impl Writing<'_> {
             rivals.into_iter().flat_map(Sending::candidates).filter(|rival| *rival != content);
         let earlier = earlier.take(MAX_EARLIER).collect();
         let replaces = replaced_by(row, content);
-        if revision.is_none() && row.base.is_some() && row.base != content {
+        if let Some(base) = row.base.filter(|_| revision.is_none() && row.base != content) {
             // Our edit beats a peer's delete, so the base is the last copy of what both had.
-            self.ledger.witness(&path, Passage::Replacing { local: None, base: row.base });
+            self.ledger.witness(&path, Passage::Superseded(base));
         }
         let sending = Sending { content, revision, key, sent_at: self.clock.wall(), earlier };
         self.paths.set_sending(&path, Some(sending.clone()));

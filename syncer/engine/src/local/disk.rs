@@ -154,4 +154,6 @@ pub struct NewMode {
     pub read_only: bool,
     /// For bytes that the service lacks: they are flushed before the file appears.
     pub durable: bool,
+    /// For bits that the file has had on this disk: no mask narrows them.
+    pub is_exact: bool,
 }

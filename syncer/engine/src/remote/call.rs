@@ -102,6 +102,8 @@ pub enum Change {
         path: String,
         version: Version,
         bytes: Option<Bytes>,
+        /// Whether the service says that the write created the file.
+        is_new: bool,
     },
     Deleted {
         path: String,

@@ -4,7 +4,7 @@ use std::{io, task::Poll};
 
 use relayfile_state::{
     RelPath,
-    row::{Local, Stamp},
+    row::{Content, Kind, Local, Stamp},
 };
 
 use super::{Scanning, Unread, is_synced};
@@ -129,6 +129,11 @@ impl Scanning<'_> {
                     return Poll::Pending;
                 }
                 Ok(Read { reading, .. }) => {
+                    let (Content { hash, kind }, mode) = (reading.content, reading.mode);
+                    if kind != Kind::Symlink {
+                        let agreed = base.map(|it| it.hash);
+                        self.ledger.witness(path, Passage::Mode { hash, mode, agreed });
+                    }
                     match holds_private_key(&reading.body) {
                         true => self.scanner.keys.insert(path.clone(), reading.stamp),
                         false => self.scanner.keys.remove(path),

@@ -293,8 +293,9 @@ impl Intake<'_> {
 
     /// Returns the path in the mirror that the change is of.
     fn take_change(&mut self, change: Change) -> Option<(RelPath, News)> {
+        let is_new = matches!(change, Change::Written { is_new: true, .. });
         let (remote_path, revision, news, remote) = match change {
-            Change::Written { path, version, bytes } => {
+            Change::Written { path, version, bytes, .. } => {
                 (path, version.revision.clone(), News::of(&version, bytes), Remote::File(version))
             }
             Change::Deleted { path, revision } => (path, revision, News::default(), Remote::Absent),
@@ -321,6 +322,10 @@ impl Intake<'_> {
             self.service.findings.push(Finding::GapDeleted(path.clone()));
         }
         let news = if self.is_granted(&path) { news } else { News::default() };
+        // A clone's file is created again under each new head.
+        if is_new && self.paths.row(&path).remote.version().is_none() {
+            self.service.findings.push(Finding::Created(path.clone()));
+        }
         self.outlet.count().events += 1;
         self.service.listing.note_event(&path, deleted, self.paths.sight(&path).listing);
         self.service.last_event = Some((self.clock.wall(), revision.to_string()));

@@ -1,60 +1,108 @@
 //! What each path must become. It is a function of the rows and the record.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use relayfile_state::{
     RelPath,
-    changes::Entry,
+    changes::{Entry, Origin, Verb},
     report::PathNote,
-    row::{Content, Local, Remote, Row},
+    row::{Content, Kind, Local, Remote, Row},
+    store::Version,
 };
 
-use super::{Past, Restoration};
+use super::{Past, Point, Restoration, note};
 use crate::engine::plan::same_bytes;
 
 /// Nothing, or this content, with these permission bits if they are known.
 pub type Target = Option<(Content, Option<u16>)>;
-type Targets = BTreeMap<RelPath, Target>;
+pub type Targets = BTreeMap<RelPath, Target>;
 
-/// The paths that must change, and those that nothing can be done for.
-pub fn plan(request: &Restoration, past: &Past) -> (Targets, Vec<PathNote>) {
-    let Restoration { paths: tops, to, .. } = request;
-    let rows = || past.rows.iter().filter(|(path, _)| request.covers(path));
-    let mut targets = match *to {
-        Some(time) => as_at(time, past.entries.iter().filter(|entry| request.covers(&entry.path))),
-        None => rows().map(|(path, row)| (path.clone(), as_stored(row))).collect(),
-    };
-    let mut notes = Vec::new();
-    let mut note = |path: &RelPath, reason: &str| {
-        notes.push(PathNote { path: path.to_string(), reason: reason.into() });
-    };
-    for top in tops.iter().filter(|top| !top.is_root()) {
+#[derive(Default)]
+pub struct Plan {
+    /// The paths that must change.
+    pub targets: Targets,
+    /// Those that nothing can be done for.
+    pub failures: Vec<PathNote>,
+    /// Those that stay, though this disk did not have them at the time.
+    pub spared: Vec<PathNote>,
+}
+
+pub fn plan(request: &Restoration, past: &Past) -> Plan {
+    let mut plan = Plan::default();
+    match &request.to {
+        Point::Stored => {
+            let rows = past.rows.iter().filter(|(path, _)| request.covers(path));
+            plan.targets.extend(rows.map(|(path, row)| (path.clone(), as_stored(row))));
+        }
+        Point::Time(time) => plan.go_back(*time, request, past),
+        Point::Copy(id) => request.paths.iter().for_each(|it| plan.choose(it, id, &past.versions)),
+    }
+    let is_named = |top: &&RelPath| !top.is_root() && !matches!(request.to, Point::Copy(_));
+    for top in request.paths.iter().filter(is_named) {
         let recorded = past.entries.iter().map(|entry| &entry.path);
         if !past.rows.keys().chain(recorded).any(|path| path.starts_with(top)) {
-            note(top, "neither the service nor the history has had it in that time");
+            let reason = "neither the service nor the history has had it in that time";
+            plan.failures.push(note(top, reason));
         }
     }
-    targets.retain(|path, target| {
+    plan.targets.retain(|path, target| {
         let (row, wanted) = (past.rows.get(path), target.map(|(content, _)| content));
-        match row {
+        let reason = match row {
             Some(row) if row.local == Local::Opaque => {
-                note(path, "it cannot be read, is too large, or is no file; move it away first");
-                false
+                "it cannot be read, is too large, or is no file; move it away first"
             }
-            Some(row) if row.is_only_remote() && to.is_none() => false,
+            Some(row) if row.is_only_remote() && request.to == Point::Stored => return false,
             // Other bytes would be a rival of the version that is yet to be fetched, and no edit of it.
             Some(row) if row.is_only_remote() && !same_bytes(row.remote.content(), wanted) => {
-                note(
-                    path,
-                    "its present version is not on the disk; fetch it with `ready PATH` first",
-                );
-                false
+                "its present version is not on the disk; fetch it with `ready PATH` first"
             }
-            _ => !same_bytes(row.and_then(|row| row.local.content()), wanted),
-        }
+            _ => return !same_bytes(row.and_then(|row| row.local.content()), wanted),
+        };
+        plan.failures.push(note(path, reason));
+        false
     });
-    (targets, notes)
+    plan
+}
+
+impl Plan {
+    fn go_back(&mut self, time: Timestamp, request: &Restoration, past: &Past) {
+        let mut lives = BTreeMap::<_, Vec<_>>::new();
+        for entry in past.entries.iter().filter(|entry| request.covers(&entry.path)) {
+            lives.entry(&entry.path).or_default().push(entry);
+        }
+        for (path, life) in lives {
+            let row = past.rows.get(path);
+            match as_at(time, &life, row) {
+                Then::Was(target) => self.targets.extend([(path.clone(), target)]),
+                Then::Unrecorded => {}
+                Then::NotHereYet(first) => {
+                    self.targets.extend(first.map(|it| (path.clone(), Some((it, None)))));
+                    let reason = "it first came to this mirror after that time, and nothing shows \
+                                  that it was created then, so it is not removed";
+                    let stays = first.is_some() || row.is_some_and(|it| it.local != Local::Absent);
+                    self.spared.extend(stays.then(|| note(path, reason)));
+                }
+            }
+        }
+    }
+
+    fn choose(&mut self, path: &RelPath, id: &str, versions: &[Version]) {
+        let is_meant = |it: &&Version| it.path == *path && it.hash.to_string().starts_with(id);
+        let meant: Vec<_> = versions.iter().filter(is_meant).collect();
+        match meant.last() {
+            Some(Version { hash, is_link, mode, .. })
+                if meant.iter().all(|it| it.hash == *hash) =>
+            {
+                let kind = if *is_link { Kind::Symlink } else { Kind::File };
+                self.targets.insert(path.clone(), Some((Content { hash: *hash, kind }, *mode)));
+            }
+            _ => self.failures.push(note(
+                path,
+                format!("{id} names no single kept version of it; `restore --list` shows them"),
+            )),
+        }
+    }
 }
 
 fn as_stored(row: &Row) -> Target {
@@ -62,26 +110,90 @@ fn as_stored(row: &Row) -> Target {
     stored.map(|content| (content, None))
 }
 
+/// What the record says of a path at some time.
+#[derive(Debug, PartialEq)]
+enum Then {
+    Was(Target),
+    Unrecorded,
+    /// The disk lacked it, but the service may have had it: it was lazy, excluded or denied. This is
+    /// the version that first arrived, if one did.
+    NotHereYet(Option<Content>),
+}
+
 /// A path had what its first change after `time` replaced. But a run that follows a crash takes that
 /// from an index which may lag behind the record, so the entry before `time` is believed first.
-fn as_at<'a>(time: Timestamp, entries: impl Iterator<Item = &'a Entry>) -> Targets {
-    let (mut targets, mut earlier) = (Targets::new(), HashMap::<_, &Entry>::new());
-    for entry in entries {
-        match entry.made {
-            Some(made) if made <= time => drop(earlier.insert(&entry.path, entry)),
-            Some(_) if !targets.contains_key(&entry.path) => {
-                // What sync placed, it had just looked at; and a file that it fetched again was never gone.
-                let is_seen = entry.change.is_none() && entry.before != entry.after;
-                let last = earlier.get(&entry.path).filter(|_| is_seen);
-                let content = last.map_or(entry.before, |last| last.after);
-                let mode = entry.mode.filter(|_| content == entry.before);
-                targets.insert(entry.path.clone(), content.map(|content| (content, mode)));
-            }
-            _ => {}
+fn as_at(time: Timestamp, life: &[&Entry], row: Option<&Row>) -> Then {
+    let next = life.iter().position(|entry| entry.made.is_some_and(|made| made > time));
+    let (earlier, later) = life.split_at(next.unwrap_or(life.len()));
+    let last = earlier.iter().rfind(|entry| entry.made.is_some());
+    let Some(first) = later.first() else {
+        return last
+            .and_then(|it| it.after)
+            .map_or(Then::Unrecorded, |it| Then::Was(Some((it, None))));
+    };
+    // What sync placed, it had just looked at; and a file that it fetched again was never gone.
+    let is_seen = first.change.is_none() && first.before != first.after;
+    match last.filter(|_| is_seen).map_or(first.before, |last| last.after) {
+        Some(content) => {
+            Then::Was(Some((content, first.mode.filter(|_| first.before == Some(content)))))
+        }
+        None if last.is_some_and(|it| it.after.is_none()) || was_created(later, row) => {
+            Then::Was(None)
+        }
+        None => Then::NotHereYet(first.after.filter(|_| !is_seen)),
+    }
+}
+
+/// Whether the file that appeared with the first of these entries was new to the workspace.
+fn was_created(entries: &[&Entry], row: Option<&Row>) -> bool {
+    let is_unsent = row.is_none_or(|row| row.base.is_none() && row.remote.version().is_none());
+    let stored = entries.iter().find_map(|entry| Some((entry.change.as_ref()?, entry.is_new)));
+    let is_first_write = stored.map_or(is_unsent, |(it, is_new)| {
+        it.change == Verb::Created && (it.from == Origin::Local || is_new)
+    });
+    is_first_write || entries.first().is_some_and(|first| first.is_new)
+}
+
+#[cfg(test)]
+mod tests {
+    use relayfile_state::{Hash, changes::Change};
+
+    use super::*;
+
+    fn file(text: &str) -> Option<Content> {
+        Some(Content { hash: Hash::of(text), kind: Kind::File }).filter(|_| !text.is_empty())
+    }
+
+    fn seen(second: i64, before: &str, after: &str) -> Entry {
+        let time = Timestamp::from_second(second).unwrap();
+        let blank = Entry::blank(RelPath::new("a").unwrap(), time);
+        Entry { made: Some(time), before: file(before), after: file(after), ..blank }
+    }
+
+    fn created(from: Origin, entry: Entry) -> Entry {
+        Entry {
+            change: Some(Change { change: Verb::Created, from, revision: None, hash: None }),
+            ..entry
         }
     }
-    for (path, content) in earlier.into_iter().filter_map(|(path, it)| Some((path, it.after?))) {
-        targets.entry(path.clone()).or_insert(Some((content, None)));
+
+    #[test]
+    fn only_what_the_record_shows_to_have_been_created_is_removed() {
+        let (appears, arrives) = (seen(2, "", "x"), created(Origin::Remote, seen(2, "", "x")));
+        let sent = created(Origin::Local, Entry { made: None, ..seen(3, "", "") });
+        let announced = Entry { is_new: true, ..arrives.clone() };
+        let (edited, removed) = (seen(4, "x", "y"), seen(0, "w", ""));
+        let synced = Row { base: file("x"), ..Row::default() };
+        for (case, life, row, expected) in [
+            ("saved, and not sent", vec![&appears], None, Then::Was(None)),
+            ("saved and sent", vec![&appears, &sent, &edited], Some(&synced), Then::Was(None)),
+            ("announced as new", vec![&announced], Some(&synced), Then::Was(None)),
+            ("removed, and saved again", vec![&removed, &appears], Some(&synced), Then::Was(None)),
+            ("fetched just before a crash", vec![&appears], Some(&synced), Then::NotHereYet(None)),
+            ("no longer lazy", vec![&arrives, &edited], Some(&synced), Then::NotHereYet(file("x"))),
+            ("edited", vec![&edited], Some(&synced), Then::Was(file("x").map(|it| (it, None)))),
+        ] {
+            assert_eq!(as_at(Timestamp::from_second(1).unwrap(), &life, row), expected, "{case}");
+        }
     }
-    targets
 }

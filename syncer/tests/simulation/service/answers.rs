@@ -107,6 +107,7 @@ impl Service {
                 path,
                 version: self.version(number, text, inline),
                 bytes: inline.then(|| text.bytes().clone()),
+                is_new: self.log[mark].old.is_none(),
             },
             None => Change::Deleted { path, revision: self.revision(number) },
         };

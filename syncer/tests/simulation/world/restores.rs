@@ -3,11 +3,16 @@
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
-use relayfile_state::{Hash, RelPath, changes::Entry, row::Content};
+use jiff::Timestamp;
+use relayfile_state::{
+    Hash, RelPath,
+    changes::Entry,
+    store::{Deposit, NotKept},
+};
 use relayfile_syncer::{
     engine::Engine,
-    history::{Archive, Past, Restoration, Restored, Sources, restore},
-    local::Reading,
+    history::{Archive, Past, Point, Restoration, Restored, Sources, restore},
+    request::Conflict,
 };
 
 use super::{MOUNTS, World};
@@ -15,7 +20,7 @@ use crate::{
     annals::{MemoryArchive, Moment, State, time_of},
     disk::News,
     mount::Mount,
-    paths::{COPIES, SETTLED_COPIES, are_nested, is_ignored, is_within},
+    paths::{COPIES, are_nested, is_ignored, is_within},
     service::{Author, Service},
     setup::Given,
     text::Text,
@@ -36,7 +41,10 @@ struct Supplier<'a> {
 impl Sources for Supplier<'_> {
     fn version(&mut self, path: &RelPath, hash: Hash) -> Option<Bytes> {
         let kept = self.mount.annals.borrow().versions.get(&hash).map(|(_, bytes)| bytes.clone());
-        kept.or_else(|| self.mount.stored.borrow().base(path, hash).map(Bytes::from))
+        let stored = self.mount.stored.borrow();
+        let version =
+            || stored.versions().find(|it| it.hash() == hash).map(|it| it.bytes().clone());
+        kept.or_else(version).or_else(|| stored.base(path, hash).map(Bytes::from))
     }
 
     fn fetch(&mut self, path: &RelPath) -> Result<Bytes, String> {
@@ -51,15 +59,26 @@ impl Sources for Supplier<'_> {
         self.engine.passes_over(path)
     }
 
-    fn changed(&mut self, path: &RelPath, old: Option<&Reading>, after: Option<Content>) {
-        old.and_then(|old| old.body.held()).inspect(|bytes| self.archive.keep(path, bytes));
-        let (time, before) = (self.archive.now(), old.map(|old| old.content));
-        self.archive.append(Entry {
-            made: Some(time),
-            before,
-            after,
-            ..Entry::blank(path.clone(), time)
-        });
+    fn mode(&mut self, _: &RelPath, _: Hash) -> Option<u16> {
+        None
+    }
+
+    fn pin(&mut self, deposits: Vec<Deposit>) -> Vec<Result<(), NotKept>> {
+        let pin = |(version, body): Deposit| {
+            let is_full = self.mount.files.borrow().faults.full;
+            let bytes = body.held().filter(|_| !is_full).ok_or(NotKept::NoRoom)?;
+            self.archive.keep(&version.path, bytes);
+            Ok(())
+        };
+        deposits.into_iter().map(pin).collect()
+    }
+
+    fn now(&self) -> Timestamp {
+        self.archive.now()
+    }
+
+    fn record(&mut self, entry: Entry) {
+        self.archive.append(entry);
     }
 }
 
@@ -118,13 +137,16 @@ impl World {
         let (engine, root) =
             (&mount.process.as_ref().expect("it has scanned").engine, RelPath::root());
         let rows = engine.rows(&root).map(|(path, row)| (path.clone(), row.clone())).collect();
-        let past = Past {
-            rows,
-            entries,
-            dropped: format!("{SETTLED_COPIES}/dropped-{}", self.trace.0.len()),
-        };
-        let to = moment.map(|moment| time_of(moment.state));
-        let request = Restoration { paths: vec![top.clone()], to, dry_run: false };
+        let files = mount.files.borrow();
+        let copies = files.within(COPIES).flat_map(|(copy, _)| {
+            let origins = engine.rows(&root).filter(|(path, _)| copy.contains(path.as_str()));
+            origins.map(|(path, _)| Conflict { path: path.clone(), copy: copy.into() })
+        });
+        let conflicts = copies.collect();
+        drop(files);
+        let past = Past { rows, conflicts, entries, versions: Vec::new() };
+        let to = moment.map_or(Point::Stored, |moment| Point::Time(time_of(moment.state)));
+        let request = Restoration { paths: vec![top.clone()], to: to.clone(), dry_run: false };
         let archive = MemoryArchive::new(mount.annals.clone(), mount.files.clone());
         let mut sources = Supplier { mount, engine, service: &self.service, archive };
         // It names the files that it moves aside at random.
@@ -173,9 +195,7 @@ impl World {
                 Property::Lost
                     .broken(format!("a restore left no copy of {path}, which was unsent"))?;
             }
-            self.judge
-                .reached
-                .extend(files.within(COPIES).any(has_it).then_some(Branch::DroppedUnsent));
+            self.judge.reached.insert(Branch::DroppedUnsent);
         }
         // What it leaves aside when it is cut short becomes a conflict copy.
         self.judge.shaken |= is_disturbed || files.faults.has_died();

@@ -1,0 +1,97 @@
+//! Changes the directory. It unlinks nothing: an old file is set aside under a name that says which
+//! bytes were pinned, and the engine makes a conflict copy of one that a save has changed since.
+
+use std::{collections::HashSet, io};
+
+use relayfile_state::{
+    changes::Entry,
+    report::PathNote,
+    row::{Content, Kind},
+};
+
+use super::{
+    Sources, note,
+    prepare::{STILL_WANTED, Step},
+};
+use crate::{
+    engine::name_to_keep,
+    local::{Disk, NewFile, NewMode, Node},
+};
+
+/// Returns the steps that were taken, and why the others were not.
+pub fn apply(
+    mut steps: Vec<Step>,
+    disk: &mut dyn Disk,
+    sources: &mut dyn Sources,
+) -> (Vec<Step>, Vec<PathNote>) {
+    // Writes come first, so that a renamed file always has one of its names.
+    steps.sort_by_key(|step| (step.is_obstructed, step.new.is_none()));
+    let (mut failures, mut unwritten) = (Vec::new(), HashSet::new());
+    steps.retain(|step| {
+        let taken = match sources.objection(&step.path) {
+            Some(reason) => Err(reason),
+            None if step.removes_any_of(&unwritten) => Err(STILL_WANTED.into()),
+            None => take(step, disk, sources).map_err(|error| format!("cannot change it: {error}")),
+        };
+        let Err(reason) = taken else { return true };
+        unwritten.extend(step.new.map(|(content, _)| content.hash));
+        failures.push(note(&step.path, reason));
+        false
+    });
+    (steps, failures)
+}
+
+fn take(step: &Step, disk: &mut dyn Disk, sources: &mut dyn Sources) -> io::Result<()> {
+    let Step { path, old, new, is_obstructed, fills_gap } = step;
+    let (name, aside) = (path.as_str(), old.map(|old| name_to_keep(path, Some(old.content.hash))));
+    if let Some((Content { hash, kind }, mode)) = *new {
+        let bytes =
+            sources.version(path, hash).ok_or_else(|| io::Error::other("its copy is damaged"))?;
+        let file =
+            NewFile { bytes: &bytes, symlink: kind == Kind::Symlink, mode: new_mode(kind, mode) };
+        if *is_obstructed {
+            remove_empty_tree(disk, name)?;
+        }
+        match &aside {
+            Some(aside) => disk.exchange(name, &file, aside)?,
+            None => disk.create(name, &file)?,
+        };
+    } else if let Some(aside) = &aside {
+        if disk.stat(name)? == Node::Dir {
+            return Err(io::ErrorKind::IsADirectory.into());
+        }
+        disk.rename(name, aside)?;
+        for dir in path.ancestors() {
+            if disk.is_in_use(dir.as_str()) || !disk.remove_dir_if_empty(dir.as_str()) {
+                break;
+            }
+        }
+    }
+    let (time, after) = (sources.now(), new.map(|(content, _)| content));
+    let before = old.map(|old| old.content).or(after.filter(|_| *fills_gap));
+    let (made, mode, is_new) = (Some(time), old.map(|old| old.mode), before.is_none());
+    sources.record(Entry { made, before, after, mode, is_new, ..Entry::blank(path.clone(), time) });
+    Ok(())
+}
+
+/// Durable, since a file that a power cut left empty would be sent as an edit.
+fn new_mode(kind: Kind, known: Option<u16>) -> NewMode {
+    let bits = match known {
+        // It is the mode of another version of the path.
+        Some(bits) if kind == Kind::Executable && bits & 0o100 == 0 => {
+            Some(bits | (bits & 0o444) >> 2)
+        }
+        None if kind == Kind::Executable => Some(0o755),
+        known => known,
+    };
+    NewMode { bits, is_exact: known.is_some(), durable: true, read_only: false }
+}
+
+/// What is not empty stays, and fails the write that it is in the way of.
+fn remove_empty_tree(disk: &mut dyn Disk, dir: &str) -> io::Result<()> {
+    for (name, _) in disk.list(dir)?.into_iter().filter(|(_, node)| *node == Node::Dir) {
+        remove_empty_tree(disk, &format!("{dir}/{}", name.to_string_lossy()))?;
+    }
+    disk.remove_dir_if_empty(dir);
+    Ok(())
+}

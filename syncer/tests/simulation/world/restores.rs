@@ -237,6 +237,14 @@ impl World {
                 self.judge.reached.extend(is_lacking.then_some(Branch::NamedUnrestorable));
                 continue;
             }
+            // Only a listing showed it, so nothing says that it was created.
+            let is_spared = restored.outcome.warnings.iter().any(|note| note.path == *path);
+            if is_spared
+                && states.iter().any(|it| !it.contains_key(path))
+                && stored().any(|text| Some(text) == now)
+            {
+                continue;
+            }
             // A file that the service had, and the disk lacked, may have been one that was yet to be fetched.
             let was_gap = states.iter().any(|it| !it.contains_key(path))
                 && (was_stored.is_some() || self.judge.shaken)

@@ -3,8 +3,10 @@
 use relayfile_fixtures::{Fault, Profile, Route};
 use serde_json::json;
 
-use crate::guards::{FILES, synced};
-use crate::scene::{Scene, numbered};
+use crate::{
+    mass_deletes::{FILES, synced},
+    scene::{Scene, numbered},
+};
 
 #[test]
 fn a_service_that_lost_everything_does_not_empty_the_mirror() {

@@ -9,7 +9,7 @@ use crate::scene::{Scene, wait_until};
 
 #[test]
 fn a_mirror_wiped_while_stopped_is_filled_again() {
-    // Too few files for the guard against mass deletes to be what saves them.
+    // Too few files for the brake against mass deletes to be what saves them.
     let scene = Scene::with(&[("a", "1"), ("d/b", "2")]);
     scene.sync();
     fs::remove_dir_all(&scene.dir).unwrap();

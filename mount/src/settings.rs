@@ -33,8 +33,8 @@ use crate::{
 
 /// Launchers pass `1s`; upstream raises it to this to spare the service, and so do we.
 const MIN_INTERVAL: Duration = Duration::from_secs(5);
-/// Upstream's spacing of audits, in intervals, when no time guards them.
-const UNGUARDED_AUDIT_INTERVALS: u32 = 20;
+/// Upstream's spacing of audits, in intervals, when no time is given.
+const AUDIT_INTERVALS: u32 = 20;
 /// Upstream's default, which is also how long the launchers' watchdog waits.
 const BOOTSTRAP_IDLE: Duration = Duration::from_secs(90);
 
@@ -190,7 +190,7 @@ fn pace(defaults: Config, flags: &PaceFlags) -> Config {
             AuditGap::AtLeast(gap) => {
                 positive(gap).map(|gap| gap.max(interval)).or(defaults.audit_interval)
             }
-            AuditGap::Unguarded => Some(interval * UNGUARDED_AUDIT_INTERVALS),
+            AuditGap::ByIntervals => Some(interval * AUDIT_INTERVALS),
         },
         files_per_cycle: match flags.bootstrap_max_files_per_cycle {
             0 => defaults.files_per_cycle,

@@ -1,27 +1,12 @@
-//! The handle on one running mirror.
-//!
-//! Its engine has a thread of its own, where blocking on the disk is fine; calls to the service run
-//! on the async runtime, and flushes on a third thread.
+//! The handle on one running mirror, and in its modules what each command asks of it.
 
-mod calls;
 mod changes;
-mod chores;
 mod conflicts;
 mod diff;
-mod driver;
-mod keeper;
-mod kept;
-mod lineage;
-mod migrate;
-mod network;
-mod open;
+pub(crate) mod kept;
 mod providers;
-mod publisher;
-mod relocate;
 mod restore;
 mod review;
-mod rooting;
-mod takeover;
 
 use std::{
     io,
@@ -46,16 +31,17 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use self::driver::Inbox;
-pub use self::{changes::Viewer, diff::Differences, open::StartError};
+pub use self::{changes::Viewer, diff::Differences};
 use crate::{
     config::{Config, Safeguards},
     engine::{Engine, Likenesses, Ticket},
     history::History,
     local::Root,
+    opening::StartError,
     receipts::Deliveries,
     remote::{Client, exporter::Exporter, repository::Repository},
     request::{Explanation, Gap, Goal, Outcome, Patience, Resolution, Unresolved, Verdict},
+    running::{self, Inbox},
     scope::Scope,
 };
 
@@ -96,35 +82,35 @@ pub trait Cache: Send + Sync {
 
 #[derive(Clone)]
 pub struct Mirror {
-    shared: Arc<Shared>,
-    inbox: Inbox,
-    reports: watch::Receiver<Arc<Report>>,
-    stopped: watch::Receiver<Option<Stopped>>,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) inbox: Inbox,
+    pub(crate) reports: watch::Receiver<Arc<Report>>,
+    pub(crate) stopped: watch::Receiver<Option<Stopped>>,
 }
 
-struct Shared {
-    config: Config,
-    safeguards: Safeguards,
+pub(crate) struct Shared {
+    pub config: Config,
+    pub safeguards: Safeguards,
     /// Without the pins, which only the engine knows.
-    scope: Scope,
-    client: Client,
-    root: Root,
-    history: Arc<History>,
+    pub scope: Scope,
+    pub client: Client,
+    pub root: Root,
+    pub history: Arc<History>,
     /// Held across a publication or a restore, so that no half of one is in the other.
-    publishing: tokio::sync::Mutex<()>,
+    pub publishing: tokio::sync::Mutex<()>,
     /// Counts the conflict copies that were put beside their files, and is held across each move.
-    moved_copies: tokio::sync::Mutex<u64>,
+    pub moved_copies: tokio::sync::Mutex<u64>,
     /// For a root that is a cloned repository.
-    repository: Option<Repository>,
+    pub repository: Option<Repository>,
     /// For any other.
-    exporter: Exporter,
+    pub exporter: Exporter,
     /// Whether a goal has been set that does more than send.
-    is_fetching: AtomicBool,
-    has_gaps: AtomicBool,
-    cache: OnceLock<Box<dyn Cache>>,
+    pub is_fetching: AtomicBool,
+    pub has_gaps: AtomicBool,
+    pub cache: OnceLock<Box<dyn Cache>>,
     /// Set before [`Mirror::start`] returns.
-    deliveries: OnceLock<Arc<Deliveries>>,
-    likenesses: OnceLock<Likenesses>,
+    pub deliveries: OnceLock<Arc<Deliveries>>,
+    pub likenesses: OnceLock<Likenesses>,
 }
 
 impl Mirror {
@@ -139,7 +125,7 @@ impl Mirror {
     ) -> Result<Self, StartError> {
         let scope = Scope::new(&config, coverage).map_err(StartError::Rules)?;
         let mirror =
-            driver::spawn((config, safeguards, scope), ownership, client, runtime.clone())?;
+            running::spawn((config, safeguards, scope), ownership, client, runtime.clone())?;
         if mirror.safeguards().keep_both && mirror.config().live {
             runtime.spawn(mirror.clone().keep_both_from_now());
         }

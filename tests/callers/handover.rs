@@ -137,7 +137,7 @@ fn a_frozen_owner_does_not_hold_a_flush_past_its_deadline() {
 }
 
 #[test]
-fn an_agent_beside_a_root_daemon_can_flush_but_not_overrule_a_guard() {
+fn an_agent_beside_a_root_daemon_can_flush_but_not_overrule_a_hold() {
     if !require_root() {
         return;
     }

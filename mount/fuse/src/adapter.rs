@@ -17,9 +17,9 @@ use super::{
     backing::{Attributes, Blueprint, Shape},
     call::{Call, Calls},
     dispatch::Dispatch,
-    naps::Naps,
     nodes::Name,
     reply::{Reply, attr, created, done, entry, opened, space, target},
+    standby::Standby,
     tree::{Placement, Tree},
 };
 
@@ -42,7 +42,7 @@ pub struct Adapter {
     calls: Arc<Calls>,
     announcer: Arc<Announcer>,
     capabilities: InitFlags,
-    naps: Arc<Naps>,
+    standby: Arc<Standby>,
 }
 
 impl Adapter {
@@ -50,13 +50,13 @@ impl Adapter {
         tree: Arc<Tree>,
         calls: Arc<Calls>,
         announcer: Arc<Announcer>,
-        naps: Arc<Naps>,
+        standby: Arc<Standby>,
     ) -> Self {
-        Self { tree, calls, announcer, capabilities: InitFlags::empty(), naps }
+        Self { tree, calls, announcer, capabilities: InitFlags::empty(), standby }
     }
 
     fn dispatch<R: Reply>(&self, request: &Request, reply: R) -> Dispatch<'_, R> {
-        Dispatch::new(&self.tree, &self.calls, request, reply, self.naps.turn())
+        Dispatch::new(&self.tree, &self.calls, request, reply, self.standby.turn())
     }
 }
 
@@ -200,7 +200,7 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyCreate,
     ) {
-        self.naps.note_opener(request.pid());
+        self.standby.note_opener(request.pid());
         let flags = OFlag::from_bits_retain(flags);
         let blueprint =
             Blueprint { shape: Shape::File { access: flags & OFlag::O_ACCMODE }, mode, owner };
@@ -268,7 +268,7 @@ impl Filesystem for Adapter {
         _kill_suid_gid: bool,
         reply: ReplyOpen,
     ) {
-        self.naps.note_opener(request.pid());
+        self.standby.note_opener(request.pid());
         let (flags, privileged) = (OFlag::from_bits_retain(flags.0), request.uid() == Some(0));
         let open = move |tree: &Tree, call: &Call| tree.open(call, ino, flags, privileged);
         self.dispatch(request, reply).maybe_retry().serve(open, opened);
@@ -337,7 +337,7 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         self.dispatch(request, reply).answer(self.tree.release(ino, handle), done);
-        self.naps.offer();
+        self.standby.offer();
     }
 
     fn fsync(

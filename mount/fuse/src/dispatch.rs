@@ -6,8 +6,8 @@ use fuser::{INodeNo, Request};
 
 use super::{
     call::{Call, Calls, Fault, Parked, Result},
-    naps::Turn,
     reply::{ListReply, Reply},
+    standby::Turn,
     tree::Tree,
 };
 

@@ -13,9 +13,9 @@ mod dispatch;
 mod guides;
 mod host;
 mod inward;
-mod naps;
 mod nodes;
 mod reply;
+mod standby;
 mod status;
 mod tree;
 mod trial;
@@ -36,7 +36,7 @@ use tokio::runtime::Handle;
 
 use self::{
     adapter::Adapter, announcer::Announcer, call::Calls, coherence::Coherence, host::Use,
-    naps::Naps, tree::Tree,
+    standby::Standby, tree::Tree,
 };
 pub use self::{
     host::{Covering, covering, detach, probe},
@@ -86,10 +86,10 @@ fn start(mirror: Mirror, options: Options, runtime: Handle) -> io::Result<Mounte
     let tree = Arc::new(Tree::new(mirror.clone(), options.ttl)?);
     let calls = Arc::new(Calls::new(runtime, options.timeout));
     let announcer = Arc::new(Announcer::default());
-    let naps = Arc::new(Naps::default());
-    let adapter = Adapter::new(tree.clone(), calls.clone(), announcer.clone(), naps.clone());
+    let standby = Arc::new(Standby::default());
+    let adapter = Adapter::new(tree.clone(), calls.clone(), announcer.clone(), standby.clone());
     let mut session = Session::new(adapter, &mirror.config().local_dir, &session_config(options))?;
-    naps.connect(session.as_fd().try_clone_to_owned()?);
+    standby.connect(session.as_fd().try_clone_to_owned()?);
     trial::invalidate(&session.notifier())?;
     tree.connect(session.notifier());
     let coherence = Coherence::start(&mirror, tree, Arc::clone(&calls), announcer)?;

@@ -77,12 +77,12 @@ fn unit_seconds(unit: &str) -> Option<f64> {
 pub enum AuditGap {
     AtLeast(Duration),
     /// `-1`: only the count of cycles spaces them.
-    Unguarded,
+    ByIntervals,
 }
 
 pub fn audit_gap(text: &str) -> Result<AuditGap, &'static str> {
     match text.trim() {
-        "-1" => Ok(AuditGap::Unguarded),
+        "-1" => Ok(AuditGap::ByIntervals),
         text => duration(text).map(AuditGap::AtLeast),
     }
 }

@@ -1,6 +1,6 @@
 //! `ready`: the launchers' guard, for a whole mirror or for some paths in it.
 
-mod vigil;
+mod waiting;
 
 use std::{
     path::{Path, PathBuf},
@@ -14,7 +14,7 @@ use relayfile_syncer::{
 };
 use tokio::time::sleep;
 
-use self::vigil::Vigil;
+use self::waiting::Waiting;
 use super::{
     Context, conclude,
     mirrors::{Target, read_state, rel_path},
@@ -35,18 +35,18 @@ type Outcomes = Vec<(PathBuf, Outcome)>;
 
 pub async fn run(context: &Context, args: ReadyArgs) -> Result<Exit> {
     let limit = settings::positive(args.timeout).or(args.wait.then_some(Duration::MAX));
-    let mut vigil = Vigil::begin();
-    let left = |vigil: &Vigil| limit.map(|limit| limit.saturating_sub(vigil.waited()));
+    let mut waiting = Waiting::begin();
+    let left = |waiting: &Waiting| limit.map(|limit| limit.saturating_sub(waiting.waited()));
     let outcomes = loop {
-        let mut outcomes = look(context, &args, left(&vigil)).await?;
-        let Some(left) = left(&vigil) else {
+        let mut outcomes = look(context, &args, left(&waiting)).await?;
+        let Some(left) = left(&waiting) else {
             // The guard's own answer to a refusal, as to anything else, is "not yet".
             if args.paths.is_empty() && !args.current {
                 outcomes.iter_mut().for_each(|(_, outcome)| forgive_refusal(outcome));
             }
             break outcomes;
         };
-        if !vigil.goes_on(outcomes.iter().map(|(_, outcome)| outcome)) || left.is_zero() {
+        if !waiting.goes_on(outcomes.iter().map(|(_, outcome)| outcome)) || left.is_zero() {
             break outcomes;
         }
         if context.stop.unless_requested(sleep(RETRY_EVERY)).await.is_none() {

@@ -174,7 +174,7 @@ impl Host {
         call.expects.as_ref().and_then(|expects| self.mismatch(expects))
     }
 
-    /// Whoever can write in the mirror can already cause uploads, but not overrule a guard or speak for the token.
+    /// Whoever can write in the mirror can already cause uploads, but not overrule a hold or speak for the token.
     fn permits(&self, request: &Request, peer: Peer, dir: &FileStat) -> bool {
         match request {
             Request::Tenure => true,

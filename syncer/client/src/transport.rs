@@ -7,8 +7,8 @@ mod gauge;
 mod http;
 mod pool;
 mod request;
+mod stall;
 mod trust;
-mod vigil;
 
 use std::{collections::HashSet, pin::pin, sync::Arc, time::Duration};
 
@@ -29,7 +29,7 @@ pub use self::{
     pool::Line,
     request::Request,
 };
-use self::{gauge::Gauge, http::Dialer, pool::Pools, vigil::Vigil};
+use self::{gauge::Gauge, http::Dialer, pool::Pools, stall::StallDetector};
 use super::{
     ClientConfig, Failure, FailureKind, SetupError, Sink,
     credentials::{Credentials, Token},
@@ -210,7 +210,7 @@ impl<'a, S: Sink> Caller<'a, S> {
         let ordinary = transport.config.timeout;
         let is_first_try = request.has_short_first_try && !transport.slow.lock().contains(&kind);
         let limit = request.silence.filter(|_| !is_first_try).unwrap_or(ordinary);
-        let mut vigil = Vigil::new(request.payload.as_ref().map_or(0, Payload::size));
+        let mut stall = StallDetector::new(request.payload.as_ref().map_or(0, Payload::size));
         let gap = (limit / 8).clamp(Duration::from_millis(1), LOOK_EVERY);
         let mut looks = interval_at(Instant::now() + gap, gap);
         looks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -224,13 +224,13 @@ impl<'a, S: Sink> Caller<'a, S> {
                 biased;
                 sent = &mut sending => break sent,
                 () = progress.moved.notified() => {
-                    vigil.note_movement();
+                    stall.note_movement();
                     given_up.set(in_vain());
                 }
                 () = &mut given_up => return Err(fallen_silent(origin)),
                 _ = looks.tick() => {
-                    vigil.look_at_sockets().await;
-                    let silence = vigil.silence(progress.handed());
+                    stall.look_at_sockets().await;
+                    let silence = stall.silence(progress.handed());
                     // A first try counts too: a run with the same patience must live to see the second.
                     if silence < gap || is_first_try {
                         self.sink.advanced();
@@ -243,7 +243,7 @@ impl<'a, S: Sink> Caller<'a, S> {
                 }
             }
         };
-        if sent.is_ok() && vigil.silence(progress.handed()) < ordinary {
+        if sent.is_ok() && stall.silence(progress.handed()) < ordinary {
             transport.slow.lock().remove(&kind);
         }
         sent.map_err(|error| match progress.failure.get() {

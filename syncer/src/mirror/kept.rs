@@ -34,7 +34,7 @@ impl Mirror {
     }
 }
 
-pub(super) fn load(
+pub(crate) fn load(
     (config, scope): (&Config, &Scope),
     stored: Option<&Snapshot>,
     disk: &mut Directory,

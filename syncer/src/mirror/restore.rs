@@ -34,7 +34,7 @@ const UPKEEP_DELAY: Duration = Duration::from_secs(2);
 
 impl Shared {
     /// Looks after the store, for as long as it is awaited.
-    pub(super) async fn keep_up(self: Arc<Self>) {
+    pub(crate) async fn keep_up(self: Arc<Self>) {
         sleep(UPKEEP_DELAY).await;
         loop {
             self.take_in_settled().await;

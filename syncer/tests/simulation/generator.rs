@@ -48,7 +48,7 @@ const EDITS: [Edit; 8] = {
     use Edit::*;
     [Append, Append, Append, Prepend, Amend, Amend, Rewrite, Empty]
 };
-/// Just enough files for the guard against mass deletes, and their directory.
+/// Just enough files for the brake against mass deletes, and their directory.
 const CROWD: usize = 23;
 const CROWDED_DIR: &str = "m";
 

@@ -67,7 +67,7 @@ impl Failure {
         }
     }
 
-    /// The service's own guard against a burst of deletes, which each refused try prolongs.
+    /// The service's own brake against a burst of deletes, which each refused try prolongs.
     pub fn brakes_deletes(&self) -> bool {
         self.code.as_deref() == Some("delete_storm_rejected")
     }

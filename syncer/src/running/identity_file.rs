@@ -24,7 +24,7 @@ use crate::{
 const WIPE_PAUSE: Duration = Duration::from_millis(500);
 const GITIGNORE: (&str, &[u8]) = (".gitignore", b"*\n");
 
-pub struct Rooting {
+pub struct IdentityFile {
     relay: RelayDir,
     /// Where the directory should still be found; not known under our own mount.
     path: Option<PathBuf>,
@@ -47,7 +47,7 @@ struct Written {
     lost_at: Option<Instant>,
 }
 
-impl Rooting {
+impl IdentityFile {
     pub fn new(config: &Config, relay: RelayDir) -> Self {
         let identity = Identity {
             version: match Contents::at(&config.root) {
@@ -87,7 +87,7 @@ impl Rooting {
     pub fn write(&self, epoch: Epoch, stepped: bool) -> io::Result<()> {
         self.wait_out_wipe();
         if self.is_replaced() {
-            return Err(super::Stopped::Replaced.into());
+            return Err(crate::mirror::Stopped::Replaced.into());
         }
         let written = &mut *self.written.lock();
         let identity = &written.identity;

@@ -5,8 +5,8 @@ use std::{
     sync::{Arc, mpsc},
 };
 
-use super::{Shared, driver::Inbox, keeper::Worker};
-use crate::{engine::Chore, local::Directory};
+use super::{Inbox, ledger::Worker};
+use crate::{engine::Chore, local::Directory, mirror::Shared};
 
 /// Up to here a file takes a few milliseconds, which is no more than handing it over would cost.
 pub const MIN_BYTES: u64 = 4 << 20;

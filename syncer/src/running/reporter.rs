@@ -16,16 +16,17 @@ use relayfile_state::{
 };
 use tokio::sync::watch;
 
-use super::{Shared, Stopped, rooting::Rooting};
+use super::identity_file::IdentityFile;
+use crate::mirror::{Shared, Stopped};
 
 /// The least time between two writes of `state.json`, unless somebody is waiting for an answer.
 const PUBLISH_GAP: Duration = Duration::from_millis(100);
 const PROGRESS_GAP: Duration = Duration::from_millis(250);
 const PROGRESS_FORMAT_VERSION: u32 = 1;
 
-pub struct Publisher {
+pub struct Reporter {
     shared: Arc<Shared>,
-    rooting: Arc<Rooting>,
+    identity_file: Arc<IdentityFile>,
     reports: watch::Sender<Arc<Report>>,
     /// What is on disk, without what only the clock changes.
     published: Option<(Report, Option<CoverageReport>)>,
@@ -37,10 +38,10 @@ pub struct Publisher {
     ownership: Ownership,
 }
 
-impl Publisher {
+impl Reporter {
     pub fn new(
         shared: Arc<Shared>,
-        rooting: Arc<Rooting>,
+        identity_file: Arc<IdentityFile>,
         reports: watch::Sender<Arc<Report>>,
         ownership: Ownership,
         was_ready: Option<Timestamp>,
@@ -48,7 +49,7 @@ impl Publisher {
         let next_at = Instant::now();
         Self {
             shared,
-            rooting,
+            identity_file,
             reports,
             published: None,
             next_at,
@@ -86,8 +87,8 @@ impl Publisher {
         }
         let timed = self.with_ages(report.clone());
         self.published = None;
-        self.rooting.wait_out_wipe();
-        if self.rooting.is_replaced() {
+        self.identity_file.wait_out_wipe();
+        if self.identity_file.is_replaced() {
             return Err(Stopped::Replaced.into());
         }
         self.ownership

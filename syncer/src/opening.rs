@@ -1,5 +1,11 @@
 //! Opening a mirror: from what is stored to an engine.
 
+mod clones;
+mod lineage;
+mod migrate;
+mod relocate;
+mod takeover;
+
 use std::{
     fs::DirBuilder,
     io,
@@ -18,15 +24,9 @@ use relayfile_state::{
     ownership::RelayDir,
 };
 
-use super::{
-    Shared,
-    driver::{Inbox, now},
-    keeper::{Committer, Keeper},
-    kept,
+use self::{
     lineage::{Known, refuse_foreign, suspicion},
     migrate::{Found, migrate, move_bases},
-    relocate,
-    rooting::Rooting,
     takeover::take_over,
 };
 use crate::{
@@ -34,8 +34,10 @@ use crate::{
     engine::{Engine, Ledger, Past},
     history::{FolderArchive, Recorder},
     local::{Directory, Watcher},
+    mirror::{Shared, kept},
     patterns::Patterns,
     policy::{Memory, Rules},
+    running::{Inbox, commits::Committer, identity_file::IdentityFile, ledger::FolderLedger, now},
     upstream::{self, LastRun, Legacy},
 };
 
@@ -56,21 +58,21 @@ pub enum StartError {
 }
 
 impl StartError {
-    pub(super) fn at(path: &Path) -> impl Fn(io::Error) -> Self {
+    pub(crate) fn at(path: &Path) -> impl Fn(io::Error) -> Self {
         |error| Self::Io(path.to_owned(), error)
     }
 }
 
 pub struct Opened {
     pub engine: Engine,
-    pub rooting: Arc<Rooting>,
+    pub identity_file: Arc<IdentityFile>,
     /// What was taken over from upstream's binary, and is now in the index.
     pub adopted: Option<Legacy>,
     /// For a single run, when the directory was last said to be ready, if the index does not know that.
     pub was_ready: Option<Timestamp>,
 }
 
-pub(super) fn open(
+pub(crate) fn open(
     shared: &Arc<Shared>,
     relay: &RelayDir,
     inbox: &Inbox,
@@ -79,7 +81,7 @@ pub(super) fn open(
     let folder = config.state_folder();
     let (in_mirror, in_state) = (StartError::at(&config.local_dir), StartError::at(&folder));
     let protected = Patterns::new(&safeguards.protect).map_err(StartError::Rules)?;
-    let identity = Rooting::read(relay).map_err(&in_mirror)?;
+    let identity = IdentityFile::read(relay).map_err(&in_mirror)?;
     refuse_foreign(config, relay, identity.as_ref())?;
     DirBuilder::new().recursive(true).mode(0o700).create(&folder).map_err(&in_state)?;
     let has_moved = relocate::carry_over(config, identity.as_ref()).map_err(&in_state)?;
@@ -92,12 +94,12 @@ pub(super) fn open(
     let marks =
         kept::load((config, &shared.scope), stored.as_ref(), &mut disk).map_err(&in_state)?;
     let rules = Rules::new(config, &shared.scope, Memory::new(marks)).map_err(StartError::Rules)?;
-    let rooting = Arc::new(Rooting::new(config, relay.clone()));
+    let identity_file = Arc::new(IdentityFile::new(config, relay.clone()));
     let mut committer = Committer {
         folder: folder.clone(),
         index,
         root: root.clone(),
-        rooting: rooting.clone(),
+        identity_file: identity_file.clone(),
         inbox: inbox.clone(),
     };
     let adopted = upstream::load(config, root).map_err(&in_mirror)?;
@@ -124,7 +126,7 @@ pub(super) fn open(
         }
         (Some(snapshot), None) if suspicion.is_none() => {
             if let Some(found) = &identity {
-                rooting.write(found.epoch, found.stepped).map_err(&in_mirror)?;
+                identity_file.write(found.epoch, found.stepped).map_err(&in_mirror)?;
             }
             let notes =
                 journal::read(&folder, snapshot.meta.epoch.generation).map_err(&in_state)?;
@@ -142,12 +144,13 @@ pub(super) fn open(
     let Meta { epoch, bootstrapped, .. } = past.snapshot.meta;
     let archive = FolderArchive::new(shared.history.clone(), root.clone(), announce);
     let recorder = Recorder::new(Box::new(archive), &shared.scope, bootstrapped);
-    let mut keeper = Keeper::start(committer, epoch, recorder, &shared.history, &shared.scope)
-        .map_err(&in_state)?;
+    let mut ledger =
+        FolderLedger::start(committer, epoch, recorder, &shared.history, &shared.scope)
+            .map_err(&in_state)?;
     for (path, bytes) in bases {
-        keeper.save_base(&path, Some(bytes));
+        ledger.save_base(&path, Some(bytes));
     }
-    move_bases(&mut keeper, &past.snapshot, &renamed.unwrap_or_default());
+    move_bases(&mut ledger, &past.snapshot, &renamed.unwrap_or_default());
     let meta = &mut past.snapshot.meta;
     if let Some(repository) = repository {
         // No event says which files a new head has, so a run that ended early may have missed them.
@@ -158,7 +161,7 @@ pub(super) fn open(
     }
     let is_trusted = meta.suspicion.is_none() && (is_inherited || identity.is_some());
     let was_ready = ready_at.filter(|_| is_trusted && !meta.bootstrapped && !config.live);
-    let (disk, ledger) = (Box::new(disk), Box::new(keeper));
+    let (disk, ledger) = (Box::new(disk), Box::new(ledger));
     let mut engine = Engine::new(
         (config.clone(), shared.scope.clone()),
         rules,
@@ -169,7 +172,7 @@ pub(super) fn open(
         fastrand::u64(..),
     );
     engine.set_safeguards(safeguards.review, protected);
-    Ok(Opened { engine, rooting, adopted, was_ready })
+    Ok(Opened { engine, identity_file, adopted, was_ready })
 }
 
 /// Commits the batch that makes the index into the snapshot, and gives the directory its new identity.
@@ -178,9 +181,10 @@ fn begin_lineage(
     committer: &mut Committer,
     (snapshot, batch): (Snapshot, Batch),
 ) -> Result<Past, StartError> {
-    let Committer { folder, index, rooting, .. } = committer;
-    let mark =
-        || rooting.write(snapshot.meta.epoch, false).map_err(StartError::at(&config.local_dir));
+    let Committer { folder, index, identity_file, .. } = committer;
+    let mark = || {
+        identity_file.write(snapshot.meta.epoch, false).map_err(StartError::at(&config.local_dir))
+    };
     journal::remove(folder, |_| true).map_err(StartError::at(folder))?;
     // Whichever is written second, a crash in between must lead to this same judgement.
     if snapshot.meta.suspicion.is_none() {

@@ -2,7 +2,7 @@
 //!
 //! The kernel gives each request to the dispatcher that has waited longest. When one program goes
 //! through many files, that wakes a cold thread on another core although the last one is about to be
-//! free, and doubles the time of a `grep -r`. So all dispatchers but one then take naps. In a virtual
+//! free, and doubles the time of a `grep -r`. So all dispatchers but one then stand by. In a virtual
 //! machine, waking even that one costs more than serving the request, so it stays up for the next.
 
 use std::{
@@ -20,12 +20,12 @@ use super::DISPATCHERS;
 /// A thread that has opened this many files in a row is taken to be the only caller.
 const LONE_OPENS: u32 = 8;
 /// Also the longest that a slow call on the remaining dispatcher can hold up the others.
-const NAP: Duration = Duration::from_millis(10);
+const SLEEP: Duration = Duration::from_millis(10);
 /// Long enough for the caller to be woken, search a small file, and ask again.
-const VIGIL: Duration = Duration::from_micros(120);
+const SPIN: Duration = Duration::from_micros(120);
 
 #[derive(Default)]
-pub struct Naps {
+pub struct Standby {
     state: Mutex<State>,
     /// Where the requests come from.
     device: OnceLock<OwnedFd>,
@@ -35,13 +35,13 @@ pub struct Naps {
 struct State {
     opener: u32,
     opens: u32,
-    napping: usize,
+    sleeping: usize,
 }
 
-/// Held while a request is served. If the other dispatchers nap, dropping it watches for the next.
-pub struct Turn<'a>(&'a Naps);
+/// Held while a request is served. If the other dispatchers stand by, dropping it watches for the next.
+pub struct Turn<'a>(&'a Standby);
 
-impl Naps {
+impl Standby {
     pub fn connect(&self, device: OwnedFd) {
         self.device.get_or_init(|| device);
     }
@@ -60,18 +60,18 @@ impl Naps {
 
     /// Call on a dispatcher that has replied.
     pub fn offer(&self) {
-        if self.state.lock().begin_nap() {
-            thread::sleep(NAP);
-            self.state.lock().napping -= 1;
+        if self.state.lock().begin_sleep() {
+            thread::sleep(SLEEP);
+            self.state.lock().sleeping -= 1;
         }
     }
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        let Naps { state, device } = self.0;
+        let Standby { state, device } = self.0;
         let Some(device) = device.get().filter(|_| state.lock().is_one_awake()) else { return };
-        let until = Instant::now() + VIGIL;
+        let until = Instant::now() + SPIN;
         let mut requests = [PollFd::new(device.as_fd(), PollFlags::POLLIN)];
         // An error ends the watch too, and the read that follows reports it.
         while poll(&mut requests, PollTimeout::ZERO) == Ok(0) && Instant::now() < until {
@@ -82,12 +82,12 @@ impl Drop for Turn<'_> {
 
 impl State {
     fn is_one_awake(&self) -> bool {
-        self.napping + 1 == DISPATCHERS
+        self.sleeping + 1 == DISPATCHERS
     }
 
-    fn begin_nap(&mut self) -> bool {
+    fn begin_sleep(&mut self) -> bool {
         let is_spare = self.opens >= LONE_OPENS && !self.is_one_awake();
-        self.napping += usize::from(is_spare);
+        self.sleeping += usize::from(is_spare);
         is_spare
     }
 }
@@ -96,14 +96,14 @@ impl State {
 mod tests {
     use super::*;
 
-    fn nappers(openers: &[u32]) -> usize {
-        let naps = Naps::default();
-        openers.repeat(100).into_iter().for_each(|thread| naps.note_opener(thread));
-        (0..DISPATCHERS).filter(|_| naps.state.lock().begin_nap()).count()
+    fn sleepers(openers: &[u32]) -> usize {
+        let standby = Standby::default();
+        openers.repeat(100).into_iter().for_each(|thread| standby.note_opener(thread));
+        (0..DISPATCHERS).filter(|_| standby.state.lock().begin_sleep()).count()
     }
 
     #[test]
     fn a_lone_caller_keeps_one_dispatcher_and_several_keep_all() {
-        assert_eq!([nappers(&[7]), nappers(&[7, 8]), nappers(&[0])], [DISPATCHERS - 1, 0, 0]);
+        assert_eq!([sleepers(&[7]), sleepers(&[7, 8]), sleepers(&[0])], [DISPATCHERS - 1, 0, 0]);
     }
 }

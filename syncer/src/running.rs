@@ -1,4 +1,15 @@
 //! The engine's thread: it feeds the engine, carries out its effects, and has its reports published.
+//!
+//! Blocking on the disk is fine there. Calls to the service run on the async runtime, and commits and
+//! chores on threads of their own.
+
+mod calls;
+mod chores;
+pub mod commits;
+pub mod identity_file;
+pub mod ledger;
+mod network;
+mod reporter;
 
 use std::{
     io,
@@ -16,19 +27,14 @@ use jiff::Timestamp;
 use relayfile_state::{ownership::Ownership, report::Report};
 use tokio::{runtime::Handle, sync::watch};
 
-use super::{
-    Mirror, Shared, StartError, Stopped,
-    chores::{self, Chores},
-    network::Network,
-    open::{Opened, open},
-    publisher::Publisher,
-    rooting::Rooting,
-};
+use self::{chores::Chores, identity_file::IdentityFile, network::Network, reporter::Reporter};
 use crate::{
     config::{Config, Face, Safeguards},
     engine::{Effect, Engine, Now},
     history::History,
     local::Root,
+    mirror::{Mirror, Shared, Stopped},
+    opening::{Opened, StartError, open},
     receipts::Receipts,
     remote::{Call, Client, exporter::Exporter, repository::Repository},
     request::{Outcome, Verdict},
@@ -114,7 +120,7 @@ pub fn spawn(
 struct Driver {
     engine: Engine,
     shared: Arc<Shared>,
-    rooting: Arc<Rooting>,
+    identity_file: Arc<IdentityFile>,
     network: Network,
     chores: Chores,
     receipts: Receipts,
@@ -123,7 +129,7 @@ struct Driver {
     published_bootstrapped: bool,
     publish_failed: bool,
     /// Last, because it holds the lock, which must outlive everything that writes.
-    publisher: Publisher,
+    reporter: Reporter,
 }
 
 impl Driver {
@@ -141,7 +147,7 @@ impl Driver {
             config.workspace,
             config.local_dir.display()
         );
-        let Opened { mut engine, rooting, adopted, was_ready } =
+        let Opened { mut engine, identity_file, adopted, was_ready } =
             open(&shared, ownership.relay(), &inbox)?;
         engine.set_grants(client.grants());
         let chores =
@@ -162,14 +168,14 @@ impl Driver {
         let mut driver = Self {
             engine,
             shared: shared.clone(),
-            rooting: rooting.clone(),
+            identity_file: identity_file.clone(),
             network: Network::new(shared.clone(), inbox, runtime),
             chores,
             receipts,
             stopping: false,
             published_bootstrapped: false,
             publish_failed: false,
-            publisher: Publisher::new(shared.clone(), rooting, reports, ownership, was_ready),
+            reporter: Reporter::new(shared.clone(), identity_file, reports, ownership, was_ready),
         };
         driver.publish().map_err(StartError::at(&config.local_dir))?;
         if let Some(legacy) = adopted
@@ -185,9 +191,9 @@ impl Driver {
 
     fn run(mut self, messages: &mpsc::Receiver<Message>) -> Stopped {
         loop {
-            if self.rooting.lost_files() {
-                self.rooting.wait_out_wipe();
-                self.publisher.forget();
+            if self.identity_file.lost_files() {
+                self.identity_file.wait_out_wipe();
+                self.reporter.forget();
                 // Counting the conflict copies puts them back.
                 self.engine.unresolved();
             }
@@ -210,7 +216,7 @@ impl Driver {
                 return Stopped::Asked;
             }
             let is_behind = !must_publish || self.publish_failed;
-            let publish_at = is_behind.then(|| self.publisher.next_at());
+            let publish_at = is_behind.then(|| self.reporter.next_at());
             let wake_at = if self.stopping { None } else { self.engine.next_wake() };
             self.take_messages(messages, publish_at.into_iter().chain(wake_at).min());
         }
@@ -246,9 +252,9 @@ impl Driver {
             )
         };
         if effects.iter().any(is_irrevocable) {
-            self.rooting.check();
+            self.identity_file.check();
         }
-        self.rooting.is_replaced()
+        self.identity_file.is_replaced()
     }
 
     /// Returns the answers, which must wait for `state.json`.
@@ -285,7 +291,7 @@ impl Driver {
 
     fn is_publishing_due(&self) -> bool {
         (self.readiness_changed() && !self.publish_failed)
-            || Instant::now() >= self.publisher.next_at()
+            || Instant::now() >= self.reporter.next_at()
     }
 
     fn publish_and_answer(&mut self, mut answers: Answers) {
@@ -293,7 +299,7 @@ impl Driver {
         if let Err(error) = &published {
             let dir = self.shared.config.local_dir.display();
             let message = format!("cannot write .relay/state.json in {dir}: {error}");
-            if !self.publish_failed && !self.rooting.is_replaced() {
+            if !self.publish_failed && !self.identity_file.is_replaced() {
                 tracing::warn!("{message}");
             }
             // The guard reads that file, so without it a mirror is not ready.
@@ -314,7 +320,7 @@ impl Driver {
         let mut report = self.engine.report();
         report.counters.waivers += self.shared.history.queue.waivers();
         self.receipts.deliveries().complete_report(&mut report);
-        self.publisher.publish((report, self.engine.coverage()), self.engine.progress())?;
+        self.reporter.publish((report, self.engine.coverage()), self.engine.progress())?;
         self.published_bootstrapped = self.engine.is_bootstrapped();
         Ok(())
     }

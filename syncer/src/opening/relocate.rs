@@ -22,8 +22,7 @@ use relayfile_state::{
     row::{Local, Row},
 };
 
-use super::rooting::Rooting;
-use crate::{config::Config, local::Root};
+use crate::{config::Config, local::Root, running::identity_file::IdentityFile};
 
 /// What a mirror stores in its state folder begins with one of these.
 const PREFIXES: [&str; 8] =
@@ -76,7 +75,7 @@ fn left_by_move(config: &Config, named: &Path) -> Option<PathBuf> {
     let folder = Some(here).filter(|here| here.is_dir());
     let folder = folder.or_else(|| is_private(named).then(|| named.to_owned()))?;
     let dir = PathBuf::from(OsString::from_vec(fs::read(folder.join(MIRROR_FILE)).ok()?));
-    let there = RelayDir::of(&dir).and_then(|relay| Rooting::read(&relay)).ok().flatten();
+    let there = RelayDir::of(&dir).and_then(|relay| IdentityFile::read(&relay)).ok().flatten();
     let is_in_use = there.is_some_and(|there| is_same(&there.state_folder, &folder));
     let expected = Config { local_dir: dir, ..config.clone() }.state_folder();
     (expected.file_name() == folder.file_name() && !is_in_use).then_some(folder)

@@ -1,8 +1,6 @@
 //! The engine's [`Ledger`] in the state folder. Commits and the store each have a thread, so that
 //! neither a flush nor compression holds up a save.
 
-mod commits;
-
 use std::{
     collections::BTreeMap,
     io,
@@ -23,8 +21,7 @@ use relayfile_state::{
     store::{Edit, Pin},
 };
 
-pub use self::commits::Committer;
-use super::rooting::Rooting;
+use super::{commits::Committer, identity_file::IdentityFile};
 use crate::{
     engine::{
         Ledger, Passage,
@@ -35,7 +32,7 @@ use crate::{
     scope::Scope,
 };
 
-pub struct Keeper {
+pub struct FolderLedger {
     journal: Journal,
     journal_failing: bool,
     directories: Directories,
@@ -43,7 +40,7 @@ pub struct Keeper {
     is_kept_failing: bool,
     /// The commit that notes come after, until the directory's identity says that there are some.
     unmarked: Option<Epoch>,
-    rooting: Arc<Rooting>,
+    identity_file: Arc<IdentityFile>,
     commits: Worker<Batch>,
     history: Arc<History>,
     scope: Scope,
@@ -51,7 +48,7 @@ pub struct Keeper {
     _store: Running,
 }
 
-impl Keeper {
+impl FolderLedger {
     /// `epoch` is the index's last commit.
     pub fn start(
         committer: Committer,
@@ -67,7 +64,7 @@ impl Keeper {
             kept: MarkLog::new(&committer.folder),
             is_kept_failing: false,
             unmarked: Some(epoch),
-            rooting: committer.rooting.clone(),
+            identity_file: committer.identity_file.clone(),
             commits: Worker::start("commits", 1, move |batches| committer.run(&batches))?,
             history: history.clone(),
             scope: scope.clone(),
@@ -89,14 +86,14 @@ impl Keeper {
 
     fn append(&mut self, note: &Note) -> io::Result<()> {
         if let Some(epoch) = self.unmarked {
-            self.rooting.write(epoch, true)?;
+            self.identity_file.write(epoch, true)?;
             self.unmarked = None;
         }
         self.journal.append(note)
     }
 }
 
-impl Store for Keeper {
+impl Store for FolderLedger {
     fn keep(&mut self, path: &RelPath, reading: &Reading, pinned: bool) -> io::Result<()> {
         if !(pinned && self.history.queue.is_pinned(reading.content.hash)) {
             self.history.keep(path, reading, if pinned { Pin::Copy } else { Pin::History });
@@ -125,7 +122,7 @@ impl Store for Keeper {
     }
 }
 
-impl Ledger for Keeper {
+impl Ledger for FolderLedger {
     /// With a disk full, syncing goes on: a crash could then cost a conflict copy, but no bytes.
     fn note(&mut self, note: &Note) {
         let outcome = self.append(note);
@@ -171,7 +168,7 @@ impl Ledger for Keeper {
     }
 
     fn was_uprooted(&mut self) -> bool {
-        self.rooting.was_uprooted()
+        self.identity_file.was_uprooted()
     }
 
     /// Without the record, a peer's delete can cost the user an empty directory, but no bytes.

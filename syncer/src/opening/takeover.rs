@@ -13,9 +13,8 @@ use relayfile_state::{
     row::{Content, Intent, Kind, Local, Row, Sending},
 };
 
-use super::open::new_meta;
+use super::{clones::adoption, new_meta};
 use crate::{
-    clones::adoption,
     config::Config,
     engine::Names,
     local::{Disk, NewFile, NewMode, Node, Root},

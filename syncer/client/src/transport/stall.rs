@@ -16,14 +16,14 @@ const NOTABLE_BYTES: u64 = 16 << 10;
 /// Bytes that the peer has not acknowledged, by the socket's inode.
 type Queues = BTreeMap<u64, u64>;
 
-pub struct Vigil {
+pub struct StallDetector {
     began: Instant,
     moved_at: Instant,
     size: u64,
     queues: Queues,
 }
 
-impl Vigil {
+impl StallDetector {
     /// `size` is the body's.
     pub fn new(size: u64) -> Self {
         let began = Instant::now();

@@ -8,13 +8,13 @@ use relayfile_state::{
     meta::Suspicion,
 };
 
-use super::{StartError, keeper::Committer};
-use crate::{
+use super::{
+    StartError,
     clones::migration::{Plan, draw_up},
-    config::Config,
-    engine::Ledger,
-    local::Disk,
-    remote::repository::Contents,
+};
+use crate::{
+    config::Config, engine::Ledger, local::Disk, remote::repository::Contents,
+    running::commits::Committer,
 };
 
 /// What the opening of a mirror has found.
@@ -39,7 +39,7 @@ pub fn migrate(
     committer: &mut Committer,
 ) -> Result<Option<Migrated>, StartError> {
     let Some(contents) = Contents::at(&config.root) else { return Ok(None) };
-    let Committer { folder, index, root, rooting, .. } = committer;
+    let Committer { folder, index, root, identity_file, .. } = committer;
     let (in_mirror, in_state) = (StartError::at(&config.local_dir), StartError::at(folder));
     let version = found.identity.map(|identity| identity.version);
     let has_begun = version == Some(identity::REAL_NAMES_VERSION);
@@ -61,7 +61,7 @@ pub fn migrate(
         }
     };
     let epoch = plan.meta(&old.meta).epoch;
-    rooting.write(epoch, false).map_err(&in_mirror)?;
+    identity_file.write(epoch, false).map_err(&in_mirror)?;
     let snapshot = match found.stored.filter(|stored| stored.meta.epoch == epoch) {
         Some(committed) => committed.clone(),
         None => {
@@ -84,13 +84,13 @@ fn with_notes(mut snapshot: Snapshot, notes: Vec<Note>) -> Snapshot {
 }
 
 /// Merge bases are kept by path.
-pub fn move_bases(keeper: &mut impl Ledger, snapshot: &Snapshot, renamed: &[(RelPath, RelPath)]) {
+pub fn move_bases(ledger: &mut impl Ledger, snapshot: &Snapshot, renamed: &[(RelPath, RelPath)]) {
     for (from, to) in renamed.iter().filter(|(from, to)| from != to) {
         let at = snapshot.rows.binary_search_by(|(path, _)| path.cmp(to));
         let base = at.ok().and_then(|at| snapshot.rows[at].1.base);
-        if let Some(bytes) = base.and_then(|base| keeper.load_base(from, base.hash)) {
-            keeper.save_base(to, Some(bytes.into()));
-            keeper.save_base(from, None);
+        if let Some(bytes) = base.and_then(|base| ledger.load_base(from, base.hash)) {
+            ledger.save_base(to, Some(bytes.into()));
+            ledger.save_base(from, None);
         }
     }
 }

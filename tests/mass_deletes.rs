@@ -1,7 +1,6 @@
 //! A mass delete on one side does not reach the other until somebody confirms it.
 
-use std::fs;
-use std::time::Duration;
+use std::{fs, time::Duration};
 
 use relayfile_fixtures::{Fault, Gate, Profile, Route};
 

@@ -2,9 +2,9 @@
 
 use futures_util::{StreamExt, stream};
 
-use super::Shared;
 use crate::{
     history::Doomed,
+    mirror::Shared,
     remote::{Call, Failure, Fetched, Reply, Sink, off_runtime},
 };
 
@@ -12,7 +12,7 @@ use crate::{
 const RESCUES: usize = 4;
 
 impl Shared {
-    pub(super) async fn perform(
+    pub(crate) async fn perform(
         &self,
         call: Call,
         urgent: bool,
@@ -24,7 +24,7 @@ impl Shared {
 
     /// Fetches the versions that the call would destroy and that
     /// only the service has. One that cannot be had does not hold the write up.
-    pub(super) async fn prepare(&self, call: &Call, urgent: bool, sink: &impl Sink) {
+    pub(crate) async fn prepare(&self, call: &Call, urgent: bool, sink: &impl Sink) {
         let rescue = |(path, doomed): (String, Doomed)| async move {
             let (history, version) = (self.history.clone(), doomed.clone());
             if off_runtime(move || history.keep_unfetched(&version)).await {
@@ -44,7 +44,7 @@ impl Shared {
         stream::iter(self.history.take_doomed(call)).for_each_concurrent(RESCUES, rescue).await;
     }
 
-    pub(super) async fn fetch(
+    pub(crate) async fn fetch(
         &self,
         path: String,
         urgent: bool,

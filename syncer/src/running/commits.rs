@@ -22,10 +22,8 @@ use relayfile_state::{
     row::{Content, Damage, Local, Row},
 };
 
-use crate::{
-    local::{Root, read_back},
-    mirror::{driver::Inbox, rooting::Rooting},
-};
+use super::{Inbox, identity_file::IdentityFile};
+use crate::local::{Root, read_back};
 
 /// Up to here, files are flushed one by one, which spares the agent's other writes.
 const MAX_SINGLE_FLUSHES: usize = 16;
@@ -35,7 +33,7 @@ pub struct Committer {
     pub folder: PathBuf,
     pub index: Index,
     pub root: Root,
-    pub rooting: Arc<Rooting>,
+    pub identity_file: Arc<IdentityFile>,
     pub inbox: Inbox,
 }
 
@@ -58,7 +56,7 @@ impl Committer {
     /// `doubted` is the last generation whose files a failed flush may have had.
     fn commit(&mut self, batch: &mut Batch, doubted: &mut Option<u64>) -> Result<(), String> {
         let epoch = batch.meta.epoch;
-        self.rooting
+        self.identity_file
             .write(epoch, false)
             .map_err(|error| format!("cannot write .relay/{}: {error}", identity::FILE_NAME))?;
         let flushed = self.flush(batch).map_err(io::Error::from);

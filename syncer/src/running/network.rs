@@ -8,9 +8,10 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::Semaphore, task::JoinSet};
 
-use super::{Shared, driver::Inbox};
+use super::Inbox;
 use crate::{
     engine::{CallId, SocketNews},
+    mirror::Shared,
     remote::{Call, Event, Failure, Fetched, Sink, Socket, repository::Listener},
 };
 

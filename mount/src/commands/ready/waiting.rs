@@ -10,14 +10,14 @@ const WORD_GAP: Duration = Duration::from_secs(10);
 /// Long enough for a launcher to replace an expired token.
 const REFUSAL_LIMIT: Duration = Duration::from_secs(15);
 
-pub struct Vigil {
+pub struct Waiting {
     began: Instant,
     /// These two count from `began`.
     next_word: Duration,
     refused_since: Option<Duration>,
 }
 
-impl Vigil {
+impl Waiting {
     pub fn begin() -> Self {
         Self { began: Instant::now(), next_word: FIRST_WORD, refused_since: None }
     }
@@ -54,9 +54,10 @@ mod tests {
     #[test]
     fn only_an_unbroken_refusal_ends_the_wait() {
         use Verdict::{Denied, Unfinished};
-        let mut vigil = Vigil::begin();
+        let mut waiting = Waiting::begin();
         let tries = [(Denied, 0), (Denied, 14), (Unfinished, 15), (Denied, 16), (Denied, 31)];
-        let goes_on = tries.map(|(verdict, at)| vigil.tolerates(verdict, Duration::from_secs(at)));
+        let goes_on =
+            tries.map(|(verdict, at)| waiting.tolerates(verdict, Duration::from_secs(at)));
         assert_eq!(goes_on, [true, true, true, true, false]);
     }
 }

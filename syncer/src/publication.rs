@@ -3,19 +3,21 @@
 //! It reaches the engine and the service only through a [`Channel`], so the simulation runs it too.
 
 mod delivery;
+mod retries;
 
-use std::path::Path;
+use std::{collections::HashMap, path::Path};
 
 use relayfile_state::{RelPath, report::PathNote};
 
 pub use self::delivery::{Delivered, deliver};
+pub(crate) use self::retries::Retries;
 use crate::{
     engine::{Engine, Unsent},
     remote::{Call, Failure, Reply},
     request::{Outcome, Verdict, counted},
 };
 
-/// A peer that gets in first, or a reply that is lost, costs one.
+/// A peer that gets in first, or a commit that is never answered, costs one.
 const TRIES: usize = 3;
 
 #[expect(async_fn_in_trait, reason = "the simulation's futures are not `Send`")]
@@ -36,11 +38,15 @@ pub trait Channel {
     /// A new fork, or why there can be none.
     async fn open_fork(&self) -> Result<Result<Self::Fork, &'static str>, Failure>;
 
-    /// A write or a delete: in the fork, or without one in the workspace itself.
+    /// A write or a delete: in the fork, or without one in the workspace itself. Like the other calls to
+    /// the service, it has waited out what it could.
     async fn perform(&self, fork: Option<&Self::Fork>, call: Call) -> Result<Reply, Failure>;
 
     /// `Conflict` says that a peer has written one of its paths, and that nothing was applied.
     async fn commit(&self, fork: &Self::Fork) -> Result<(), Failure>;
+
+    /// The operations, by path, that the commit which has just succeeded made for these paths.
+    async fn operations(&self, paths: &[String]) -> HashMap<String, String>;
 
     async fn discard(&self, fork: &Self::Fork) -> Result<(), Failure>;
 

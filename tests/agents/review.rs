@@ -1,11 +1,11 @@
 //! `--review`, `diff` and `publish`.
 
-use std::fs;
+use std::{fs, time::Duration};
 
 use relayfile_fixtures::{Config, Fault, Gate, Profile, Request, Route};
 
 use super::{begin, daemon, faces, objects};
-use crate::scene::{Process, Scene, require_program, wait_until};
+use crate::scene::{Process, Scene, numbered, require_program, wait_until};
 
 const LINES: &str = "1\n2\n3\n4\n5\n6\n7\n8\n";
 
@@ -196,4 +196,52 @@ fn a_pull_only_mirror_shows_its_edits() {
     scene.shell("chmod u+w a; echo 2 >> a; echo new > new; echo ignored > x.swp");
     scene.run(&["diff", "--stat"]).exits(0).says("updated a (+1 -0)").says("2 files changed");
     assert!(scene.service.writes().is_empty());
+}
+
+#[test]
+fn a_publication_outlasts_a_rate_limit_in_one_fork_and_keeps_to_the_hosted_gate() {
+    let limited = Config { max_a_second: 25, ..Profile::Go.into() };
+    let round_trip = Duration::from_millis(5);
+    let gated = Config { max_writes_in_flight: 4, round_trip, ..Profile::Hosted.into() };
+    for config in [limited, gated] {
+        let files = numbered(40).map(|(name, bytes)| (format!("old/{name}"), bytes));
+        let scene = Scene::seeded(config, files);
+        scene.once(&["--review"]).exits(0);
+        scene.shell("mv old new");
+        scene.run(&["publish"]).exits(0).says("published 80 changes");
+        scene.assert_mirrored();
+        assert_eq!(
+            (scene.service.count(Route::DiscardFork), scene.service.writes().len()),
+            (0, 80)
+        );
+    }
+}
+
+#[test]
+fn a_publication_goes_on_after_a_passing_fault_of_any_of_its_calls_and_applies_each_write_once() {
+    for profile in [Profile::Go, Profile::Hosted] {
+        for fault in [Fault::refuse(503, "not now"), Fault::DropAfter, Fault::RefuseAfter(429)] {
+            let (scene, mut seen) = (edited(profile), Vec::new());
+            scene.service.intercept(move |request| {
+                let call = (request.route, request.param("path").map(String::from));
+                let is_first = !seen.contains(&call);
+                seen.push(call);
+                (is_first && (request.route.writes() || commits(request))).then(|| fault.clone())
+            });
+            scene.run(&["publish"]).exits(0).says("published 5 changes");
+            assert_eq!(scene.service.count(Route::OpenFork), 1);
+            assert_published_once(&scene);
+        }
+    }
+}
+
+#[test]
+fn a_publication_that_cannot_get_through_ends_at_its_timeout_with_nothing_sent() {
+    let scene = edited(Profile::Go);
+    scene.service.fail(Route::Delete, Fault::refuse(503, "not now"));
+    scene.run(&["publish", "--timeout", "2s"]).exits(75);
+    assert_eq!(scene.service.writes().len(), 0);
+    scene.service.clear_faults();
+    scene.run(&["publish"]).exits(0);
+    assert_published_once(&scene);
 }

@@ -145,3 +145,15 @@ fn without_a_list_a_run_of_failures_is_followed_to_its_end() {
     let _daemon = scene.daemon(&[]);
     scene.wait_state("all are counted", failing(200));
 }
+
+#[test]
+fn a_published_draft_that_its_provider_refuses_fails_like_any_other() {
+    let scene = workspace(Profile::Go, &[(RECORD, "old")]);
+    scene.once(&["--review"]).exits(0);
+    scene.write("linear/draft.json", "{}");
+    scene.run(&["publish"]).exits(0);
+    scene.run(&["flush", "--delivered", "--timeout", "1s"]).exits(75);
+    scene.service.end_op("/linear/draft.json", "dead_lettered", false);
+    scene.run(&["flush", "--delivered"]).exits(1).says(REASON);
+    assert_eq!(files_below(&scene.path(".relay/outbox/acked")), [""; 0]);
+}

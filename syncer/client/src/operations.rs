@@ -29,6 +29,8 @@ pub struct Operation {
     #[serde(default)]
     pub status: String,
     pub last_error: Option<String>,
+    /// That of the request which caused it.
+    pub correlation_id: Option<String>,
 }
 
 impl Operation {

@@ -53,7 +53,7 @@ pub struct Transport {
     /// The service's name in messages: no path, query or password.
     origin: String,
     pools: Arc<Pools>,
-    correlation_id: HeaderValue,
+    pub correlation_id: HeaderValue,
     limiter: Limiter,
     /// Locked by the one answer that may hold much memory.
     pub large_answer: Arc<Mutex<()>>,

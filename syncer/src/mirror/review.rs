@@ -1,14 +1,22 @@
 //! A publication's [`Channel`] to the running engine and the real service.
 
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
 use relayfile_state::RelPath;
 
 use super::{Mirror, unfinished};
 use crate::{
     engine::Engine,
-    publication::{Channel, Delivered, deliver, publish},
-    remote::{Call, Client, Failure, FailureKind, Reply, survey::patiently},
+    publication::{Channel, Delivered, Retries, deliver, publish},
+    remote::{Call, Client, Failure, FailureKind, Reply},
     request::{Goal, Outcome, Patience, Verdict},
 };
+
+/// Pages of other writers' operations that a search for a commit's may pass.
+const SPARE_PAGES: usize = 3;
 
 impl Mirror {
     /// Sends the unsent changes at or below `tops`: all or none of them, where the service has forks.
@@ -19,14 +27,15 @@ impl Mirror {
             return Outcome::new(Verdict::Failed, message.into());
         }
         let _turn = self.shared.publishing.lock().await;
-        publish(&Live { mirror: self.clone(), patience }, &tops).await
+        publish(&Live { mirror: self.clone(), retries: Arc::new(Retries::new(patience)) }, &tops)
+            .await
     }
 }
 
 #[derive(Clone)]
 struct Live {
     mirror: Mirror,
-    patience: Patience,
+    retries: Arc<Retries>,
 }
 
 impl Channel for Live {
@@ -41,7 +50,7 @@ impl Channel for Live {
     }
 
     async fn reconcile(&self) -> Outcome {
-        self.mirror.reach(Goal::Reconcile { full: false }, self.patience).await
+        self.mirror.reach(Goal::Reconcile { full: false }, self.retries.left()).await
     }
 
     async fn deliver(&self, paths: Vec<RelPath>) -> Delivered {
@@ -54,7 +63,7 @@ impl Channel for Live {
         if self.mirror.shared.repository.is_some() {
             return Ok(Err("a cloned repository has no forks"));
         }
-        match patiently(|| self.mirror.client().open_fork()).await {
+        match self.retries.repeat(|| self.mirror.client().open_fork(), |_| true).await {
             Ok(fork) => Ok(Ok(fork)),
             Err(failure) => match failure.kind {
                 FailureKind::Unsupported | FailureKind::NotFound => {
@@ -68,14 +77,50 @@ impl Channel for Live {
 
     async fn perform(&self, fork: Option<&Client>, call: Call) -> Result<Reply, Failure> {
         let shared = &self.mirror.shared;
-        let Some(fork) = fork else { return shared.perform(call, true, &()).await };
-        shared.prepare(&call, true, &()).await;
-        // A fork is new to a service that has seen these keys in an earlier one.
-        fork.perform(fork.with_own_keys(call), true, &()).await
+        let outcomes = match fork {
+            Some(fork) => {
+                shared.prepare(&call, true, &()).await;
+                // A fork is new to a service that has seen these keys in an earlier one.
+                self.retries
+                    .write(fork.with_own_keys(call), |call| fork.perform(call, true, &()))
+                    .await
+            }
+            None => self.retries.write(call, |call| shared.perform(call, true, &())).await,
+        };
+        Ok(Reply::Written(outcomes))
     }
 
     async fn commit(&self, fork: &Client) -> Result<(), Failure> {
-        fork.commit_fork().await
+        // A fork that can still conflict has not been committed.
+        self.retries.repeat(|| fork.commit_fork(), |it| it.kind == FailureKind::Conflict).await
+    }
+
+    /// The list is newest first, so a path's first operation of ours is the commit's.
+    async fn operations(&self, paths: &[String]) -> HashMap<String, String> {
+        let (client, mut found, mut cursor) = (self.mirror.client(), HashMap::new(), None);
+        let mut sought: HashSet<_> = paths.iter().collect();
+        let limit = (2 * paths.len()).clamp(100, 1000);
+        for _ in 0..paths.len() / limit + SPARE_PAGES {
+            let page =
+                self.retries.repeat(|| client.operations(limit, cursor.as_deref()), |_| true);
+            let page = match page.await {
+                Ok(page) => page,
+                Err(failure) => {
+                    tracing::debug!(
+                        "only events can tell what the providers make of it: {failure}"
+                    );
+                    break;
+                }
+            };
+            let ours = page.items.into_iter().filter(|it| client.may_have_caused(it));
+            let named = ours.filter_map(|it| it.path.zip(it.op_id));
+            found.extend(named.filter(|(path, _)| sought.remove(path)));
+            cursor = page.next_cursor;
+            if sought.is_empty() || cursor.is_none() {
+                break;
+            }
+        }
+        found
     }
 
     async fn discard(&self, fork: &Client) -> Result<(), Failure> {

@@ -14,6 +14,9 @@ use crate::{
     request::{Outcome, Verdict},
 };
 
+/// The hosted service, which has no forks, refuses more writes than this at once.
+const HOSTED_WRITES: usize = 4;
+
 pub enum Delivered {
     Whole,
     /// With why there was no fork.
@@ -77,7 +80,12 @@ async fn through_fork<C: Channel>(
         return (delivered, outcomes);
     }
     match channel.commit(fork).await {
-        Ok(()) => (Delivered::Whole, all(Ok(Stored::default()))),
+        // A commit names neither revisions nor operations, and the providers' answers go by those.
+        Ok(()) => {
+            let mut operations = channel.operations(&paths).await;
+            let stored = |path| Ok(Stored { op_id: operations.remove(path), ..Stored::default() });
+            (Delivered::Whole, paths.iter().map(stored).collect())
+        }
         Err(failure) => match failure.kind {
             FailureKind::Conflict => {
                 (Delivered::Overtaken("a peer changed one of the files first".into()), unapplied())
@@ -119,7 +127,7 @@ async fn singly(
     (delivered, outcomes)
 }
 
-/// One outcome for each path, in order. After a failure of a whole call, no further one is made.
+/// One outcome for each path, in order. After a failure that is not one path's own, no further call is made.
 async fn perform_all<C: Channel>(
     channel: &C,
     fork: Option<&C::Fork>,
@@ -131,15 +139,17 @@ async fn perform_all<C: Channel>(
         if has_failed.load(Ordering::Relaxed) {
             return vec![Err(Failure::new(FailureKind::Changed, "it was not sent")); count];
         }
-        match channel.perform(fork, call).await {
+        let outcomes = match channel.perform(fork, call).await {
             Ok(Reply::Written(outcomes)) if outcomes.len() == count => outcomes,
-            other => {
-                has_failed.store(true, Ordering::Relaxed);
-                vec![Err(other.err().unwrap_or_else(Failure::mismatched)); count]
-            }
+            other => vec![Err(other.err().unwrap_or_else(Failure::mismatched)); count],
+        };
+        if outcomes.iter().any(|it| it.as_ref().is_err_and(|it| !it.concerns_the_path())) {
+            has_failed.store(true, Ordering::Relaxed);
         }
+        outcomes
     });
-    replies.buffered(channel.width()).concat().await
+    let width = if fork.is_some() { channel.width() } else { channel.width().min(HOSTED_WRITES) };
+    replies.buffered(width).concat().await
 }
 
 fn paths_of(call: &Call) -> Vec<String> {

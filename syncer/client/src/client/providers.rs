@@ -24,6 +24,12 @@ impl Client {
         operations::page(&self.caller(false), limit, cursor).await
     }
 
+    /// False for an operation that is known to be of another client's write.
+    pub fn may_have_caused(&self, operation: &Operation) -> bool {
+        let cause = operation.correlation_id.as_deref().filter(|id| !id.is_empty());
+        cause.is_none_or(|id| self.transport.correlation_id == id)
+    }
+
     /// Tells `listener` of each operation that an event announces, for as long as it returns true.
     pub fn on_operation(&self, listener: impl Fn(Arc<Operation>) -> bool + Send + 'static) {
         self.transport.listeners.add(Box::new(listener));

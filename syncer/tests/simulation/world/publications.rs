@@ -141,6 +141,10 @@ impl Channel for Desk {
         self.request(|to| Request::Fork(fork.clone(), ForkCall::Commit, None, to)).await.map(drop)
     }
 
+    async fn operations(&self, _: &[String]) -> std::collections::HashMap<String, String> {
+        Default::default()
+    }
+
     async fn discard(&self, fork: &Fork) -> Result<(), Failure> {
         self.request(|to| Request::Fork(fork.clone(), ForkCall::Discard, None, to)).await.map(drop)
     }

@@ -17,6 +17,7 @@ mod verify;
 pub use mirror::{Cache, Differences, Mirror, Stopped, Viewer};
 pub use opening::StartError;
 pub use relayfile_client as remote;
+pub use relayfile_client::providers;
 pub use relayfile_disk as local;
-pub use relayfile_engine::{self as engine, config, patterns, policy, providers, request, scope};
+pub use relayfile_engine::{self as engine, config, patterns, policy, request, scope};
 pub use verify::verify;

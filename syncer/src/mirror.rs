@@ -123,7 +123,8 @@ impl Mirror {
         client: Client,
         runtime: Handle,
     ) -> Result<Self, StartError> {
-        let scope = Scope::new(&config, coverage).map_err(StartError::Rules)?;
+        let scope = Scope::new(&config, coverage, crate::providers::CONVENTIONS)
+            .map_err(StartError::Rules)?;
         let mirror =
             running::spawn((config, safeguards, scope), ownership, client, runtime.clone())?;
         if mirror.safeguards().keep_both && mirror.config().live {

@@ -31,11 +31,9 @@ use tokio::{
 use self::{follower::Thrift, ledger::Ledger, unsent::Passed};
 use crate::{
     config::Config,
+    engine::WRITE_INVALID,
     local::Root,
-    providers::{
-        WRITE_INVALID,
-        drafts::{identity, is_draft},
-    },
+    providers::drafts::{identity, is_draft},
     remote::{Client, Operation, Stored, off_runtime, quote},
 };
 

@@ -80,7 +80,9 @@ async fn compare(link: &Link) -> Result<Outcome> {
     let root = disk::blocking(move || Root::new(File::open(dir)?.as_fd())).await;
     let root = root
         .map_err(|error| Fault::failed(format!("cannot open {}: {error}", link.dir().display())))?;
-    let scope = Scope::new(&settings.config, &settings.coverage).map_err(Fault::failed)?;
+    let scope =
+        Scope::new(&settings.config, &settings.coverage, relayfile_syncer::providers::CONVENTIONS)
+            .map_err(Fault::failed)?;
     Ok(relayfile_syncer::verify(
         (&settings.config, &scope),
         &root,

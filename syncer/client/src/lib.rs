@@ -14,6 +14,7 @@ mod limiter;
 mod listing;
 mod operations;
 mod payload;
+pub mod providers;
 mod read;
 mod refusal;
 pub mod repository;

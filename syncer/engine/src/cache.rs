@@ -20,7 +20,7 @@ use relayfile_state::{
     row::{Kind, Local, Revision, Row},
 };
 
-pub use self::{evicting::Evicting, likenesses::Likenesses};
+pub use self::likenesses::Likenesses;
 use super::{Now, paths::Paths};
 use crate::scope::Scope;
 

@@ -34,7 +34,6 @@ use crate::{
     bootstrap::Reach,
     config::Config,
     local::{Disk, Node},
-    providers::github::split_repo,
     request::Gap,
     scope::Scope,
 };
@@ -88,17 +87,23 @@ pub struct Showing<'a> {
 
 impl Gaps {
     /// `unlisted` are the directories that nobody has looked into.
-    pub fn lazy_repos(&self, config: &Config, unlisted: &BTreeSet<RelPath>) -> BTreeSet<String> {
+    pub fn lazy_repos(
+        &self,
+        config: &Config,
+        scope: &Scope,
+        unlisted: &BTreeSet<RelPath>,
+    ) -> BTreeSet<String> {
         let unlisted = unlisted
             .iter()
             .filter(|_| config.lazy_repos)
-            .filter_map(|dir| repo_of(config, dir, "/"));
+            .filter_map(|dir| repo_of((config, scope), dir, "/"));
         self.lazy_repos.iter().cloned().chain(unlisted).collect()
     }
 
     /// Has the path's repository named in `skippedPaths`.
-    pub fn leave_for_demand(&mut self, config: &Config, path: &RelPath) {
-        self.lazy_repos.extend(config.lazy_repos.then(|| repo_of(config, path, "")).flatten());
+    pub fn leave_for_demand(&mut self, config: &Config, scope: &Scope, path: &RelPath) {
+        self.lazy_repos
+            .extend(config.lazy_repos.then(|| repo_of((config, scope), path, "")).flatten());
     }
 
     pub fn ask(&mut self, request: Request) {
@@ -115,8 +120,9 @@ impl Gaps {
     }
 }
 
-fn repo_of(config: &Config, path: &RelPath, ending: &str) -> Option<String> {
-    Some(split_repo(&(config.root.join(path.as_str()) + ending))?.0.into())
+fn repo_of((config, scope): (&Config, &Scope), path: &RelPath, ending: &str) -> Option<String> {
+    (scope.conventions().repository_of)(&(config.root.join(path.as_str()) + ending))
+        .map(String::from)
 }
 
 /// Whether the file is fetched only when somebody asks for it.

@@ -27,7 +27,6 @@ use crate::{
     config::Face,
     local::Hint,
     merge::resembles,
-    providers,
     remote::{Failure, Fetched, Reply},
 };
 
@@ -41,7 +40,7 @@ impl Engine {
             Job::Service(question) => self.intake().on_reply(question, id, reply),
             Job::Read(paths) => self.fetching().on_read(paths, id, reply),
             Job::Write(sent) => {
-                self.writing().on_reply(sent, id, reply);
+                self.on_written(sent, id, reply);
                 self.service.keep_cursor(false);
                 if self.service.is_unanchored() {
                     self.service.want_drain();
@@ -119,13 +118,13 @@ impl Engine {
         match self.chores.finish(done) {
             Finished::Read(file) => match RelPath::new(&file) {
                 Ok(path) => self.agenda.push(&path),
-                Err(_) => self.placing().inspect_now(Some(&file), Grace::Given),
+                Err(_) => self.inspect_now(Some(&file), Grace::Given),
             },
             Finished::Merge(path, hash, remote) => {
                 self.agenda.push_with(path, News { content: Some((hash, remote)), looked: false });
             }
             Finished::Put(path, outcome) => {
-                if let Err(error) = self.placing().on_put(&path, outcome) {
+                if let Err(error) = self.on_put(&path, outcome) {
                     self.on_disk_error(&path, &error);
                 }
                 self.after_placing();
@@ -214,18 +213,18 @@ impl Engine {
         };
         let stays = |dir: &RelPath| {
             self.scanner.is_users_dir(dir)
-                || providers::is_provider_dir(&self.names.remote(dir))
+                || (self.scope.conventions().is_lasting_dir)(&self.names.remote(dir))
                 || (shows_gaps && shows_more(dir))
         };
         let dirs: Vec<_> = path.ancestors().take_while(|dir| !stays(dir)).collect();
-        self.placing().remove_empty_dirs(path, &dirs);
+        self.remove_empty_dirs(path, &dirs);
     }
 
     pub(super) fn make_room_for(&mut self, path: &RelPath, content: &[u8]) {
         if self.scope.is_cached(path) {
             let more =
                 self.cache.note_arriving(path, self.paths.row(path), content, self.clock.now());
-            self.evicting().make_room(more);
+            self.make_room(more);
         }
     }
 

@@ -34,6 +34,7 @@ mod cache;
 mod chores;
 mod clock;
 pub mod config;
+pub mod conventions;
 pub mod custody;
 mod decide;
 mod departures;
@@ -51,7 +52,6 @@ pub mod plan;
 pub mod policy;
 mod ports;
 mod problem;
-pub mod providers;
 pub mod remote;
 pub mod request;
 mod requests;
@@ -78,11 +78,11 @@ pub use self::{
     cache::{Likenesses, Usher},
     chores::{Chore, Done},
     departures::Matching,
-    execute::place::name_to_keep,
+    execute::{copies::strip_invalid_suffix, place::name_to_keep},
     gaps::Ticket,
     names::{Names, short_name, short_path},
     passage::{Agreed, Passage, Shown},
-    ports::{CallId, Effect, Ledger, Now},
+    ports::{CallId, Effect, Ledger, Now, WRITE_INVALID},
     scan::is_synced,
     service::SocketNews,
     start::Past,
@@ -159,10 +159,10 @@ impl Engine {
             self.on_first_scan();
         }
         self.review_departures();
-        self.placing().inspect_due();
+        self.inspect_due();
         self.work();
         self.showing().serve_requests();
-        self.evicting().make_room(0);
+        self.make_room(0);
         self.work();
         self.advance_readiness();
         self.advance_periodic();
@@ -214,7 +214,7 @@ impl Engine {
         self.take_findings();
         // A single run that was asked only for some files sends nothing.
         if self.config.live || self.goals.wants_sending() {
-            self.writing().start_calls();
+            self.start_writes();
         }
         if self.cache.wants_marks() {
             self.request_commit();
@@ -370,7 +370,7 @@ impl Engine {
         self.departures.note_remote(path, case, may_be_new, now);
         let pause = self.agenda.retries().pause(path, Way::In, now);
         let withdrawn = is_withdrawn(case, pause.as_ref(), self.config.sync_mode);
-        let is_record = || providers::is_record(&self.names.remote(path));
+        let is_record = || (self.scope.conventions().is_record)(&self.names.remote(path));
         let ruling = self.departures.track(
             (path, case),
             (withdrawn, is_record),
@@ -397,7 +397,7 @@ impl Engine {
                 return Ok(Standing::Settled);
             }
             Decision::LeaveForDemand => {
-                self.gaps.leave_for_demand(&self.config, path);
+                self.gaps.leave_for_demand(&self.config, &self.scope, path);
                 return Ok(Standing::Settled);
             }
             Decision::Ignore => {
@@ -421,27 +421,26 @@ impl Engine {
                 if remote.is_some() && case.local.is_none() {
                     self.scanning().look_for_users_dir(path);
                 }
-                return self.placing().download(path, case, remote.filter(|_| may_place));
+                return self.download(path, case, remote.filter(|_| may_place));
             }
             Decision::Merge => {
-                let unanswered = self.sender.unanswered(path).to_vec();
-                return self.placing().merge(path, case, remote, &unanswered);
+                return self.merge(path, case, remote);
             }
             Decision::FinishMove(to) => {
-                return self.placing().finish_move((path, &to), case, remote);
+                return self.finish_move((path, &to), case, remote);
             }
-            Decision::FinishPlacing => return self.placing().finish_placing(path, case),
-            Decision::Withdraw => return self.placing().withdraw(path, case),
-            Decision::Chmod => return self.placing().chmod(path, case),
-            Decision::Remove => return self.placing().remove(path, case),
-            Decision::Agree => self.placing().agree(path, case)?,
+            Decision::FinishPlacing => return self.finish_placing(path, case),
+            Decision::Withdraw => return self.withdraw(path, case),
+            Decision::Chmod => return self.chmod(path, case),
+            Decision::Remove => return self.remove(path, case),
+            Decision::Agree => self.agree(path, case)?,
             Decision::Renew => self.paths.agree(path, case.row.base, None),
             Decision::TrustBase => self.paths.trust_base(path),
             Decision::AdoptBase => self.paths.adopt_base(path, case.remote),
             Decision::ForgetWrite => self.paths.set_sending(path, None),
             Decision::Release => self.paths.set_held(path, false),
-            Decision::Landed(landed) => self.writing().on_landed(path, landed),
-            Decision::Restore { denied } => self.writing().restore(path, denied),
+            Decision::Landed(landed) => self.on_landed(path, landed),
+            Decision::Restore { denied } => self.undo_delete(path, denied),
         }
         Ok(Standing::Again)
     }

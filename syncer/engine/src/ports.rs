@@ -17,6 +17,9 @@ use crate::{
 
 pub type CallId = u64;
 
+/// The `action` of an [`Effect::Denied`] for bytes that the service finds to break a schema.
+pub const WRITE_INVALID: &str = "WRITE_INVALID";
+
 #[derive(Debug, Clone, Copy)]
 pub struct Now {
     pub instant: Instant,

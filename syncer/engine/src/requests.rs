@@ -11,7 +11,7 @@ use relayfile_state::{
 };
 
 use super::{
-    CallId, Effect, Engine, Ticket, Unsent,
+    Effect, Engine, Ticket, Unsent,
     clock::Tick,
     departures::Side,
     execute::place::Grace,
@@ -26,7 +26,6 @@ use crate::{
     bootstrap::Reach,
     local::{Hint, Node, Touch},
     policy::{self, Subject},
-    remote::Call,
     request::{
         Explanation, Gap, Goal, Outcome, Patience, Resolution, Unresolved, Verdict, counted,
     },
@@ -226,7 +225,7 @@ impl Engine {
             return false;
         }
         // A displaced file may hold a save, which then has to be sent too.
-        self.placing().inspect_now(None, Grace::Given);
+        self.inspect_now(None, Grace::Given);
         self.work();
         let is_counted = self.copies.recount(self.disk.as_mut(), &mut self.outlet);
         is_counted && !self.placer.is_stuck() && self.agenda.is_clear(Way::Out, mark)
@@ -412,7 +411,7 @@ impl Engine {
     /// A restore has changed these paths. That undoes a peer's held deletes of them, and what a failure
     /// has left aside becomes a conflict copy.
     pub fn on_restored(&mut self, paths: Vec<RelPath>) {
-        self.placing().recover_displaced();
+        self.recover_displaced();
         paths.iter().for_each(|path| self.scanning().note_restored(path));
         let held = self.held(Side::Remote);
         let paths: Vec<_> = paths.into_iter().filter(|it| held.binary_search(it).is_ok()).collect();
@@ -427,12 +426,6 @@ impl Engine {
     /// Where the file that left `path` is now, if it was renamed.
     pub fn new_name(&self, path: &RelPath) -> Option<&RelPath> {
         self.departures.other_name(path)
-    }
-
-    /// Begins the writes of these unpublished paths. The caller makes the calls, and gives
-    /// [`Engine::on_reply`] the outcomes of them all.
-    pub fn begin_publishing(&mut self, paths: Vec<RelPath>) -> Result<(CallId, Vec<Call>), String> {
-        self.writing().begin_publishing(paths).inspect(|_| self.service.keep_cursor(true))
     }
 
     pub fn has_gaps(&self) -> bool {

@@ -9,12 +9,9 @@ use relayfile_state::{
 
 use crate::{
     config::{Config, Face},
+    conventions::Conventions,
     patterns::Patterns,
-    providers::github::repository_of_contents,
 };
-
-/// Where `--lazy-repos` applies, from the workspace's root.
-const REPOSITORIES: [&str; 4] = ["github", "repos", "*", "*"];
 
 #[derive(Debug, Clone, Default)]
 pub struct Scope {
@@ -29,30 +26,41 @@ pub struct Scope {
     /// Only a whole listing shows which copy of a cloned repository's file is live.
     is_clone: bool,
     pins: BTreeSet<RelPath>,
+    conventions: Conventions,
 }
 
 impl Scope {
     /// The error names the pattern at fault.
-    pub fn new(config: &Config, coverage: &Coverage) -> Result<Self, String> {
+    pub fn new(
+        config: &Config,
+        coverage: &Coverage,
+        conventions: Conventions,
+    ) -> Result<Self, String> {
         Ok(Self {
             lazy: Patterns::new(&coverage.lazy)?,
             excluded: Patterns::new(&coverage.exclude)?,
             coverage: coverage.clone(),
-            ..Self::of(config)
+            ..Self::of(config, conventions)
         })
     }
 
     /// With no patterns but those that `config` implies.
-    pub fn of(config: &Config) -> Self {
-        let pattern = repositories_below(config.root.as_str()).filter(|_| config.lazy_repos);
+    pub fn of(config: &Config, conventions: Conventions) -> Self {
+        let pattern =
+            (conventions.repositories_below)(config.root.as_str()).filter(|_| config.lazy_repos);
         Self {
             // The pattern is one of five, all sound.
             repositories: Patterns::new(pattern.as_slice()).unwrap_or_default(),
             rule_files: &[".relayignore", ".gitignore"][..1 + usize::from(config.gitignore)],
             is_plain: config.face == Face::Plain,
-            is_clone: repository_of_contents(&config.root).is_some(),
+            is_clone: (conventions.is_clone)(&config.root),
+            conventions,
             ..Self::default()
         }
+    }
+
+    pub fn conventions(&self) -> &Conventions {
+        &self.conventions
     }
 
     pub fn coverage(&self) -> &Coverage {
@@ -150,20 +158,12 @@ impl Scope {
     }
 }
 
-fn repositories_below(root: &str) -> Option<String> {
-    let names: Vec<_> = root.split('/').filter(|name| !name.is_empty()).collect();
-    let leads_there = names.iter().zip(&REPOSITORIES[..2]).all(|(name, wanted)| name == wanted);
-    let rest = REPOSITORIES.iter().skip(names.len()).map(|name| format!("/{name}"));
-    leads_there.then(|| rest.chain(["/**".into()]).collect())
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
     use relayfile_state::RemoteRoot;
 
     use super::*;
-    use crate::providers::github::split_repo;
 
     fn path(text: &str) -> RelPath {
         RelPath::new(text).unwrap()
@@ -175,7 +175,8 @@ mod tests {
 
     fn lazy(patterns: &str) -> Scope {
         let lazy = patterns.split(' ').map(String::from).collect();
-        Scope::new(&config("/"), &Coverage { lazy, ..Coverage::default() }).unwrap()
+        Scope::new(&config("/"), &Coverage { lazy, ..Coverage::default() }, Conventions::default())
+            .unwrap()
     }
 
     #[test]
@@ -208,18 +209,6 @@ mod tests {
         assert!(scope.pin(&path("a/b")) && scope.pin(&path("a")) && !scope.pin(&path("a/c")));
         assert_eq!(["a/x", "ab"].map(|file| scope.waits_for_demand(&path(file))), [false, true]);
         assert_eq!((scope.pin_count(), scope.is_lazy_dir(&path("a/d"))), (1, false));
-    }
-
-    #[test]
-    fn lazy_repositories_are_the_same_files_from_any_root() {
-        for root in ["/", "/github", "/github/repos/o", "/github/repos/o/r/x", "/other"] {
-            let config = Config { lazy_repos: true, ..config(root) };
-            let scope = Scope::of(&config);
-            for file in ["f", "r/f", "repos/o/f", "repos/o/r/f", "github/repos/o/r/d/f"] {
-                let expected = split_repo(&config.root.join(file)).is_some();
-                assert_eq!(scope.is_lazy(&path(file)), expected, "{file} below {root}");
-            }
-        }
     }
 
     proptest! {

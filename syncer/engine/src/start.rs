@@ -13,14 +13,13 @@ use relayfile_state::{
 use super::{
     Effect, Engine, Ledger, Names, Now,
     answers::Answering,
-    cache::{Cache, Evicting, Likenesses, Usher},
+    cache::{Cache, Likenesses, Usher},
     clock::Clock,
     departures::{Departures, Matching},
     execute::{
         copies::Copies,
         fetch::Fetching,
-        place::{Grace, Placer, Placing},
-        send::Writing,
+        place::{Grace, Placer},
     },
     gaps::Showing,
     outlet::Outlet,
@@ -54,21 +53,14 @@ pub struct Past {
     pub notes: Vec<Note>,
 }
 
-/// Builds a part's borrowing struct from the engine's fields of the same names. Two of them are
-/// also lent inside others.
+/// Builds a part's borrowing struct from the engine's fields of the same names. One of them is
+/// also lent inside another.
 macro_rules! lend {
     ($engine:ident => Fetching) => {
         lend!($engine => Fetching {
             mut fetcher, service, paths, names, agenda, calls, clock, outlet;
             ref scope;
             budget: $engine.readiness.budget()
-        })
-    };
-    ($engine:ident => Placing) => {
-        lend!($engine => Placing {
-            mut placer, copies, chores, paths, departures, agenda, clock, outlet;
-            ref names, rights;
-            disk: $engine.disk.as_mut(), ledger: $engine.ledger.as_mut()
         })
     };
     ($engine:ident => $part:ident { mut $($changed:ident),*; ref $($read:ident),*; $($other:tt)* }) => {
@@ -150,7 +142,7 @@ impl Engine {
                 self.departures.move_gap(path.clone(), to.clone());
             }
         }
-        self.placing().recover_displaced();
+        self.recover_displaced();
         self.copies.recount(self.disk.as_mut(), &mut self.outlet);
         self.scanning().refresh_rules(&RelPath::root(), None);
         // Only reading a file shows whether it is a key.
@@ -244,10 +236,10 @@ impl Engine {
         let is_saved = self.checkpoint.is_committed(generation) || self.checkpoint.is_failing();
         if is_saved {
             self.chores.stop_delegating();
-            self.placing().inspect_now(None, Grace::Waived);
+            self.inspect_now(None, Grace::Waived);
             if self.placer.has_displaced() {
                 self.ledger.wait();
-                self.placing().inspect_now(None, Grace::Waived);
+                self.inspect_now(None, Grace::Waived);
             }
         }
         is_saved && !self.placer.is_busy_within(&RelPath::root())
@@ -318,23 +310,6 @@ impl Engine {
 
     pub(super) fn fetching(&mut self) -> Fetching<'_> {
         lend!(self => Fetching)
-    }
-
-    pub(super) fn placing(&mut self) -> Placing<'_> {
-        lend!(self => Placing)
-    }
-
-    pub(super) fn evicting(&mut self) -> Evicting<'_> {
-        let placing = lend!(self => Placing);
-        lend!(self => Evicting { mut cache; ref service, scanner, gaps; placing })
-    }
-
-    pub(super) fn writing(&mut self) -> Writing<'_> {
-        lend!(self => Writing {
-            mut sender, copies, chores, paths, departures, agenda, calls, clock, outlet;
-            ref service, names, config;
-            disk: self.disk.as_mut(), ledger: self.ledger.as_mut()
-        })
     }
 
     pub(super) fn showing(&mut self) -> Showing<'_> {

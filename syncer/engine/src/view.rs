@@ -27,12 +27,7 @@ use super::{
     },
     service::Service,
 };
-use crate::{
-    config::Config,
-    local::Node,
-    providers::{drafts, github},
-    scope::Scope,
-};
+use crate::{config::Config, local::Node, scope::Scope};
 
 /// How long after the start a plain file waits to learn whether its mode can travel with it.
 pub const FEATURES_PATIENCE: Duration = Duration::from_secs(1);
@@ -127,10 +122,7 @@ impl Viewing<'_> {
         let (kind, reason) = match (case.node, verdict) {
             _ if !config.sync_mode.pushes() => (StaysLocal, "the mount is pull-only".into()),
             (_, Verdict::Stays(reason)) => return Some(Problem::of(reason)),
-            _ if stays_lazy
-                && !drafts::is_draft(&remote_path)
-                && !github::is_command(&remote_path) =>
-            {
+            _ if stays_lazy && !(self.scope.conventions().is_request)(&remote_path) => {
                 let reason = "new files in a lazy repository stay local, unless --lazy-skip-untracked-push=false";
                 (StaysLocal, reason.into())
             }

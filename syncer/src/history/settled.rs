@@ -9,8 +9,8 @@ use super::History;
 use crate::{
     config::Config,
     engine::custody::{self, Backup, Hashed, Kept, Store},
+    engine::strip_invalid_suffix,
     local::{Directory, Disk, Node, Reading, Root},
-    providers::strip_invalid_suffix,
 };
 
 const RESOLVED_DIR: &str = ".relay/conflicts/resolved";

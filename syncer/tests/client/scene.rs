@@ -36,7 +36,7 @@ impl Scene {
     pub async fn seal(&self, generation: u64) -> Result<Value, SealError> {
         let ttl = Duration::from_secs(60);
         seal(
-            (&self.config, &Scope::of(&self.config)),
+            (&self.config, &Scope::of(&self.config, Default::default())),
             &self.root,
             &client(&self.service),
             "session",
@@ -48,7 +48,7 @@ impl Scene {
 
     pub async fn verify(&self) -> Outcome {
         relayfile_syncer::verify(
-            (&self.config, &Scope::of(&self.config)),
+            (&self.config, &Scope::of(&self.config, Default::default())),
             &self.root,
             &client(&self.service),
         )

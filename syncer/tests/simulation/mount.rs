@@ -9,6 +9,7 @@ use relayfile_syncer::{
     engine::{Chore, Done, Engine, Now},
     history::Recorder,
     policy::{Memory, Rules},
+    providers::CONVENTIONS,
     remote::Grants,
     request::Outcome,
     scope::Scope,
@@ -86,7 +87,7 @@ impl Mount {
         };
         let disk = Box::new(self.disk(setup, mode.is_live() && !setup.is(Given::NoWatcher)));
         self.covered = Covered { cover: self.next_cover, ..Covered::default() };
-        let scope = Scope::new(&config, &self.next_cover.coverage()).unwrap();
+        let scope = Scope::new(&config, &self.next_cover.coverage(), CONVENTIONS).unwrap();
         let past = self.stored.borrow_mut().reopen();
         let recorder = setup.is(Given::History).then(|| {
             let archive = MemoryArchive::new(self.annals.clone(), self.files.clone());

@@ -1,7 +1,7 @@
 //! How the service spells a cloned file: `contents/<escaped path>@<sha>.json`.
 
+use crate::providers::github::repository_of_contents;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
-use relayfile_engine::providers::github::repository_of_contents;
 use relayfile_state::{InvalidPath, RelPath, RemoteRoot};
 
 /// What the importer escapes, which is what JavaScript's `encodeURIComponent` does, less the slash.

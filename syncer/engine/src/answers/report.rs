@@ -175,7 +175,8 @@ impl Answering<'_> {
         let local = || self.problems().filter(|it| !it.problem.is_held() && !it.is_unpublished());
         let remote =
             self.names.skipped().iter().map(|(path, reason)| (path.clone(), reason.as_str()));
-        let repos = self.gaps.lazy_repos(self.config, self.service.frontier().unlisted());
+        let repos =
+            self.gaps.lazy_repos(self.config, self.scope, self.service.frontier().unlisted());
         let Coverage { lazy, exclude, .. } = self.scope.coverage();
         let patterns = [
             (lazy, "--lazy; what matches is fetched on demand"),

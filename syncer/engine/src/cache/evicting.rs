@@ -4,10 +4,8 @@ use std::{ops::Bound, time::Duration};
 
 use relayfile_state::{RelPath, coverage::Likeness, row::Local};
 
-use super::{Cache, Mark};
-use crate::{
-    clock::Tick, execute::place::Placing, gaps::Gaps, paths::Paths, scan::Scanner, service::Service,
-};
+use super::Mark;
+use crate::{Engine, clock::Tick, paths::Paths};
 
 /// Closing a file tells the engine nothing, so a cache that is over its size is looked at this often.
 const RETRY_GAP: Duration = Duration::from_millis(100);
@@ -17,20 +15,11 @@ const NEWEST_STAYS: Duration = Duration::from_millis(500);
 /// Being over the size for less is part of making room.
 const WARN_AFTER: Duration = Duration::from_secs(2);
 
-/// The cache, with what it takes to tell whether a file may go, and to remove it.
-pub struct Evicting<'a> {
-    pub cache: &'a mut Cache,
-    pub placing: Placing<'a>,
-    pub service: &'a Service,
-    pub scanner: &'a Scanner,
-    pub gaps: &'a Gaps,
-}
-
-impl Evicting<'_> {
+impl Engine {
     /// Evicts until `incoming` more bytes fit, or nothing else may go.
-    pub fn make_room(&mut self, incoming: u64) {
+    pub(crate) fn make_room(&mut self, incoming: u64) {
         let Some(limit) = self.cache.limit.filter(|_| self.cache.usher.is_some()) else { return };
-        let now = self.placing.clock.instant();
+        let now = self.clock.instant();
         self.cache.retry_at.take_if(|at| *at <= now || incoming > 0);
         // Until this process has drained the feed and scanned the disk, a row may call a file spare that is the only copy.
         let is_sure = self.service.is_current_since(0) && self.scanner.has_scanned();
@@ -42,7 +31,7 @@ impl Evicting<'_> {
             let (used, path, (newest, at)) = (*used, path.clone(), self.cache.uses);
             after = Bound::Excluded(used);
             let is_in_demand = used == newest && at.is_some_and(|at| now < at + NEWEST_STAYS);
-            if (incoming > 0 || !is_in_demand) && self.may_go(&path) {
+            if (incoming > 0 || !is_in_demand) && self.may_evict(&path) {
                 self.evict(&path);
             }
         }
@@ -62,8 +51,8 @@ impl Evicting<'_> {
         }
     }
 
-    fn may_go(&self, path: &RelPath) -> bool {
-        let Placing { paths, agenda, copies, departures, .. } = &self.placing;
+    fn may_evict(&self, path: &RelPath) -> bool {
+        let Self { paths, agenda, copies, departures, .. } = self;
         let (file, row) = (self.cache.files.get(path), paths.row(path));
         let is_as_marked = |file: &super::File| {
             file.mark == Mark::Committed && file.spare.as_ref() == Some(&row.base_revision)
@@ -80,24 +69,25 @@ impl Evicting<'_> {
     }
 
     fn evict(&mut self, path: &RelPath) {
-        let Self { cache, placing, .. } = self;
-        let row = placing.paths.row(path);
+        let row = self.paths.row(path);
         let Local::File { content, stamp: Some(stamp) } = row.local else {
             // Reading it again gives it the stamp by which a change would show.
-            return placing.agenda.push(path);
+            return self.agenda.push(path);
         };
         let (revision, hash) = (row.base_revision.clone(), Some(content.hash));
+        let usher = self.cache.usher.take();
         let mut remove = |look| {
-            let is_gone = placing.evict(path, content, stamp);
+            let is_gone = self.remove_evicted(path, content, stamp);
             if is_gone {
-                cache
+                self.cache
                     .likenesses
                     .set(path, Some(Likeness { revision: revision.clone(), hash, look }));
             }
             is_gone
         };
-        if cache.usher.as_ref().is_some_and(|usher| usher(path, &mut remove)) {
-            cache.forget(path);
+        if usher.as_ref().is_some_and(|usher| usher(path, &mut remove)) {
+            self.cache.forget(path);
         }
+        self.cache.usher = usher;
     }
 }

@@ -5,13 +5,13 @@
 
 use std::{collections::BTreeSet, io};
 
+use jiff::Timestamp;
 use relayfile_state::{MAX_NAME_BYTES, RelPath, RemoteRoot};
 
 use crate::{
     Now,
     local::{Disk, Node},
     outlet::Outlet,
-    providers::{invalid_suffix, strip_invalid_suffix},
     request::Conflict,
 };
 
@@ -19,6 +19,8 @@ const CONFLICTS_DIR: &str = ".relay/conflicts";
 const RESOLVED_DIR: &str = ".relay/conflicts/resolved";
 /// For the copies from a remote `/resolved`, which would pass for settled. No synced path has this name.
 const ESCAPE_DIR: &str = ".relay/conflicts/.relay";
+const INVALID_MARK: &str = "invalid.";
+const INVALID_TIME: &str = "%Y%m%dT%H%M%SZ";
 const SUFFIX: &str = ".local";
 const MAX_REVISION_LETTERS: usize = 64;
 
@@ -237,4 +239,34 @@ fn spell_in_name(revision: &str) -> String {
     }
     let plain = |letter: char| if letter.is_ascii_alphanumeric() { letter } else { '_' };
     revision.chars().take(MAX_REVISION_LETTERS).map(plain).collect()
+}
+
+/// The end of the name of a copy whose bytes a schema refused at `time`.
+fn invalid_suffix(time: Timestamp) -> String {
+    format!("{INVALID_MARK}{}", time.strftime(INVALID_TIME))
+}
+
+/// What stands before that suffix and its separator, if `copy` has one. A `-2` may follow it.
+pub fn strip_invalid_suffix(copy: &str) -> Option<&str> {
+    let (stem, tail) = copy.rsplit_once(INVALID_MARK)?;
+    let (time, count) = tail.split_once('-').unwrap_or((tail, "1"));
+    jiff::civil::DateTime::strptime(INVALID_TIME, time).ok().zip(count.parse::<u32>().ok())?;
+    stem.strip_suffix(['.', '/'])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_invalid_copy_is_known_by_its_suffix() {
+        let suffix = invalid_suffix(Timestamp::UNIX_EPOCH);
+        assert_eq!(suffix, "invalid.19700101T000000Z");
+        for copy in [format!("a.json.{suffix}"), format!("a.json/{suffix}-2")] {
+            assert_eq!(strip_invalid_suffix(&copy), Some("a.json"));
+        }
+        for copy in ["a.invalid.json".into(), format!("a.{suffix}.rev_1.local")] {
+            assert_eq!(strip_invalid_suffix(&copy), None);
+        }
+    }
 }

@@ -2,48 +2,40 @@
 //!
 //! Nothing is overwritten: the old file is moved aside in the same step that places the new one, and
 //! is examined afterwards, so a save that races the plan becomes a conflict copy and not a loss.
+//!
+//! `steps` and `aside` take values and return values. The rest is the engine carrying out what they say.
 
+mod aside;
 mod displaced;
 mod eviction;
 mod merging;
 mod moved_gaps;
 mod obstacles;
+mod steps;
 mod swap;
 
 use std::{collections::BTreeMap, io, time::Instant};
 
 use bytes::Bytes;
-use relayfile_state::{
-    Hash, RelPath,
-    bases::MAX_BASE_BYTES,
-    row::{Content, Kind, Version},
-};
+use relayfile_state::{RelPath, bases::MAX_BASE_BYTES, row::Kind};
 
 use self::{
-    displaced::{DisplacedFiles, Keep},
-    swap::{Replacement, Swap},
+    aside::Keep,
+    displaced::DisplacedFiles,
+    steps::{Replacement, Succession, Swap},
 };
-pub use self::{
-    displaced::{Grace, name_to_keep},
-    eviction::eviction,
-};
-use super::copies::{Copies, Copy};
+pub use self::{aside::name_to_keep, displaced::Grace, eviction::eviction};
+use super::copies::Copy;
 use crate::{
-    Ledger, Passage,
+    Engine, Passage,
     cache::Likenesses,
-    chores::Chores,
-    clock::Clock,
-    departures::Departures,
-    local::{Disk, NewMode, Node},
-    names::Names,
-    outlet::Outlet,
-    paths::{Case, Paths, Trust},
+    local::{NewMode, Node},
+    paths::Case,
     plan::same_bytes,
     policy::{LEADS_OUTSIDE, link_may_travel},
     problem::{Problem, ProblemKind},
-    rights::Rights,
     schedule::{
-        agenda::{Agenda, Queue, Standing, within},
+        agenda::{Queue, Standing, within},
         retries::Way,
     },
 };
@@ -58,22 +50,6 @@ pub struct Placer {
     /// The paths that have been given a remote version, or with `false` been removed.
     done: Vec<(RelPath, bool)>,
     likenesses: Likenesses,
-}
-
-/// The placer, with what it changes.
-pub struct Placing<'a> {
-    pub placer: &'a mut Placer,
-    pub copies: &'a mut Copies,
-    pub disk: &'a mut dyn Disk,
-    pub ledger: &'a mut dyn Ledger,
-    pub chores: &'a mut Chores,
-    pub paths: &'a mut Paths,
-    pub departures: &'a mut Departures,
-    pub agenda: &'a mut Agenda,
-    pub clock: &'a mut Clock,
-    pub outlet: &'a mut Outlet,
-    pub names: &'a Names,
-    pub rights: &'a Rights,
 }
 
 impl Placer {
@@ -117,9 +93,9 @@ impl Placer {
     }
 }
 
-impl Placing<'_> {
+impl Engine {
     /// Makes what both sides have the base.
-    pub fn agree(&mut self, path: &RelPath, case: &Case) -> io::Result<()> {
+    pub(crate) fn agree(&mut self, path: &RelPath, case: &Case) -> io::Result<()> {
         self.witness_replacing(path, case);
         self.keep_base_from_disk(path, case)?;
         if case.base != case.local {
@@ -146,7 +122,7 @@ impl Placing<'_> {
     }
 
     /// `remote` is the content, if it is at hand and may be placed now.
-    pub fn download(
+    pub(crate) fn download(
         &mut self,
         path: &RelPath,
         case: &Case,
@@ -161,32 +137,13 @@ impl Placing<'_> {
         self.place(path, case, (remote, None), keep)
     }
 
-    /// What becomes of local bytes that the plan takes to be unchanged, when `new` replaces them.
     fn keep_for(&mut self, path: &RelPath, case: &Case, new: Option<&[u8]>) -> Keep {
-        let is_appended_to = || match (case.node, case.local, new) {
-            (Node::File(stamp), Some(local), Some(new)) => {
-                new.get(..stamp.size as usize).is_some_and(|start| Hash::of(start) == local.hash)
-            }
-            _ => false,
+        let succession = Succession {
+            is_unannounced: self.paths.sight(path).unannounced,
+            awaited: Some(self.clock.tick()).filter(|now| self.paths.awaits_event(path, *now)),
+            is_unsent_name: self.departures.is_unsent_name(path, case.trust),
         };
-        let now = self.clock.tick();
-        let is_unannounced = self.paths.sight(path).unannounced;
-        match case.trust {
-            Trust::Refused => Keep::As(Copy::Invalid),
-            Trust::Leftover => Keep::As(Copy::Conflict),
-            // The user has renamed a file onto its twin, so the service has never had that file here.
-            _ if case.local == case.base
-                && self.departures.is_unsent_name(path, case.trust)
-                && !is_appended_to() =>
-            {
-                Keep::As(Copy::Conflict)
-            }
-            Trust::Agreed if !is_unannounced && !self.paths.awaits_event(path, now) => Keep::Spare,
-            _ if is_appended_to() => Keep::Spare,
-            Trust::EarlierHistory => Keep::As(Copy::Conflict),
-            Trust::Agreed if !is_unannounced => Keep::Until(now),
-            Trust::Agreed | Trust::Remembered => Keep::Pinned,
-        }
+        steps::keep_for(case, succession, new)
     }
 
     /// Makes `remote` the base, and puts it, or its merge, at the path.
@@ -197,35 +154,15 @@ impl Placing<'_> {
         (remote, merged): (&Bytes, Option<Vec<u8>>),
         keep: Keep,
     ) -> io::Result<Standing> {
-        let Some((base, version)) = case.remote.zip(case.row.remote.version()) else {
+        let Some(new) = Replacement::new(case, remote, merged, |bits| self.new_mode(path, bits))
+        else {
             return Ok(Standing::Queued(Queue::Read));
         };
-        if version.symlink && !link_may_travel(path, remote) {
+        if new.local.kind == Kind::Symlink && !link_may_travel(path, remote) {
             return Ok(self.refuse_link(path));
         }
-        let (mode, kind) = self.mode_for(path, case, version);
-        let mode = NewMode { durable: merged.is_some(), ..mode };
-        let local = Content { hash: merged.as_ref().map_or(base.hash, Hash::of), kind };
-        let bytes = merged.map_or_else(|| remote.clone(), Bytes::from);
-        let (remote, revision) = (remote.clone(), version.revision.clone());
         self.witness_replacing(path, case);
-        self.swap(
-            path,
-            case,
-            Some(Replacement { bytes, mode, local, remote, base, revision }),
-            keep,
-        )
-    }
-
-    /// A file keeps its mode unless the service has changed it.
-    fn mode_for(&self, path: &RelPath, case: &Case, version: &Version) -> (NewMode, Kind) {
-        let kind_of = |side: Option<Content>| side.map(|content| content.kind);
-        let unchanged = version.mode.is_none() || kind_of(case.base) == kind_of(case.remote);
-        let (bits, kind) = match kind_of(case.row.local.content()) {
-            Some(kept) if unchanged && kept != Kind::Symlink => (None, kept),
-            _ => (version.mode, Kind::of_file(version.mode.unwrap_or(0).into())),
-        };
-        (self.new_mode(path, bits), if version.symlink { Kind::Symlink } else { kind })
+        self.swap(path, case, Some(new), keep)
     }
 
     fn new_mode(&self, path: &RelPath, bits: Option<u16>) -> NewMode {
@@ -234,7 +171,7 @@ impl Placing<'_> {
 
     fn refuse_link(&mut self, path: &RelPath) -> Standing {
         let problem = Problem::new(ProblemKind::Unplaceable, LEADS_OUTSIDE);
-        self.agenda.retries_mut().refuse(path, Way::In, problem, self.clock);
+        self.agenda.retries_mut().refuse(path, Way::In, problem, &self.clock);
         Standing::Queued(Queue::Read)
     }
 

@@ -1,9 +1,11 @@
 //! Starting writes: gathering them into batches, and giving each its precondition and identity.
 //!
-//! Each is noted before it leaves, and a repeat carries the first try's identity.
+//! Each is noted before it leaves. `write` says what one is to be and what its outcome means, as functions
+//! of values, and the engine carries that out.
 
 mod publishing;
 mod replies;
+mod write;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -13,32 +15,25 @@ use std::{
 
 use bytes::Bytes;
 use relayfile_state::{
-    Hash, RelPath,
-    row::{Content, Kind, Local, Sending},
+    RelPath,
+    row::{Content, Kind, Local},
 };
 
-use super::copies::Copies;
+pub use self::write::Write;
+use self::write::{fits_plan, pace};
 use crate::{
-    Ledger, Passage,
-    chores::{Chores, Read},
-    clock::{Clock, Tick},
-    config::Config,
+    Engine, Passage,
+    chores::Read,
+    clock::Tick,
     custody::{self, Permit},
-    departures::Departures,
-    local::{Disk, Node},
-    names::Names,
-    outlet::Outlet,
-    passage::replaced_by,
+    local::{Node, Reading},
     paths::Paths,
-    policy::holds_private_key,
-    providers::drafts,
     remote::{Call, Upload},
     schedule::{
-        agenda::{Agenda, Differences, Gate, Queue, Standing},
-        calls::{Calls, Job, Lane},
+        agenda::{Differences, Gate, Queue, Standing},
+        calls::{Job, Lane},
         retries::Way,
     },
-    service::Service,
 };
 
 /// Once encoded, about what the smallest service takes in one request. The client splits what does not fit.
@@ -47,13 +42,6 @@ const BATCH_FILES: usize = 200;
 /// The newest files that may pass a full upload lane, and their bytes together.
 const SAVES: usize = 8;
 const SAVE_BYTES: u64 = 64 << 10;
-/// Unanswered writes that are remembered for one path.
-const MAX_EARLIER: usize = 8;
-/// The service takes only whole files, so one that keeps changing is sent at this many bytes a second.
-const PACE: u64 = 3 << 19;
-const SHORTEST_PACE: Duration = Duration::from_millis(50);
-const LONGEST_PACE: Duration = Duration::from_secs(10);
-
 #[derive(Debug, Default)]
 pub struct Sender {
     /// The files that were queued last, newest first.
@@ -63,40 +51,6 @@ pub struct Sender {
     /// The texts of writes whose replies were lost, any of which may have become the base.
     unanswered: BTreeMap<RelPath, Vec<Bytes>>,
     deletes_paused: Option<Instant>,
-}
-
-/// A write in flight.
-#[derive(Debug)]
-pub struct Sent {
-    path: RelPath,
-    sending: Sending,
-    /// When the file was read, or found gone.
-    read_at: Tick,
-    /// The next base, if it is small enough to have been held.
-    bytes: Option<Bytes>,
-    size: u64,
-    mode: Option<u16>,
-    /// Whether it has been sent before.
-    repeat: bool,
-    replaces: Option<Content>,
-}
-
-/// The sender, with what it changes.
-pub struct Writing<'a> {
-    pub sender: &'a mut Sender,
-    pub copies: &'a mut Copies,
-    pub disk: &'a mut dyn Disk,
-    pub ledger: &'a mut dyn Ledger,
-    pub chores: &'a mut Chores,
-    pub paths: &'a mut Paths,
-    pub departures: &'a mut Departures,
-    pub agenda: &'a mut Agenda,
-    pub calls: &'a mut Calls,
-    pub clock: &'a mut Clock,
-    pub outlet: &'a mut Outlet,
-    pub service: &'a Service,
-    pub names: &'a Names,
-    pub config: &'a Config,
 }
 
 impl Sender {
@@ -133,13 +87,13 @@ impl Sender {
     }
 }
 
-impl Writing<'_> {
-    pub fn start_calls(&mut self) {
+impl Engine {
+    pub(crate) fn start_writes(&mut self) {
         let now = self.clock.instant();
         while self.calls.has_room(Lane::Upload, now) && !self.agenda.queue(Queue::Upload).is_empty()
         {
-            self.send_uploads(Lane::Upload, BATCH_BYTES, |writing| {
-                writing.agenda.queue(Queue::Upload).first().cloned()
+            self.send_uploads(Lane::Upload, BATCH_BYTES, |engine| {
+                engine.agenda.queue(Queue::Upload).first().cloned()
             });
         }
         if self.calls.has_room(Lane::Save, now) {
@@ -149,9 +103,9 @@ impl Writing<'_> {
             self.sender
                 .saves
                 .retain(|path| agenda.queue(Queue::Upload).contains(path) && is_save(path));
-            self.send_uploads(Lane::Save, SAVE_BYTES, |writing| {
-                let mut saves = writing.sender.saves.iter();
-                saves.find(|path| writing.agenda.queue(Queue::Upload).contains(*path)).cloned()
+            self.send_uploads(Lane::Save, SAVE_BYTES, |engine| {
+                let mut saves = engine.sender.saves.iter();
+                saves.find(|path| engine.agenda.queue(Queue::Upload).contains(*path)).cloned()
             });
         }
         while self.calls.has_room(Lane::Delete, now)
@@ -171,15 +125,15 @@ impl Writing<'_> {
                 Lane::Delete,
                 Job::Write(vec![sent]),
                 call,
-                self.clock,
-                self.outlet,
+                &mut self.clock,
+                &mut self.outlet,
             ),
             None => self.reconsider_soon(&path),
         }
     }
 
     /// Nothing, if the service is not known to have the file.
-    fn begin_delete(&mut self, path: RelPath) -> Option<(Sent, Call)> {
+    fn begin_delete(&mut self, path: RelPath) -> Option<(Write, Call)> {
         let call =
             Call::Delete { revision: self.permit(&path, None)?, path: self.names.remote(&path) };
         let read_at = self.clock.tick();
@@ -190,7 +144,7 @@ impl Writing<'_> {
     fn permit(&mut self, path: &RelPath, content: Option<Content>) -> Option<Permit> {
         let old = self.paths.row(path).remote.version()?;
         let (permit, waiver) =
-            custody::permit(self.ledger, (path, self.names.remote(path)), old, content);
+            custody::permit(self.ledger.as_mut(), (path, self.names.remote(path)), old, content);
         self.outlet.count().waivers += u64::from(waiver.is_some());
         Some(permit)
     }
@@ -200,7 +154,7 @@ impl Writing<'_> {
         let (mut batch, mut bytes) = (Vec::new(), 0);
         while batch.len() < BATCH_FILES
             && let Some(path) = next(self)
-            && (batch.is_empty() || bytes + size_of(self.paths, &path) <= most)
+            && (batch.is_empty() || bytes + size_of(&self.paths, &path) <= most)
         {
             self.agenda.dequeue(Queue::Upload, &path);
             match self.read_to_send(&path) {
@@ -219,7 +173,13 @@ impl Writing<'_> {
         }
         if !batch.is_empty() {
             let (sent, uploads) = batch.into_iter().unzip();
-            self.calls.start(lane, Job::Write(sent), Call::Write(uploads), self.clock, self.outlet);
+            self.calls.start(
+                lane,
+                Job::Write(sent),
+                Call::Write(uploads),
+                &mut self.clock,
+                &mut self.outlet,
+            );
         }
     }
 
@@ -234,45 +194,49 @@ impl Writing<'_> {
         if self.paths.row(path).inode().is_some_and(|inode| inode != stamp.inode) {
             return Poll::Ready(None);
         }
-        let read = std::task::ready!(self.chores.read(self.disk, self.clock, path.as_str(), stamp));
-        Poll::Ready(read.ok().zip(planned.local).and_then(|(read, local)| {
-            let content = self.paths.as_sent(read.reading.content);
-            // A symlink and a key are judged by their bytes, so they are sent only exactly as planned.
-            let involves_link = [local.kind, content.kind].contains(&Kind::Symlink);
-            let is_judged_anew = involves_link || holds_private_key(&read.reading.body);
-            let fits_plan =
-                content == local || !(is_judged_anew || Some(content) == planned.remote);
-            (fits_plan && read.reading.body.size() <= self.config.max_upload_bytes).then_some(read)
-        }))
+        let read = std::task::ready!(self.chores.read(
+            self.disk.as_mut(),
+            &mut self.clock,
+            path.as_str(),
+            stamp
+        ));
+        let fits = |read: &Read| {
+            let Reading { content, body, .. } = &read.reading;
+            fits_plan(&planned, self.paths.as_sent(*content), body)
+                && body.size() <= self.config.max_upload_bytes
+        };
+        Poll::Ready(read.ok().filter(fits))
     }
 
-    fn begin_upload(&mut self, path: RelPath, Read { reading, began, .. }: Read) -> (Sent, Upload) {
+    fn begin_upload(
+        &mut self,
+        path: RelPath,
+        Read { reading, began, .. }: Read,
+    ) -> (Write, Upload) {
         let local = Local::File { content: reading.content, stamp: reading.stamp };
         if let Some(seen) = Passage::seen(self.paths.row(&path).local, local) {
             self.ledger.witness(&path, seen);
         }
         self.paths.set_local(&path, local);
         let content = self.paths.as_sent(reading.content);
+        let size = reading.body.size();
+        self.sender.paced.extend(pace(size).map(|pace| (path.clone(), self.clock.after(pace))));
+        let (remote_path, revision) = (self.names.remote(&path), self.permit(&path, Some(content)));
         let symlink = content.kind == Kind::Symlink;
         let mode = (self.paths.modes_travel() && !symlink).then_some(reading.mode);
-        let (remote_path, size) = (self.names.remote(&path), reading.body.size());
-        let pace = Duration::from_millis(size.saturating_mul(1000) / PACE).min(LONGEST_PACE);
-        if pace >= SHORTEST_PACE {
-            self.sender.paced.insert(path.clone(), self.clock.after(pace));
-        }
-        let revision = self.permit(&path, Some(content));
-        let sent = self.begin_write(path, Some(content), began);
-        let identity = drafts::identity(
-            &self.config.workspace,
+        let write = self.begin_write(path, Some(content), began);
+        let write = Write { bytes: reading.body.held().cloned(), size, mode, ..write };
+        let (workspace, hash) = (&self.config.workspace, content.hash);
+        let identity = (self.scope.conventions().identity)(
+            workspace,
             &remote_path,
-            content.hash,
+            hash,
             revision.is_none(),
-            &sent.sending.key,
+            &write.sending.key,
         );
-        let sent = Sent { bytes: reading.body.held().cloned(), size, mode, ..sent };
         let raw = self.service.features().is_some_and(|features| features.raw_upload);
-        let (body, hash) = (reading.body, content.hash);
-        (sent, Upload { path: remote_path, revision, body, hash, symlink, mode, raw, identity })
+        let body = reading.body;
+        (write, Upload { path: remote_path, revision, body, hash, symlink, mode, raw, identity })
     }
 
     fn reconsider_soon(&mut self, path: &RelPath) {
@@ -283,48 +247,21 @@ impl Writing<'_> {
         );
     }
 
-    fn begin_write(&mut self, path: RelPath, content: Option<Content>, read_at: Tick) -> Sent {
-        let row = self.paths.row(&path);
-        let (revision, unanswered) = (row.remote.revision().cloned(), row.sending());
-        let first_try = unanswered.filter(|unanswered| unanswered.content == content);
-        let repeat = first_try.is_some();
-        let key = first_try.map_or_else(
-            || new_key(&path, content, revision.as_deref(), self.clock),
-            |it| it.key.clone(),
-        );
-        let rivals = unanswered.filter(|unanswered| unanswered.revision == revision);
-        let earlier =
-            rivals.into_iter().flat_map(Sending::candidates).filter(|rival| *rival != content);
-        let earlier = earlier.take(MAX_EARLIER).collect();
-        let replaces = replaced_by(row, content);
-        if let Some(base) = row.base.filter(|_| revision.is_none() && row.base != content) {
-            // Our edit beats a peer's delete, so the base is the last copy of what both had.
-            self.ledger.witness(&path, Passage::Superseded(base));
+    fn begin_write(&mut self, path: RelPath, content: Option<Content>, read_at: Tick) -> Write {
+        let (row, random) = (self.paths.row(&path), self.clock.rng().u128(..));
+        let write = Write::new((path, row), content, (read_at, self.clock.wall()), random);
+        let path = &write.path;
+        // Our edit beats a peer's delete, so the base is the last copy of what both had.
+        if let Some(base) =
+            row.base.filter(|_| write.sending.revision.is_none() && row.base != content)
+        {
+            self.ledger.witness(path, Passage::Superseded(base));
         }
-        let sending = Sending { content, revision, key, sent_at: self.clock.wall(), earlier };
-        self.paths.set_sending(&path, Some(sending.clone()));
-        self.ledger.note(&self.paths.note(&path));
-        self.agenda.take_off(&path, Way::Out);
-        Sent { path, sending, read_at, bytes: None, size: 0, mode: None, repeat, replaces }
+        self.paths.set_sending(path, Some(write.sending.clone()));
+        self.ledger.note(&self.paths.note(path));
+        self.agenda.take_off(path, Way::Out);
+        write
     }
-}
-
-/// Two sandboxes that were cloned from one memory snapshot draw the same random numbers, and the
-/// service drops a write whose key it has seen. So the write itself goes into its key.
-fn new_key(
-    path: &RelPath,
-    content: Option<Content>,
-    revision: Option<&str>,
-    clock: &mut Clock,
-) -> String {
-    let Hash(hash) = Hash::of_parts(&[
-        &clock.rng().u128(..).to_le_bytes(),
-        &clock.wall().as_nanosecond().to_le_bytes(),
-        path.as_str().as_bytes(),
-        &content.map_or([0; 32], |content| content.hash.0),
-        revision.unwrap_or_default().as_bytes(),
-    ]);
-    Sending::new_key(hash.iter().fold(0, |key, byte| key << 8 | u128::from(*byte)))
 }
 
 /// As it was last seen, which is good enough to choose a batch by.

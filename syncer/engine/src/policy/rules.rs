@@ -12,7 +12,6 @@ use super::{
 use crate::{
     config::Config,
     local::{Disk, Entries, Node},
-    providers::is_generated,
     scope::Scope,
 };
 
@@ -221,7 +220,7 @@ impl Rules {
             }
             Subject::New { holds_key } => {
                 facts.is_credential = holds_key || credentials::is_named_like_one(path);
-                facts.is_generated = !is_lifted && is_generated(path);
+                facts.is_generated = !is_lifted && (self.scope.conventions().is_generated)(path);
                 let stem = stem_of_temporary(path.name());
                 facts.is_temporary = stem.is_some() && !is_lifted;
                 let stem =

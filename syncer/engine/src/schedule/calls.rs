@@ -15,7 +15,7 @@ use crate::{
     CallId, Effect,
     backoff::{Backoff, LONGEST},
     clock::{Clock, Tick},
-    execute::send::Sent,
+    execute::send::Write,
     outlet::Outlet,
     remote::{Call, Failure, FailureKind, Reply},
     service::Question,
@@ -46,7 +46,7 @@ pub enum Job {
     Service(Question),
     Export(RelPath),
     Read(Vec<RelPath>),
-    Write(Vec<Sent>),
+    Write(Vec<Write>),
 }
 
 #[derive(Debug)]

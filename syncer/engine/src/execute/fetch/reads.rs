@@ -9,7 +9,6 @@ use crate::{
     clock::Tick,
     paths::Origin,
     problem::{Problem, ProblemKind},
-    providers,
     remote::{BULK_READ_PATH_BYTES, BULK_READ_PATHS, Call, Failure, FailureKind, Fetched, Reply},
     schedule::{
         agenda::{Gate, News, Queue},
@@ -202,7 +201,7 @@ impl Fetching<'_> {
         let is_unannounced = row.unconfirmed && self.paths.sight(path).rechecked;
         let may_be_gone = row.remote.version().is_none()
             || is_unannounced
-            || providers::is_alias(&self.names.remote(path));
+            || (self.scope.conventions().is_alias)(&self.names.remote(path));
         match failure.kind {
             FailureKind::NotFound if may_be_gone => {
                 self.outlet.note_progress();

@@ -5,8 +5,9 @@ use relayfile_state::{
     row::{Content, Intent, Local, Row, Stamp},
 };
 
-use super::{Keep, Placing};
+use super::aside::{Keep, name_aside};
 use crate::{
+    Engine,
     custody::{self, Backup, Hashed, Unlinked, Waiver},
     local::Node,
 };
@@ -17,10 +18,15 @@ pub fn eviction(Row { base, base_revision, .. }: &Row) -> Intent {
     Intent::Place { local: *base, base: *base, revision: Some(base_revision.clone()), doubt: None }
 }
 
-impl Placing<'_> {
+impl Engine {
     /// Returns whether the file, which had `content` at `stamp`, has gone. Like any other, it is moved aside
     /// first and examined there, so that a save which races this is kept.
-    pub fn evict(&mut self, path: &RelPath, content: Content, stamp: Stamp) -> bool {
+    pub(crate) fn remove_evicted(
+        &mut self,
+        path: &RelPath,
+        content: Content,
+        stamp: Stamp,
+    ) -> bool {
         let is_open = self.disk.has_writer(path.as_str()) == Some(true);
         if is_open || self.disk.stat(path.as_str()).ok() != Some(Node::File(stamp)) {
             self.agenda.push(path);
@@ -29,12 +35,16 @@ impl Placing<'_> {
         self.ledger.note(&self.paths.note_as(path, false, |row| {
             (row.intent, row.base, row.inode) = (Some(Box::new(eviction(row))), None, None);
         }));
-        let aside = self.name_displaced(path, (content.hash, None), Keep::Spare);
+        let aside = name_aside(path, (content.hash, None), Keep::Spare, self.clock.rng().u32(..));
         let put_away = self.disk.rename(path.as_str(), &aside).and_then(|()| {
             if let Node::File(renamed) = self.disk.stat(&aside)?
                 && let hashed = Hashed::renamed(content, stamp, renamed)
-                && let Unlinked::Waived(_) =
-                    custody::unlink(self.disk, &aside, hashed, Backup::Waived(Waiver::Evicted))?
+                && let Unlinked::Waived(_) = custody::unlink(
+                    self.disk.as_mut(),
+                    &aside,
+                    hashed,
+                    Backup::Waived(Waiver::Evicted),
+                )?
             {
                 self.outlet.count().waivers += 1;
                 return Ok(());

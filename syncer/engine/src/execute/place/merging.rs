@@ -5,8 +5,9 @@ use std::{io, task::Poll};
 use bytes::Bytes;
 use relayfile_state::{Hash, RelPath, bases::MAX_BASE_BYTES, row::Kind};
 
-use super::{Copy, Keep, Placing};
+use super::{Copy, Keep};
 use crate::{
+    Engine,
     chores::Texts,
     clock::LOADED,
     local::Node,
@@ -16,14 +17,12 @@ use crate::{
     schedule::agenda::{Gate, Queue, Standing},
 };
 
-impl Placing<'_> {
-    /// `unanswered` has the texts of writes whose replies were lost.
-    pub fn merge(
+impl Engine {
+    pub(crate) fn merge(
         &mut self,
         path: &RelPath,
         case: &Case,
         remote: Option<&Bytes>,
-        unanswered: &[Bytes],
     ) -> io::Result<Standing> {
         if let Some(standing) = self.await_writer(path, case) {
             return Ok(standing);
@@ -43,7 +42,7 @@ impl Placing<'_> {
         }
         let mut merged = None;
         if let Some(base) = self.base_text(path, base.hash, [remote, &local]) {
-            let base = newest_base(case, base, [&local, remote], unanswered);
+            let base = newest_base(case, base, [&local, remote], self.sender.unanswered(path));
             let texts = Texts { base, local: local.clone(), remote: remote.clone() };
             let Poll::Ready(result) = self.chores.merge(path, texts) else {
                 return Ok(Standing::Behind(Gate::Chore));

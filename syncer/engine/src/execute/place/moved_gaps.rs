@@ -8,19 +8,18 @@ use relayfile_state::{
     row::{Intent, Local, Row, Version},
 };
 
-use super::Placing;
 use crate::{
-    Passage,
+    Engine, Passage,
     local::{NewFile, Node},
     paths::Case,
     policy::link_may_travel,
     schedule::agenda::Standing,
 };
 
-impl Placing<'_> {
+impl Engine {
     /// Places a renamed gap's content at `to`; its old path is then an ordinary local delete.
     /// There is no `remote` content if the service has lost the file.
-    pub fn finish_move(
+    pub(crate) fn finish_move(
         &mut self,
         (path, to): (&RelPath, &RelPath),
         case: &Case,

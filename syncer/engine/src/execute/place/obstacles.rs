@@ -4,8 +4,8 @@ use std::{io, time::Duration};
 
 use relayfile_state::{RelPath, row::Local};
 
-use super::Placing;
 use crate::{
+    Engine,
     local::Node,
     paths::Case,
     problem::{Problem, ProblemKind},
@@ -16,7 +16,7 @@ use crate::{
 const WRITER_PATIENCE: Duration = Duration::from_secs(1);
 const WRITER_POLL: Duration = Duration::from_millis(20);
 
-impl Placing<'_> {
+impl Engine {
     pub(super) fn obstacle(&mut self, path: &RelPath, case: &Case) -> io::Result<Option<Standing>> {
         // The chore would take a directory that is made here for the file that it replaces.
         if !self.placer.swaps.is_empty()

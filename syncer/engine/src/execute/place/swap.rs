@@ -2,17 +2,15 @@
 
 use std::{io, task::Poll};
 
-use bytes::Bytes;
 use relayfile_state::{
     RelPath,
-    row::{Content, Intent, Kind, Local, Revision, Stamp, UNKNOWN_REVISION},
+    row::{Intent, Local, Stamp, UNKNOWN_REVISION},
 };
 
-use super::{Copy, Keep, Placing};
+use super::{Copy, Keep, Replacement, Swap};
 use crate::{
-    Passage,
-    chores::Put,
-    local::{NewMode, Node},
+    Engine, Passage,
+    local::Node,
     merge::leading_lines,
     paths::Case,
     plan::same_bytes,
@@ -23,61 +21,7 @@ use crate::{
 /// for chores, the engine writes the next file itself, and so holds the transfers back.
 const MAX_BACKLOG: usize = 32 << 20;
 
-/// A file to put at a path, and the remote version that it stands for.
-#[derive(Debug)]
-pub struct Replacement {
-    pub bytes: Bytes,
-    pub mode: NewMode,
-    pub local: Content,
-    pub remote: Bytes,
-    pub base: Content,
-    pub revision: Revision,
-}
-
-impl Replacement {
-    fn is_merge(&self) -> bool {
-        self.local.hash != self.base.hash
-    }
-}
-
-/// A change of one path, from its first note until its outcome is known.
-#[derive(Debug)]
-pub struct Swap {
-    /// As it was planned from.
-    case: Case,
-    new: Option<Replacement>,
-    aside: Option<String>,
-    pub keep: Keep,
-    /// Whether the service was reset while a chore was making it.
-    outlived_history: bool,
-}
-
-impl Swap {
-    pub fn on_reset(&mut self) {
-        (self.keep, self.outlived_history) = (Keep::As(Copy::Conflict), true);
-    }
-
-    fn size(&self) -> usize {
-        self.new.as_ref().map_or(0, |new| new.bytes.len())
-    }
-
-    pub fn aside(&self) -> Option<&String> {
-        self.aside.as_ref()
-    }
-
-    fn intent(&self, done: bool) -> Intent {
-        let (local, base) = self.new.as_ref().map(|new| (new.local, new.base)).unzip();
-        let revision = self.new.as_ref().map(|new| new.revision.clone());
-        Intent::Place {
-            local,
-            base,
-            revision,
-            doubt: self.case.row.sending().cloned().filter(|_| !done),
-        }
-    }
-}
-
-impl Placing<'_> {
+impl Engine {
     /// Puts `new`, or nothing, at the path.
     pub(super) fn swap(
         &mut self,
@@ -86,28 +30,14 @@ impl Placing<'_> {
         new: Option<Replacement>,
         keep: Keep,
     ) -> io::Result<Standing> {
-        let new_hash = new.as_ref().map(|new| new.local.hash);
-        // Until a merge is in place, the file that it replaces is the only one with the user's lines.
-        let is_merge = new.as_ref().is_some_and(Replacement::is_merge);
-        let meanwhile = if is_merge { Keep::As(Copy::Conflict) } else { keep };
-        let aside =
-            case.local.map(|old| self.name_displaced(path, (old.hash, new_hash), meanwhile));
-        let swap = Swap { case: case.clone(), new, aside, keep, outlived_history: false };
+        let swap = Swap::new(path, case.clone(), new, keep, self.clock.rng().u32(..));
         self.ledger.note(&self.paths.note_as(path, false, |row| {
             row.intent = Some(Box::new(swap.intent(false)));
         }));
-        let outcome = match (&swap.new, &swap.aside) {
-            (Some(Replacement { bytes, mode, local, .. }), aside) => {
-                let (bytes, symlink) = (bytes.clone(), local.kind == Kind::Symlink);
-                let evicted =
-                    self.placer.likenesses.of(path).filter(|it| it.hash == Some(local.hash));
-                let (aside, look) = (aside.clone(), evicted.map(|it| it.look));
-                let put = Put { path: path.clone(), bytes, symlink, mode: *mode, aside, look };
-                match self.placer.swaps.values().map(Swap::size).sum::<usize>() > MAX_BACKLOG {
-                    true => Poll::Ready(put.run(self.disk)),
-                    false => self.chores.put(self.disk, put),
-                }
-            }
+        let is_behind = self.placer.swaps.values().map(Swap::size).sum::<usize>() > MAX_BACKLOG;
+        let outcome = match (swap.put(path, self.placer.likenesses.of(path)), &swap.aside) {
+            (Some(put), _) if is_behind => Poll::Ready(put.run(self.disk.as_mut())),
+            (Some(put), _) => self.chores.put(self.disk.as_mut(), put),
             (None, Some(aside)) => {
                 Poll::Ready(self.disk.rename(path.as_str(), aside).map(|()| None))
             }
@@ -123,7 +53,11 @@ impl Placing<'_> {
     }
 
     /// A chore has tried to put a file at the path.
-    pub fn on_put(&mut self, path: &RelPath, outcome: io::Result<Option<Stamp>>) -> io::Result<()> {
+    pub(crate) fn on_put(
+        &mut self,
+        path: &RelPath,
+        outcome: io::Result<Option<Stamp>>,
+    ) -> io::Result<()> {
         let Some(swap) = self.placer.swaps.remove(path) else { return Ok(()) };
         self.paths.set_sending(path, swap.case.row.sending().cloned());
         self.end_swap(path, swap, outcome).map(drop)
@@ -139,7 +73,7 @@ impl Placing<'_> {
         let standing = match outcome {
             Ok(stamp) => {
                 let base = new.as_ref().map(|new| new.base);
-                // A file is also removed where it may not be read, and to make way for a rename.
+                // A file is also removed where it may not be read.
                 if base.is_some() || case.is_remote_absent() {
                     let local = new.as_ref().map(|new| new.local);
                     self.ledger.witness(path, Passage::placed(&case.row, base, local));
@@ -151,7 +85,7 @@ impl Placing<'_> {
             Err(error) => {
                 // The step did not happen, so a crash must not find it in the journal.
                 self.ledger.note(&self.paths.note(path));
-                if shows_a_change(&error, case) { Ok(self.look_again(path)) } else { Err(error) }
+                if swap.is_outdated_by(&error) { Ok(self.look_again(path)) } else { Err(error) }
             }
         };
         // Even a failed exchange may have moved the old file, whose edits are then nowhere else.
@@ -201,7 +135,7 @@ impl Placing<'_> {
     }
 
     /// Finds out whether a swap that a crash interrupted had reached the disk.
-    pub fn finish_placing(&mut self, path: &RelPath, case: &Case) -> io::Result<Standing> {
+    pub(crate) fn finish_placing(&mut self, path: &RelPath, case: &Case) -> io::Result<Standing> {
         let Some(Intent::Place { local, base, revision, doubt }) =
             case.row.intent.as_deref().cloned()
         else {
@@ -234,14 +168,5 @@ impl Placing<'_> {
             self.paths.drop_base(path);
         }
         Ok(Standing::Again)
-    }
-}
-
-/// Whether the error only says that the disk is no longer as `case` has it.
-fn shows_a_change(error: &io::Error, case: &Case) -> bool {
-    match error.kind() {
-        io::ErrorKind::AlreadyExists | io::ErrorKind::NotFound => true,
-        io::ErrorKind::NotADirectory => case.node == Node::Absent && case.local.is_none(),
-        _ => error.raw_os_error() == Some(crate::local::SYMLINK_IN_THE_WAY),
     }
 }

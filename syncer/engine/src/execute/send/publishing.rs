@@ -2,9 +2,9 @@
 
 use relayfile_state::RelPath;
 
-use super::{BATCH_FILES, Writing};
+use super::BATCH_FILES;
 use crate::{
-    CallId,
+    CallId, Engine,
     chores::Read,
     local::Node,
     problem::ProblemKind,
@@ -15,9 +15,10 @@ use crate::{
     },
 };
 
-impl Writing<'_> {
+impl Engine {
     /// The uploads and then the deletes, to be answered together by one reply. If any path is no longer
-    /// as it was when it was parked, nothing is begun, and the error says which.
+    /// as it was when it was parked, nothing is begun, and the error says which. The caller makes the calls,
+    /// and gives [`Engine::on_reply`] the outcomes of them all.
     pub fn begin_publishing(&mut self, paths: Vec<RelPath>) -> Result<(CallId, Vec<Call>), String> {
         let (mut reads, mut gone) = (Vec::new(), Vec::new());
         for path in paths {
@@ -60,7 +61,8 @@ impl Writing<'_> {
                 calls.push(call);
             }
         }
-        Ok((self.calls.enlist(Lane::Upload, Job::Write(batch), self.clock), calls))
+        self.service.keep_cursor(true);
+        Ok((self.calls.enlist(Lane::Upload, Job::Write(batch), &mut self.clock), calls))
     }
 
     fn unpark(&mut self, path: &RelPath, queue: Queue) {

@@ -4,17 +4,16 @@ use relayfile_state::{
     Hash, RelPath,
     bases::MAX_BASE_BYTES,
     changes,
-    row::{Content, Kind, Remote, Revision, Sending, Version},
+    row::{Content, Remote, Revision, Sending},
 };
 
-use super::{MAX_EARLIER, Sent, Writing};
+use super::write::{MAX_EARLIER, Write};
 use crate::{
-    Agreed, Effect, Passage,
+    Agreed, Effect, Engine, Passage, WRITE_INVALID,
     clock::Tick,
     decide::Landed,
     paths::Origin,
     plan::same_bytes,
-    providers::WRITE_INVALID,
     remote::{Failure, FailureKind, Reply, Stored},
     schedule::{calls::failure_of, retries::Way},
 };
@@ -22,22 +21,13 @@ use crate::{
 /// Two writers on one file meet conflicts as a matter of course; only a run of them is a failure.
 const FREE_CONFLICTS: u32 = 3;
 
-impl Sent {
-    /// What the service has once it has applied this write.
-    fn as_remote(&self, stored: &Stored) -> Remote {
-        let Some(content) = self.sending.content else { return Remote::Absent };
-        Remote::File(Version {
-            revision: stored.revision.clone().unwrap_or_default(),
-            hash: Some(content.hash),
-            size: self.size,
-            symlink: content.kind == Kind::Symlink,
-            mode: self.mode,
-        })
-    }
-}
-
-impl Writing<'_> {
-    pub fn on_reply(&mut self, batch: Vec<Sent>, sent_at: Tick, reply: Result<Reply, Failure>) {
+impl Engine {
+    pub(crate) fn on_written(
+        &mut self,
+        batch: Vec<Write>,
+        sent_at: Tick,
+        reply: Result<Reply, Failure>,
+    ) {
         let outcomes = match reply {
             Ok(Reply::Written(outcomes)) if outcomes.len() == batch.len() => outcomes,
             other => vec![Err(failure_of(other)); batch.len()],
@@ -46,13 +36,13 @@ impl Writing<'_> {
             self.agenda.land(&sent.path, Way::Out);
             match outcome {
                 Ok(stored) => self.on_stored(sent, stored, sent_at),
-                Err(failure) => self.on_failure(sent, &failure),
+                Err(failure) => self.on_write_failure(sent, &failure),
             }
             self.agenda.push(&sent.path);
         }
     }
 
-    fn on_stored(&mut self, sent: &Sent, stored: Stored, sent_at: Tick) {
+    fn on_stored(&mut self, sent: &Write, stored: Stored, sent_at: Tick) {
         let (path, content, remote) = (&sent.path, sent.sending.content, sent.as_remote(&stored));
         let now = self.clock.tick();
         match &stored.revision {
@@ -66,11 +56,11 @@ impl Writing<'_> {
                     (remote, revision.clone()),
                     origin,
                     self.service.vantage(),
-                    self.clock,
+                    &mut self.clock,
                 );
             }
         }
-        self.witness(path, (sent.replaces, content), stored.revision.clone(), sent.repeat);
+        self.witness_sent(path, (sent.replaces, content), stored.revision.clone(), sent.repeat);
         self.paths.agree(path, content, Some(stored.revision.clone().unwrap_or_default()));
         if stored.remembered {
             self.paths.distrust_base(path, sent.repeat);
@@ -90,7 +80,7 @@ impl Writing<'_> {
             self.departures.note_stored(path, self.clock.tick());
             self.outlet.count().files_uploaded += 1;
             self.outlet.count().bytes_uploaded += sent.size;
-            self.copies.retire_invalid(self.disk, path, self.outlet);
+            self.copies.retire_invalid(self.disk.as_mut(), path, &mut self.outlet);
         }
         let (hash, key) =
             content.map_or((Hash::of([]), String::new()), |it| (it.hash, sent.sending.key.clone()));
@@ -102,7 +92,7 @@ impl Writing<'_> {
         });
     }
 
-    fn witness(
+    fn witness_sent(
         &mut self,
         path: &RelPath,
         (before, after): (Option<Content>, Option<Content>),
@@ -114,21 +104,19 @@ impl Writing<'_> {
         self.ledger.witness(path, Passage::Agreed(agreed));
     }
 
-    fn on_failure(&mut self, sent: &Sent, failure: &Failure) {
+    fn on_write_failure(&mut self, sent: &Write, failure: &Failure) {
         let (path, now) = (&sent.path, self.clock.tick());
         if let Some(wait) = failure.retry_after.filter(|_| failure.brakes_deletes()) {
             self.sender.deletes_paused = Some(self.clock.after(wait));
         }
         self.sender.paced.remove(path);
-        let maybe_stored = failure.is_transient() && failure.kind != FailureKind::Throttled;
-        if maybe_stored || sent.repeat || !sent.sending.earlier.is_empty() {
+        if sent.is_in_doubt_after(failure) {
             self.paths.lose_reply(path, now);
         } else {
             self.paths.set_sending(path, None);
             self.ledger.note(&self.paths.note(path));
         }
-        let is_edit = maybe_stored && sent.sending.revision.is_some();
-        if let Some(text) = sent.bytes.as_ref().filter(|it| is_edit && it.len() <= MAX_BASE_BYTES) {
+        if let Some(text) = sent.possible_base_after(failure) {
             let texts = self.sender.unanswered.entry(path.clone()).or_default();
             texts.retain(|other| other != text);
             texts.truncate(MAX_EARLIER);
@@ -142,13 +130,19 @@ impl Writing<'_> {
         match failure.kind {
             FailureKind::Conflict | FailureKind::NotFound => {
                 self.paths.presume(path, Remote::Unknown, now);
-                retries.fail(path, Way::Out, FREE_CONFLICTS, self.clock);
+                retries.fail(path, Way::Out, FREE_CONFLICTS, &mut self.clock);
             }
             FailureKind::Changed => self.paths.forget_stamp(path),
-            _ => retries.on_failure((path, Way::Out), failure, self.names, self.clock, self.outlet),
+            _ => retries.on_failure(
+                (path, Way::Out),
+                failure,
+                &self.names,
+                &mut self.clock,
+                &mut self.outlet,
+            ),
         }
         if failure.kind == FailureKind::TooLarge {
-            retries.refuse_size(path, sent.size, self.clock);
+            retries.refuse_size(path, sent.size, &self.clock);
         }
     }
 
@@ -170,14 +164,14 @@ impl Writing<'_> {
     }
 
     /// The service turns out to have applied a write whose reply was lost.
-    pub fn on_landed(&mut self, path: &RelPath, landed: Landed) {
+    pub(crate) fn on_landed(&mut self, path: &RelPath, landed: Landed) {
         let Some(sending) = self.paths.row(path).sending().cloned() else { return };
         self.agenda.retries_mut().forgive(path, Way::Out);
         let texts = self.sender.unanswered.remove(path).unwrap_or_default();
         let after = if let Landed::Write(content) = landed { Some(content) } else { None };
         let row = self.paths.row(path);
         let revision = row.remote.revision().filter(|_| same_bytes(row.remote.content(), after));
-        self.witness(path, (row.base, after), revision.cloned(), true);
+        self.witness_sent(path, (row.base, after), revision.cloned(), true);
         let Landed::Write(content) = landed else {
             self.paths.agree(path, None, None);
             // A write that was sent after the delete keeps its key, in case it landed too.
@@ -221,7 +215,7 @@ impl Writing<'_> {
     }
 
     /// Has a file that was deleted locally fetched again. `denied` says that its delete is not allowed.
-    pub fn restore(&mut self, path: &RelPath, denied: bool) {
+    pub(crate) fn undo_delete(&mut self, path: &RelPath, denied: bool) {
         self.paths.drop_base(path);
         self.agenda.retries_mut().forgive(path, Way::Out);
         if denied {

@@ -2,7 +2,7 @@
 
 use relayfile_state::Hash;
 
-use crate::remote::ContentIdentity;
+use crate::ContentIdentity;
 
 const DAY_SECONDS: u32 = 24 * 3600;
 

@@ -6,6 +6,17 @@ use relayfile_state::{RelPath, RemoteRoot};
 const AUXILIARY: [&str; 4] = ["_index.json", "LAYOUT.md", "digests", ".skills"];
 const AUXILIARY_STEMS: [&str; 4] = [".schema", ".create.example", ".adapter", "partial"];
 
+/// Where `--lazy-repos` applies, from the workspace's root.
+const REPOSITORIES: [&str; 4] = ["github", "repos", "*", "*"];
+
+/// The pattern for the repositories' files in a mirror of `root`.
+pub(super) fn repositories_below(root: &str) -> Option<String> {
+    let names: Vec<_> = root.split('/').filter(|name| !name.is_empty()).collect();
+    let leads_there = names.iter().zip(&REPOSITORIES[..2]).all(|(name, wanted)| name == wanted);
+    let rest = REPOSITORIES.iter().skip(names.len()).map(|name| format!("/{name}"));
+    leads_there.then(|| rest.chain(["/**".into()]).collect())
+}
+
 /// `/github/repos/<owner>/<name>` and the rest, for a path below a repository.
 pub fn split_repo(remote_path: &str) -> Option<(&str, &str)> {
     let (end, _) = remote_path.match_indices('/').nth(4)?;
@@ -72,7 +83,28 @@ fn is_item(name: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use relayfile_engine::{config::Config, scope::Scope};
+
     use super::*;
+
+    #[test]
+    fn lazy_repositories_are_the_same_files_from_any_root() {
+        for root in ["/", "/github", "/github/repos/o", "/github/repos/o/r/x", "/other"] {
+            let config = Config {
+                lazy_repos: true,
+                ..Config::new("ws".into(), RemoteRoot::new(root).unwrap(), "/m".into(), "/s".into())
+            };
+            let scope = Scope::of(&config, crate::providers::CONVENTIONS);
+            for file in ["f", "r/f", "repos/o/f", "repos/o/r/f", "github/repos/o/r/d/f"] {
+                let expected = split_repo(&config.root.join(file)).is_some();
+                assert_eq!(
+                    scope.is_lazy(&RelPath::new(file).unwrap()),
+                    expected,
+                    "{file} below {root}"
+                );
+            }
+        }
+    }
 
     #[test]
     fn a_command_is_told_from_a_record() {

@@ -5,11 +5,8 @@
 pub mod drafts;
 pub mod github;
 
-use jiff::Timestamp;
+use relayfile_engine::conventions::Conventions;
 use relayfile_state::RelPath;
-
-/// The `action` of an [`Effect::Denied`](crate::Effect) for bytes that break a provider's schema.
-pub const WRITE_INVALID: &str = "WRITE_INVALID";
 
 /// The top directories that the service's adapters fill, less those that a source tree may well have.
 const PROVIDERS: &str = "airtable asana calendly clickup confluence discord dropbox fathom freshdesk \
@@ -18,8 +15,23 @@ const PROVIDERS: &str = "airtable asana calendly clickup confluence discord drop
     teams trello twilio zendesk";
 const ALIAS_FOLDERS: [&str; 5] = ["by-id", "by-title", "by-name", "by-state", "by-edited"];
 const DIGESTS: [&str; 4] = ["today", "yesterday", "this-week", "last-week"];
-const INVALID_MARK: &str = "invalid.";
-const INVALID_TIME: &str = "%Y%m%dT%H%M%SZ";
+
+/// What the engine needs to know of all this.
+pub const CONVENTIONS: Conventions = Conventions {
+    is_record,
+    is_request,
+    is_alias,
+    is_lasting_dir: is_provider_dir,
+    is_generated,
+    identity: drafts::identity,
+    repository_of: |path| Some(github::split_repo(path)?.0),
+    repositories_below: github::repositories_below,
+    is_clone: |root| github::repository_of_contents(root).is_some(),
+};
+
+fn is_request(remote_path: &str) -> bool {
+    drafts::is_draft(remote_path) || github::is_command(remote_path)
+}
 
 /// Whether a path of the workspace is a provider's top directory, or below one.
 pub fn is_provider_dir(remote_path: &str) -> bool {
@@ -28,11 +40,14 @@ pub fn is_provider_dir(remote_path: &str) -> bool {
 }
 
 /// Whether deleting the file deletes something at a provider.
-pub fn is_record(remote_path: &str) -> bool {
+fn is_record(remote_path: &str) -> bool {
     let is_source =
         github::split_repo(remote_path).is_some_and(|(_, it)| it.starts_with("contents/"));
-    let is_request = drafts::is_draft(remote_path) || github::is_command(remote_path);
-    remote_path.ends_with(".json") && is_provider_dir(remote_path) && !is_source && !is_request
+
+    remote_path.ends_with(".json")
+        && is_provider_dir(remote_path)
+        && !is_source
+        && !is_request(remote_path)
 }
 
 /// `42.json`, for `fix-bug__42.json`.
@@ -47,7 +62,7 @@ pub fn may_be_id(dir: &RelPath, name: &str) -> bool {
 }
 
 /// Whether the path is a second name of a record, which the service may drop without an event.
-pub fn is_alias(remote_path: &str) -> bool {
+fn is_alias(remote_path: &str) -> bool {
     remote_path.split('/').any(|name| ALIAS_FOLDERS.contains(&name))
 }
 
@@ -62,19 +77,6 @@ pub fn is_generated(path: &RelPath) -> bool {
         }
         _ => false,
     }
-}
-
-/// The end of the name of a copy whose bytes a schema refused at `time`.
-pub fn invalid_suffix(time: Timestamp) -> String {
-    format!("{INVALID_MARK}{}", time.strftime(INVALID_TIME))
-}
-
-/// What stands before that suffix and its separator, if `copy` has one. A `-2` may follow it.
-pub fn strip_invalid_suffix(copy: &str) -> Option<&str> {
-    let (stem, tail) = copy.rsplit_once(INVALID_MARK)?;
-    let (time, count) = tail.split_once('-').unwrap_or((tail, "1"));
-    jiff::civil::DateTime::strptime(INVALID_TIME, time).ok().zip(count.parse::<u32>().ok())?;
-    stem.strip_suffix(['.', '/'])
 }
 
 #[cfg(test)]
@@ -101,18 +103,6 @@ mod tests {
         assert_eq!(name_by_id("thread__01H"), Some("01H"));
         for name in ["42.json", "__init__.py", "__42.json", "a__", "a__.json"] {
             assert_eq!(name_by_id(name), None, "{name}");
-        }
-    }
-
-    #[test]
-    fn an_invalid_copy_is_known_by_its_suffix() {
-        let suffix = invalid_suffix(Timestamp::UNIX_EPOCH);
-        assert_eq!(suffix, "invalid.19700101T000000Z");
-        for copy in [format!("a.json.{suffix}"), format!("a.json/{suffix}-2")] {
-            assert_eq!(strip_invalid_suffix(&copy), Some("a.json"));
-        }
-        for copy in ["a.invalid.json".into(), format!("a.{suffix}.rev_1.local")] {
-            assert_eq!(strip_invalid_suffix(&copy), None);
         }
     }
 }

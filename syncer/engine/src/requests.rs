@@ -159,7 +159,11 @@ impl Engine {
     fn has_observed(&mut self, goal: &Goal, began: Tick) -> bool {
         match goal {
             Goal::Drain => true,
-            Goal::Flush { .. } => self.service.check(began, self.paths.totals().all.bases > 0),
+            // A listing stands in for a feed that is failing, but cannot tell a peer's edit from a backup.
+            Goal::Flush { .. } => {
+                self.service.check(began, self.paths.totals().all.bases > 0)
+                    && !(self.service.is_failing() && self.paths.awaits_listed_change())
+            }
             Goal::Reconcile { .. } => self.has_bootstrapped() && self.service.catch_up(began),
             Goal::Paths(paths) => {
                 // Every listing is asked for, so that they run side by side.

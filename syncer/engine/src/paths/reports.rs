@@ -102,7 +102,12 @@ impl Paths {
         let is_after_cursor =
             vantage.following && numbers.is_some_and(|(number, first)| number > first);
         if (expects_event || is_after_cursor) && !same && !announced {
-            self.trails.entry(path.clone()).or_default().expect(&remote, &origin, (sent, now));
+            let replaces_base = self.row(path).base.is_some();
+            self.trails.entry(path.clone()).or_default().expect(
+                (&remote, &origin),
+                replaces_base,
+                (sent, now),
+            );
         }
         // What a whole listing has shown since is not undone, even where it showed nothing.
         if sent < vantage.listed_from && !same {
@@ -232,9 +237,18 @@ impl Paths {
         self.trails.values().any(|trail| trail.awaits_write_before(tick))
     }
 
+    /// Whether a listing has shown a synced file to have changed, and the feed has yet to say if a peer did that.
+    pub fn awaits_listed_change(&self) -> bool {
+        self.trails.values().any(Trail::awaits_listed_change)
+    }
+
     /// A drain that was sent at `sent` has ended. Returns the paths whose event it should have brought,
     /// and whether a listing had shown any of them. Those are checked by another, not one by one.
-    pub fn give_up_on_events(&mut self, sent: Tick, now: Tick) -> (Vec<RelPath>, bool) {
+    pub fn give_up_on_events(
+        &mut self,
+        (sent, now): (Tick, Tick),
+        is_lazy: impl Fn(&RelPath) -> bool,
+    ) -> (Vec<RelPath>, bool) {
         let (mut missed, mut were_listed) = (Vec::new(), false);
         for (path, trail) in self.trails.iter_mut().filter(|(_, it)| it.awaits_event_since(sent)) {
             self.table.mark_dirty(path);
@@ -245,7 +259,9 @@ impl Paths {
                     if expected.is(&row.remote) && !expected.is_listed() {
                         (row.unconfirmed, sight.rechecked, sight.seen) = (true, true, now);
                     }
-                    row.unvouched |= expected.has_shown(row.base);
+                    // The event of a lazy file may have come before anybody followed the path.
+                    row.unvouched |=
+                        expected.has_shown(row.base) && (expected.is_own() || !is_lazy(path));
                 });
                 missed.push(path.clone());
             }

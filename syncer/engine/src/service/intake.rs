@@ -216,7 +216,9 @@ impl Intake<'_> {
         }
         self.service.horizon = page.sent;
         self.note_drained(page.sent);
-        let (missed, were_listed) = self.paths.give_up_on_events(page.sent, self.clock.tick());
+        let (missed, were_listed) = self
+            .paths
+            .give_up_on_events((page.sent, self.clock.tick()), |path| self.scope.is_lazy(path));
         if were_listed {
             self.service.doubt_listing(self.clock.tick());
         }

@@ -55,6 +55,7 @@ impl Engine {
             // With nothing to take its place, the file that the gap was renamed over comes back.
             self.paths.drop_base(to);
             self.ledger.note(&self.paths.note(to));
+            self.fetching().demand([to.clone()]);
         }
         self.ledger.note(&self.paths.note(path));
         self.hand_over(path, to);

@@ -56,6 +56,8 @@ pub struct Expected {
     /// Nothing, for a delete.
     version: Option<(Revision, Option<Hash>)>,
     origin: Origin,
+    /// Whether it came in the place of a version that both sides had.
+    replaces_base: bool,
     /// When its call was sent, and when the reply came.
     sent: Tick,
     since: Tick,
@@ -66,6 +68,7 @@ impl Expected {
         Self {
             version: remote.version().map(|it| (it.revision.clone(), it.hash)),
             origin,
+            replaces_base: false,
             sent,
             since,
         }
@@ -135,14 +138,20 @@ impl Trail {
         self.undone = self.landed.take_if(|_| is_precondition).or(self.undone);
     }
 
-    pub fn expect(&mut self, remote: &Remote, origin: &Origin, ticks: (Tick, Tick)) {
+    pub fn expect(
+        &mut self,
+        (remote, origin): (&Remote, &Origin),
+        replaces_base: bool,
+        ticks: (Tick, Tick),
+    ) {
         // A log is written many times between two polls, and each write shows that the one before held.
         let is_replaced = |it: &mut Expected| {
             let revision = it.version.as_ref().map(|(revision, _)| revision.clone());
             it.is(remote) || (it.is_own() && *origin == Origin::Write(revision))
         };
         self.expected.extract_if(.., is_replaced).for_each(drop);
-        self.expected.push(Expected::new(remote, origin.clone(), ticks));
+        self.expected
+            .push(Expected { replaces_base, ..Expected::new(remote, origin.clone(), ticks) });
     }
 
     /// Returns what a drain sent at `sent` should have announced.
@@ -202,6 +211,12 @@ impl Trail {
 
     pub fn awaits_event(&self) -> bool {
         self.expected.iter().any(|it| it.origin != Origin::Listing { announced: true })
+    }
+
+    pub fn awaits_listed_change(&self) -> bool {
+        self.expected
+            .iter()
+            .any(|it| it.replaces_base && it.origin == Origin::Listing { announced: false })
     }
 
     pub fn awaits_own_event(&self) -> bool {

@@ -257,6 +257,8 @@ impl Judge {
 
     pub fn started(&mut self, service: &Service, at: usize, cover: Cover) {
         let former = std::mem::replace(&mut self.records[at].cover, cover);
+        // The rename of a gap ends when its old name is excluded, and the file keeps that name.
+        self.records[at].gap_moves.retain(|_, (source, _)| !cover.excludes(source));
         let Record { born, touched, vacated, refilled, overtaken, .. } = &mut self.records[at];
         born.get_or_insert(service.mark());
         // To a new process, the file at such a name is an edit of the one that was renamed away.

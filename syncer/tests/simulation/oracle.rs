@@ -17,7 +17,8 @@ use crate::{
 #[derive(Default)]
 pub struct Oracle {
     lines: Vec<Line>,
-    /// Lines that a mount called flushed after a reset had taken them, with the resets so far.
+    /// Lines that a mount called flushed after a reset had taken them, with the resets so far. Its user's
+    /// next change may have them sent for another reason, and so ends the doubt.
     doubted: Vec<(usize, LineId, u32)>,
 }
 
@@ -64,6 +65,7 @@ impl Oracle {
 
     /// A user saw `old` at the path, and made it `new`.
     pub fn saved(&mut self, by: Author, path: &str, old: Option<&Text>, new: Option<&Text>) {
+        self.doubted.retain(|(at, ..)| by != Author::Mount(*at));
         only_in(old, new).for_each(|line| self.lines[line].remove(by, path));
         for line in only_in(new, old) {
             let is_owed = self.is_owed(line) || self.lines[line].given.is_empty();
@@ -73,6 +75,7 @@ impl Oracle {
 
     /// A user renamed a file with this text over whatever was at `to`.
     pub fn renamed(&mut self, by: Author, [from, to]: [&str; 2], text: &Text, old: Option<&Text>) {
+        self.doubted.retain(|(at, ..)| by != Author::Mount(*at));
         only_in(old, Some(text)).for_each(|line| self.lines[line].remove(by, to));
         for line in text.lines() {
             let was_owed = self.lines[*line].homes.remove(from).is_some();
@@ -136,13 +139,14 @@ impl Oracle {
         let has_it = |text: Option<&Text>| text.is_some_and(|text| text.has(line));
         let Some(&user) = self.lines[line].homes.get(path) else { return Ok(()) };
         let last = scene.service.changes_of(path, 0).filter(|it| has_it(it.old.as_ref())).last();
+        let is_reset = last.is_some_and(|change| change.by == Author::Reset);
         match last.map(|change| change.by) {
             _ if scene.service.states(path, mark).any(has_it) => {}
-            // Another user has put it there since, which is that user's mount's to send.
-            _ if matches!(user, Author::Mount(other) if other != at)
-                && last.is_none_or(|it| it.by != Author::Reset) => {}
+            // Another user has renamed its file away or back, and answers for where it is.
+            Some(Author::Mount(other)) if other != at => {}
+            _ if !is_reset && matches!(user, Author::Mount(other) if other != at) => {}
             // A restore that no cursor shows is a peer's change to any mount. What it does next tells.
-            Some(Author::Reset) => self.doubted.push((at, line, scene.service.resets)),
+            _ if is_reset => self.doubted.push((at, line, scene.service.resets)),
             _ => {
                 return Property::FalseFlush
                     .broken(format!("the service lacks line {line} of {path}"));

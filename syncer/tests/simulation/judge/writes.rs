@@ -231,10 +231,11 @@ impl Judge {
             }
             News::Pinned(path, text) => {
                 self.reached.insert(Branch::QuietCopy);
-                let Record { forgotten, was_asked, .. } = &self.records[at];
+                let Record { forgotten, was_asked, touched, .. } = &self.records[at];
                 // A service that one reset has emptied cannot pass for one whose files a peer has deleted.
                 if forgotten.get(path) == Some(text)
                     && !was_asked
+                    && !touched.contains_key(path)
                     && scene.service.files().next().is_none()
                 {
                     let detail =

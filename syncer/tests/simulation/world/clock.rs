@@ -156,7 +156,7 @@ impl World {
                 self.befall(at, Event::Start(Mode::Daemon))?;
             }
         }
-        self.used_mounts().into_iter().try_for_each(|at| self.add_kept(at))?;
+
         self.used_mounts().into_iter().try_for_each(|at| self.end_review(at))?;
         if self.service.refusals.any() || self.mounts.iter().any(|mount| mount.has_narrow_token) {
             self.converge(true)?;
@@ -213,6 +213,7 @@ impl World {
         let is_restoring = self.setup.is(Given::Restoring);
         let ruling = if is_restoring { Choice::RestoreDeletes } else { Choice::ConfirmDeletes };
         loop {
+            self.used_mounts().into_iter().try_for_each(|at| self.add_kept(at))?;
             self.work(0..MOUNTS, stride)?;
             stride = (2 * stride).min(INTERVAL);
             let mut first_difference = None;

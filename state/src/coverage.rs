@@ -54,13 +54,14 @@ pub struct CacheRecord {
     pub boot: Option<u32>,
     /// Whether it is known to have no merge base.
     pub is_binary: bool,
-    pub likeness: Option<Likeness>,
+    #[serde(rename = "likeness")]
+    pub evicted_file: Option<EvictedFile>,
 }
 
 /// How a file looked when it was evicted, which it goes on doing until it changes.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Likeness {
+pub struct EvictedFile {
     pub revision: Revision,
     /// Nothing, once a peer has changed the file. Only the times, which are those of the change, then count.
     pub hash: Option<Hash>,

@@ -21,7 +21,7 @@ use futures_channel::oneshot;
 use relayfile_state::{
     RelPath,
     changes::Verb,
-    coverage::{Coverage, Likeness, Look},
+    coverage::{Coverage, EvictedFile, Look},
     ownership::Ownership,
     report::Report,
 };
@@ -34,7 +34,7 @@ use tokio::{
 pub use self::{changes::Viewer, diff::Differences};
 use crate::{
     config::{Config, Safeguards},
-    engine::{Engine, Likenesses, Ticket},
+    engine::{Engine, EvictedFiles, Ticket},
     history::History,
     local::Root,
     opening::StartError,
@@ -110,7 +110,7 @@ pub(crate) struct Shared {
     pub cache: OnceLock<Box<dyn Cache>>,
     /// Set before [`Mirror::start`] returns.
     pub deliveries: OnceLock<Arc<Deliveries>>,
-    pub likenesses: OnceLock<Likenesses>,
+    pub evicted_files: OnceLock<EvictedFiles>,
 }
 
 impl Mirror {
@@ -263,8 +263,8 @@ impl Mirror {
     }
 
     /// How the file looked, if it has been evicted and is still to look so.
-    pub fn likeness(&self, path: &RelPath) -> Option<Likeness> {
-        self.shared.likenesses.get()?.of(path)
+    pub fn evicted_file(&self, path: &RelPath) -> Option<EvictedFile> {
+        self.shared.evicted_files.get()?.of(path)
     }
 
     /// Has these files and subtrees kept on disk and current, even where they are lazy.

@@ -93,7 +93,7 @@ pub fn spawn(
         has_gaps: AtomicBool::new(true),
         cache: OnceLock::new(),
         deliveries: OnceLock::new(),
-        likenesses: OnceLock::new(),
+        evicted_files: OnceLock::new(),
         scope,
     });
     let (sender, messages) = mpsc::channel();
@@ -155,10 +155,10 @@ impl Driver {
         engine.delegate(chores::MIN_BYTES);
         if config.face == Face::Fuse {
             let face = shared.clone();
-            let likenesses = engine.set_usher(Box::new(move |path, remove| {
+            let evicted_files = engine.set_eviction_hook(Box::new(move |path, remove| {
                 face.cache.get().is_some_and(|cache| cache.evict(path, remove))
             }));
-            shared.likenesses.get_or_init(|| likenesses);
+            shared.evicted_files.get_or_init(|| evicted_files);
         }
         engine.begin();
         let receipts =

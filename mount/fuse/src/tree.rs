@@ -118,7 +118,7 @@ impl Tree {
         }
         // It may have arrived before the engine's answer, and have been evicted after it.
         if self.evictions.load(Ordering::Acquire) != evictions
-            && path.is_some_and(|path| self.mirror.likeness(&path).is_some())
+            && path.is_some_and(|path| self.mirror.evicted_file(&path).is_some())
         {
             call.forget_answers();
             return self.lookup(call, at);

@@ -1,7 +1,7 @@
 use super::*;
 use crate::{
     Hash,
-    coverage::{CacheRecord, Likeness, Look, Terms},
+    coverage::{CacheRecord, EvictedFile, Look, Terms},
     identity::Epoch,
     meta::Cursor,
     row::{Awaited, Content, Intent, Kind, Local, Remote, Sending, Stamp, Version},
@@ -103,8 +103,9 @@ fn an_index_of_format_1_opens_whole() {
 fn lazy_sample() -> Snapshot {
     let (lazy, exclude) = (vec!["data/**".into()], vec!["*.iso".into()]);
     let look = Look { inode: 5, size: 6, mode: 0o644, uid: 7, gid: 8, mtime: -9, ctime: 10 };
-    let likeness = Some(Likeness { revision: "rev_4".into(), hash: Some(Hash([4; 32])), look });
-    let record = CacheRecord { may_go: true, boot: None, is_binary: true, likeness };
+    let evicted_file =
+        Some(EvictedFile { revision: "rev_4".into(), hash: Some(Hash([4; 32])), look });
+    let record = CacheRecord { may_go: true, boot: None, is_binary: true, evicted_file };
     Snapshot {
         terms: Terms { lazy, exclude, pins: [path("data/keep")].into() },
         cache: [(path("data/a"), record)].into(),

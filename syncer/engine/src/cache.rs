@@ -5,8 +5,8 @@
 //! once the cache is half full, so that making room seldom waits for a commit. Any change of a file
 //! ends its mark.
 
+mod evicted_files;
 mod evicting;
-mod likenesses;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,7 +20,7 @@ use relayfile_state::{
     row::{Kind, Local, Revision, Row},
 };
 
-pub use self::likenesses::Likenesses;
+pub use self::evicted_files::EvictedFiles;
 use super::{Now, paths::Paths};
 use crate::scope::Scope;
 
@@ -30,14 +30,14 @@ const GIT_FILES: [&str; 3] = [".gitignore", ".gitattributes", ".gitmodules"];
 
 /// The FUSE face's part in an eviction. Unless the file is in use, it runs the removal while no call can
 /// reach the file, and returns whether that succeeded.
-pub type Usher = Box<dyn Fn(&RelPath, &mut dyn FnMut(Look) -> bool) -> bool>;
+pub type EvictionHook = Box<dyn Fn(&RelPath, &mut dyn FnMut(Look) -> bool) -> bool>;
 
 #[derive(Default)]
 pub struct Cache {
     limit: Option<u64>,
     boot: Option<u32>,
     /// Without it nothing is evicted.
-    usher: Option<Usher>,
+    hook: Option<EvictionHook>,
     files: BTreeMap<RelPath, File>,
     /// Those that could go, least recently used first.
     order: BTreeMap<u64, RelPath>,
@@ -51,7 +51,7 @@ pub struct Cache {
     unmarked: BTreeSet<RelPath>,
     /// The files whose marks the commit under way has.
     marking: Vec<RelPath>,
-    likenesses: Likenesses,
+    evicted_files: EvictedFiles,
     /// The paths whose records the index lacks.
     changed: BTreeSet<RelPath>,
     /// When to look again, after finding too little that could go.
@@ -127,13 +127,13 @@ impl Cache {
             cache.note(path, (scope, paths), Progress::Settled, now);
         }
         for (path, record) in records {
-            let CacheRecord { may_go, is_binary, likeness, .. } = record;
+            let CacheRecord { may_go, is_binary, evicted_file, .. } = record;
             if is_binary && cache.files.contains_key(&path) {
                 cache.update(&path, |file| file.is_binary = true);
             }
             let is_kept = scope.is_cached(&path);
-            cache.likenesses.set(&path, likeness.filter(|_| is_kept));
-            if cache.likenesses.follow(&path, paths.row(&path), now) || may_go || !is_kept {
+            cache.evicted_files.set(&path, evicted_file.filter(|_| is_kept));
+            if cache.evicted_files.follow(&path, paths.row(&path), now) || may_go || !is_kept {
                 cache.changed.insert(path);
             }
         }
@@ -141,21 +141,21 @@ impl Cache {
         cache
     }
 
-    pub fn set_usher(&mut self, usher: Usher) {
-        self.usher = Some(usher);
+    pub fn set_eviction_hook(&mut self, hook: EvictionHook) {
+        self.hook = Some(hook);
     }
 
     /// Ends evictions, and the marks with them: what is deleted before the next start is a delete.
     pub fn stop(&mut self) {
-        if self.usher.take().is_some() {
+        if self.hook.take().is_some() {
             for path in self.order.values().cloned().collect::<Vec<_>>() {
                 self.update(&path, |file| file.mark = Mark::None);
             }
         }
     }
 
-    pub fn likenesses(&self) -> &Likenesses {
-        &self.likenesses
+    pub fn evicted_files(&self) -> &EvictedFiles {
+        &self.evicted_files
     }
 
     /// How much it takes, if there is a limit, and whether that is too much.
@@ -164,7 +164,7 @@ impl Cache {
     }
 
     pub fn len(&self) -> usize {
-        self.files.len() + self.expected.len() + self.likenesses.len()
+        self.files.len() + self.expected.len() + self.evicted_files.len()
     }
 
     pub fn next_due(&self) -> Option<Instant> {
@@ -193,7 +193,7 @@ impl Cache {
             return false;
         }
         let row = paths.row(path);
-        if self.likenesses.follow(path, row, now) {
+        if self.evicted_files.follow(path, row, now) {
             self.changed.insert(path.clone());
         }
         let listed = row.remote.version().map_or(0, |version| version.size);
@@ -222,7 +222,7 @@ impl Cache {
 
     /// `content` is about to be placed at the path. Returns how much more the cache will take for it.
     pub fn note_arriving(&mut self, path: &RelPath, row: &Row, content: &[u8], now: Now) -> u64 {
-        if self.likenesses.follow(path, row, now) {
+        if self.evicted_files.follow(path, row, now) {
             self.changed.insert(path.clone());
         }
         let is_binary = !is_mergeable(content);
@@ -290,7 +290,7 @@ impl Cache {
     /// The limit, while evictions are on and it is near.
     fn nearing(&self) -> Option<u64> {
         let is_near = |limit: &u64| self.bytes.all + self.bytes.expected > limit / 2;
-        self.limit.filter(|_| self.usher.is_some()).filter(is_near)
+        self.limit.filter(|_| self.hook.is_some()).filter(is_near)
     }
 
     pub fn has_changes(&self) -> bool {
@@ -326,7 +326,7 @@ impl Cache {
                 may_go,
                 boot: self.boot.filter(|_| may_go),
                 is_binary: file.is_some_and(|file| file.is_binary),
-                likeness: self.likenesses.of(&path),
+                evicted_file: self.evicted_files.of(&path),
             };
             (path, Some(record).filter(|record| *record != CacheRecord::default()))
         };

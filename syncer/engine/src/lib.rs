@@ -75,7 +75,7 @@ use relayfile_state::{RelPath, row::Local};
 
 pub use self::{
     answers::Unsent,
-    cache::{Likenesses, Usher},
+    cache::{EvictedFiles, EvictionHook},
     chores::{Chore, Done},
     departures::Matching,
     execute::{copies::strip_invalid_suffix, place::name_to_keep},

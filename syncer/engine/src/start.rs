@@ -13,7 +13,7 @@ use relayfile_state::{
 use super::{
     Effect, Engine, Ledger, Names, Now,
     answers::Answering,
-    cache::{Cache, Likenesses, Usher},
+    cache::{Cache, EvictedFiles, EvictionHook},
     clock::Clock,
     departures::{Departures, Matching},
     execute::{
@@ -111,7 +111,7 @@ impl Engine {
             departures: Departures::new(&config),
             gaps: Default::default(),
             fetcher: Default::default(),
-            placer: Placer::new(cache.likenesses().clone()),
+            placer: Placer::new(cache.evicted_files().clone()),
             sender: Default::default(),
             copies: Copies::new(config.root.clone()),
             agenda: Default::default(),
@@ -179,11 +179,11 @@ impl Engine {
     }
 
     /// Lets files be evicted, and returns how those look that have been.
-    pub fn set_usher(&mut self, usher: Usher) -> Likenesses {
+    pub fn set_eviction_hook(&mut self, hook: EvictionHook) -> EvictedFiles {
         if self.config.sync_mode.pulls() {
-            self.cache.set_usher(usher);
+            self.cache.set_eviction_hook(hook);
         }
-        self.cache.likenesses().clone()
+        self.cache.evicted_files().clone()
     }
 
     /// Has work on `min_bytes` or more come out of [`Engine::take_chores`], to be run elsewhere.

@@ -3,7 +3,7 @@
 use std::{cell::Cell, rc::Rc};
 
 use relayfile_state::coverage::{Coverage, Look};
-use relayfile_syncer::{engine::Usher, request::Goal};
+use relayfile_syncer::{engine::EvictionHook, request::Goal};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -69,7 +69,7 @@ impl Cover {
 }
 
 impl Covered {
-    pub fn usher(&self) -> Usher {
+    pub fn hook(&self) -> EvictionHook {
         let (is_occupied, evictions) = (self.is_occupied.clone(), self.evictions.clone());
         Box::new(move |_, remove| {
             let is_gone = !is_occupied.get() && remove(Look::default());

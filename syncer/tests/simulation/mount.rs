@@ -105,7 +105,7 @@ impl Mount {
         let rules = Rules::new(&config, &scope, memory).unwrap();
         let mut engine = Engine::new((config, scope), rules, disk, ledger, past, now, seed);
         if mode == Mode::Fuse {
-            engine.set_usher(self.covered.usher());
+            engine.set_eviction_hook(self.covered.hook());
         }
         engine.set_grants(self.grants(setup));
         engine.set_safeguards(self.is_under_review, Default::default());

@@ -60,12 +60,12 @@ impl Tree {
         let by_path =
             Hash::of(path.as_str()).0[..7].iter().fold(0, |sum, &it| sum << 8 | u64::from(it));
         stat.attr.ino = INodeNo(FIRST_LAZY_NUMBER + by_path % FIRST_LAZY_NUMBER);
-        let likeness = self.mirror.likeness(path)?;
-        let (look, attr) = (likeness.look, &mut stat.attr);
+        let evicted_file = self.mirror.evicted_file(path)?;
+        let (look, attr) = (evicted_file.look, &mut stat.attr);
         if stat.identity.is_none() {
             (attr.mtime, attr.ctime) = (time(look.mtime), time(look.ctime));
         }
-        likeness.hash?;
+        evicted_file.hash?;
         attr.ino = INodeNo(look.inode);
         if stat.identity.is_none() {
             (attr.size, attr.blocks) = (look.size, look.size.div_ceil(512));

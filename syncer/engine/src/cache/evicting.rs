@@ -2,7 +2,7 @@
 
 use std::{ops::Bound, time::Duration};
 
-use relayfile_state::{RelPath, coverage::Likeness, row::Local};
+use relayfile_state::{RelPath, coverage::EvictedFile, row::Local};
 
 use super::Mark;
 use crate::{Engine, clock::Tick, paths::Paths};
@@ -18,7 +18,7 @@ const WARN_AFTER: Duration = Duration::from_secs(2);
 impl Engine {
     /// Evicts until `incoming` more bytes fit, or nothing else may go.
     pub(crate) fn make_room(&mut self, incoming: u64) {
-        let Some(limit) = self.cache.limit.filter(|_| self.cache.usher.is_some()) else { return };
+        let Some(limit) = self.cache.limit.filter(|_| self.cache.hook.is_some()) else { return };
         let now = self.clock.instant();
         self.cache.retry_at.take_if(|at| *at <= now || incoming > 0);
         // Until this process has drained the feed and scanned the disk, a row may call a file spare that is the only copy.
@@ -75,19 +75,19 @@ impl Engine {
             return self.agenda.push(path);
         };
         let (revision, hash) = (row.base_revision.clone(), Some(content.hash));
-        let usher = self.cache.usher.take();
+        let hook = self.cache.hook.take();
         let mut remove = |look| {
             let is_gone = self.remove_evicted(path, content, stamp);
             if is_gone {
                 self.cache
-                    .likenesses
-                    .set(path, Some(Likeness { revision: revision.clone(), hash, look }));
+                    .evicted_files
+                    .set(path, Some(EvictedFile { revision: revision.clone(), hash, look }));
             }
             is_gone
         };
-        if usher.as_ref().is_some_and(|usher| usher(path, &mut remove)) {
+        if hook.as_ref().is_some_and(|hook| hook(path, &mut remove)) {
             self.cache.forget(path);
         }
-        self.cache.usher = usher;
+        self.cache.hook = hook;
     }
 }

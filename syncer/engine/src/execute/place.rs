@@ -28,7 +28,7 @@ pub use self::{aside::name_to_keep, displaced::Grace, eviction::eviction};
 use super::copies::Copy;
 use crate::{
     Engine, Passage,
-    cache::Likenesses,
+    cache::EvictedFiles,
     local::{NewMode, Node},
     paths::Case,
     plan::same_bytes,
@@ -49,12 +49,12 @@ pub struct Placer {
     displaced: DisplacedFiles,
     /// The paths that have been given a remote version, or with `false` been removed.
     done: Vec<(RelPath, bool)>,
-    likenesses: Likenesses,
+    evicted_files: EvictedFiles,
 }
 
 impl Placer {
-    pub fn new(likenesses: Likenesses) -> Self {
-        Self { likenesses, ..Self::default() }
+    pub fn new(evicted_files: EvictedFiles) -> Self {
+        Self { evicted_files, ..Self::default() }
     }
 
     /// Whether a chore is placing a file at or below `path`.

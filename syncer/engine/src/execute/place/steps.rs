@@ -5,7 +5,7 @@ use std::io;
 use bytes::Bytes;
 use relayfile_state::{
     Hash, RelPath,
-    coverage::Likeness,
+    coverage::EvictedFile,
     row::{Content, Intent, Kind, Revision},
 };
 
@@ -128,7 +128,7 @@ impl Swap {
     }
 
     /// The write that makes it, unless it is a removal. The same bytes look as they did when `evicted`.
-    pub fn put(&self, path: &RelPath, evicted: Option<Likeness>) -> Option<Put> {
+    pub fn put(&self, path: &RelPath, evicted: Option<EvictedFile>) -> Option<Put> {
         let Replacement { bytes, mode, local, .. } = self.new.as_ref()?;
         Some(Put {
             path: path.clone(),

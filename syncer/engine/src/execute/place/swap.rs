@@ -35,7 +35,7 @@ impl Engine {
             row.intent = Some(Box::new(swap.intent(false)));
         }));
         let is_behind = self.placer.swaps.values().map(Swap::size).sum::<usize>() > MAX_BACKLOG;
-        let outcome = match (swap.put(path, self.placer.likenesses.of(path)), &swap.aside) {
+        let outcome = match (swap.put(path, self.placer.evicted_files.of(path)), &swap.aside) {
             (Some(put), _) if is_behind => Poll::Ready(put.run(self.disk.as_mut())),
             (Some(put), _) => self.chores.put(self.disk.as_mut(), put),
             (None, Some(aside)) => {

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use parking_lot::Mutex;
 use relayfile_state::{
     RelPath,
-    coverage::{Likeness, Look},
+    coverage::{EvictedFile, Look},
     row::{Local, Remote, Row},
 };
 
@@ -14,10 +14,10 @@ use crate::Now;
 
 /// The engine writes it. The FUSE face reads it, and must not wait for the engine to describe a file.
 #[derive(Debug, Clone, Default)]
-pub struct Likenesses(Arc<Mutex<BTreeMap<RelPath, Likeness>>>);
+pub struct EvictedFiles(Arc<Mutex<BTreeMap<RelPath, EvictedFile>>>);
 
-impl Likenesses {
-    pub fn of(&self, path: &RelPath) -> Option<Likeness> {
+impl EvictedFiles {
+    pub fn of(&self, path: &RelPath) -> Option<EvictedFile> {
         self.0.lock().get(path).cloned()
     }
 
@@ -25,9 +25,9 @@ impl Likenesses {
         self.0.lock().len()
     }
 
-    pub(super) fn set(&self, path: &RelPath, likeness: Option<Likeness>) {
-        match likeness {
-            Some(likeness) => self.0.lock().insert(path.clone(), likeness),
+    pub(super) fn set(&self, path: &RelPath, evicted_file: Option<EvictedFile>) {
+        match evicted_file {
+            Some(evicted_file) => self.0.lock().insert(path.clone(), evicted_file),
             None => self.0.lock().remove(path),
         };
     }
@@ -47,7 +47,7 @@ impl Likenesses {
                 };
                 let (revision, time) = (version.revision.clone(), now.wall.as_nanosecond() as i64);
                 let look = Look { mtime: time, ctime: time, ..old.look };
-                Some(if is_same { old.clone() } else { Likeness { revision, hash: None, look } })
+                Some(if is_same { old.clone() } else { EvictedFile { revision, hash: None, look } })
             }
             _ => None,
         };

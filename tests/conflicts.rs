@@ -219,7 +219,8 @@ fn the_teardown_push_does_not_pass_over_a_conflict_that_it_meets() {
     scene.sync();
     scene.write("d/a", "mine\n");
     scene.put("d/a", "theirs\n");
-    assert_ne!(scene.spawn(&["--push-local-once"]).wait().says("d/a").code, Some(0));
+    let ended = scene.spawn(&["--push-local-once", "--conflicts", "hold"]).wait();
+    assert_ne!(ended.says("d/a").code, Some(0));
     assert_eq!(scene.conflict_copies(), [b"mine\n"]);
 }
 

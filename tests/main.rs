@@ -11,6 +11,7 @@ mod down;
 mod expansion;
 mod features;
 mod fuse;
+mod handover;
 mod lazy;
 mod lost_replies;
 mod mass_deletes;

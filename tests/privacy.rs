@@ -7,17 +7,10 @@ mod leaving;
 mod safeguards;
 mod token;
 
-use crate::scene::{Finished, Process, Scene};
+use crate::scene::Scene;
 
 const SECRET: &str = "a made-up secret";
 const GIT: &str = "git -c user.name=a -c user.email=a@example.com";
-
-/// `run`, to its end, with a shell script as its command.
-#[track_caller]
-fn run(scene: &Scene, flags: &[&str], script: &str) -> Finished {
-    let mut command = scene.mount_command(&[&["run"], flags].concat());
-    Process::run(command.args(["--", "sh", "-ec", script]))
-}
 
 /// The names under which the service has `text`.
 fn holders(scene: &Scene, text: &str) -> Vec<String> {

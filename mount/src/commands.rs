@@ -19,6 +19,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
+use relayfile_state::report::LIST_CAP;
 use relayfile_syncer::request::{Outcome, Patience, Verdict};
 use serde::Serialize;
 use tokio::time::sleep;
@@ -171,6 +172,7 @@ fn conclude(outcomes: Vec<(PathBuf, Outcome)>, format: Format) -> Result<Exit> {
     let several = outcomes.len() > 1;
     for (dir, mut outcome) in outcomes {
         if format.json {
+            outcome.ignored.truncate(LIST_CAP);
             print_json(&dir, outcome)?;
             continue;
         }

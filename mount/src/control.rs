@@ -54,8 +54,10 @@ pub enum Request {
     Verify,
     /// Answered by an `Outcome`, once the providers have answered for what is stored.
     Delivered(Patience),
-    /// A flush that keeps both sides of each conflict. Answered by an `Outcome`, as are the next two.
+    /// A flush that keeps both sides of each conflict. Answered by an `Outcome`, as are the next three.
     FlushBoth(Patience),
+    /// A flush before the sandbox goes.
+    Teardown(Goal, Patience),
     KeepBoth(Conflict),
     Publish(Vec<RelPath>, Patience),
     /// Releases what is kept local at these paths. Answered by an `Outcome`.
@@ -72,8 +74,9 @@ pub enum Request {
     Restore(Restoration),
     /// Answered by the kept `Version`s of these paths, or the `Outcome` that prevented a look.
     Versions(Vec<RelPath>),
-    /// Answered by the `Differences` after the given path, or the `Outcome` that prevented them.
-    Diff(Vec<RelPath>, Option<RelPath>),
+    /// Answered by the `Differences` after the given path, or the `Outcome` that prevented them. With
+    /// `true`, each patch names its file from the top of the workspace.
+    Diff(Vec<RelPath>, Option<RelPath>, bool),
     /// Answered by the service's seal, or the `Outcome` that prevented it.
     Seal(SealTerms),
 }

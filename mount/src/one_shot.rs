@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use relayfile_syncer::request::{Goal, Outcome, Patience, Unresolved, Verdict};
 
 use crate::{
-    args::{Direction, Flags, OneShot},
+    args::{Conflicts, Direction, Flags, OneShot},
     control::{Expectation, Request, SealTerms},
     exit::{Exit, Fault, Result},
     link::Link,
@@ -95,17 +95,29 @@ async fn work(mode: OneShot, link: &mut Link, flags: &Flags) -> Result<Outcome> 
         OneShot::PushLocal | OneShot::FlushOutbox => {
             // Teardown has a deadline of its own, and an unfinished bootstrap is no reason to wait longer.
             let idle = settings::positive(flags.service.outbox_timeout).or(patience.idle);
-            link.reach(
-                Goal::Flush { strict: matches!(mode, OneShot::PushLocal) },
-                Patience { idle, bootstrap_idle: idle, ..Patience::default() },
-            )
-            .await
+            let goal = Goal::Flush { strict: matches!(mode, OneShot::PushLocal) };
+            let patience = Patience { idle, bootstrap_idle: idle, ..Patience::default() };
+            tear_down(link, goal, flags.safeguards.conflicts, patience).await
         }
         OneShot::NotifyFlush => match upstream::notify(link.settings()?).await? {
             Some(outcome) => Ok(outcome),
             None => link.reach(reconcile, patience).await,
         },
         OneShot::Seal => seal(link, seal_terms(flags)?, reconcile, patience).await,
+    }
+}
+
+/// The last flush of a sandbox, which stores our side of each conflict unless `conflicts` says otherwise.
+pub async fn tear_down(
+    link: &mut Link,
+    goal: Goal,
+    conflicts: Option<Conflicts>,
+    patience: Patience,
+) -> Result<Outcome> {
+    match conflicts {
+        None => link.ask(Request::Teardown(goal, patience)).await,
+        Some(Conflicts::Both) => link.ask(Request::FlushBoth(patience)).await,
+        Some(Conflicts::Hold) => link.reach(goal, patience).await,
     }
 }
 

@@ -7,10 +7,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use relayfile_state::{
-    RelPath,
-    report::{LIST_CAP, PathNote},
-};
+use relayfile_state::report::{LIST_CAP, PathNote};
 use relayfile_syncer::request::{Outcome, Verdict};
 use serde::Serialize;
 
@@ -90,15 +87,8 @@ pub fn log_trouble(outcome: &Outcome) {
     }
 }
 
-/// One line, however many they are.
-pub fn log_ignored(paths: &[RelPath]) {
-    if !paths.is_empty() {
-        let paths: Vec<_> = paths.iter().map(RelPath::as_str).collect();
-        tracing::warn!("{}: ignored, and so only in this sandbox", some_of(&paths));
-    }
-}
-
-fn some_of(paths: &[&str]) -> String {
+/// The first few, and how many more there are.
+pub fn some_of(paths: &[&str]) -> String {
     let at_least = if paths.len() >= LIST_CAP { "at least " } else { "" };
     match paths.split_at_checked(PATHS_NAMED) {
         Some((named, more @ [_, ..])) => {

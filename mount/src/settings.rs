@@ -168,6 +168,7 @@ fn safeguards(flags: &Flags) -> Safeguards {
     safeguards.review = given.review;
     safeguards.protect.clone_from(&given.protect);
     safeguards.keep_both = given.conflicts == Some(Conflicts::Both);
+    safeguards.holds_conflicts = given.conflicts == Some(Conflicts::Hold);
     safeguards.history_bytes = given.history_max_size.unwrap_or(safeguards.history_bytes);
     safeguards
 }

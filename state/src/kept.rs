@@ -22,6 +22,9 @@ pub enum Mark {
     /// Kept by one of git's rules, which git's tracking the path overrules.
     #[serde(rename = "git")]
     ByGit,
+    /// An older clone has it, and the workspace does not.
+    #[serde(rename = "deleted")]
+    Deleted,
     /// Kept until it is released.
     #[serde(rename = "own")]
     ByOwnRule,

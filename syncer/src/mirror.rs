@@ -3,6 +3,7 @@
 mod changes;
 mod conflicts;
 mod diff;
+mod handover;
 pub(crate) mod kept;
 mod providers;
 mod restore;
@@ -31,7 +32,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-pub use self::{changes::Viewer, diff::Differences};
+pub use self::{changes::Viewer, diff::Differences, handover::Conflicts};
 use crate::{
     config::{Config, Safeguards},
     engine::{Engine, EvictedFiles, Ticket},
@@ -131,14 +132,6 @@ impl Mirror {
             runtime.spawn(mirror.clone().keep_both_from_now());
         }
         Ok(mirror)
-    }
-
-    /// `state.json` is current when this returns. Dropping the future withdraws the goal.
-    pub async fn reach(&self, goal: Goal, patience: Patience) -> Outcome {
-        match self.safeguards().keep_both && !matches!(goal, Goal::Paths(_)) {
-            true => self.reach_keeping_both(goal, patience).await,
-            false => self.reach_once(goal, patience).await,
-        }
     }
 
     async fn reach_once(&self, goal: Goal, patience: Patience) -> Outcome {

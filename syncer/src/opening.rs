@@ -155,6 +155,9 @@ pub(crate) fn open(
     if let Some(repository) = repository {
         // No event says which files a new head has, so a run that ended early may have missed them.
         meta.listed_at = None;
+        if meta.reconciled_at.is_some() {
+            repository.allow_empty();
+        }
         if is_inherited && ready_at.is_some() {
             repository.trust_count();
         }

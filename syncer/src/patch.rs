@@ -32,9 +32,9 @@ pub struct FilePatch {
 }
 
 impl FilePatch {
-    /// Nothing, if the two are the same. An execute bit counts only where `modes_travel`.
+    /// The patch calls the file `name`. Nothing, if the two are the same. An execute bit counts only where `modes_travel`.
     pub fn between(
-        path: RelPath,
+        (path, name): (RelPath, &str),
         old: Option<Side>,
         mut new: Option<Side>,
         modes_travel: bool,
@@ -49,16 +49,16 @@ impl FilePatch {
             Self { path, change, added: Some(0), removed: Some(0), patch: String::new() };
         let is_link = |side: Option<&Side>| side.map(|side| side.kind == Kind::Symlink);
         if change == Verb::Updated && is_link(old) != is_link(new) {
-            file.add(old, None);
-            file.add(None, new);
+            file.add(name, old, None);
+            file.add(name, None, new);
         } else {
-            file.add(old, new);
+            file.add(name, old, new);
         }
         Some(file)
     }
 
-    fn add(&mut self, old: Option<&Side>, new: Option<&Side>) {
-        let [from, to] = ["a", "b"].map(|side| quoted(&format!("{side}/{}", self.path)));
+    fn add(&mut self, name: &str, old: Option<&Side>, new: Option<&Side>) {
+        let [from, to] = ["a", "b"].map(|side| quoted(&format!("{side}/{name}")));
         self.patch += &format!("diff --git {from} {to}\n");
         self.patch += &match (old.map(mode), new.map(mode)) {
             (None, Some(mode)) => format!("new file mode {mode}\n"),
@@ -72,8 +72,11 @@ impl FilePatch {
         }
         let Some((before, after)) = text(before).zip(text(after)) else {
             let (old_id, new_id) = (blob_id(old), blob_id(new));
-            self.patch +=
-                &format!("index {old_id}..{new_id}\nGIT binary patch\n{}\n", literal(after));
+            self.patch += &format!(
+                "index {old_id}..{new_id}\nGIT binary patch\n{}\n{}\n",
+                literal(after),
+                literal(before)
+            );
             (self.added, self.removed) = (None, None);
             return;
         };

@@ -83,6 +83,7 @@ fn git_applies_the_diff_whatever_the_names_and_the_bytes() {
     }
     fs::write(scene.outside("patch"), scene.run(&["diff"]).exits(0).stdout).unwrap();
     scene.shell("(cd ../before; git apply ../patch; test -x script); diff -r --no-dereference -x .relay . ../before");
+    scene.shell("cd ../before; git apply -R ../patch; git apply ../patch");
 }
 
 #[test]

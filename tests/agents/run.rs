@@ -126,9 +126,9 @@ fn a_busy_mount_is_served_for_a_moment_after_sigterm() {
 }
 
 #[test]
-fn sigterm_over_a_conflict_copy_is_no_success() {
+fn sigterm_over_a_held_conflict_copy_is_no_success() {
     let scene = on_collision_course();
-    let mut daemon = scene.spawn(&[]);
+    let mut daemon = scene.spawn(&["--conflicts", "hold"]);
     scene.wait_state("the conflict shows", |state| state["pendingConflicts"] == 1);
     daemon.signal(Signal::SIGTERM);
     daemon.wait().exits(75).says("conflict copy");

@@ -1,6 +1,6 @@
 //! `--gitignore`, on a repository that is being worked in.
 
-use super::{GIT, SECRET, assert_private, run};
+use super::{GIT, SECRET, assert_private};
 use crate::scene::{Scene, require_fuse, require_program};
 
 #[test]
@@ -17,7 +17,7 @@ fn an_import_has_what_git_would_add_but_for_credentials() {
     for name in [".env", ".venv/lib/a", "dist/other.js", "users.cfg", "test/node_modules/b"] {
         scene.write(name, SECRET);
     }
-    let import = run(&scene, &[], "true").exits(0).says(".venv");
+    let import = scene.run_script(&[], "true").exits(0);
     assert_eq!(scene.remote_files(), tracked);
     assert_eq!(import.log.matches(".env: it looks like").count(), 1, "{}", import.log);
 }

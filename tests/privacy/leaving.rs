@@ -33,8 +33,7 @@ fn add_releases_what_a_rule_keeps_and_refuses_what_never_leaves() {
         scene.write(name, "text");
     }
     scene.run(&["add", "out/deep/b", "logs"]).exits(0).says("3 files");
-    for (path, cause) in [("app/.git", "version control"), ("typo", "no such"), (".", "name files")]
-    {
+    for (path, cause) in [("app/.git", "version control"), ("typo", "no such")] {
         scene.run(&["add", path]).exits(1).says(cause);
     }
     scene.once(&["--ignore", "!.git", "--ignore", "!app/.git/config"]).exits(0);

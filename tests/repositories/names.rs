@@ -66,3 +66,22 @@ fn verify_status_and_the_seal_know_both_names() {
     let stored = clone.repository.stored("README.md", NEXT);
     assert!(clone.state()["files"][&stored].is_object(), "{}", clone.state());
 }
+
+#[test]
+fn a_clone_with_no_file_is_not_ready() {
+    let clone = Cloned::empty(relayfile_fixtures::Profile::Hosted);
+    clone.repository.publish(super::HEAD);
+    clone.once(&[]).exits(1).says("has no file");
+    assert!(!clone.is_ready());
+}
+
+#[test]
+fn plain_names_with_an_at_sign_are_files_of_their_own() {
+    let clone = Cloned::new();
+    ["logo@2x.json", "logo@3x.json"].iter().for_each(|name| clone.put(name, name));
+    clone.sync();
+    assert_eq!(
+        ["logo", "logo@2x.json", "logo@3x.json"].map(|it| clone.has(it)),
+        [false, true, true]
+    );
+}

@@ -116,6 +116,13 @@ impl Mirror {
         )
     }
 
+    /// `run`, to its end, with a shell script as its command.
+    #[track_caller]
+    pub fn run_script(&self, flags: &[&str], script: &str) -> Finished {
+        let mut command = self.mount_command(&[&["run"], flags].concat());
+        Process::run(command.args(["--", "sh", "-ec", script]))
+    }
+
     /// Runs a shell script inside the mirror. It must succeed.
     #[track_caller]
     pub fn shell(&self, script: &str) -> Finished {

@@ -80,7 +80,7 @@ pub struct ReadyArgs {
     /// Fetch these files and directories first, and answer for them alone
     #[arg(value_name = "PATH")]
     pub paths: Vec<PathBuf>,
-    /// Wait until it is, even for a mount that has yet to start
+    /// Wait until it is, even for a mount that has yet to start; implies --current where that can be had
     #[arg(long)]
     pub wait: bool,
     /// Also wait until it has the service's changes up to now, and any FUSE mount is up

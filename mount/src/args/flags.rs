@@ -138,7 +138,7 @@ pub struct ModeFlags {
     /// Scan the mirror and upload what changed
     #[arg(long, group = "one-shot")]
     pub push_local_once: bool,
-    /// The same as --push-local-once, but conflict copies are only warnings
+    /// The same as --push-local-once, but with --conflicts hold, copies are only warnings
     #[arg(long, group = "one-shot")]
     pub flush_outbox_once: bool,
     /// Have the running daemon, even upstream's, sync once; without one, the same as --once
@@ -219,7 +219,7 @@ pub struct SafeguardFlags {
     /// Hold every local delete that matches this gitignore pattern for `resolve`; repeatable; stays with the mirror
     #[arg(long, value_name = "PATTERN", value_parser = values::pattern)]
     pub protect: Vec<String>,
-    /// What becomes of a local version that loses a conflict [default: hold]
+    /// What becomes of a local version that loses a conflict [default: hold, and both at a teardown]
     #[arg(long, env = "RELAYFILE_MOUNT_CONFLICTS", value_name = "POLICY", ignore_case = true)]
     pub conflicts: Option<Conflicts>,
     /// The most that the versions kept for `restore` may take; 0 keeps none [default: 256MiB]

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     args::ReadyArgs,
-    control::Request,
+    control::{Handover, Request, Tenure},
     disk,
     exit::{Exit, Fault, Result},
     link::{Link, RETRY_EVERY},
@@ -74,8 +74,8 @@ async fn look(context: &Context, args: &ReadyArgs, left: Option<Duration>) -> Re
         Some(left) => Patience::at_most(left),
     };
     let looked = match (args.paths.is_empty(), args.current) {
-        (true, false) => whole(context).await,
-        (true, true) => current(context, left.is_some(), patience).await,
+        (true, false) if left.is_none() => whole(context).await,
+        (true, insists) => current(context, (left.is_some(), insists), patience).await,
         (false, _) => part(context, &args.paths, patience).await,
     };
     match looked {
@@ -102,7 +102,12 @@ async fn whole(context: &Context) -> Result<Outcomes> {
 }
 
 /// A caller that `waits` leaves the bootstrap to the mount that it is waiting for.
-async fn current(context: &Context, waits: bool, patience: Patience) -> Result<Outcomes> {
+/// One that `insists` fails where it cannot have the mirror caught up, and another goes by the guard there.
+async fn current(
+    context: &Context,
+    (waits, insists): (bool, bool),
+    patience: Patience,
+) -> Result<Outcomes> {
     let guarded = whole(context).await?;
     if waits && guarded.iter().any(|(_, outcome)| outcome.verdict != Verdict::Done) {
         return Ok(guarded);
@@ -110,7 +115,16 @@ async fn current(context: &Context, waits: bool, patience: Patience) -> Result<O
     // So that a service which is down shows in the log, an endless wait is made of short ones.
     let patience = if patience == Patience::default() { context.patience(None) } else { patience };
     let catch_up = async |link: &mut Link, _| {
-        let mut outcome: Outcome = link.ask(Request::Current(patience)).await?;
+        if !insists && !can_catch_up(link).await {
+            return Ok(Outcome::new(Verdict::Done, "ready".into()));
+        }
+        let mut outcome: Outcome = match link.ask(Request::Current(patience)).await {
+            // The owner takes no such request from this user.
+            Err(fault) if fault.exit == Exit::Failed && !insists => {
+                Outcome::new(Verdict::Done, String::new())
+            }
+            answer => answer?,
+        };
         // A daemon that started meanwhile has been waiting for this process, and has yet to mount.
         if outcome.verdict == Verdict::Done && link.hand_over().await {
             outcome = link.ask(Request::Current(patience)).await?;
@@ -121,6 +135,12 @@ async fn current(context: &Context, waits: bool, patience: Patience) -> Result<O
         Ok(outcome)
     };
     Ok(context.on_each(context.select(&[]).await?, catch_up).await)
+}
+
+/// Whether an owner answers, or this process has what it takes to ask the service itself.
+async fn can_catch_up(link: &Link) -> bool {
+    link.settings().is_ok_and(|it| it.service.require_token().is_ok())
+        || matches!(link.guest().ask(Request::Tenure).await, Ok(Handover::Answered::<Tenure>(_)))
 }
 
 /// The state of `dir`, if the guard passes on it and it is that of `workspace`, where one was named.

@@ -107,12 +107,13 @@ struct Totals {
 pub async fn diff(context: &Context, args: DiffArgs) -> Result<Exit> {
     let selection = select(context, &args.paths).await?;
     let (several, mut totals) = (selection.len() > 1, Totals::default());
+    let is_scoped = context.mirrors().await?.all.len() > 1;
     for (target, paths) in selection {
         let show_all = async |link: &mut Link| {
             let mut after = None;
             loop {
                 let page: Result<Differences, Outcome> =
-                    link.ask(Request::Diff(tops(&paths)?, after)).await?;
+                    link.ask(Request::Diff(tops(&paths)?, after, is_scoped)).await?;
                 let Differences { files, unshown, more_after } = page.map_err(Fault::of)?;
                 for file in files {
                     totals.files += 1;

@@ -1,22 +1,27 @@
 //! `run`: a daemon that lasts as long as one command, and then stores what the command wrote.
 
 mod child;
+mod leftovers;
 
-use std::{path::PathBuf, time::Duration};
+use std::{fs::File, os::fd::AsFd, path::PathBuf, time::Duration};
+
+use nix::time::{ClockId, clock_gettime};
 
 use relayfile_syncer::{
     config::Face,
-    request::{Outcome, Verdict},
+    local::Root,
+    request::{Goal, Outcome, Verdict},
 };
 use tokio::sync::oneshot;
 
-use super::{Context, mirrors::Target, work};
+use super::{Context, mirrors::Target};
 use crate::{
     args::{Flags, Mode, RunArgs},
     control::{Expectation, Handover, Request, Tenure, Wanted},
     daemon, disk,
     exit::{Exit, Fault, Result},
     link::Link,
+    one_shot::tear_down,
     output,
     progress::{self, Board},
     secrecy,
@@ -100,6 +105,7 @@ async fn session(
         }
     }
     progress::bar::retire();
+    let began = clock_gettime(ClockId::CLOCK_REALTIME_COARSE).map_err(Fault::failed)?;
     let status = child::run(&args.command, &working_dir(&context.flags)?).await?;
 
     // The signals so far were meant for the command; only a further one cuts the flush short.
@@ -107,11 +113,25 @@ async fn session(
     let context = Context { flags, typed: Vec::new(), stop, board: Board::default(), ..*context };
     let (patience, conflicts) = (context.patience(None), context.flags.safeguards.conflicts);
     let flush = async |link: &mut Link, _| match link.settings()?.config.sync_mode.pushes() {
-        true => work::store(link, conflicts, patience).await,
+        true => tear_down(link, Goal::Flush { strict: true }, conflicts, patience).await,
         false => Ok(Outcome::new(Verdict::Done, String::new())),
     };
     let outcomes = context.on_each(everything(), flush).await;
-    outcomes.iter().for_each(|(_, outcome)| output::log_ignored(&outcome.ignored));
+    for (dir, Outcome { ignored, .. }) in &outcomes {
+        let (dir, kept) = (dir.clone(), ignored.clone());
+        let describe = move || {
+            let root = Root::new(File::open(dir)?.as_fd())?;
+            std::io::Result::Ok(leftovers::describe(
+                &root,
+                &kept,
+                (began.tv_sec(), began.tv_nsec()),
+            ))
+        };
+        match disk::blocking(describe).await {
+            Ok(lines) => lines.iter().for_each(|line| tracing::warn!("{line}")),
+            Err(error) => tracing::warn!("cannot tell what stays in this sandbox: {error}"),
+        }
+    }
     Ok(match failure(&outcomes) {
         Some(failure) => {
             tracing::error!("the command exited with {status}, but not all of its work is stored");

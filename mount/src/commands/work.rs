@@ -43,7 +43,7 @@ pub async fn flush(context: &Context, args: FlushArgs) -> Result<Exit> {
 }
 
 /// Done only if the service has every file.
-pub async fn store(
+async fn store(
     link: &mut Link,
     conflicts: Option<Conflicts>,
     patience: Patience,

@@ -9,7 +9,7 @@ use nix::{
 use parking_lot::Mutex;
 use relayfile_state::RelPath;
 use relayfile_syncer::{
-    Mirror, Viewer,
+    Conflicts, Mirror, Viewer,
     config::Face,
     patterns::Patterns,
     request::{Goal, Outcome, Patience, Verdict},
@@ -92,7 +92,14 @@ impl Host {
             ),
             Request::Delivered(patience) => json!(mirror.delivered(patience).await),
             Request::FlushBoth(patience) => {
-                json!(mirror.reach_keeping_both(Goal::Flush { strict: true }, patience).await)
+                json!(
+                    mirror
+                        .reach_with(Goal::Flush { strict: true }, Conflicts::Both, patience)
+                        .await
+                )
+            }
+            Request::Teardown(goal, patience) => {
+                json!(mirror.reach_with(goal, Conflicts::Teardown, patience).await)
             }
             Request::KeepBoth(conflict) => json!(mirror.keep_both(conflict).await),
             Request::Publish(paths, patience) => json!(mirror.publish(paths, patience).await),
@@ -107,7 +114,7 @@ impl Host {
             }
             Request::Restore(restoration) => json!(mirror.restore(restoration).await),
             Request::Versions(paths) => json!(mirror.versions(paths).await),
-            Request::Diff(paths, after) => json!(mirror.diff(paths, after).await),
+            Request::Diff(paths, after, in_full) => json!(mirror.diff(paths, after, in_full).await),
             Request::Seal(terms) => json!(self.seal(terms).await),
         })
     }
@@ -131,15 +138,23 @@ impl Host {
         let patterns = Patterns::new(patterns).map_err(|why| Outcome::new(Verdict::Failed, why))?;
         let is_live = self.mirror.config().live;
         if !is_live {
-            let current = self.mirror.catch_up(patience).await;
-            if current.verdict != Verdict::Done {
-                return Err(current);
-            }
+            self.catch_up(patience).await?;
         }
         self.await_mount().await;
         let wait = if is_live { WATCH } else { Duration::ZERO };
-        let found = self.mirror.find(patterns, wait, viewer).await;
-        Ok((found.map_err(|error| Outcome::new(Verdict::Unfinished, error.to_string()))?, is_live))
+        let mut found = self.mirror.find(patterns.clone(), wait, viewer).await;
+        let unfinished = |error: io::Error| Outcome::new(Verdict::Unfinished, error.to_string());
+        if found.as_ref().is_ok_and(Option::is_some) && is_live {
+            // The match may be a mark that other files are done, or have been here since yesterday.
+            self.catch_up(patience).await?;
+            found = self.mirror.find(patterns, Duration::ZERO, viewer).await;
+        }
+        Ok((found.map_err(unfinished)?, is_live))
+    }
+
+    async fn catch_up(&self, patience: Patience) -> Result<(), Outcome> {
+        let current = self.mirror.catch_up(patience).await;
+        if current.verdict == Verdict::Done { Ok(()) } else { Err(current) }
     }
 
     async fn seal(&self, terms: SealTerms) -> Result<Value, Outcome> {

@@ -4,9 +4,9 @@ use std::{convert::Infallible, time::Duration};
 
 use relayfile_state::ownership::{AcquireError, Ownership};
 use relayfile_syncer::{
-    Mirror, Stopped,
+    Conflicts, Mirror, Stopped,
     config::Face,
-    request::{Goal, Outcome, Patience, Verdict, counted},
+    request::{Goal, Outcome, Patience, Verdict},
 };
 use tokio::{
     runtime::Handle,
@@ -210,18 +210,8 @@ impl<'a> Root<'a> {
     async fn drain(&self, deadline: Instant) -> Exit {
         // This root never started, which has been reported.
         let Some(mirror) = self.mirror() else { return Exit::Done };
-        let mut outcome = mirror
-            .reach(Goal::Drain, Patience::at_most(deadline.duration_since(Instant::now())))
-            .await;
-        let conflicts = mirror.unresolved().await.unwrap_or_default().conflicts;
-        if let Some(first) = conflicts.first() {
-            let message = format!(
-                "the service lacks {}, such as {}; run `relayfile-mount resolve`",
-                counted(conflicts.len(), "conflict copy"),
-                first.copy
-            );
-            outcome.fail(Verdict::Unfinished, message);
-        }
+        let patience = Patience::at_most(deadline.duration_since(Instant::now()));
+        let outcome = mirror.reach_with(Goal::Drain, Conflicts::Teardown, patience).await;
         output::log_trouble(&outcome);
         if outcome.verdict == Verdict::Done { Exit::Done } else { Exit::Unfinished }
     }

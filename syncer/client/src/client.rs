@@ -182,6 +182,10 @@ impl Client {
     }
 
     /// What the current token allows.
+    pub async fn has_permissions(&self, path: &str) -> Result<bool, Failure> {
+        read::has_permissions(&self.caller(true), path).await
+    }
+
     pub fn grants(&self) -> Arc<Grants> {
         self.transport.credentials.grants()
     }

@@ -20,6 +20,7 @@ const DIGESTS: [&str; 4] = ["today", "yesterday", "this-week", "last-week"];
 pub const CONVENTIONS: Conventions = Conventions {
     is_record,
     is_request,
+    takes_commands,
     is_alias,
     is_lasting_dir: is_provider_dir,
     is_generated,
@@ -39,15 +40,16 @@ pub fn is_provider_dir(remote_path: &str) -> bool {
     PROVIDERS.split(' ').any(|provider| Some(provider) == top)
 }
 
-/// Whether deleting the file deletes something at a provider.
-fn is_record(remote_path: &str) -> bool {
+/// Whether a new file at this path is a command to a provider, as it is not among a repository's files.
+pub fn takes_commands(remote_path: &str) -> bool {
     let is_source =
         github::split_repo(remote_path).is_some_and(|(_, it)| it.starts_with("contents/"));
+    is_provider_dir(remote_path) && !is_source
+}
 
-    remote_path.ends_with(".json")
-        && is_provider_dir(remote_path)
-        && !is_source
-        && !is_request(remote_path)
+/// Whether deleting the file deletes something at a provider.
+fn is_record(remote_path: &str) -> bool {
+    remote_path.ends_with(".json") && takes_commands(remote_path) && !is_request(remote_path)
 }
 
 /// `42.json`, for `fix-bug__42.json`.

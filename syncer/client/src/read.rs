@@ -26,6 +26,16 @@ pub async fn one(caller: &Caller<'_, impl Sink>, path: &str) -> Result<Fetched, 
     }
 }
 
+/// Whether the file has access rules of its own, beside those of its directories.
+pub async fn has_permissions(caller: &Caller<'_, impl Sink>, path: &str) -> Result<bool, Failure> {
+    let mut answer = match caller.send(&Request::new(Method::GET, FILE).query("path", path)).await {
+        Err(failure) if failure.kind == FailureKind::NotFound => return Ok(false),
+        answer => answer?,
+    };
+    let file: serde_json::Value = parse_object(FILE, &scan(&mut answer).await?.outline)?;
+    Ok(file["semantics"]["permissions"].as_array().is_some_and(|rules| !rules.is_empty()))
+}
+
 /// Halves a batch whose answer the service finds too large.
 pub async fn many(
     caller: &Caller<'_, impl Sink>,

@@ -63,6 +63,8 @@ struct Known {
     shown: Option<Option<Manifest>>,
     /// Whether another binary had found the clone whole, so that what it lacks now was deleted since.
     found_whole: bool,
+    /// Whether the mirror has ever had the clone, so that an empty one is no unfinished import.
+    was_ready: bool,
 }
 
 impl Repository {
@@ -70,7 +72,14 @@ impl Repository {
     pub fn of(config: &Config, client: &Client) -> Option<Self> {
         let contents = Contents::at(&config.root)?;
         let catalog = Catalog::new(contents.clone(), Memory::default());
-        let known = Known { catalog, listed: false, latest: None, shown: None, found_whole: false };
+        let known = Known {
+            catalog,
+            listed: false,
+            latest: None,
+            shown: None,
+            found_whole: false,
+            was_ready: false,
+        };
         Some(Self {
             config: config.clone(),
             client: client.clone(),
@@ -114,6 +123,10 @@ impl Repository {
         let catalog = self.catalog();
         let live = catalog.below("").map(|(real, copy)| (copy.stored.clone(), real.clone()));
         Ok(Survey { files, live: Some(live.collect()), left_out: catalog.left_out().clone() })
+    }
+
+    pub fn allow_empty(&self) {
+        self.known.lock().was_ready = true;
     }
 
     /// The mirror was ready before this process took it on.

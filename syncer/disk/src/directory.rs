@@ -1,10 +1,13 @@
 //! [`Disk`] on a real directory, reached only through its [`Root`].
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeSet, HashSet},
     fs::File,
     io::{self, Read},
-    os::{fd::OwnedFd, unix::ffi::OsStringExt},
+    os::{
+        fd::OwnedFd,
+        unix::{ffi::OsStringExt, fs::FileExt},
+    },
     path::Path,
     sync::Arc,
 };
@@ -24,8 +27,8 @@ use relayfile_state::{
 };
 
 use super::{
-    Disk, Entries, GitReading, NewFile, NewMode, Node, Reading, Root, Watcher, Witness, access,
-    git,
+    Database, Disk, Entries, GitReading, NewFile, NewMode, Node, Reading, Root, Watcher, Witness,
+    access, database, git,
     linux::{self, WorkingDirs, Writers},
     listing::{entries, side_by_side},
     spares,
@@ -128,7 +131,16 @@ impl Disk for Directory {
         let stat = fstat(&file)?;
         let Node::File(before) = node(&stat) else { return Err(io::ErrorKind::NotFound.into()) };
         let file = Arc::new(file);
-        let (hash, body) = hash_and_body(&file, before.size)?;
+        let (mut hash, mut body) = hash_and_body(&file, before.size)?;
+        // Of a database, the file alone is enough only if nothing has been going on in it.
+        if is_database(&file, &body)
+            && (database::examine(&self.root, path) == Database::Unfinished
+                || stamp(&fstat(&file)?) != before
+                || is_racy(&before, began))
+        {
+            let image = database::snapshot(&self.root, path)?;
+            (hash, body) = (Hash::of(&image), Body::Bytes(image.into()));
+        }
         let steady = stamp(&fstat(&file)?) == before && !is_racy(&before, began);
         let content = Content { hash, kind: Kind::of_file(stat.st_mode) };
         Ok(Reading {
@@ -141,6 +153,26 @@ impl Disk for Directory {
 
     fn read_git(&mut self, mirror: &Path, dir: &RelPath, known: &[Witness]) -> Option<GitReading> {
         git::read(&self.root, mirror, dir, known)
+    }
+
+    fn unmodified_in_git(
+        &mut self,
+        mirror: &Path,
+        pick: &mut dyn FnMut(&[RelPath]) -> BTreeSet<RelPath>,
+    ) -> Vec<RelPath> {
+        git::unmodified(&self.root, mirror, pick).unwrap_or_else(|why| {
+            tracing::debug!("cannot tell whether this is an older clone: {why}");
+            Vec::new()
+        })
+    }
+
+    fn database(&mut self, path: &str) -> Database {
+        database::examine(&self.root, path)
+    }
+
+    fn last_byte(&mut self, body: &Body) -> Option<u8> {
+        let (Body::File { file, len }, mut last) = (body, [0]) else { return None };
+        file.read_exact_at(&mut last, len.checked_sub(1)?).ok().map(|()| last[0])
     }
 
     fn seclude(&mut self, file: &str, path: &RelPath) -> io::Result<()> {
@@ -265,6 +297,14 @@ pub fn read_back(root: &Root, path: &Path) -> io::Result<(Hash, Stamp)> {
     let file = Arc::new(File::from(file));
     let (hash, _) = hash_and_body(&file, file.metadata()?.len())?;
     Ok((hash, stamp(&fstat(&*file)?)))
+}
+
+fn is_database(file: &File, body: &Body) -> bool {
+    let mut start = [0; 16];
+    match body.held() {
+        Some(bytes) => database::has_magic(bytes),
+        None => file.read_exact_at(&mut start, 0).is_ok() && database::has_magic(&start),
+    }
 }
 
 fn hash_and_body(file: &Arc<File>, size: u64) -> io::Result<(Hash, Body)> {

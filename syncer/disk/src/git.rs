@@ -10,8 +10,11 @@ mod index;
 mod tests;
 
 use std::{
+    collections::BTreeSet,
     env,
     ffi::{OsStr, OsString},
+    fs::{File, Metadata},
+    io::{self, Write},
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
@@ -57,10 +60,6 @@ fn repository(
     }
     let top = place.as_ref().map_or(&here, |place| &place.top);
     let settings = Settings::read(files, place.as_ref(), variable)?;
-    let way_from = |up: &Path| {
-        let names = here.strip_prefix(up).into_iter().flatten();
-        names.map(|name| format!("{}/", name.to_string_lossy())).collect::<String>()
-    };
     let above = here.ancestors().skip(1).take_while(|up| up.starts_with(top));
     let sources = (above.map(|up| (up.join(GIT_FILE), up)))
         .chain(place.iter().map(|place| (place.common.join("info/exclude"), &**top)))
@@ -70,13 +69,54 @@ fn repository(
         let Some(bytes) = files.read(&file, MAX_FILE_BYTES)? else { continue };
         let list =
             List::of_git(&files.show(&file), &bytes).map_err(|why| files.fault(&file, why))?;
-        outer_rules.push(OuterRules { list, prefix: way_from(up) });
+        outer_rules.push(OuterRules { list, prefix: way(up, &here) });
     }
     let tracked = match &place {
-        Some(place) => index::tracked(files, &place.own, settings.hash, &way_from(top))?,
+        Some(place) => {
+            index::entries(files, (&place.own, settings.hash), &way(top, &here), |all| {
+                Tracked::new(all.map(|(name, _)| name))
+            })?
+        }
         None => Tracked::default(),
     };
     Ok(Some(Repository::new(outer_rules, tracked, settings.folds_case)))
+}
+
+/// See [`crate::Disk::unmodified_in_git`].
+pub fn unmodified(
+    root: &Root,
+    mirror: &Path,
+    pick: &mut dyn FnMut(&[RelPath]) -> BTreeSet<RelPath>,
+) -> Result<Vec<RelPath>, String> {
+    let files = &mut Files::new(root, mirror);
+    let here = files.mirror().to_owned();
+    let place = here.ancestors().find_map(|top| place_at(files, top).transpose()).transpose()?;
+    let Some(place) = place else { return Ok(Vec::new()) };
+    let hash = Settings::read(files, Some(&place), &|name| env::var_os(name))?.hash;
+    let named = |(name, id): (&[u8], _)| Some((RelPath::new(str::from_utf8(name).ok()?).ok()?, id));
+    let (paths, ids): (Vec<_>, Vec<_>) =
+        index::entries(files, (&place.own, hash), &way(&place.top, &here), |all| {
+            all.filter_map(named).unzip()
+        })?;
+    let id_of = |path: &RelPath| {
+        let mut file = File::from(root.open_to_read(path.as_path()).ok()?);
+        let size = file.metadata().ok().filter(Metadata::is_file)?.len();
+        let mut blob = gix_hash::io::Write::new(io::sink(), hash);
+        write!(blob, "blob {size}\0").and_then(|()| io::copy(&mut file, &mut blob)).ok()?;
+        blob.hash.try_finalize().ok()
+    };
+    let picked = pick(&paths);
+    let same = paths
+        .into_iter()
+        .zip(ids)
+        .filter(|(path, id)| picked.contains(path) && id_of(path) == Some(*id));
+    Ok(same.map(|(path, _)| path).collect())
+}
+
+/// From a directory to one at or below it: empty, or ending in a slash.
+fn way(up: &Path, down: &Path) -> String {
+    let names = down.strip_prefix(up).into_iter().flatten();
+    names.map(|name| format!("{}/", name.to_string_lossy())).collect()
 }
 
 fn place_at(files: &mut Files<'_>, top: &Path) -> Result<Option<Place>, String> {

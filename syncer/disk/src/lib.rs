@@ -1,6 +1,7 @@
 //! The directory: confined access, what its platform can do, and the watcher.
 
 mod access;
+mod database;
 mod directory;
 mod files;
 mod git;

@@ -33,7 +33,7 @@ impl Root {
     }
 
     /// The names in a directory; none, if it is not there.
-    pub(super) fn names(&self, dir: &Path) -> io::Result<Vec<OsString>> {
+    pub fn names(&self, dir: &Path) -> io::Result<Vec<OsString>> {
         let mut names = Vec::new();
         if let Some(dir) = self.open_dir(dir)? {
             each_name(&dir, |name, _| {

@@ -74,13 +74,21 @@ pub struct Safeguards {
     pub protect: Vec<String>,
     /// Whether a local version that loses a conflict is put beside the file, and so is sent.
     pub keep_both: bool,
+    /// Whether it waits for `resolve` even at a teardown.
+    pub holds_conflicts: bool,
     /// The most that replaced and removed versions may take in the state folder.
     pub history_bytes: u64,
 }
 
 impl Default for Safeguards {
     fn default() -> Self {
-        Self { review: false, protect: Vec::new(), keep_both: false, history_bytes: 256 << 20 }
+        Self {
+            review: false,
+            protect: Vec::new(),
+            keep_both: false,
+            holds_conflicts: false,
+            history_bytes: 256 << 20,
+        }
     }
 }
 

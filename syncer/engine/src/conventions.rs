@@ -11,6 +11,8 @@ pub struct Conventions {
     pub is_record: fn(&str) -> bool,
     /// Whether creating it asks for something there, so that it is sent even from a lazy repository.
     pub is_request: fn(&str) -> bool,
+    /// Whether any write of it is passed on to somebody outside.
+    pub takes_commands: fn(&str) -> bool,
     /// Whether it is a second name, which the service may drop without an event.
     pub is_alias: fn(&str) -> bool,
     /// Whether the directory stays when its last file goes.
@@ -32,6 +34,7 @@ impl Default for Conventions {
         Self {
             is_record: |_| false,
             is_request: |_| false,
+            takes_commands: |_| false,
             is_alias: |_| false,
             is_lasting_dir: |_| false,
             is_generated: |_| false,

@@ -168,6 +168,9 @@ impl Engine {
                     }
                 }
                 Finding::ListingEnded if bootstrapping => {
+                    if self.readiness.reconciled_at().is_none() && !self.scanner.found_nothing() {
+                        self.scanning().hold_what_peers_deleted();
+                    }
                     self.fetcher.listing_ended(now, self.config.face);
                     self.readiness.time("listing", now);
                 }

@@ -149,6 +149,7 @@ impl Engine {
     /// and at [`Engine::next_wake`].
     pub fn advance(&mut self) -> Vec<Effect> {
         let now = self.clock.instant();
+        self.scanner.set_flushing(self.goals.wants_sending());
         while let Some(path) = self.agenda.pop_due(now) {
             self.scanning().wake(&path);
         }
@@ -167,6 +168,7 @@ impl Engine {
         self.advance_readiness();
         self.advance_periodic();
         self.advance_goals();
+        self.scanner.set_flushing(self.goals.wants_sending());
         self.start_calls();
         self.checkpoint_if_due();
         self.chores.end_turn(&self.agenda);
@@ -297,6 +299,15 @@ impl Engine {
         );
         let context = viewing.context(self.features_due());
         let decision = decide(&PathView { case: &case, facts }, &context);
+        let replaces = matches!(
+            decision,
+            Decision::Download | Decision::Merge | Decision::Remove | Decision::Withdraw
+        );
+        let decision =
+            match replaces.then(|| self.scanning().database_in_use(path, &case)).flatten() {
+                Some(problem) => Decision::Park(problem, Some(self.clock.after(scan::WRITER_POLL))),
+                None => decision,
+            };
         let remote = news.bytes_for(&case.row);
         // An edit does not follow a rename.
         let is_edit =

@@ -4,7 +4,7 @@ mod disk;
 mod hint;
 
 pub use disk::{
-    Disk, Entries, GitReading, NewFile, NewMode, Node, Reading, SYMLINK_IN_THE_WAY, TEMPORARY_DIR,
-    Witness,
+    Database, Disk, Entries, GitReading, NewFile, NewMode, Node, Reading, SYMLINK_IN_THE_WAY,
+    TEMPORARY_DIR, Witness,
 };
 pub use hint::{Hint, Touch};

@@ -1,8 +1,12 @@
 //! The three-way merge of text by lines. It needs nothing from the service.
 
+mod structure;
+
 use std::collections::HashMap;
 
 use relayfile_state::{Hash, Hasher, bases::is_mergeable};
+
+pub use self::structure::{is_broken_by_merge, is_structured};
 
 /// The line diff takes time in proportion to lines times changed lines, so both are bounded.
 const MAX_LINES: usize = 50_000;

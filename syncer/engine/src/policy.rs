@@ -36,6 +36,8 @@ pub struct Facts {
     /// Why nothing of this name ever travels.
     pub barrier: Option<Barrier>,
     pub is_excluded: bool,
+    /// Whether it is a new journal file of an SQLite database.
+    pub is_journal: bool,
     /// Whether this mirror has sent the path, or it has arrived.
     pub is_synced: bool,
     /// By `add`, or by `--ignore '!PATTERN'`.
@@ -89,6 +91,10 @@ pub enum Reason {
     OwnRule(Match),
     GitRule(Match),
     Remembered,
+    /// git tracks it as it is, and a workspace that has most of the repository lacks it.
+    Deleted,
+    /// It is read together with its database.
+    Journal,
     /// The service has a file of this name, which came while the name was being kept local.
     Shadowed,
     Credential,
@@ -106,6 +112,7 @@ pub fn judge(facts: Facts) -> Verdict {
     match remembered {
         _ if let Some(barrier) = facts.barrier => Stays(Reason::Barred(barrier)),
         _ if facts.is_excluded => Stays(Reason::Excluded),
+        _ if facts.is_journal => Stays(Reason::Journal),
         _ if facts.is_released => Leaves,
         Some(_) if facts.is_synced => Stays(Reason::Shadowed),
         None if facts.is_synced => Leaves,
@@ -113,6 +120,7 @@ pub fn judge(facts: Facts) -> Verdict {
         None if facts.is_tracked => unless_unknown(Leaves),
         _ if let Some(found) = facts.git_rule => Stays(Reason::GitRule(found)),
         _ if let Some(Stays(reason)) = facts.stem.map(|stem| judge(*stem)) => Stays(reason),
+        Some(Mark::Deleted) => Stays(Reason::Deleted),
         Some(_) => Stays(Reason::Remembered),
         _ if facts.is_credential => Stays(Reason::Credential),
         _ if let Some(found) = facts.default => Stays(Reason::Default(found)),
@@ -131,7 +139,7 @@ impl Verdict {
 impl Reason {
     /// Whether somebody has to say what becomes of the file before a flush can pass.
     pub fn fails_flush(&self) -> bool {
-        matches!(self, Self::Remembered | Self::Shadowed)
+        matches!(self, Self::Remembered | Self::Deleted | Self::Shadowed)
     }
 
     /// Whether it may be somebody's work after all, and no rule of theirs says otherwise.
@@ -156,6 +164,12 @@ impl fmt::Display for Reason {
                 f,
                 "it was kept local by a rule that has gone; {ADD}, and a rule in .relayignore keeps it local"
             ),
+            Self::Deleted => write!(
+                f,
+                "the workspace has most of this clone and not this file, so a peer has probably deleted \
+                 it; remove it, or {ADD}"
+            ),
+            Self::Journal => f.write_str("its commits are sent as part of its database"),
             Self::Shadowed => write!(
                 f,
                 "a peer's file came while its name was being kept local, so edits stay here; {ADD}, \

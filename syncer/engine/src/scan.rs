@@ -4,6 +4,7 @@ mod compare;
 mod examine;
 mod hints;
 mod rules;
+mod writers;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,6 +21,7 @@ pub use self::{
     compare::is_lasting,
     examine::{is_unchanged, too_large},
     rules::is_synced,
+    writers::{WRITER_POLL, database_of},
 };
 use super::{
     Ledger,
@@ -33,6 +35,7 @@ use super::{
 };
 use crate::{
     config::{Config, Face},
+    conventions::Conventions,
     local::{Disk, Node},
     policy::Rules,
 };
@@ -79,6 +82,9 @@ pub struct Scanner {
     resting: BTreeMap<RelPath, (Instant, Instant)>,
     /// Files that had a writer when they were read. A store to a shared map need not change a stamp.
     open_files: BTreeSet<RelPath>,
+    /// Those of them that are of no use until their writer is done.
+    half_made: BTreeSet<RelPath>,
+    is_flushing: bool,
     /// By directory, what is in it that can have no row.
     strays: BTreeMap<RelPath, Vec<Stray>>,
     /// Directories that a local user made, or made a file in.
@@ -123,6 +129,7 @@ pub struct Scanning<'a> {
     pub outlet: &'a mut Outlet,
     pub config: &'a Config,
     pub service: &'a Service,
+    pub conventions: &'a Conventions,
 }
 
 impl Scanner {
@@ -145,6 +152,8 @@ impl Scanner {
             flush_mark: 0,
             resting: BTreeMap::new(),
             open_files: BTreeSet::new(),
+            half_made: BTreeSet::new(),
+            is_flushing: false,
             strays: BTreeMap::new(),
             users_dirs: users_dirs.into_iter().collect(),
         }

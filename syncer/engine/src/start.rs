@@ -297,7 +297,8 @@ impl Engine {
     pub(super) fn scanning(&mut self) -> Scanning<'_> {
         lend!(self => Scanning {
             mut scanner, chores, paths, agenda, clock, outlet;
-            ref config, service; disk: self.disk.as_mut(), ledger: self.ledger.as_mut()
+            ref config, service; disk: self.disk.as_mut(), ledger: self.ledger.as_mut(),
+            conventions: self.scope.conventions()
         })
     }
 

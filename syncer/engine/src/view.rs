@@ -101,7 +101,8 @@ impl Viewing<'_> {
             awaits_gap: gap.is_some(),
             gap_obstacle: gap.and_then(|gap| self.agenda.problem(gap).cloned()),
             objection: is_changed.then(|| self.objection(path, (case, link), verdict)).flatten(),
-            resting: self.scanner.resting_until(path).max(self.sender.paced_until(path, now)),
+            resting: (self.scanner.resting_until(path).max(self.sender.paced_until(path, now)))
+                .max(self.scanner.awaits_writer_until(path, now)),
             pause_in: retries.pause(path, Way::In, now),
             pause_out: retries.pause(path, Way::Out, now),
         }

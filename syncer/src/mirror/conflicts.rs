@@ -1,17 +1,18 @@
 //! Conflicts that outlive the sandbox: the local version is put beside the file, and so is sent.
 
-use std::{io, time::Instant};
+use std::io;
 
 use relayfile_engine::custody::{self, Backup, Hashed, Unlinked};
 use relayfile_state::{MAX_NAME_BYTES, RelPath, changes::Verb};
 
-use super::{Mirror, unfinished};
+use super::{Conflicts, Mirror, unfinished};
 use crate::{
     engine::Engine,
     local::{Directory, Disk},
     policy::{Subject, holds_private_key},
+    providers,
     remote::off_runtime,
-    request::{Conflict, Goal, Outcome, Patience, Verdict},
+    request::{Conflict, Outcome, Verdict},
 };
 
 /// Of the local version's hash, which tells one conflict on a file from another.
@@ -33,29 +34,41 @@ impl Mirror {
         self.move_beside(conflict).await
     }
 
-    /// Like [`Mirror::reach`], and also for the local versions that have lost a conflict by then.
-    pub async fn reach_keeping_both(&self, goal: Goal, mut patience: Patience) -> Outcome {
-        loop {
-            let (began, moves) = (Instant::now(), *self.shared.moved_copies.lock().await);
-            let outcome = self.reach_once(goal.clone(), patience).await;
-            // A daemon may itself have moved a copy after the goal's scan, and before its verdict.
-            if self.keep_both_of_all().await == moves || outcome.verdict == Verdict::Unfinished {
-                return outcome;
-            }
-            patience.total = patience.total.map(|total| total.saturating_sub(began.elapsed()));
-        }
-    }
-
     /// For every conflict with a peer. Returns how many copies this run has moved.
-    async fn keep_both_of_all(&self) -> u64 {
+    pub(super) async fn keep_both_of_all(&self, policy: Conflicts) -> u64 {
         let mut moves = self.shared.moved_copies.lock().await;
         let open = self.unresolved().await.unwrap_or_default().conflicts;
         for conflict in open.into_iter().filter(|conflict| !conflict.is_invalid()) {
+            if policy == Conflicts::Teardown
+                && let Some(why) = self.harm_of_a_copy(&conflict.path).await
+            {
+                tracing::warn!("the local version of {} is not stored: {why}", conflict.path);
+                continue;
+            }
             let Outcome { verdict, message, .. } = self.move_beside(conflict).await;
             *moves += u64::from(verdict == Verdict::Done);
             tracing::warn!("{message}");
         }
         *moves
+    }
+
+    /// Why a new file beside `path` should not be made unless somebody asks for it.
+    async fn harm_of_a_copy(&self, path: &RelPath) -> Option<String> {
+        let remote_path = self.config().root.join(path.as_str());
+        if self.safeguards().review || !self.config().sync_mode.pushes() {
+            return Some("this mirror sends nothing by itself".into());
+        }
+        if providers::takes_commands(&remote_path) {
+            return Some("a new file there is a command to a provider".into());
+        }
+        let stored = match &self.shared.repository {
+            Some(repository) => repository.look_up(&remote_path).await,
+            None => remote_path,
+        };
+        match self.client().has_permissions(&stored).await {
+            Ok(has) => has.then(|| "a copy would lack the file's own permissions".into()),
+            Err(failure) => Some(format!("cannot tell who may read the file: {failure}")),
+        }
     }
 
     /// Keeps both sides of each conflict as it arises, until the engine stops.
@@ -64,7 +77,7 @@ impl Mirror {
         while reports.changed().await.is_ok() {
             let open = reports.borrow_and_update().pending_conflicts;
             if open > left {
-                self.keep_both_of_all().await;
+                self.keep_both_of_all(Conflicts::Both).await;
                 left = self.unresolved().await.unwrap_or_default().conflicts.len() as u64;
             }
             left = left.min(open);

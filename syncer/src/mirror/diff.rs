@@ -30,17 +30,25 @@ pub struct Differences {
 }
 
 impl Mirror {
-    /// One page of the unsent changes at or below `tops`.
+    /// One page of the unsent changes at or below `tops`. `in_full` names each file in its patch from
+    /// the top of the workspace, as the parent of scoped roots has it.
     pub async fn diff(
         &self,
         tops: Vec<RelPath>,
         after: Option<RelPath>,
+        in_full: bool,
     ) -> Result<Differences, Outcome> {
+        let (mut page, mut bytes) = (Differences::default(), 0);
         if after.is_none() {
             self.scan().await?;
+            let conflicts = self.unresolved().await.map_err(unfinished)?.conflicts.into_iter();
+            for it in conflicts.filter(|it| tops.iter().any(|top| it.path.starts_with(top))) {
+                let reason =
+                    format!("its local version is in {}; `resolve --diff` shows it", it.copy);
+                page.unshown.push(PathNote { path: it.path.to_string(), reason });
+            }
         }
         let mut disk = self.directory().await?;
-        let (mut page, mut bytes) = (Differences::default(), 0);
         let all = self.read(move |engine| unsent(engine, &tops)).await.map_err(unfinished)?;
         for unsent in all.into_iter().filter(|it| Some(&it.path) > after.as_ref()) {
             if unsent.is_private {
@@ -50,10 +58,20 @@ impl Mirror {
             }
             let (old, path) = (self.old_side(&unsent).await, unsent.path.clone());
             let modes_travel = unsent.modes_travel;
+            let name = if in_full {
+                self.config().root.join(path.as_str())[1..].into()
+            } else {
+                path.to_string()
+            };
             let compared;
             (disk, compared) = off_runtime(move || {
                 let new = new_side(&mut disk, &path).map_err(|error| error.to_string());
-                (disk, old.and_then(|old| Ok(FilePatch::between(path, old, new?, modes_travel))))
+                (
+                    disk,
+                    old.and_then(|old| {
+                        Ok(FilePatch::between((path, &name), old, new?, modes_travel))
+                    }),
+                )
             })
             .await;
             match compared {

@@ -168,6 +168,15 @@ impl Catalog {
         Some(real)
     }
 
+    fn decode<'a>(&self, stored: &'a str) -> Result<Decoded<'a>, String> {
+        self.contents.decode_at(stored, self.manifest.as_ref().map(|it| &*it.head))
+    }
+
+    /// Whether the service has shown no file, now or earlier in this run.
+    pub fn is_empty(&self) -> bool {
+        self.files.is_empty() && self.left_out.is_empty()
+    }
+
     /// Reports cross each other, so one that is older than what is known changes nothing.
     fn insert(
         &mut self,
@@ -176,7 +185,7 @@ impl Catalog {
         state: State,
         seen: Tick,
     ) -> Option<String> {
-        let Decoded { real, sha } = match self.contents.decode(stored) {
+        let Decoded { real, sha } = match self.decode(stored) {
             Ok(decoded) => decoded,
             Err(reason) => {
                 match state {
@@ -259,7 +268,7 @@ impl Catalog {
     }
 
     pub fn is_live(&self, stored: &str) -> bool {
-        let live = self.contents.decode(stored).ok().and_then(|it| self.live(&it.real));
+        let live = self.decode(stored).ok().and_then(|it| self.live(&it.real));
         live.is_some_and(|live| live.stored == stored)
     }
 
@@ -269,7 +278,7 @@ impl Catalog {
     }
 
     fn copy(&self, stored: &str) -> Option<&Copy> {
-        let copies = self.files.get(&self.contents.decode(stored).ok()?.real)?;
+        let copies = self.files.get(&self.decode(stored).ok()?.real)?;
         copies.iter().find(|copy| copy.stored == stored)
     }
 

@@ -17,6 +17,10 @@ impl Repository {
     /// A head is counted once, so a mirror that was whole needs no feed to stay so.
     pub(super) async fn check_count(&self, sink: &impl Sink) -> Result<(), Failure> {
         let found_whole = std::mem::take(&mut self.known.lock().found_whole);
+        if self.catalog().is_empty() && !self.known.lock().was_ready {
+            let message = "the cloned repository has no file; wait for its import to finish, or check --remote-path";
+            return Err(Failure::new(FailureKind::Rejected, message));
+        }
         let manifest = self.catalog().manifest().filter(|manifest| manifest.complete).cloned();
         let Some(Manifest { head, expected_files, .. }) = manifest else { return Ok(()) };
         if !found_whole && !self.catalog().memory().has_counted(&head) {

@@ -59,7 +59,20 @@ impl Contents {
     /// The real path of a stored name, or why it can have none. As with upstream, a name without
     /// a suffix or with a bad escape stands for itself.
     pub fn decode<'a>(&self, stored: &'a str) -> Result<Decoded<'a>, String> {
-        let suffixed = self.root.strip(stored).and_then(split_suffix);
+        self.decode_at(stored, None)
+    }
+
+    /// Some importers store plain names, and `logo@2x.json` is then no copy of `logo`. So where the `head`
+    /// is known, a suffix must look like it or like a commit.
+    pub fn decode_at<'a>(
+        &self,
+        stored: &'a str,
+        head: Option<&str>,
+    ) -> Result<Decoded<'a>, String> {
+        let is_a_head = |sha: &str| {
+            sha == NO_SHA || head.is_none_or(|it| it.len() == sha.len()) || ends_in_commit(stored)
+        };
+        let suffixed = self.root.strip(stored).and_then(split_suffix).filter(|it| is_a_head(it.1));
         let Some((escaped, sha)) = suffixed.filter(|(escaped, _)| is_well_escaped(escaped)) else {
             return Ok(Decoded { real: stored.into(), sha: None });
         };

@@ -2,24 +2,23 @@
 
 use std::{collections::BTreeSet, panic, path::Path};
 
-use gix_hash::Kind;
+use gix_hash::{Kind, ObjectId};
 use gix_index::{State, decode::Options};
-use relayfile_engine::policy::Tracked;
 
 use super::Files;
 
 /// Over two million files, for the index and for its names once they are spelled out.
 const MAX_BYTES: usize = 256 << 20;
 
-/// Those that begin with `prefix`, without it.
-pub(super) fn tracked(
+/// Gives `take` the names that begin with `prefix`, without it, each with the id of its bytes.
+pub(super) fn entries<T>(
     files: &mut Files<'_>,
-    folder: &Path,
-    hash: Kind,
+    (folder, hash): (&Path, Kind),
     prefix: &str,
-) -> Result<Tracked, String> {
+    take: impl FnOnce(&mut dyn Iterator<Item = (&[u8], ObjectId)>) -> T,
+) -> Result<T, String> {
     let Some(index) = read(files, &folder.join("index"), hash)? else {
-        return Ok(Tracked::default());
+        return Ok(take(&mut std::iter::empty()));
     };
     // A split index holds only what has changed since a shared one was written.
     let (mut shared, mut deleted) = (None, BTreeSet::new());
@@ -33,12 +32,12 @@ pub(super) fn tracked(
         shared = Some(state);
     }
     let kept = shared.iter().flat_map(names).enumerate().filter(|(at, _)| !deleted.contains(at));
-    let all = names(&index).chain(kept.map(|(_, name)| name));
-    Ok(Tracked::new(all.filter_map(|name| name.strip_prefix(prefix.as_bytes()))))
+    let all = names(&index).chain(kept.map(|(_, entry)| entry));
+    Ok(take(&mut all.filter_map(|(name, id)| Some((name.strip_prefix(prefix.as_bytes())?, id)))))
 }
 
-fn names(index: &State) -> impl Iterator<Item = &[u8]> {
-    index.entries().iter().map(|entry| &**entry.path(index))
+fn names(index: &State) -> impl Iterator<Item = (&[u8], ObjectId)> {
+    index.entries().iter().map(|entry| (&**entry.path(index), entry.id))
 }
 
 fn read(files: &mut Files<'_>, file: &Path, hash: Kind) -> Result<Option<State>, String> {

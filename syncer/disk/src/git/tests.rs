@@ -1,6 +1,6 @@
 //! git itself is the judge of what `--gitignore` sends.
 
-use std::{collections::BTreeSet, fs, os::fd::AsFd, process::Command};
+use std::{fs, os::fd::AsFd, process::Command};
 
 use fastrand::Rng;
 use relayfile_engine::{config::Config, policy, scope::Scope};

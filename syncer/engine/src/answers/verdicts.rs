@@ -1,10 +1,6 @@
 //! How a goal ended, and which paths stood in its way.
 
-use relayfile_state::{
-    RelPath,
-    report::{LIST_CAP, PathNote},
-    row::Row,
-};
+use relayfile_state::{RelPath, report::PathNote, row::Row};
 
 use super::{Answering, Troubled, capped, note};
 use crate::{
@@ -14,12 +10,14 @@ use crate::{
     schedule::{agenda::within, retries::Way},
 };
 
+/// Enough for the object files of a large build to hide nothing else.
+const MAX_IGNORED: usize = 10_000;
+
 impl Answering<'_> {
     pub fn outcome(&self, verdict: Verdict, message: String) -> Outcome {
         let harmless = self.problems().filter(|it| !it.unsent && !it.problem.is_held());
         let warnings = capped(harmless.map(|it| it.note()));
-        let ignored = self.scanner.ignored().iter().take(LIST_CAP).cloned().collect();
-        Outcome { warnings, ignored, ..Outcome::new(verdict, message) }
+        Outcome { warnings, ..Outcome::new(verdict, message) }
     }
 
     pub fn unsent_paths(&self) -> Vec<PathNote> {
@@ -53,7 +51,14 @@ impl Answering<'_> {
             Goal::Reconcile { .. } if !self.readiness.is_done() && !self.readiness.is_refused() => {
                 self.unfinished(goal, "--max-cycles was reached")
             }
-            _ => self.judge_problems(goal).unwrap_or_else(|| self.judge_conflicts(goal)),
+            _ => {
+                let outcome =
+                    self.judge_problems(goal).unwrap_or_else(|| self.judge_conflicts(goal));
+                Outcome {
+                    ignored: self.scanner.ignored().iter().take(MAX_IGNORED).cloned().collect(),
+                    ..outcome
+                }
+            }
         }
     }
 
@@ -96,7 +101,8 @@ impl Answering<'_> {
             .map(|it| it.path)
             .chain(self.copies.open().iter().map(|it| &*it.copy))
             .collect();
-        let ignored = self.scanner.ignored();
+        let ignored: Vec<_> =
+            self.scanner.ignored().iter().filter(|it| it.name() != ".git").collect();
         let ignored = ignored.first().map(|first| match ignored.len() {
             1 => format!("what the ignore rules keep local, such as {first}"),
             count => format!("the {count} paths that the ignore rules keep local, such as {first}"),

@@ -202,7 +202,12 @@ impl Engine {
         ));
         let fits = |read: &Read| {
             let Reading { content, body, .. } = &read.reading;
-            fits_plan(&planned, self.paths.as_sent(*content), body)
+            // A file that has changed since the plan may be half made.
+            let is_usable = Some(*content) == planned.local
+                || self.goals.wants_sending()
+                || self.scanning().is_growing_log(path, body);
+            is_usable
+                && fits_plan(&planned, *content, body)
                 && body.size() <= self.config.max_upload_bytes
         };
         Poll::Ready(read.ok().filter(fits))

@@ -5,6 +5,7 @@
 //! mirror and may lie in `.relay/`.
 
 use std::{
+    collections::BTreeSet,
     ffi::OsString,
     io,
     path::{Path, PathBuf},
@@ -41,6 +42,19 @@ pub trait Disk {
     /// What git knows of the work tree that begins at `dir`, or that the top of the `mirror` lies in.
     /// Nothing, if the files that said so last time are still as `known`.
     fn read_git(&mut self, mirror: &Path, dir: &RelPath, known: &[Witness]) -> Option<GitReading>;
+
+    /// The files that git tracks in the mirror, that `pick` chooses from all of those, and that have the
+    /// bytes which git's index has for them. None, if that cannot be told.
+    fn unmodified_in_git(
+        &mut self,
+        mirror: &Path,
+        pick: &mut dyn FnMut(&[RelPath]) -> BTreeSet<RelPath>,
+    ) -> Vec<RelPath>;
+
+    fn database(&mut self, path: &str) -> Database;
+
+    /// Of a body that [`Self::read`] has left on disk.
+    fn last_byte(&mut self, body: &Body) -> Option<u8>;
 
     /// Closes `file` to those whom the directories above `path` keep out.
     fn seclude(&mut self, file: &str, path: &RelPath) -> io::Result<()>;
@@ -125,6 +139,15 @@ pub struct Reading {
     pub stamp: Option<Stamp>,
     pub mode: u16,
     pub body: Body,
+}
+
+/// Whether a file is an SQLite database.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Database {
+    None,
+    Whole,
+    /// Its journal holds commits that it lacks, or undoes some of it. A read takes the two together.
+    Unfinished,
 }
 
 /// One of git's files, and how it looked when it was read.

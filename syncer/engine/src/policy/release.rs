@@ -4,12 +4,13 @@ use std::io;
 
 use relayfile_state::{RelPath, kept::Mark};
 
-use super::{IsSynced, Reason, Rules, Subject, credentials};
+use super::{IsSynced, Reason, Rules, Subject, Verdict, credentials};
 use crate::local::{Disk, Node};
 
 impl Rules {
-    /// Releases the file, or what the directory holds now but for its credentials. Returns the files
-    /// that are now to be sent. The rules above `top` must be known.
+    /// Releases the file, or what the directory holds now but for its credentials. The top of the
+    /// mirror stands only for what fails a flush. Returns the files that are now to be sent.
+    /// The rules above `top` must be known.
     pub fn release(
         &mut self,
         disk: &mut dyn Disk,
@@ -17,9 +18,6 @@ impl Rules {
         is_synced: IsSynced<'_>,
     ) -> io::Result<Vec<RelPath>> {
         let refuse = |why: &dyn ToString| Err(io::Error::other(why.to_string()));
-        if top.is_root() {
-            return refuse(&"that would send all that is ignored; name files or directories");
-        }
         let (mut released, mut todo) = (Vec::new(), vec![(top.clone(), disk.stat(top.as_str())?)]);
         while let Some((path, node)) = todo.pop() {
             let subject = match node {
@@ -30,12 +28,23 @@ impl Rules {
             };
             let is_credential = matches!(subject, Subject::New { holds_key }
                 if holds_key || credentials::is_named_like_one(&path));
-            match self.verdict(&path, subject).reason() {
-                Some(why @ (Reason::Barred(_) | Reason::Excluded)) if path == *top => {
+            let verdict = (!path.is_root()).then(|| self.verdict(&path, subject));
+            match verdict.as_ref().and_then(Verdict::reason) {
+                Some(why) if top.is_root() && !why.fails_flush() => {
+                    if node != Node::Dir || self.closes(&path).is_some() {
+                        continue;
+                    }
+                }
+                Some(why @ (Reason::Barred(_) | Reason::Excluded | Reason::Journal))
+                    if path == *top =>
+                {
                     return refuse(why);
                 }
-                Some(Reason::Barred(_) | Reason::Excluded) => continue,
-                Some(_) if path == *top || !(is_credential || node == Node::Dir) => {
+                Some(Reason::Barred(_) | Reason::Excluded | Reason::Journal) => continue,
+                Some(why)
+                    if path == *top
+                        || !(is_credential || node == Node::Dir && !why.fails_flush()) =>
+                {
                     self.mark(&path, Some(Mark::Released));
                     released.extend((node != Node::Dir).then(|| path.clone()));
                 }

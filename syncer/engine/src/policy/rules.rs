@@ -38,6 +38,8 @@ pub enum Subject {
     New {
         holds_key: bool,
     },
+    /// A new journal file of an SQLite database.
+    Journal,
     Synced,
 }
 
@@ -47,6 +49,9 @@ impl Subject {
 
     /// A new file, by the bytes that it has now.
     pub fn read(disk: &mut dyn Disk, path: &RelPath, node: Node) -> io::Result<Self> {
+        if crate::scan::database_of(disk, path).is_some() {
+            return Ok(Self::Journal);
+        }
         let is_small = matches!(node, Node::File(it) if it.size <= credentials::MAX_KEY_FILE_BYTES);
         let reading = is_small.then(|| disk.read(path.as_str())).transpose()?;
         Ok(Self::New {
@@ -121,6 +126,9 @@ impl Rules {
     /// The service has a file at a path that has never been synced, where the disk may have `ours`.
     /// If the name is being kept local, the peer's file must not open the way for what is written there.
     pub fn note_arrival(&mut self, path: &RelPath, ours: Option<Subject>) {
+        if self.memory.mark(path) == Some(Mark::Deleted) {
+            self.mark(path, None);
+        }
         let may_match = !self.flags.is_empty() || self.sources.has_own_rules(path);
         if (ours.is_none() && !may_match) || self.memory.mark(path).is_some() {
             return;
@@ -128,6 +136,7 @@ impl Rules {
         match self.verdict(path, ours.unwrap_or(Subject::UNREAD)).reason() {
             Some(Reason::OwnRule(_)) => self.mark(path, Some(Mark::ByOwnRule)),
             Some(Reason::GitRule(_)) if ours.is_some() => self.mark(path, Some(Mark::ByGit)),
+            Some(Reason::Journal) => {}
             Some(_) if ours.is_some() => self.mark(path, Some(Mark::ByOwnRule)),
             _ => {}
         }
@@ -193,7 +202,11 @@ impl Rules {
         }
     }
 
-    pub fn mark(&mut self, path: &RelPath, mark: Option<Mark>) {
+    pub fn mark_unless_released(&mut self, path: &RelPath, mark: Mark) {
+        self.mark(path, self.memory.mark(path).max(Some(mark)));
+    }
+
+    pub(super) fn mark(&mut self, path: &RelPath, mark: Option<Mark>) {
         let last_dir = self.last_dir.get_mut();
         if self.memory.set(path, mark) {
             last_dir.take_if(|(dir, _)| dir.starts_with(path));
@@ -214,6 +227,7 @@ impl Rules {
             if is_dir { self.scope.excludes_dir(path) } else { self.scope.excludes(path) };
         match subject {
             Subject::Dir => {}
+            Subject::Journal => facts.is_journal = true,
             Subject::Synced => {
                 facts.is_synced = true;
                 facts.remembered = self.memory.mark(path);

@@ -11,7 +11,7 @@ use relayfile_state::{
     row::{Local, Row},
 };
 
-use super::{Scanning, Stray, Unread, examine::is_unchanged};
+use super::{Scanning, Stray, Unread, database_of, examine::is_unchanged};
 use crate::{
     clock::Tick,
     local::{Entries, Node},
@@ -119,6 +119,14 @@ impl Scanning<'_> {
                         findings.subdirs.push(path);
                     }
                 },
+                // It changes while its database's stamp does not.
+                Ok(path) if let Some(database) = database_of(self.disk, &path) => {
+                    if is_flush && !self.paths.row(&database).is_spent() {
+                        self.paths.forget_stamp(&database);
+                        self.chores.forget(database.as_str());
+                        findings.changed.push(database);
+                    }
+                }
                 Ok(path) => {
                     let is_as_read = |read: &Option<_>| read.map(Node::File) == Some(node);
                     let holds_key = self.scanner.keys.get(&path).is_some_and(is_as_read);

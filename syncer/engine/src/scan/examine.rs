@@ -101,8 +101,10 @@ impl Scanning<'_> {
     fn identify(&mut self, path: &RelPath) -> Poll<io::Result<(Node, Local)>> {
         let (node, known) = (self.disk.stat(path.as_str())?, self.paths.row(path).local);
         let too_large = MAX_HASHED_BYTES.max(self.config.max_upload_bytes);
+        let is_finished = self.scanner.half_made.contains(path)
+            && self.disk.has_writer(path.as_str()) != Some(true);
         let local = match node {
-            _ if is_unchanged(known, node) => known,
+            _ if is_unchanged(known, node) && !is_finished => known,
             Node::Absent | Node::UnderFile | Node::Dir => Local::Absent,
             Node::File(stamp) if stamp.size > too_large => Local::Opaque,
             Node::Special => Local::Opaque,
@@ -134,6 +136,12 @@ impl Scanning<'_> {
                         let agreed = base.map(|it| it.hash);
                         self.ledger.witness(path, Passage::Mode { hash, mode, agreed });
                     }
+                    match self.scanner.open_files.contains(path)
+                        && !self.is_growing_log(path, &reading.body)
+                    {
+                        true => self.scanner.half_made.insert(path.clone()),
+                        false => self.scanner.half_made.remove(path),
+                    };
                     match holds_private_key(&reading.body) {
                         true => self.scanner.keys.insert(path.clone(), reading.stamp),
                         false => self.scanner.keys.remove(path),
@@ -164,6 +172,7 @@ impl Scanning<'_> {
         if local.content().is_none() {
             self.scanner.open_files.remove(path);
             self.scanner.keys.remove(path);
+            self.scanner.half_made.remove(path);
         }
         if change.edited {
             let size = if let Node::File(stamp) = node { stamp.size } else { 0 };

@@ -1,13 +1,14 @@
 //! Asking the policy about what is on disk, with its rules as the disk has them.
 
-use std::io;
+use std::{collections::BTreeSet, io};
 
 use relayfile_state::{
     RelPath,
+    kept::Mark,
     row::{Local, Row},
 };
 
-use super::{Scanner, Scanning, Stray};
+use super::{Scanner, Scanning, Stray, database_of};
 use crate::{
     local::{Entries, Node},
     paths::{Case, Paths},
@@ -49,6 +50,8 @@ impl Scanning<'_> {
     pub fn judge(&mut self, path: &RelPath, Case { row, local, base, .. }: &Case) -> Verdict {
         let (subject, is_there) = (self.scanner.subject(path, row), row.local != Local::Absent);
         let is_new = subject != Subject::Synced;
+        let is_journal = is_new && is_there && database_of(self.disk, path).is_some();
+        let subject = if is_journal { Subject::Journal } else { subject };
         if is_new && is_there {
             self.refresh_rules_above(path);
         }
@@ -68,6 +71,7 @@ impl Scanning<'_> {
         self.refresh_rules_above(path);
         let verdict = match is_dir {
             true => self.scanner.rules.closes(path).map_or(Verdict::Leaves, Verdict::Stays),
+            false if database_of(self.disk, path).is_some() => return false,
             false => self.scanner.rules.admit(path, Subject::UNREAD),
         };
         match verdict {
@@ -90,7 +94,7 @@ impl Scanning<'_> {
 
     /// Returns how the path is to be named, if it is.
     pub(super) fn note_kept(&mut self, path: &RelPath, reason: &Reason) -> Option<Stray> {
-        if !reason.is_named() && !matches!(reason, Reason::Barred(_)) {
+        if !reason.is_named() {
             self.scanner.ignored.insert(path.clone());
         }
         reason.is_named().then(|| Stray { path: path.to_string(), problem: Problem::of(reason) })
@@ -164,6 +168,27 @@ impl Scanning<'_> {
             arrived.for_each(|(path, _)| self.scanner.rules.note_arrival(path, None));
             self.store_marks();
         }
+    }
+
+    /// For a new mirror, once it is listed. Suppose that the directory is a clone of last week's commit.
+    /// What peers have deleted since is here, tracked and untouched, and must not come back for everybody.
+    pub fn hold_what_peers_deleted(&mut self) {
+        let (paths, frontier) = (&*self.paths, self.service.frontier());
+        let mut pick = |tracked: &[RelPath]| {
+            let listed = tracked.iter().filter(|it| frontier.above(it).is_none());
+            let (stored, lacking): (BTreeSet<_>, BTreeSet<_>) =
+                listed.cloned().partition(|it| paths.row(it).remote.version().is_some());
+            if stored.len() > lacking.len() { lacking } else { BTreeSet::new() }
+        };
+        for path in self.disk.unmodified_in_git(&self.config.local_dir, &mut pick) {
+            self.refresh_rules_above(&path);
+            let row = self.paths.row(&path);
+            if !is_synced(row) && self.scanner.verdict(&path, row).reason().is_none() {
+                self.scanner.rules.mark_unless_released(&path, Mark::Deleted);
+                self.agenda.push(&path);
+            }
+        }
+        self.store_marks();
     }
 
     /// See [`crate::policy::Rules::release`].

@@ -14,7 +14,7 @@ use relayfile_state::{
 };
 use relayfile_syncer::{
     engine::custody::Unlink,
-    local::{Disk, Entries, GitReading, NewFile, NewMode, Node, Reading, Witness},
+    local::{Database, Disk, Entries, GitReading, NewFile, NewMode, Node, Reading, Witness},
     remote::Body,
 };
 
@@ -189,6 +189,22 @@ impl Disk for MemoryDisk {
 
     fn read_git(&mut self, _: &std::path::Path, _: &RelPath, _: &[Witness]) -> Option<GitReading> {
         None
+    }
+
+    fn unmodified_in_git(
+        &mut self,
+        _: &std::path::Path,
+        _: &mut dyn FnMut(&[RelPath]) -> std::collections::BTreeSet<RelPath>,
+    ) -> Vec<RelPath> {
+        Vec::new()
+    }
+
+    fn database(&mut self, _: &str) -> Database {
+        Database::None
+    }
+
+    fn last_byte(&mut self, body: &Body) -> Option<u8> {
+        body.held()?.last().copied()
     }
 
     fn seclude(&mut self, _: &str, _: &RelPath) -> io::Result<()> {

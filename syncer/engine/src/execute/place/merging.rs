@@ -11,7 +11,7 @@ use crate::{
     chores::Texts,
     clock::LOADED,
     local::Node,
-    merge::{has_additions, leading_lines, repeats_a_line},
+    merge::{has_additions, is_broken_by_merge, leading_lines, repeats_a_line},
     paths::{Case, Trust},
     plan::same_bytes,
     schedule::agenda::{Gate, Queue, Standing},
@@ -56,6 +56,7 @@ impl Engine {
             || sight.inherited
             || self.departures.is_unsent_name(path, case.trust)
             || sight.reply_lost > LOADED;
+        merged.take_if(|merged| is_broken_by_merge(path, [&local, remote], merged));
         merged.take_if(|merged| may_be_stored && repeats_a_line(&local, remote, merged));
         let keep = match merged {
             Some(_) => self.keep_for(path, case, None),

@@ -10,13 +10,7 @@ mod users;
 
 use serde_json::Value;
 
-use crate::scene::{Process, Scene, require_fuse};
-
-/// The flags of each face that this machine can show.
-fn faces() -> Vec<&'static [&'static str]> {
-    let fuse = require_fuse().then_some(&["--fuse"][..]);
-    [&[][..]].into_iter().chain(fuse).collect()
-}
+use crate::scene::{Process, Scene, faces};
 
 /// A daemon that is current, with its mount up if it has one.
 fn daemon(scene: &Scene, face: &[&str], flags: &[&str]) -> Process {

@@ -135,7 +135,7 @@ fn what_the_service_cannot_hold_stays_local_and_is_named() {
     let scene = Scene::with(&[]);
     let _daemon = scene.daemon(&[]);
     scene.shell(
-        r#"mkfifo pipe; ln -s good link; echo bytes > "$(printf 'latin\351')"; echo 1 > good"#,
+        r#"mkfifo pipe; ln -s ../good link; echo bytes > "$(printf 'latin\351')"; echo 1 > good"#,
     );
     scene.wait_remote("good", "1\n");
     scene.run(&["flush"]).says("pipe").says("link").says("latin");

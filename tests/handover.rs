@@ -4,7 +4,9 @@ mod conflicts;
 mod databases;
 mod half_made;
 mod leftovers;
+mod modes;
 mod present;
+mod random_work;
 
 use crate::scene::{Mirror, Scene};
 

@@ -138,5 +138,5 @@ fn a_directory_that_a_symlink_has_replaced_is_deleted() {
     scene.sync();
     scene.shell("mv lib lib2; ln -s lib2 lib");
     scene.run(&["flush"]).exits(0);
-    assert_eq!(scene.remote_files(), ["lib2/x"]);
+    assert_eq!(scene.remote_files(), ["lib", "lib2/x"]);
 }

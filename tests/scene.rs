@@ -244,3 +244,9 @@ pub fn fetches(request: &Request) -> bool {
 pub fn writes(request: &Request) -> bool {
     request.route.writes()
 }
+
+/// The flags of each face that can be tried here.
+pub fn faces() -> Vec<&'static [&'static str]> {
+    let fuse = require_fuse().then_some(&["--fuse"][..]);
+    [&[][..]].into_iter().chain(fuse).collect()
+}

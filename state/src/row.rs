@@ -118,10 +118,12 @@ pub struct Version {
 }
 
 impl Version {
+    pub fn kind(&self) -> Kind {
+        if self.symlink { Kind::Symlink } else { Kind::of_file(self.mode.unwrap_or(0).into()) }
+    }
+
     pub fn content(&self) -> Option<Content> {
-        let kind =
-            if self.symlink { Kind::Symlink } else { Kind::of_file(self.mode.unwrap_or(0).into()) };
-        Some(Content { hash: self.hash?, kind })
+        Some(Content { hash: self.hash?, kind: self.kind() })
     }
 
     pub fn omits_mode(&self) -> bool {

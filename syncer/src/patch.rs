@@ -32,17 +32,12 @@ pub struct FilePatch {
 }
 
 impl FilePatch {
-    /// The patch calls the file `name`. Nothing, if the two are the same. An execute bit counts only where `modes_travel`.
+    /// The patch calls the file `name`. Nothing, if the two are the same.
     pub fn between(
         (path, name): (RelPath, &str),
         old: Option<Side>,
-        mut new: Option<Side>,
-        modes_travel: bool,
+        new: Option<Side>,
     ) -> Option<Self> {
-        if let Some(new) = new.as_mut().filter(|new| new.kind == Kind::Executable && !modes_travel)
-        {
-            new.kind = Kind::File;
-        }
         let (old, new) = (old.as_ref(), new.as_ref());
         let change = Verb::between(old, new)?;
         let mut file =

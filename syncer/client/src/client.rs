@@ -181,11 +181,13 @@ impl Client {
         self.transport.gauge.read()
     }
 
-    /// What the current token allows.
+    /// Whether the file has access rules of its own, beside those of its directories.
     pub async fn has_permissions(&self, path: &str) -> Result<bool, Failure> {
-        read::has_permissions(&self.caller(true), path).await
+        let semantics = read::semantics(&self.caller(true), path).await?;
+        Ok(semantics["permissions"].as_array().is_some_and(|rules| !rules.is_empty()))
     }
 
+    /// What the current token allows.
     pub fn grants(&self) -> Arc<Grants> {
         self.transport.credentials.grants()
     }

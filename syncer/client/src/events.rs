@@ -13,6 +13,7 @@ use serde_json::value::RawValue;
 use super::{
     Change, Event, Failure, Sink, file_object,
     listing::announced,
+    modes,
     operations::Listeners,
     refusal,
     transport::{Caller, Request},
@@ -44,6 +45,7 @@ struct Details {
     size: Option<u64>,
     mode: Option<u32>,
     type_metadata: Option<TypeMetadata>,
+    content_type: Option<String>,
     inline_content: Option<bool>,
     content: Option<String>,
     encoding: Option<String>,
@@ -116,6 +118,8 @@ impl Details {
             mode: file_object::mode(metadata.mode.or(self.mode)),
             ..version
         };
+        let kind = modes::kind(&path, self.content_type.as_deref(), &serde_json::Value::Null);
+        let version = modes::complete(version, kind);
         Change::Written {
             path,
             version,
@@ -153,7 +157,15 @@ pub async fn before(
             .silence(silence)
             .short_first_try(caller.transport.config.short_first_tries.cursor)
     };
-    Ok(first_page(caller, cursor, request).await?.0.into_iter().next())
+    let event = first_page(caller, cursor, request).await?.0.into_iter().next();
+    if let Some(
+        Change::Written { version: Version { revision, .. }, .. }
+        | Change::Deleted { revision, .. },
+    ) = event.as_ref().map(|event| &event.change)
+    {
+        caller.transport.modes.see(revision);
+    }
+    Ok(event)
 }
 
 /// The first page that has events, or else the last.

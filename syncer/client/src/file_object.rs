@@ -9,9 +9,10 @@ use relayfile_state::{
     row::{Revision, Version},
 };
 use serde::Deserialize;
+use serde_json::value::RawValue;
 
 use super::{
-    Failure, Fetched,
+    Failure, Fetched, modes,
     refusal::{self, Refusal, quote},
     scanner::{Contents, Record},
     transport::{off_runtime, parse_object},
@@ -37,6 +38,8 @@ pub struct WireFile {
     kind: Option<String>,
     target: Option<String>,
     mode: Option<u32>,
+    content_type: Option<String>,
+    semantics: Option<Box<RawValue>>,
     pub error: Option<Refusal>,
 }
 
@@ -70,6 +73,9 @@ impl WireFile {
             symlink,
             mode: mode(self.mode),
         };
+        let properties = modes::properties(self.semantics.as_deref());
+        let kind = modes::kind(&self.path, self.content_type.as_deref(), &properties);
+        let version = modes::complete(version, kind);
         let (bytes, checked) = (bytes.into_boxed_slice().into(), claimed.is_some());
         Ok(Fetched { path: self.path, version, bytes, checked })
     }

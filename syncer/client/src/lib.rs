@@ -12,6 +12,7 @@ pub mod exporter;
 mod file_object;
 mod limiter;
 mod listing;
+mod modes;
 mod operations;
 mod payload;
 pub mod providers;

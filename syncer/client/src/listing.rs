@@ -7,6 +7,7 @@ use serde::Deserialize;
 use super::{
     Entry, Failure, FailureKind, Features, Page, Sink,
     file_object::{mode, parse_hash},
+    providers::takes_commands,
     refusal,
     transport::{Caller, Request},
 };
@@ -32,7 +33,9 @@ pub async fn features(caller: &Caller<'_, impl Sink>) -> Result<Features, Failur
         Err(_) => Vec::new(),
     };
     let offers = |name| offered.iter().any(|feature| feature == name);
-    Ok(Features { symlinks: offers("symlink-v1"), raw_upload: offers("file-stream-v1") })
+    let symlinks = offers("symlink-v1");
+    caller.transport.modes.set_native(symlinks);
+    Ok(Features { symlinks, raw_upload: offers("file-stream-v1") })
 }
 
 #[derive(Deserialize)]
@@ -53,6 +56,7 @@ struct WireEntry {
     content_hash: Option<String>,
     size: Option<u64>,
     mode: Option<u32>,
+    property_count: Option<u64>,
 }
 
 #[derive(Deserialize, PartialEq)]
@@ -63,6 +67,13 @@ enum EntryKind {
     Symlink,
     #[serde(other)]
     File,
+}
+
+impl WireEntry {
+    /// A provider's files have many properties, and no mode.
+    fn may_have_a_mode(&self) -> bool {
+        self.property_count > Some(0) && !takes_commands(&self.path)
+    }
 }
 
 impl From<WireEntry> for Entry {
@@ -105,9 +116,10 @@ pub async fn page(
     if next_cursor.is_some() && next_cursor.as_deref() == cursor {
         return Err(refusal::malformed(TREE, "leads back to the same page"));
     }
-    Ok(Page {
-        entries: page.entries.into_iter().map(Entry::from).collect(),
-        next_cursor,
-        total_files: page.total_files,
-    })
+    let marked: Vec<_> = page.entries.iter().map(WireEntry::may_have_a_mode).collect();
+    let mut entries: Vec<_> = page.entries.into_iter().map(Entry::from).collect();
+    let marked = entries.iter_mut().zip(marked).filter(|(_, is_marked)| *is_marked);
+    let marked = marked.filter_map(|(it, _)| Some((it.path.as_str(), it.version.as_mut()?)));
+    caller.transport.modes.complete(caller, path, marked.collect()).await?;
+    Ok(Page { entries, next_cursor, total_files: page.total_files })
 }

@@ -2,7 +2,7 @@
 
 use reqwest::Method;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
     Failure, FailureKind, Fetched, Sink,
@@ -26,14 +26,21 @@ pub async fn one(caller: &Caller<'_, impl Sink>, path: &str) -> Result<Fetched, 
     }
 }
 
-/// Whether the file has access rules of its own, beside those of its directories.
-pub async fn has_permissions(caller: &Caller<'_, impl Sink>, path: &str) -> Result<bool, Failure> {
+/// The file's properties, permissions and the like. Null, if there is no such file.
+pub async fn semantics(caller: &Caller<'_, impl Sink>, path: &str) -> Result<Value, Failure> {
     let mut answer = match caller.send(&Request::new(Method::GET, FILE).query("path", path)).await {
-        Err(failure) if failure.kind == FailureKind::NotFound => return Ok(false),
+        Err(failure) if failure.kind == FailureKind::NotFound => return Ok(Value::Null),
         answer => answer?,
     };
-    let file: serde_json::Value = parse_object(FILE, &scan(&mut answer).await?.outline)?;
-    Ok(file["semantics"]["permissions"].as_array().is_some_and(|rules| !rules.is_empty()))
+    let mut record = scan(&mut answer).await?;
+    let mut file: Value = parse_object(FILE, &record.outline)?;
+    // The scanner has lifted out a property of this name, too.
+    if let Some(lifted) = file.pointer_mut("/semantics/properties/content")
+        && let Some(text) = lifted.as_str().and_then(|number| record.contents.take(number))
+    {
+        *lifted = String::from_utf8_lossy(&text).into();
+    }
+    Ok(file.get_mut("semantics").map(Value::take).unwrap_or_default())
 }
 
 /// Halves a batch whose answer the service finds too large.

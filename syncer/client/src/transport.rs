@@ -34,6 +34,7 @@ use super::{
     ClientConfig, Failure, FailureKind, SetupError, Sink,
     credentials::{Credentials, Token},
     limiter::{Limiter, Permit},
+    modes::Finder,
     operations::Listeners,
     payload::{Payload, Progress},
     refusal,
@@ -47,6 +48,7 @@ pub struct Transport {
     pub credentials: Arc<Credentials>,
     pub listeners: Listeners,
     pub gauge: Gauge,
+    pub modes: Finder,
     /// The kinds of request whose last took longer than the ordinary limit.
     slow: parking_lot::Mutex<HashSet<(Method, &'static str)>>,
     base: Url,
@@ -80,6 +82,7 @@ impl Transport {
             credentials: Arc::new(Credentials::load(&config.credentials, &config.user_agent)?),
             listeners: Listeners::default(),
             gauge: Gauge::default(),
+            modes: Finder::default(),
             slow: parking_lot::Mutex::default(),
             origin: base.origin().ascii_serialization(),
             pools: pools.map_err(SetupError::Http)?,

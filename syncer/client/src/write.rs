@@ -10,6 +10,8 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 
+use futures_util::future::join_all;
+
 use self::wire::Item;
 pub use self::wire::delete;
 use super::{Body, Failure, FailureKind, Sink, Stored, Upload, refusal, transport::Caller};
@@ -22,6 +24,8 @@ const COMMON_LIMIT: u64 = 1 << 20;
 const LEAST_LIMIT: u64 = 16 << 10;
 /// Up to this size, sharing a request saves more than plain bytes would.
 const RAW_FROM_BYTES: u64 = 1 << 20;
+/// The hosted service takes this many writes at once.
+const WIDTH: usize = 4;
 
 type Outcome = Result<Stored, Failure>;
 
@@ -39,15 +43,20 @@ pub async fn all(
         bulk_is_open: None,
     };
     let (mut together, mut batches) = (Vec::new(), VecDeque::new());
+    let mut of_new_kind = Vec::new();
     for (index, upload) in uploads.into_iter().enumerate() {
-        match Item::new(index, upload).await {
+        match Item::new(index, upload, caller.transport.modes.is_native()).await {
+            Ok(item) if item.new_kind.is_some() => of_new_kind.push(item),
             Ok(item) if travels_alone(&item.upload) => batches.push_back(vec![item]),
             Ok(item) => together.push(item),
             Err(failure) => writer.outcomes[index] = Some(Err(failure)),
         }
     }
     batches.push_front(together);
-    let stop = writer.send_all(batches).await.err();
+    let stop = match writer.send_all(batches).await {
+        Ok(()) => writer.send_each(&of_new_kind).await.err(),
+        Err(stop) => Some(stop),
+    };
     writer.finish(stop)
 }
 
@@ -95,6 +104,25 @@ impl<S: Sink> Writer<'_, S> {
             let second_half = again.split_off(again.len() / 2);
             batches.push_front(second_half);
             batches.push_front(again);
+        }
+        Ok(())
+    }
+
+    /// The same, for items that each need a request.
+    async fn send_each(&mut self, items: &[Item]) -> Result<(), Failure> {
+        for items in items.chunks(WIDTH) {
+            let outcomes = join_all(items.iter().map(|item| self.send_alone(item))).await;
+            for (item, outcome) in items.iter().zip(outcomes) {
+                match outcome {
+                    Err(failure) if !failure.concerns_the_path() => {
+                        self.lost.insert(item.index, failure);
+                    }
+                    outcome => self.outcomes[item.index] = Some(outcome),
+                }
+            }
+            if let Some(stop) = items.iter().find_map(|item| self.lost.get(&item.index)) {
+                return Err(stop.clone());
+            }
         }
         Ok(())
     }
@@ -184,8 +212,20 @@ impl<S: Sink> Writer<'_, S> {
         Ok(self.bulk_is_open == Some(true))
     }
 
-    async fn send_alone(&mut self, item: &Item) -> Outcome {
+    async fn send_alone(&self, item: &Item) -> Outcome {
         let upload = &item.upload;
+        if item.new_kind.is_some() {
+            let size = wire::bulk_size(std::slice::from_ref(item));
+            let failure = match wire::put(self.caller, item).await {
+                Err(failure) => self.blame_size(failure, size).await,
+                stored => return stored,
+            };
+            // Plain bytes take no properties along, but their content type has the mode.
+            if failure.kind != FailureKind::TooLarge || !may_go_raw(upload) {
+                return Err(failure);
+            }
+            return wire::put_raw(self.caller, item).await;
+        }
         if prefers_raw(upload) {
             return wire::put_raw(self.caller, item).await;
         }

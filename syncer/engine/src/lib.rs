@@ -82,6 +82,7 @@ pub use self::{
     gaps::Ticket,
     names::{Names, short_name, short_path},
     passage::{Agreed, Passage, Shown},
+    paths::revision_number,
     ports::{CallId, Effect, Ledger, Now, WRITE_INVALID},
     scan::is_synced,
     service::SocketNews,

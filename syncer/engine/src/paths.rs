@@ -27,8 +27,6 @@ use crate::plan::same_bytes;
 pub struct Paths {
     table: Table,
     trails: BTreeMap<RelPath, Trail>,
-    /// Whether the service keeps symlinks and permission bits.
-    modes_travel: bool,
 }
 
 /// What a look at the disk found, compared with the look before.
@@ -91,16 +89,6 @@ impl Paths {
 
     pub fn select(&self, wanted: impl Fn(&Row) -> bool) -> Vec<RelPath> {
         self.table.select(|row, _| wanted(row))
-    }
-
-    pub fn modes_travel(&self) -> bool {
-        self.modes_travel
-    }
-
-    /// Returns the paths whose sides may differ, now that modes count.
-    pub fn let_modes_travel(&mut self) -> Vec<RelPath> {
-        self.modes_travel = true;
-        self.select(case::may_differ_in_kind)
     }
 
     // The disk.

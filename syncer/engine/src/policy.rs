@@ -212,7 +212,10 @@ pub const LEADS_OUTSIDE: &str =
 /// Whether a symlink at `path` stays among the mirror's files. `..` may only lead its target: after a
 /// name, which may be another link, nobody can tell where it goes.
 pub fn link_may_travel(path: &RelPath, target: &[u8]) -> bool {
-    let Ok(target) = std::str::from_utf8(target) else { return false };
+    /// What Linux takes.
+    const MAX_TARGET_BYTES: usize = 4095;
+    let target = std::str::from_utf8(target).ok().filter(|it| it.len() <= MAX_TARGET_BYTES);
+    let Some(target) = target else { return false };
     let names = target.split('/').filter(|name| !["", "."].contains(name));
     let climbs = names.clone().take_while(|name| *name == "..").count();
     let plain = !target.is_empty() && !target.contains('\0') && Path::new(target).is_relative();

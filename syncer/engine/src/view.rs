@@ -120,6 +120,11 @@ impl Viewing<'_> {
         let is_new = case.base.is_none() && case.row.base_revision.is_empty();
         let stays_lazy =
             config.lazy_skip_untracked_push && is_new && self.scope.is_in_lazy_repository(path);
+        let is_only_a_kind = matches!(case.node, Node::Symlink(_))
+            || case
+                .local
+                .zip(case.remote)
+                .is_some_and(|(it, had)| it != had && it.hash == had.hash);
         let (kind, reason) = match (case.node, verdict) {
             _ if !config.sync_mode.pushes() => (StaysLocal, "the mount is pull-only".into()),
             (_, Verdict::Stays(reason)) => return Some(Problem::of(reason)),
@@ -127,8 +132,8 @@ impl Viewing<'_> {
                 let reason = "new files in a lazy repository stay local, unless --lazy-skip-untracked-push=false";
                 (StaysLocal, reason.into())
             }
-            (Node::Symlink(_), _) if !self.paths.modes_travel() => {
-                (StaysLocal, "the service cannot hold a symlink".into())
+            _ if is_only_a_kind && (self.scope.conventions().takes_commands)(&remote_path) => {
+                (StaysLocal, "a provider takes no symlink, and no execute bit".into())
             }
             _ if link.is_some_and(|target| !link_may_travel(path, target)) => {
                 (StaysLocal, LEADS_OUTSIDE.into())

@@ -57,7 +57,6 @@ impl Mirror {
                 continue;
             }
             let (old, path) = (self.old_side(&unsent).await, unsent.path.clone());
-            let modes_travel = unsent.modes_travel;
             let name = if in_full {
                 self.config().root.join(path.as_str())[1..].into()
             } else {
@@ -66,12 +65,7 @@ impl Mirror {
             let compared;
             (disk, compared) = off_runtime(move || {
                 let new = new_side(&mut disk, &path).map_err(|error| error.to_string());
-                (
-                    disk,
-                    old.and_then(|old| {
-                        Ok(FilePatch::between((path, &name), old, new?, modes_travel))
-                    }),
-                )
+                (disk, old.and_then(|old| Ok(FilePatch::between((path, &name), old, new?))))
             })
             .await;
             match compared {

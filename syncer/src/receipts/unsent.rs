@@ -159,6 +159,7 @@ impl Deliveries {
                 hash: *hash,
                 symlink: false,
                 mode: None,
+                kind_is_news: false,
                 raw: false,
             }]),
         };

@@ -83,6 +83,7 @@ fn create(path: &str, bytes: impl Into<Vec<u8>>) -> Upload {
         hash,
         symlink: false,
         mode: None,
+        kind_is_news: false,
         raw: false,
         identity,
     }

@@ -136,6 +136,7 @@ async fn a_name_that_ends_in_a_space_never_lands_on_another_file() {
 async fn symlinks_and_modes_travel_both_ways() {
     let service = Service::start(Config { symlinks: true, ..Profile::Hosted.into() });
     let client = client(&service);
+    client.perform(Call::Health, true, &()).await.unwrap();
     let uploads = vec![
         Upload { symlink: true, ..create("/link", "run") },
         Upload { mode: Some(0o755), ..create("/run", "") },

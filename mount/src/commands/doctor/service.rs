@@ -38,7 +38,7 @@ async fn health(client: &Client, url: &str) -> Finding {
             let (symlinks, raw) = (offers(features.symlinks), offers(features.raw_upload));
             Finding::ok(
                 "service",
-                format!("{url} answers; symlinks and modes: {symlinks}; raw uploads: {raw}"),
+                format!("{url} answers; symlink-v1: {symlinks}; raw uploads: {raw}"),
             )
         }
         Err(failure) if failure.is_transient() => failed("service", &failure),

@@ -1,6 +1,6 @@
 //! The requests that change files.
 
-use relayfile_state::row::Revision;
+use relayfile_state::row::{Kind, Revision};
 use reqwest::{
     Method, StatusCode,
     header::{CONTENT_TYPE, HeaderValue, IF_MATCH},
@@ -12,9 +12,10 @@ use super::{
     answer::{BulkAnswer, Written, gone_is_conflict},
 };
 use crate::{
-    Body, Failure, FailureKind, Sink, Stored, Upload, content_type,
+    Body, Failure, FailureKind, Sink, Stored, Upload, modes,
     payload::{Content, Encoding, Payload},
-    refusal,
+    providers::takes_commands,
+    read, refusal,
     transport::{Caller, Request},
 };
 
@@ -29,12 +30,16 @@ pub struct Item {
     pub index: usize,
     pub upload: Upload,
     content: Content,
+    fields: Value,
     /// Its JSON object.
     object: Payload,
+    /// What the file's properties must now say that it is. Only a request of its own can write them.
+    pub new_kind: Option<Kind>,
 }
 
 impl Item {
-    pub async fn new(index: usize, upload: Upload) -> Result<Self, Failure> {
+    /// `is_native` says that the service keeps modes and symlinks itself.
+    pub async fn new(index: usize, upload: Upload, is_native: bool) -> Result<Self, Failure> {
         // An update shows that this service keeps such a name. For a new file, nothing does.
         if bulk_would_trim(&upload.path) && upload.revision.is_none() {
             let message =
@@ -42,15 +47,25 @@ impl Item {
             return Err(Failure::new(FailureKind::Rejected, message));
         }
         let content = Content::measure(upload.body.clone(), upload.hash).await?;
-        let mut fields = fields(&upload, content.encoding)?.to_string();
-        // The content goes inside the closing brace.
-        fields.pop();
-        let object = Payload::default()
-            .literal(fields + r#","content":""#)
-            .content(content.clone())
-            .literal(r#""}"#);
-        Ok(Self { index, upload, content, object })
+        let mut fields = fields(&upload, content.encoding)?;
+        if is_native {
+            add_native_kind(&mut fields, &upload, content.encoding)?;
+        }
+        // A provider's files have no mode, and their writes need the bulk route's identities.
+        let is_carried = !is_native && !takes_commands(&upload.path);
+        let (kind, is_news) = (upload.kind(), upload.kind_is_news);
+        let (kind, is_news) = if is_carried { (kind, is_news) } else { (Kind::File, false) };
+        fields["contentType"] = modes::content_type(&upload.path, kind, is_news).into();
+        let object = object(&fields, &content);
+        Ok(Self { index, upload, content, fields, object, new_kind: is_news.then_some(kind) })
     }
+}
+
+fn object(fields: &Value, content: &Content) -> Payload {
+    let mut fields = fields.to_string();
+    // The content goes inside the closing brace.
+    fields.pop();
+    Payload::default().literal(fields + r#","content":""#).content(content.clone()).literal(r#""}"#)
 }
 
 /// The bulk route would write such a path without its last white space, and so to another file.
@@ -62,13 +77,16 @@ pub fn bulk_would_trim(path: &str) -> bool {
 fn fields(upload: &Upload, encoding: Encoding) -> Result<Value, Failure> {
     let mut fields = json!({
         "path": upload.path,
-        "contentType": content_type::of(&upload.path),
         "ifMatch": precondition(upload.revision.as_deref())?,
         "contentIdentity": identity(upload),
     });
     if encoding == Encoding::Base64 {
         fields["encoding"] = "base64".into();
     }
+    Ok(fields)
+}
+
+fn add_native_kind(fields: &mut Value, upload: &Upload, encoding: Encoding) -> Result<(), Failure> {
     if let Some(mode) = upload.mode {
         fields["mode"] = mode.into();
     }
@@ -84,7 +102,7 @@ fn fields(upload: &Upload, encoding: Encoding) -> Result<Value, Failure> {
         };
         (fields["type"], fields["target"]) = ("symlink".into(), target.into());
     }
-    Ok(fields)
+    Ok(())
 }
 
 fn identity(upload: &Upload) -> Value {
@@ -143,15 +161,23 @@ pub async fn probe(caller: &Caller<'_, impl Sink>, size: u64) -> Result<(), Fail
 }
 
 pub async fn put(caller: &Caller<'_, impl Sink>, item: &Item) -> Outcome {
-    let request = request(caller, Method::PUT, FILE).json(item.object.clone());
-    change(caller, request, &item.upload.path, item.upload.revision.as_deref())
-        .await
-        .map_err(gone_is_conflict)
+    let Upload { path, revision, .. } = &item.upload;
+    let mut fields = item.fields.clone();
+    if let Some(kind) = item.new_kind {
+        // The precondition fails if these have changed by the time of the write.
+        let had = match revision {
+            Some(_) => read::semantics(caller, path).await?,
+            None => Value::Null,
+        };
+        fields["semantics"] = modes::semantics(had, kind);
+    }
+    let request = request(caller, Method::PUT, FILE).json(object(&fields, &item.content));
+    change(caller, request, path, revision.as_deref()).await.map_err(gone_is_conflict)
 }
 
 pub async fn put_raw(
     caller: &Caller<'_, impl Sink>,
-    Item { upload, content, .. }: &Item,
+    Item { upload, content, fields, .. }: &Item,
 ) -> Outcome {
     let mut request = request(caller, Method::PUT, FILE);
     request.payload = Some(Payload::default().content(content.raw()));
@@ -159,9 +185,10 @@ pub async fn put_raw(
     let headers = &mut request.headers;
     headers.insert(CONTENT_TYPE, header("application/octet-stream")?);
     headers.insert("x-relayfile-encoding", header(encoding)?);
-    headers.insert("x-relayfile-content-type", header(content_type::of(&upload.path))?);
+    let content_type = fields["contentType"].as_str().unwrap_or_default();
+    headers.insert("x-relayfile-content-type", header(content_type)?);
     headers.insert("x-relayfile-content-identity", header(&ascii_json(&identity(upload)))?);
-    if let Some(mode) = upload.mode {
+    if let Some(mode) = fields["mode"].as_u64() {
         headers.insert("x-relayfile-mode", header(&format!("{mode:o}"))?);
     }
     change(caller, request, &upload.path, upload.revision.as_deref())

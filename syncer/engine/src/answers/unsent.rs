@@ -19,7 +19,6 @@ pub struct Unsent {
     pub obstacle: Option<String>,
     /// Whether the policy keeps its bytes local, so that no patch may show them.
     pub is_private: bool,
-    pub modes_travel: bool,
 }
 
 impl Answering<'_> {
@@ -42,13 +41,7 @@ impl Answering<'_> {
             let old = case.remote.or(case.base).filter(|_| !case.is_remote_absent());
             let is_private =
                 case.local.is_some() && self.scanner.verdict(path, &case.row).reason().is_some();
-            Unsent {
-                path: path.clone(),
-                old,
-                obstacle,
-                is_private,
-                modes_travel: self.paths.modes_travel(),
-            }
+            Unsent { path: path.clone(), old, obstacle, is_private }
         };
         parked.chain(waiting).chain(kept.map(|(path, _)| (path, None))).map(describe).collect()
     }

@@ -63,7 +63,7 @@ fn decided(sides: &str, changes: &[Change], now: Instant) -> Decision {
     };
     let mut given = Given { row, trust: Trust::Agreed, facts: Facts::default(), context };
     changes.iter().for_each(|change| change(&mut given));
-    let case = Case::new(given.row, Node::Absent, given.trust, false);
+    let case = Case::new(given.row, Node::Absent, given.trust);
     decide(&PathView { case: &case, facts: given.facts }, &given.context)
 }
 

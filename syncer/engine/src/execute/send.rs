@@ -223,12 +223,13 @@ impl Engine {
             self.ledger.witness(&path, seen);
         }
         self.paths.set_local(&path, local);
-        let content = self.paths.as_sent(reading.content);
+        let content = reading.content;
         let size = reading.body.size();
         self.sender.paced.extend(pace(size).map(|pace| (path.clone(), self.clock.after(pace))));
         let (remote_path, revision) = (self.names.remote(&path), self.permit(&path, Some(content)));
         let symlink = content.kind == Kind::Symlink;
-        let mode = (self.paths.modes_travel() && !symlink).then_some(reading.mode);
+        let mode = (!symlink).then_some(reading.mode);
+        let kind_is_news = Case::is_news(self.paths.row(&path), content.kind);
         let write = self.begin_write(path, Some(content), began);
         let write = Write { bytes: reading.body.held().cloned(), size, mode, ..write };
         let (workspace, hash) = (&self.config.workspace, content.hash);
@@ -240,8 +241,8 @@ impl Engine {
             &write.sending.key,
         );
         let raw = self.service.features().is_some_and(|features| features.raw_upload);
-        let body = reading.body;
-        (write, Upload { path: remote_path, revision, body, hash, symlink, mode, raw, identity })
+        let (path, body) = (remote_path, reading.body);
+        (write, Upload { path, revision, body, hash, symlink, mode, kind_is_news, raw, identity })
     }
 
     fn reconsider_soon(&mut self, path: &RelPath) {

@@ -40,10 +40,8 @@ pub struct Case {
 }
 
 impl Case {
-    /// `row` with modes left out unless they travel.
-    pub fn new(row: Row, node: Node, trust: Trust, modes_travel: bool) -> Self {
-        let [mut remote, base, local] =
-            row.trees().map(|side| side.map(|content| as_sent(content, modes_travel)));
+    pub fn new(row: Row, node: Node, trust: Trust) -> Self {
+        let [mut remote, base, local] = row.trees();
         if let Some(version) = row.remote.version() {
             let is_base =
                 |base| remote != Some(base) && trust == Trust::Agreed && is_stand_in(base, version);
@@ -51,7 +49,7 @@ impl Case {
                 remote = base;
             }
             // A service that did not mention the mode did not change it.
-            let known = base.or(local).filter(|known| known.kind != Kind::Symlink);
+            let known = base.filter(|known| known.kind != Kind::Symlink);
             if let Some((remote, known)) =
                 remote.as_mut().zip(known).filter(|_| version.omits_mode())
             {
@@ -62,6 +60,23 @@ impl Case {
     }
 
     pub fn action(&self) -> Action {
+        match self.plan() {
+            // A service that was never told the mode has none to give.
+            Action::Chmod if self.row.remote.version().is_some_and(Version::omits_mode) => {
+                Action::Upload
+            }
+            action => action,
+        }
+    }
+
+    /// Whether the service may not know yet that the file is of this kind.
+    pub fn is_news(row: &Row, kind: Kind) -> bool {
+        let Some(version) = row.remote.version() else { return kind != Kind::File };
+        let may_be_other = version.omits_mode() && row.base.is_some_and(|base| base.kind != kind);
+        may_be_other || version.kind() != kind
+    }
+
+    fn plan(&self) -> Action {
         let Self { remote, base, local, .. } = *self;
         match self.trust {
             Trust::Agreed => plan(remote, base, local),
@@ -91,7 +106,7 @@ impl Case {
 
 impl Paths {
     pub fn case(&self, path: &RelPath, node: Node) -> Case {
-        Case::new(self.row(path).clone(), node, self.trust(path), self.modes_travel)
+        Case::new(self.row(path).clone(), node, self.trust(path))
     }
 
     pub fn trust(&self, path: &RelPath) -> Trust {
@@ -105,28 +120,15 @@ impl Paths {
         }
     }
 
-    /// Without its mode, where modes do not travel.
-    pub fn as_sent(&self, content: Content) -> Content {
-        as_sent(content, self.modes_travel)
-    }
-
-    /// Whether the row needs no work, as far as it knows. Modes are looked at once they travel.
+    /// Whether the row needs no work, as far as it knows.
     pub fn is_in_sync(row: &Row) -> bool {
         let [remote, base, local] = row.trees();
         let plain =
             !row.unconfirmed && !row.unvouched && !row.held && !row.renamed && row.intent.is_none();
-        plain && base.is_some() && remote == base && same_bytes(local, base)
+        let is_silent = row.remote.version().is_some_and(Version::omits_mode);
+        let has_base = remote == base || (is_silent && same_bytes(remote, base));
+        plain && base.is_some() && has_base && local == base
     }
-}
-
-fn as_sent(content: Content, modes_travel: bool) -> Content {
-    let plain = content.kind == Kind::Executable && !modes_travel;
-    if plain { Content { kind: Kind::File, ..content } } else { content }
-}
-
-pub(super) fn may_differ_in_kind(row: &Row) -> bool {
-    let trees = row.trees();
-    trees.iter().flatten().any(|content| content.kind != Kind::File) && trees != [row.base; 3]
 }
 
 /// A user can remove a gap whose listing gave no hash. Its base then gets a hash that stands for

@@ -13,7 +13,7 @@ mod trail;
 
 use relayfile_state::{
     RelPath,
-    row::{Content, Local, Remote, Revision, Row, Version},
+    row::{Content, Kind, Local, Remote, Revision, Row, Version},
 };
 
 pub use self::trail::{Origin, Trail};
@@ -70,9 +70,7 @@ impl Paths {
             {
                 (row.base, row.unvouched) = (None, false);
             }
-            // The same bytes again may be a change of mode, which an event need not spell out.
-            let hides_mode = self.modes_travel && hides_mode(&row.remote, &remote);
-            row.unconfirmed = sight.ahead > 0 || hides_mode;
+            row.unconfirmed = sight.ahead > 0 || hides_mode(row, &remote);
             (sight.seen, sight.as_of) = (now, now);
             adopt(row, sight, remote, vantage.unbroken);
         });
@@ -322,9 +320,13 @@ fn is_same(known: &Remote, reported: &Remote) -> bool {
     }
 }
 
-fn hides_mode(known: &Remote, reported: &Remote) -> bool {
-    known.version().zip(reported.version()).is_some_and(|(known, reported)| {
-        reported.omits_mode() && known.hash == reported.hash && known.revision != reported.revision
+/// An event need not spell out a mode. The same bytes again may be a change of it, and an
+/// executable may have lost its bit in a write whose event said nothing.
+fn hides_mode(row: &Row, reported: &Remote) -> bool {
+    row.remote.version().zip(reported.version()).is_some_and(|(known, reported)| {
+        let mut kinds = row.base.map(|base| base.kind).into_iter().chain([known.kind()]);
+        let may_differ = known.hash == reported.hash || kinds.any(|kind| kind == Kind::Executable);
+        reported.omits_mode() && known.revision != reported.revision && may_differ
     })
 }
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 pub use relayfile_state::Body;
 use relayfile_state::{
     Hash,
-    row::{Revision, Version},
+    row::{Kind, Revision, Version},
 };
 
 use super::Failure;
@@ -124,12 +124,20 @@ pub struct Upload {
     /// Unless it still has `hash`, the write must not complete: it fails with `FailureKind::Changed`.
     pub body: Body,
     pub hash: Hash,
-    /// `body` is then the target. Set only where the service offers it, like `mode` and `raw`.
+    /// `body` is then the target.
     pub symlink: bool,
     pub mode: Option<u16>,
+    /// Whether the service may hold the file as another kind, or else a new file is no plain one.
+    pub kind_is_news: bool,
     /// Whether the body may travel as plain bytes.
     pub raw: bool,
     pub identity: ContentIdentity,
+}
+
+impl Upload {
+    pub fn kind(&self) -> Kind {
+        if self.symlink { Kind::Symlink } else { Kind::of_file(self.mode.unwrap_or(0).into()) }
+    }
 }
 
 /// Lets the service recognise a repeat of a write, and apply it once.

@@ -156,9 +156,6 @@ impl Intake<'_> {
             self.clock.back_off(&mut backoff);
             self.service.health = Some(backoff);
         }
-        if features.symlinks {
-            self.agenda.push_all(self.paths.let_modes_travel());
-        }
         self.agenda.open_gate(Gate::Features);
     }
 

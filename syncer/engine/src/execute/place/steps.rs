@@ -205,7 +205,7 @@ mod tests {
             ("a repeated write", Trust::Remembered, shown, "2\n", Keep::Pinned),
             ("a leftover", Trust::Leftover, shown, "1\n2\n", conflict),
         ] {
-            let case = Case::new(row.clone(), node, trust, false);
+            let case = Case::new(row.clone(), node, trust);
             assert_eq!(keep_for(&case, succession, Some(new.as_bytes())), keep, "{name}");
         }
     }

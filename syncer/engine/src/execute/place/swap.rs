@@ -127,9 +127,7 @@ impl Engine {
         self.placer.done.push((path.clone(), new.is_some()));
         // Putting the old file away may change the new one.
         let is_final = |new: &Replacement| {
-            self.paths.as_sent(new.local) == new.base
-                && swap.case.base.is_none()
-                && swap.aside.is_none()
+            new.local == new.base && swap.case.base.is_none() && swap.aside.is_none()
         };
         if new.is_some_and(is_final) { Standing::Settled } else { Standing::Again }
     }

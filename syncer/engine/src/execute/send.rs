@@ -27,7 +27,7 @@ use crate::{
     clock::Tick,
     custody::{self, Permit},
     local::{Node, Reading},
-    paths::Paths,
+    paths::{Case, Paths},
     remote::{Call, Upload},
     schedule::{
         agenda::{Differences, Gate, Queue, Standing},

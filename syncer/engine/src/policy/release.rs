@@ -30,11 +30,10 @@ impl Rules {
                 if holds_key || credentials::is_named_like_one(&path));
             let verdict = (!path.is_root()).then(|| self.verdict(&path, subject));
             match verdict.as_ref().and_then(Verdict::reason) {
-                Some(why) if top.is_root() && !why.fails_flush() => {
-                    if node != Node::Dir || self.closes(&path).is_some() {
-                        continue;
-                    }
-                }
+                Some(why) if top.is_root() && !why.fails_flush() => match node {
+                    Node::Dir if self.closes(&path).is_none() => {}
+                    _ => continue,
+                },
                 Some(why @ (Reason::Barred(_) | Reason::Excluded | Reason::Journal))
                     if path == *top =>
                 {

@@ -1,7 +1,7 @@
 //! Every version of a file that a mirror keeps outside its directory, found by hash.
 //!
 //! Bytes lie in `packs`, and stay for as long as a pin in the `catalog` names them. A merge base is
-//! pinned until its path has another; a [`Version`] until it expires. Each read is checked against
+//! pinned until its path has another, and so is a text in doubt; a [`Version`] until it expires. Each read is checked against
 //! its hash, so damage costs only what it hits. Everything here blocks.
 
 mod catalog;
@@ -84,12 +84,26 @@ pub enum Edit {
     /// Replaces the path's merge base. One that is `apart` shares no pack, so that dropping it frees
     /// all that it took.
     Base { path: RelPath, text: Option<Bytes>, is_apart: bool },
+    /// The text of a write in doubt, which is kept until the path's next base.
+    Sent { path: RelPath, text: Bytes },
     /// The disk has these bytes with this mode. That of the `agreed` ones is remembered too.
     Mode { path: RelPath, hash: Hash, mode: u16, agreed: Option<Hash> },
     /// Both sides have lost the path, so its modes expire with its versions.
     Deleted(RelPath, Timestamp),
     /// The service no longer lets the path be read, so the versions that came from there go.
     Denied(RelPath),
+}
+
+impl Edit {
+    /// The path and the text that it brings, if it brings one.
+    pub fn text(&self) -> Option<(&RelPath, &Bytes)> {
+        match self {
+            Self::Base { path, text: Some(text), .. } | Self::Sent { path, text } => {
+                Some((path, text))
+            }
+            _ => None,
+        }
+    }
 }
 
 pub struct Store {
@@ -151,19 +165,14 @@ impl Store {
 
     /// The edits outlive the process after [`Self::commit`].
     pub fn edit(&self, edits: &[Edit]) -> io::Result<()> {
-        let text = |edit: &'_ Edit| match edit {
-            Edit::Base { text: Some(text), is_apart, .. } if is_mergeable(text) => {
-                Some((text.clone(), *is_apart))
-            }
-            _ => None,
-        };
-        let size = |edit: &Edit| match text(edit) {
-            Some((_, true)) => u64::MAX,
-            text => text.map_or(0, |(text, _)| text.len() as u64),
+        let size = |edit: &Edit| match edit {
+            Edit::Base { text: Some(_), is_apart: true, .. } => u64::MAX,
+            _ => edit.text().map_or(0, |(_, text)| text.len() as u64),
         };
         for edits in groups(edits, size, PACK_BYTES) {
-            let texts: Vec<_> = edits.iter().map(|it| text(it).map(|(text, _)| text)).collect();
-            let mut places = self.packs.pack(texts.iter().flatten(), false)?.into_iter();
+            let texts = edits.iter().map(|edit| Some(edit.text()?.1).filter(|it| is_mergeable(it)));
+            let texts: Vec<_> = texts.collect();
+            let mut places = self.packs.pack(texts.iter().flatten().copied(), false)?.into_iter();
             let kept = texts.iter().map(|text| Some((Hash::of(text.as_ref()?), places.next()?)));
             let kept: Vec<_> = kept.collect();
             let edit = |catalog: &mut Catalog| {

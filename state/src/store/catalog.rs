@@ -23,6 +23,8 @@ const SETTINGS: &str = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = W
     PRAGMA cache_size = -1024;";
 /// Matches the hash that is given first, by the index.
 const HAS_HASH: &str = "substr(hash, 1, 6) = substr(?1, 1, 6) AND hash = ?1";
+/// Beside the newest of a path's writes in doubt: as many as its row can name.
+const EARLIER_TEXTS: usize = 8;
 /// A full history frees one part in so many at once, since choosing what goes reads every pin.
 const SLACK: u64 = 32;
 
@@ -115,10 +117,18 @@ impl Catalog {
     pub fn edit(&mut self, edit: &Edit, text: Option<(Hash, Place)>) -> Result<()> {
         match edit {
             Edit::Base { path, .. } => {
-                self.unpin("path = ? AND pin = 'base'", [path.as_str()])?;
-                let Some((hash, Place { pack, start, size })) = text else { return Ok(()) };
-                let insert = "INSERT INTO pins (path, pin, hash, pack, start, size) VALUES (?, 'base', ?, ?, ?, ?)";
-                self.change(insert, params![path.as_str(), hash.0, pack, start, size])
+                self.unpin("path = ? AND pin IN ('base', 'sent')", [path.as_str()])?;
+                self.pin_text(path, "base", text)
+            }
+            Edit::Sent { path, .. } => {
+                let older = format!(
+                    "rowid IN (SELECT rowid FROM pins WHERE path = ?1 AND pin = 'sent'
+                    AND hash <> ?2 ORDER BY rowid DESC LIMIT -1 OFFSET {EARLIER_TEXTS})"
+                );
+                let same = params![path.as_str(), text.map(|(hash, _)| hash.0)];
+                self.unpin(&older, same)?;
+                self.unpin("path = ?1 AND pin = 'sent' AND hash = ?2", same)?;
+                self.pin_text(path, "sent", text)
             }
             Edit::Mode { path, hash, mode, agreed } => {
                 let others = params![path.as_str(), agreed.map(|it| it.0)];
@@ -134,6 +144,13 @@ impl Catalog {
             }
             Edit::Denied(path) => self.unpin("path = ? AND pin <> 'copy'", [path.as_str()]),
         }
+    }
+
+    fn pin_text(&mut self, path: &RelPath, pin: &str, text: Option<(Hash, Place)>) -> Result<()> {
+        let Some((hash, Place { pack, start, size })) = text else { return Ok(()) };
+        let insert =
+            "INSERT INTO pins (path, pin, hash, pack, start, size) VALUES (?, ?, ?, ?, ?, ?)";
+        self.change(insert, params![path.as_str(), pin, hash.0, pack, start, size])
     }
 
     pub fn drop_place(&mut self, hash: Hash, Place { pack, .. }: Place) -> Result<()> {

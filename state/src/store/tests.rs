@@ -75,6 +75,17 @@ fn bytes_stay_while_any_pin_names_them_and_leave_no_pack_behind() {
 }
 
 #[test]
+fn the_last_few_texts_in_doubt_stay_until_the_next_base() {
+    let (_folder, store) = new(0);
+    let sent = |n: u8| Edit::Sent { path: path("a"), text: n.to_string().into() };
+    store.edit(&[base("a", Some("base"))]).unwrap();
+    store.edit(&(0..10).chain([9, 9]).map(sent).collect::<Vec<_>>()).unwrap();
+    assert_eq!(has(&store, ["base", "0", "1", "9"]), [true, false, true, true]);
+    store.edit(&[base("a", Some("9"))]).unwrap();
+    assert_eq!(has(&store, ["base", "1", "9"]), [false, false, true]);
+}
+
+#[test]
 fn a_base_that_is_apart_keeps_no_other_alive() {
     let (folder, store) = new(0);
     let apart = |name| Edit::Base { path: path(name), text: Some("text".into()), is_apart: true };

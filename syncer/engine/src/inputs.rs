@@ -417,7 +417,7 @@ impl Engine {
     fn tidy_up(&mut self) {
         let now = self.clock.now();
         self.departures.forget_old_arrivals(now.instant);
-        self.sender.forget_the_past(&self.paths, now.instant);
+        self.sender.forget_the_past(now.instant);
         if let Some(old) = self.service.age_reports(&mut self.clock) {
             self.intake().forget_reports(old);
         }

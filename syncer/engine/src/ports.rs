@@ -37,6 +37,10 @@ pub trait Ledger: Store {
 
     fn save_base(&mut self, path: &RelPath, bytes: Option<Bytes>);
 
+    /// Keeps the text of a write in doubt, which a merge may have to start from, until the path's next base.
+    fn save_sent(&mut self, path: &RelPath, text: Bytes);
+
+    /// Any kept bytes with this hash, such as the base of `path`.
     fn load_base(&mut self, path: &RelPath, hash: Hash) -> Option<Vec<u8>>;
 
     /// Whether the directory has lost its identity since this was last asked.

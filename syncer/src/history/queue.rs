@@ -66,8 +66,7 @@ impl Queue {
     }
 
     pub fn edit(&self, edit: Edit) {
-        let text = if let Edit::Base { text, .. } = &edit { text.as_ref() } else { None };
-        self.admit(text.map_or(0, |text| text.len() as u64)).edits.push(edit);
+        self.admit(edit.text().map_or(0, |(_, text)| text.len() as u64)).edits.push(edit);
     }
 
     /// For a caller who will ask [`Self::kept`].
@@ -143,16 +142,13 @@ impl Queue {
             .is_some_and(|it| (it.pending, it.pin, it.last) == (0, Some(Pin::Undo), Kept::Flushed))
     }
 
-    /// The bytes with this hash. A base that is still queued is found only by its `path`.
+    /// The bytes with this hash. A text that is still queued is found only by its `path`.
     pub fn get(&self, path: &RelPath, hash: Hash) -> std::io::Result<Option<Bytes>> {
         let state = self.state.lock();
-        let base = state.edits.iter().rev().find_map(|edit| match edit {
-            Edit::Base { path: other, text, .. } if other == path => text.clone().map(Body::Bytes),
-            _ => None,
-        });
+        let texts = state.edits.iter().rev().filter_map(Edit::text).filter(|it| it.0 == path);
         let versions = state.deposits.iter().filter(|(version, _)| version.hash == hash);
         let queued: Vec<_> = (versions.map(|(version, body)| (version.size, body.clone())))
-            .chain(base.map(|base| (base.size(), base)))
+            .chain(texts.map(|(_, text)| (text.len() as u64, Body::Bytes(text.clone()))))
             .collect();
         drop(state);
         let mut queued = queued.into_iter().filter_map(|(size, body)| body.read(0..size).ok());

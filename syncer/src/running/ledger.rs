@@ -155,6 +155,10 @@ impl Ledger for FolderLedger {
         self.history.queue.edit(Edit::Base { path: path.clone(), text, is_apart });
     }
 
+    fn save_sent(&mut self, path: &RelPath, text: Bytes) {
+        self.history.queue.edit(Edit::Sent { path: path.clone(), text });
+    }
+
     fn load_base(&mut self, path: &RelPath, hash: Hash) -> Option<Vec<u8>> {
         self.history.get(path, hash).map(Vec::from)
     }

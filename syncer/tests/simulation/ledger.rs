@@ -40,7 +40,8 @@ pub struct Stored {
     rows: BTreeMap<RelPath, Box<Row>>,
     /// Each with the generation that it comes after.
     notes: Vec<(u64, Note)>,
-    bases: BTreeMap<RelPath, Bytes>,
+    /// Each path's base, and the texts that were sent since.
+    bases: BTreeMap<RelPath, Vec<Bytes>>,
     users_dirs: BTreeSet<RelPath>,
     pub marks: Marks,
     skipped: BTreeMap<String, String>,
@@ -58,7 +59,11 @@ pub struct Stored {
 
 impl Stored {
     pub fn base(&self, path: &RelPath, hash: Hash) -> Option<Vec<u8>> {
-        self.bases.get(path).filter(|bytes| Hash::of(bytes) == hash).map(|bytes| bytes.to_vec())
+        self.bases
+            .get(path)?
+            .iter()
+            .find(|bytes| Hash::of(bytes) == hash)
+            .map(|bytes| bytes.to_vec())
     }
 
     pub fn versions(&self) -> impl Iterator<Item = &Text> {
@@ -258,7 +263,13 @@ impl Ledger for MemoryLedger {
 
     fn save_base(&mut self, path: &RelPath, bytes: Option<Bytes>) {
         if self.files.borrow_mut().faults.lives_on() {
-            self.stored.borrow_mut().bases.insert(path.clone(), bytes.unwrap_or_default());
+            self.stored.borrow_mut().bases.insert(path.clone(), vec![bytes.unwrap_or_default()]);
+        }
+    }
+
+    fn save_sent(&mut self, path: &RelPath, text: Bytes) {
+        if self.files.borrow_mut().faults.lives_on() {
+            self.stored.borrow_mut().bases.entry(path.clone()).or_default().push(text);
         }
     }
 

@@ -13,7 +13,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bytes::Bytes;
 use relayfile_state::{
     RelPath,
     row::{Content, Kind, Local},
@@ -48,8 +47,6 @@ pub struct Sender {
     saves: VecDeque<RelPath>,
     /// When each file that was costly to send may be sent again.
     paced: BTreeMap<RelPath, Instant>,
-    /// The texts of writes whose replies were lost, any of which may have become the base.
-    unanswered: BTreeMap<RelPath, Vec<Bytes>>,
     deletes_paused: Option<Instant>,
 }
 
@@ -73,17 +70,12 @@ impl Sender {
         self.deletes_paused.filter(|until| *until > now)
     }
 
-    pub fn unanswered(&self, path: &RelPath) -> &[Bytes] {
-        self.unanswered.get(path).map_or(&[], Vec::as_slice)
-    }
-
-    pub fn forget_the_past(&mut self, paths: &Paths, now: Instant) {
+    pub fn forget_the_past(&mut self, now: Instant) {
         self.paced.retain(|_, until| *until > now);
-        self.unanswered.retain(|path, _| paths.row(path).sending().is_some());
     }
 
     pub fn len(&self) -> usize {
-        self.paced.len() + self.unanswered.len()
+        self.paced.len()
     }
 }
 

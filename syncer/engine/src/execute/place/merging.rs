@@ -42,7 +42,8 @@ impl Engine {
         }
         let mut merged = None;
         if let Some(base) = self.base_text(path, base.hash, [remote, &local]) {
-            let base = newest_base(case, base, [&local, remote], self.sender.unanswered(path));
+            let kept = |hash| self.ledger.load_base(path, hash).map(Bytes::from);
+            let base = newest_base(case, base, [&local, remote], kept);
             let texts = Texts { base, local: local.clone(), remote: remote.clone() };
             let Poll::Ready(result) = self.chores.merge(path, texts) else {
                 return Ok(Standing::Behind(Gate::Chore));
@@ -96,14 +97,15 @@ fn newest_base(
     case: &Case,
     base: Bytes,
     [local, remote]: [&Bytes; 2],
-    unanswered: &[Bytes],
+    mut kept: impl FnMut(Hash) -> Option<Bytes>,
 ) -> Bytes {
     let candidates =
         case.row.sending().into_iter().flat_map(|sending| sending.candidates().flatten());
     let mut texts = candidates.filter_map(|sent| {
         let whole = same_bytes(Some(sent), case.local).then(|| local.clone());
-        let kept = || unanswered.iter().find(|text| Hash::of(text) == sent.hash).cloned();
-        whole.or_else(kept).or_else(|| Some(local.slice_ref(leading_lines(local, sent.hash)?)))
+        whole
+            .or_else(|| kept(sent.hash))
+            .or_else(|| Some(local.slice_ref(leading_lines(local, sent.hash)?)))
     });
     texts.find(|sent| has_additions(&base, sent, remote)).unwrap_or(base)
 }

@@ -7,7 +7,7 @@ use relayfile_state::{
     row::{Content, Remote, Revision, Sending},
 };
 
-use super::write::{MAX_EARLIER, Write};
+use super::write::Write;
 use crate::{
     Agreed, Effect, Engine, Passage, WRITE_INVALID,
     clock::Tick,
@@ -66,7 +66,6 @@ impl Engine {
             self.paths.distrust_base(path, sent.repeat);
         }
         self.ledger.save_base(path, sent.bytes.clone());
-        self.sender.unanswered.remove(path);
         self.agenda.retries_mut().forgive(path, Way::Out);
         // Whatever differs now was written after the bytes were read, and is no concern of older goals.
         // But those do wait for a read that must confirm the write.
@@ -117,10 +116,7 @@ impl Engine {
             self.ledger.note(&self.paths.note(path));
         }
         if let Some(text) = sent.possible_base_after(failure) {
-            let texts = self.sender.unanswered.entry(path.clone()).or_default();
-            texts.retain(|other| other != text);
-            texts.truncate(MAX_EARLIER);
-            texts.insert(0, text.clone());
+            self.ledger.save_sent(path, text.clone());
         }
         let invalid = sent.sending.content.filter(|_| failure.breaks_schema());
         if invalid.is_some_and(|content| self.disown(path, content, failure)) {
@@ -167,7 +163,6 @@ impl Engine {
     pub(crate) fn on_landed(&mut self, path: &RelPath, landed: Landed) {
         let Some(sending) = self.paths.row(path).sending().cloned() else { return };
         self.agenda.retries_mut().forgive(path, Way::Out);
-        let texts = self.sender.unanswered.remove(path).unwrap_or_default();
         let after = if let Landed::Write(content) = landed { Some(content) } else { None };
         let row = self.paths.row(path);
         let revision = row.remote.revision().filter(|_| same_bytes(row.remote.content(), after));
@@ -190,7 +185,7 @@ impl Engine {
         }
         let is_local = same_bytes(local, Some(content));
         let on_disk = is_local && self.paths.sight(path).size as usize <= MAX_BASE_BYTES;
-        let kept = texts.into_iter().find(|text| Hash::of(text) == content.hash);
+        let kept = self.ledger.load_base(path, content.hash).map(Into::into);
         let text = kept.or_else(|| {
             on_disk.then(|| self.disk.read(path.as_str()).ok()?.body.held().cloned())?
         });

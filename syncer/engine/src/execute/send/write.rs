@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Unanswered writes that are remembered for one path.
-pub const MAX_EARLIER: usize = 8;
+const MAX_EARLIER: usize = 8;
 /// The service takes only whole files, so one that keeps changing is sent at this many bytes a second.
 const PACE: u64 = 3 << 19;
 const SHORTEST_PACE: Duration = Duration::from_millis(50);

@@ -6,8 +6,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::{self, File},
-    io::{self, BufRead, BufReader, Write},
+    fs, io,
     path::{Path, PathBuf},
 };
 
@@ -16,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     RelPath,
     index::Snapshot,
+    lines::{self, Log},
     row::{Awaited, Content, Intent, Local, Remote, Row, UNKNOWN_REVISION},
 };
 
@@ -120,10 +120,14 @@ pub fn replay(Snapshot { meta, rows, .. }: &mut Snapshot, notes: Vec<Note>) -> B
     noted
 }
 
-/// Comes before the notes of each process.
 #[derive(Serialize, Deserialize)]
-struct Header {
-    boot: String,
+#[serde(untagged)]
+enum Line {
+    Note(Note),
+    /// Comes before the notes of each process.
+    Header {
+        boot: String,
+    },
 }
 
 /// Nothing, where the kernel does not say; every start then counts as one after a power cut.
@@ -139,12 +143,13 @@ pub fn boot() -> Option<u32> {
 pub struct Journal {
     folder: PathBuf,
     generation: u64,
-    file: Option<File>,
+    /// Once it has its header.
+    log: Option<Log<Line>>,
 }
 
 impl Journal {
     pub fn new(folder: &Path, generation: u64) -> Self {
-        Self { folder: folder.to_owned(), generation, file: None }
+        Self { folder: folder.to_owned(), generation, log: None }
     }
 
     /// Later notes come after the batch of this generation.
@@ -153,40 +158,29 @@ impl Journal {
     }
 
     pub fn append(&mut self, note: &Note) -> io::Result<()> {
-        let file = match &mut self.file {
-            Some(file) => file,
+        let log = match &mut self.log {
+            Some(log) => log,
             empty => {
-                let name = self.folder.join(format!("{PREFIX}{}", self.generation));
-                let mut file = File::options().create(true).append(true).open(name)?;
-                file.write_all(&line(&Header { boot: boot_id().unwrap_or_default() })?)?;
-                empty.insert(file)
+                let mut log = Log::new(self.folder.join(format!("{PREFIX}{}", self.generation)));
+                log.append(&[Line::Header { boot: boot_id().unwrap_or_default() }])?;
+                empty.insert(log)
             }
         };
-        file.write_all(&line(note)?)
+        log.append(&[Line::Note(note.clone())]).map(drop)
     }
-}
-
-/// Each record opens its own line, so one torn by a full disk does not spoil the next.
-fn line(record: &impl Serialize) -> serde_json::Result<Vec<u8>> {
-    let mut line = Vec::with_capacity(512);
-    line.push(b'\n');
-    serde_json::to_writer(&mut line, record).map(|()| line)
 }
 
 /// The notes that an index at `generation` does not cover, oldest first, without torn ones.
 pub fn read(folder: &Path, generation: u64) -> io::Result<Vec<Note>> {
     let (mut notes, boot, mut same_boot) = (Vec::new(), boot_id(), false);
     for (_, file) in files(folder)?.iter().filter(|(after, _)| *after >= generation) {
-        for line in BufReader::new(File::open(file)?).split(b'\n') {
-            let line = line?;
-            if let Ok(note) = serde_json::from_slice::<Note>(&line) {
-                if note == Note::FlushFailed {
-                    notes.retain(|note: &Note| !note.is_unflushed());
-                } else if same_boot || !note.is_unflushed() {
-                    notes.push(note);
+        for line in Log::new(file.clone()).read()? {
+            match line {
+                Line::Header { boot: written_in } => same_boot = Some(written_in) == boot,
+                Line::Note(Note::FlushFailed) => notes.retain(|note: &Note| !note.is_unflushed()),
+                Line::Note(note) => {
+                    notes.extend((same_boot || !note.is_unflushed()).then_some(note))
                 }
-            } else if let Ok(header) = serde_json::from_slice::<Header>(&line) {
-                same_boot = Some(header.boot) == boot;
             }
         }
     }
@@ -207,15 +201,8 @@ pub fn remove(folder: &Path, covered: impl Fn(u64) -> bool) -> io::Result<()> {
 }
 
 fn files(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
-    let mut files = Vec::new();
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
-        let name = entry.file_name();
-        let generation = [PREFIX, PREFIX_V1]
-            .iter()
-            .find_map(|prefix| name.to_str()?.strip_prefix(prefix)?.parse().ok());
-        files.extend(generation.map(|generation: u64| (generation, entry.path())));
-    }
+    let mut files =
+        [lines::numbered(folder, PREFIX_V1)?, lines::numbered(folder, PREFIX)?].concat();
     files.sort();
     Ok(files)
 }

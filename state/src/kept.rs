@@ -2,16 +2,11 @@
 //!
 //! One JSON array a line, `["out","git"]`, of which the last for a path counts; `null` forgets it.
 
-use std::{
-    collections::BTreeMap,
-    fs::{self, File},
-    io::{self, Write},
-    path::{Path, PathBuf},
-};
+use std::{collections::BTreeMap, io, path::Path};
 
 use serde::{Deserialize, Serialize};
 
-use crate::RelPath;
+use crate::{RelPath, lines::Log};
 
 /// It carries the format's version.
 const FILE_NAME: &str = "kept-v1.jsonl";
@@ -34,29 +29,27 @@ pub enum Mark {
 
 pub type Marks = BTreeMap<RelPath, Mark>;
 
+type Change = (RelPath, Option<Mark>);
+
 pub struct MarkLog {
-    path: PathBuf,
-    file: Option<File>,
-    /// Lines that a full disk has refused, to go with the next.
-    unwritten: Vec<u8>,
+    log: Log<Change>,
+    /// Those that a full disk has refused, to go with the next.
+    unwritten: Vec<Change>,
     is_flushed: bool,
 }
 
 impl MarkLog {
     pub fn new(folder: &Path) -> Self {
-        Self { path: folder.join(FILE_NAME), file: None, unwritten: Vec::new(), is_flushed: true }
+        Self { log: Log::new(folder.join(FILE_NAME)), unwritten: Vec::new(), is_flushed: true }
     }
 
     /// Nothing, for a mirror that has no such file yet.
     pub fn read(&self) -> io::Result<Option<Marks>> {
-        let stored = match fs::read(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            stored => stored?,
-        };
+        if !self.log.path().try_exists()? {
+            return Ok(None);
+        }
         let mut marks = Marks::new();
-        // A crash or a full disk can cut a line short.
-        let lines = stored.split(|byte| *byte == b'\n').flat_map(serde_json::from_slice);
-        for (path, mark) in lines {
+        for (path, mark) in self.log.read()? {
             match mark {
                 Some(mark) => marks.insert(path, mark),
                 None => marks.remove(&path),
@@ -67,46 +60,35 @@ impl MarkLog {
 
     /// Makes the file, whole or not at all.
     pub fn create(&mut self, marks: &Marks) -> io::Result<()> {
-        let (new, mut text) = (self.path.with_extension("new"), Vec::new());
-        marks.iter().try_for_each(|(path, mark)| add_line(&mut text, path, Some(*mark)))?;
-        let mut file = File::create(&new)?;
-        if !text.is_empty() {
-            file.write_all(&text).and_then(|()| file.sync_data())?;
-        }
-        fs::rename(new, &self.path)
+        self.log
+            .replace(&Vec::from_iter(marks.iter().map(|(path, mark)| (path.clone(), Some(*mark)))))
     }
 
     /// They outlive the process once this has succeeded, now or in a later call.
-    pub fn append(&mut self, changes: &[(RelPath, Option<Mark>)]) -> io::Result<()> {
-        changes.iter().try_for_each(|(path, mark)| add_line(&mut self.unwritten, path, *mark))?;
+    pub fn append(&mut self, changes: &[Change]) -> io::Result<()> {
+        self.unwritten.extend_from_slice(changes);
         if self.unwritten.is_empty() {
             return Ok(());
         }
-        let file = match &mut self.file {
-            Some(file) => file,
-            closed => closed.insert(File::options().append(true).create(true).open(&self.path)?),
-        };
         self.is_flushed = false;
-        file.write_all(&self.unwritten).map(|()| self.unwritten.clear())
+        self.log.append(&self.unwritten).map(|_| self.unwritten.clear())
     }
 
     /// Has every change outlive a power cut.
     pub fn flush(&mut self) -> io::Result<()> {
         self.append(&[])?;
-        self.file.iter().filter(|_| !self.is_flushed).try_for_each(File::sync_data)?;
+        if !self.is_flushed {
+            self.log.flush()?;
+        }
         self.is_flushed = true;
         Ok(())
     }
 }
 
-/// Its line break comes first, so that it ends a line that was cut short.
-fn add_line(text: &mut Vec<u8>, path: &RelPath, mark: Option<Mark>) -> io::Result<()> {
-    text.push(b'\n');
-    Ok(serde_json::to_writer(text, &(path, mark))?)
-}
-
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]

@@ -57,7 +57,9 @@ impl<T: Serialize + DeserializeOwned> Log<T> {
         let new = self.path.with_added_extension("new");
         let file = options().write(true).truncate(true).open(&new)?;
         encode(BufWriter::new(&file), records)?;
-        file.sync_data()?;
+        if !records.is_empty() {
+            file.sync_data()?;
+        }
         self.file = None;
         fs::rename(new, &self.path)
     }

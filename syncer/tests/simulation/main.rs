@@ -43,8 +43,8 @@ use crate::{
 };
 
 const DEFAULT_SEEDS: Range<u64> = 0..1200;
-const SEEDED: Ceiling = Ceiling { expiring: 10, inconvenient: 5 };
-const ENUMERATED: Ceiling = Ceiling { expiring: 10, inconvenient: 5 };
+const SEEDED: Ceiling = Ceiling { expiring: 8, inconvenient: 1 };
+const ENUMERATED: Ceiling = Ceiling { expiring: 4, inconvenient: 1 };
 
 fn seeds() -> Option<Range<u64>> {
     let text = env::var("SIMULATION_SEEDS").ok()?;

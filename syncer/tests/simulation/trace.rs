@@ -203,6 +203,8 @@ pub enum Fate {
     /// The caller gives up, while the request is stalled and may yet land.
     TimeOut,
     Throttle,
+    /// The same, for a batch of writes that has been stored.
+    ThrottleLate,
     /// A proxy answers 404.
     Stray,
 }

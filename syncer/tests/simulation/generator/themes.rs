@@ -295,6 +295,7 @@ impl Generator {
             StallReply,
             TimeOut,
             Throttle,
+            ThrottleLate,
         ];
         let routes = [
             Write, Write, Write, Write, Delete, Delete, Read, Read, Feed, Feed, Tree, Export,

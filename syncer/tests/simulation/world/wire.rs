@@ -204,7 +204,11 @@ impl World {
         let failure = match fate {
             _ if self.elapsed > message.sent + LONGEST_FLIGHT => lost(),
             Some(Fate::LoseRequest) => lost(),
-            Some(Fate::Throttle) => refusal(FailureKind::Throttled, 429),
+            Some(Fate::ThrottleLate) if message.route == Route::Write => {
+                self.serve(Message { caller: None, ..message })?;
+                refusal(FailureKind::Throttled, 429)
+            }
+            Some(Fate::Throttle | Fate::ThrottleLate) => refusal(FailureKind::Throttled, 429),
             Some(Fate::Stray) => {
                 self.wire.strays[at] += 1;
                 refusal(FailureKind::Unsupported, 404)

@@ -64,14 +64,22 @@ impl Write {
         Self { path, sending, read_at, bytes: None, size: 0, mode: None, repeat, replaces }
     }
 
+    /// A service may store part of a batch, and then refuse the request as a whole.
+    fn may_be_stored(&self, failure: &Failure) -> bool {
+        match self.sending.content {
+            Some(_) => !failure.concerns_the_path(),
+            None => failure.is_transient() && failure.kind != FailureKind::Throttled,
+        }
+    }
+
     /// Whether this write or an earlier try may have been applied.
     pub fn is_in_doubt_after(&self, failure: &Failure) -> bool {
-        may_be_stored(failure) || self.repeat || !self.sending.earlier.is_empty()
+        self.may_be_stored(failure) || self.repeat || !self.sending.earlier.is_empty()
     }
 
     /// Its text, if a later merge may have to start from that.
     pub fn possible_base_after(&self, failure: &Failure) -> Option<&Bytes> {
-        let is_edit = may_be_stored(failure) && self.sending.revision.is_some();
+        let is_edit = self.may_be_stored(failure) && self.sending.revision.is_some();
         self.bytes.as_ref().filter(|text| is_edit && text.len() <= MAX_BASE_BYTES)
     }
 
@@ -86,10 +94,6 @@ impl Write {
             mode: self.mode,
         })
     }
-}
-
-fn may_be_stored(failure: &Failure) -> bool {
-    failure.is_transient() && failure.kind != FailureKind::Throttled
 }
 
 /// Whether a file that has just been read may be sent on the strength of the plan, which may be older.

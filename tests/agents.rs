@@ -1,6 +1,7 @@
 //! Running an agent, following its changes, undoing them and reviewing them.
 
 mod changes;
+mod marks;
 mod restore;
 mod review;
 mod run;

@@ -3,6 +3,7 @@
 mod about;
 mod doctor;
 mod log;
+mod mark;
 mod mirrors;
 mod ready;
 mod resolve;
@@ -88,6 +89,7 @@ async fn dispatch(command: Command, context: &Context) -> Result<Exit> {
         Command::Log(args) => log::run(context, args).await,
         Command::Wait(args) => wait::run(context, args).await,
         Command::Restore(args) => review::restore(context, args).await,
+        Command::Mark(args) => mark::run(context, args).await,
         Command::Diff(args) => review::diff(context, args).await,
         Command::Publish(args) => review::publish(context, args).await,
         Command::Doctor(format) => doctor::run(context, format).await,

@@ -74,6 +74,11 @@ pub enum Request {
     Restore(Restoration),
     /// Answered by the kept `Version`s of these paths, or the `Outcome` that prevented a look.
     Versions(Vec<RelPath>),
+    /// Each is answered by an `Outcome`.
+    Mark(String),
+    Unmark(String),
+    /// Answered by the `Mark`s, or the `Outcome` that prevented a look.
+    Marks,
     /// Answered by the `Differences` after the given path, or the `Outcome` that prevented them. With
     /// `true`, each patch names its file from the top of the workspace.
     Diff(Vec<RelPath>, Option<RelPath>, bool),

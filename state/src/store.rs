@@ -6,6 +6,7 @@
 
 mod catalog;
 mod import;
+mod marks;
 mod packs;
 mod room;
 #[cfg(test)]
@@ -24,6 +25,7 @@ use nix::sys::statvfs::statvfs;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+pub use self::marks::{Mark, MarkedFile, MarkedFiles};
 use self::{
     catalog::Catalog,
     packs::{PACK_BYTES, Packs, Place},
@@ -48,6 +50,8 @@ pub enum Pin {
     Undo,
     /// It may be nowhere else, so it outlasts even a denial of its path.
     Copy,
+    /// A mark has it. It never expires, and is not listed among the versions.
+    Mark,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

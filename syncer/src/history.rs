@@ -41,7 +41,8 @@ use self::queue::Queue;
 pub use self::{
     recorder::{Archive, Recorder},
     restorer::{
-        Past, Point, Restoration, Restored, RestoredFile, Rows, Sources, restore, version_id,
+        Marked, Past, Point, Restoration, Restored, RestoredFile, Rows, Sources, restore,
+        version_id,
     },
 };
 use crate::{

@@ -5,6 +5,7 @@ mod conflicts;
 mod diff;
 mod handover;
 pub(crate) mod kept;
+mod marks;
 mod providers;
 mod restore;
 mod review;

@@ -66,3 +66,19 @@ fn a_damaged_database_is_sent_as_bytes_and_a_lookalike_journal_as_a_file() {
     scene.sync();
     assert_eq!(scene.differences(), ["bad.db-wal"]);
 }
+
+#[test]
+fn a_restore_leaves_a_database_that_is_open() {
+    if !require_kept(&["leases"]) {
+        return;
+    }
+    let scene = Scene::with(&[]);
+    open(&scene).execute_batch("create table t(n)").unwrap();
+    scene.sync();
+    let database = open(&scene);
+    database.execute_batch("insert into t values (1)").unwrap();
+    scene.run(&["restore", "app.db"]).exits(1).says("a database that is open");
+    drop(database);
+    scene.run(&["restore", "app.db"]).exits(0);
+    assert_eq!(rows(&open(&scene)), 0);
+}

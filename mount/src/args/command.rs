@@ -4,6 +4,7 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Args, Subcommand, ValueEnum};
 use jiff::Timestamp;
+use relayfile_syncer::history::Point;
 
 use super::{Conflicts, values};
 
@@ -29,6 +30,8 @@ pub enum Command {
     Wait(WaitArgs),
     /// Make paths as they were at some time, or as the service has them
     Restore(RestoreArgs),
+    /// Name the mirror's present state for `restore --to`, or list or delete such marks
+    Mark(MarkArgs),
     /// Print the changes that the service lacks, as a patch for `git apply`
     Diff(DiffArgs),
     /// Send the changes of a mirror under --review: all of them, or none
@@ -202,9 +205,9 @@ pub struct RestoreArgs {
     /// Files and directories
     #[arg(value_name = "PATH", required = true)]
     pub paths: Vec<PathBuf>,
-    /// In RFC 3339, or how long ago, such as 10m [default: as the service has them]
-    #[arg(long, value_name = "TIME", value_parser = values::past_time)]
-    pub to: Option<Timestamp>,
+    /// A mark, a time in RFC 3339, or how long ago, such as 10m [default: as the service has them]
+    #[arg(long, value_name = "TIME|MARK", value_parser = values::point)]
+    pub to: Option<Point>,
     /// Give one file the kept version with this id, as `--list` shows it
     #[arg(long, value_name = "ID", conflicts_with = "to")]
     pub copy: Option<String>,
@@ -214,6 +217,18 @@ pub struct RestoreArgs {
     /// Only say what would change
     #[arg(long)]
     pub dry_run: bool,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Debug, Args)]
+pub struct MarkArgs {
+    /// Up to 64 letters, digits and `._-`. An earlier mark of this name is replaced [default: list the marks]
+    #[arg(value_parser = values::mark_name)]
+    pub name: Option<String>,
+    /// Delete the mark, and let its versions go
+    #[arg(long, requires = "name")]
+    pub delete: bool,
     #[command(flatten)]
     pub format: Format,
 }

@@ -22,6 +22,7 @@ Commands:
   log, wait           follow changes, or wait for a file
   diff, publish       see what the service lacks, and send it
   restore             undo changes, ours or a peer's
+  mark                name the present state, to restore it later
   resolve             settle conflicts and held deletes
   doctor              find out why a mount does not work
 

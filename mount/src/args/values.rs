@@ -4,6 +4,7 @@ use std::{convert::Infallible, fmt, net::SocketAddr, str::FromStr, time::Duratio
 
 use jiff::Timestamp;
 use relayfile_state::RemoteRoot;
+use relayfile_syncer::history::Point;
 use relayfile_syncer::patterns::Patterns;
 
 /// Go's own limit, about 292 years. Below it, adding a duration to the present cannot overflow.
@@ -128,6 +129,19 @@ pub fn past_time(text: &str) -> Result<Timestamp, &'static str> {
     let time = time(text)?;
     let is_past = time.duration_since(Timestamp::now()).as_mins() < 1;
     is_past.then_some(time).ok_or("that is in the future; check its time zone")
+}
+
+/// What `restore` goes back to.
+pub fn point(text: &str) -> Result<Point, &'static str> {
+    mark_name(text).map(Point::Mark).or_else(|_| past_time(text).map(Point::Time))
+}
+
+pub fn mark_name(text: &str) -> Result<String, &'static str> {
+    let is_plain = text.bytes().all(|it| it.is_ascii_alphanumeric() || b"._-".contains(&it));
+    if !is_plain || !(1..=64).contains(&text.len()) {
+        return Err("a name has 1 to 64 letters, digits and `._-`");
+    }
+    time(text).err().map(|_| text.into()).ok_or("`restore --to` would take that name for a time")
 }
 
 /// In bytes. `K`, `M`, `G` and `T` count in 1024s, as does `MiB`; `MB` counts in 1000s.

@@ -60,7 +60,7 @@ pub async fn restore(context: &Context, args: RestoreArgs) -> Result<Exit> {
             list(&dir, versions.map_err(Fault::of)?, args.format, several)?;
             continue;
         }
-        let to = args.to.map(Point::Time).or(args.copy.clone().map(Point::Copy));
+        let to = args.to.clone().or(args.copy.clone().map(Point::Copy));
         let request = Restoration {
             paths: tops(&paths)?,
             to: to.unwrap_or(Point::Stored),

@@ -113,6 +113,11 @@ impl Host {
                 json!(self.find(&patterns, patience, viewer).await)
             }
             Request::Restore(restoration) => json!(mirror.restore(restoration).await),
+            Request::Mark(name) => json!(mirror.mark(name).await.unwrap_or_else(|failure| failure)),
+            Request::Unmark(name) => {
+                json!(mirror.unmark(name).await.unwrap_or_else(|failure| failure))
+            }
+            Request::Marks => json!(mirror.marks().await),
             Request::Versions(paths) => json!(mirror.versions(paths).await),
             Request::Diff(paths, after, in_full) => json!(mirror.diff(paths, after, in_full).await),
             Request::Seal(terms) => json!(self.seal(terms).await),
@@ -199,6 +204,7 @@ impl Host {
             | Request::Publish(..)
             | Request::Add(_)
             | Request::Seal(_) => peer.is_trusted(),
+            Request::Mark(_) | Request::Unmark(_) | Request::Marks => peer.is_trusted(),
             // They show or place content whatever its permissions are, or were.
             Request::Restore(_) | Request::Versions(_) | Request::Diff(..) => peer.is_trusted(),
             Request::Changes { .. } | Request::Find(..) => {

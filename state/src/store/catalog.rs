@@ -29,7 +29,7 @@ const EARLIER_TEXTS: usize = 8;
 const SLACK: u64 = 32;
 
 pub struct Catalog {
-    connection: Connection,
+    pub connection: Connection,
     /// No less than the weight of the history, once it has been added up.
     weight: Option<u64>,
     /// The packs that have lost a pin since the last commit.
@@ -69,7 +69,7 @@ impl Catalog {
 
     pub fn versions(&mut self, top: &RelPath) -> Result<Vec<Version>> {
         let query = "SELECT path, hash, size, is_link, mode, time, pin FROM pins
-            WHERE time IS NOT NULL AND (?1 = '' OR path = ?1 OR substr(path, 1, length(?1) + 1) = ?1 || '/')
+            WHERE time IS NOT NULL AND pin <> 'mark' AND (?1 = '' OR path = ?1 OR substr(path, 1, length(?1) + 1) = ?1 || '/')
             ORDER BY path, time, rowid";
         let version = |row: &Row<'_>| {
             let (path, pin) = (row.get::<_, String>(0)?, row.get::<_, String>(6)?);
@@ -142,7 +142,9 @@ impl Catalog {
                 let update = "UPDATE modes SET deleted_at = ? WHERE path = ?";
                 self.change(update, params![time.as_millisecond(), path.as_str()])
             }
-            Edit::Denied(path) => self.unpin("path = ? AND pin <> 'copy'", [path.as_str()]),
+            Edit::Denied(path) => {
+                self.unpin("path = ? AND pin NOT IN ('copy', 'mark')", [path.as_str()])
+            }
         }
     }
 
@@ -164,8 +166,23 @@ impl Catalog {
         room: u64,
         packs: &Packs,
     ) -> Result<()> {
+        self.durably(packs, |catalog| catalog.pin_all(versions, room))
+    }
+
+    /// Commits what `work` changes so that it outlives a power cut.
+    pub fn durably(
+        &mut self,
+        packs: &Packs,
+        work: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
         self.commit(packs)?;
         self.connection.execute_batch("PRAGMA synchronous = FULL")?;
+        work(self)?;
+        self.commit(packs)?;
+        self.connection.execute_batch("PRAGMA synchronous = NORMAL")
+    }
+
+    fn pin_all(&mut self, versions: &[(&Version, Place)], room: u64) -> Result<()> {
         let mut places = BTreeMap::new();
         for (version, place) in versions {
             // Its pack may have nothing but repeats.
@@ -179,11 +196,7 @@ impl Catalog {
         let sizes: BTreeMap<_, _> =
             history.map(|(version, _)| (version.hash, version.size)).collect();
         sizes.iter().try_for_each(|(hash, size)| self.weigh(*hash, footprint(*size)))?;
-        if !sizes.is_empty() {
-            self.shrink(room)?;
-        }
-        self.commit(packs)?;
-        self.connection.execute_batch("PRAGMA synchronous = NORMAL")
+        if sizes.is_empty() { Ok(()) } else { self.shrink(room) }
     }
 
     /// Moves the earlier versions with this hash to its new place, so that their packs can go.
@@ -215,7 +228,7 @@ impl Catalog {
     }
 
     pub fn expire(&mut self, time: Timestamp, room: u64, packs: &Packs) -> Result<()> {
-        self.unpin("time < ?", [time.as_millisecond()])?;
+        self.unpin("time < ? AND pin <> 'mark'", [time.as_millisecond()])?;
         self.change("DELETE FROM modes WHERE deleted_at < ?", [time.as_millisecond()])?;
         self.shrink(room)?;
         self.commit(packs)
@@ -254,7 +267,7 @@ impl Catalog {
         Ok(())
     }
 
-    fn unpin(&mut self, condition: &str, values: impl Params + Clone) -> Result<()> {
+    pub fn unpin(&mut self, condition: &str, values: impl Params + Clone) -> Result<()> {
         match self.loosen(&format!("SELECT pack FROM pins WHERE {condition}"), values.clone())? {
             true => self.change(&format!("DELETE FROM pins WHERE {condition}"), values),
             false => Ok(()),
@@ -270,7 +283,7 @@ impl Catalog {
         Ok(!packs.is_empty())
     }
 
-    fn change(&mut self, statement: &str, values: impl Params) -> Result<()> {
+    pub fn change(&mut self, statement: &str, values: impl Params) -> Result<()> {
         if self.connection.is_autocommit() {
             self.connection.execute_batch("BEGIN")?;
         }
@@ -283,6 +296,7 @@ fn name(pin: Pin) -> &'static str {
         Pin::History => "history",
         Pin::Undo => "undo",
         Pin::Copy => "copy",
+        Pin::Mark => "mark",
     }
 }
 

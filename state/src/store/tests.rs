@@ -184,6 +184,33 @@ fn a_damaged_catalog_starts_afresh_and_its_packs_stay_until_they_would_have_expi
 }
 
 #[test]
+fn a_mark_keeps_its_bytes_until_it_is_deleted_and_reads_only_what_no_mark_has() {
+    let (folder, store) = new(0);
+    let file = |text| MarkedFile { hash: Hash::of(text), mode: Some(0o644) };
+    let mark = |name: &str, texts: [&'static str; 2], readable: &[&str]| {
+        let files = texts.map(|text| (path(&text[..1]), file(text)));
+        store.mark(&Mark { name: name.into(), time: Timestamp::UNIX_EPOCH }, files.into(), |path| {
+            let text =
+                texts.into_iter().find(|it| it.starts_with(path.as_str()) && readable.contains(it));
+            text.map(|text| (file(text), Body::Bytes(text.into())))
+                .ok_or(io::ErrorKind::NotFound.into())
+        })
+    };
+    mark("one", ["a1", "b1"], &["a1", "b1"]).unwrap();
+    mark("two", ["a1", "b2"], &["b2"]).unwrap();
+    mark("two", ["a3", "b3"], &["a3"]).unwrap_err();
+    store.expire(Timestamp::MAX).unwrap();
+    assert_eq!(has(&store, ["a1", "b1", "b2", "a3"]), [true, true, true, false]);
+    assert!(store.unmark("one").unwrap());
+    assert_eq!(
+        store.marked("two").unwrap().unwrap().1,
+        [(path("a"), file("a1")), (path("b"), file("b2"))].into()
+    );
+    assert_eq!(has(&store, ["a1", "b1", "b2"]), [true, false, true]);
+    assert!(store.unmark("two").unwrap() && packs(&folder).is_empty());
+}
+
+#[test]
 fn a_store_of_format_1_opens_whole() {
     let (folder, store) = new(1 << 20);
     let dir = folder.path().join("store-v1");

@@ -25,3 +25,18 @@ CREATE TABLE IF NOT EXISTS modes (
     deleted_at INTEGER,
     PRIMARY KEY (path, hash)
 ) WITHOUT ROWID;
+
+CREATE TABLE IF NOT EXISTS marks (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    name TEXT NOT NULL UNIQUE,
+    time TEXT NOT NULL
+);
+-- A file of the marks from number `since` on, and before `until`. So a mark adds only what has changed.
+CREATE TABLE IF NOT EXISTS marked (
+    path TEXT NOT NULL,
+    since INTEGER NOT NULL,
+    until INTEGER,
+    hash BLOB NOT NULL,
+    mode INTEGER, -- None, for a symlink.
+    PRIMARY KEY (path, since)
+) WITHOUT ROWID;

@@ -130,7 +130,7 @@ impl Staging {
             false => access.fill(access.create(staged)?, file.bytes),
         };
         let installed = stage().and_then(|before| {
-            if file.mode.durable {
+            if file.mode.durable && !file.symlink {
                 flush(&open(staged, OFlag::O_RDONLY)?.into())?;
             }
             install(&moves, staged.1).map(|()| before)

@@ -17,7 +17,7 @@ use relayfile_state::{
     changes::{Entry, Verb},
     report::PathNote,
     row::{Remote, Row},
-    store::{Deposit, NotKept, Version},
+    store::{Deposit, MarkedFiles, NotKept, Version},
 };
 use serde::{Deserialize, Serialize};
 
@@ -47,6 +47,7 @@ pub enum Point {
     Time(Timestamp),
     /// The kept version whose hash begins with this.
     Copy(String),
+    Mark(String),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -74,6 +75,15 @@ pub struct Past {
     pub entries: Vec<Entry>,
     /// For a [`Point::Copy`], those of the paths.
     pub versions: Vec<Version>,
+    /// For a [`Point::Mark`]. The entries then reach back to its time, unless there are none.
+    pub mark: Option<Marked>,
+}
+
+pub struct Marked {
+    pub time: Timestamp,
+    /// What the disk had then, and what it has now.
+    pub files: MarkedFiles,
+    pub present: MarkedFiles,
 }
 
 /// What a restore needs besides the directory.
@@ -133,7 +143,8 @@ pub fn restore(
     // A peer's delete that is held has left the file as it was, and needs only to be overruled.
     let held = past.rows.iter().filter(|(path, row)| {
         let is_held = row.held && row.remote == Remote::Absent && row.base.is_some();
-        let is_asked = matches!(request.to, Point::Time(_)) && request.covers(path);
+        let is_asked =
+            matches!(request.to, Point::Time(_) | Point::Mark(_)) && request.covers(path);
         is_held && is_asked && !plan.targets.contains_key(*path)
     });
     let mut files: Vec<_> = held

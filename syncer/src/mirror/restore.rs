@@ -110,10 +110,17 @@ impl Mirror {
         });
         let rows = rows.await.map_err(unfinished)?;
         let conflicts = self.unresolved().await.map_err(unfinished)?.conflicts;
-        let mut past = Past { rows, conflicts, entries: Vec::new(), versions: Vec::new() };
+        let mut past =
+            Past { rows, conflicts, entries: Vec::new(), versions: Vec::new(), mark: None };
         match &mut request.to {
             Point::Stored => {}
             Point::Time(time) => past.entries = self.entries_since(time).await?,
+            Point::Mark(name) => {
+                let mark = self.marked(name).await?;
+                // A mark outlasts the record, without which fewer files can be shown to be new.
+                past.entries = self.entries_since(&mut mark.time.clone()).await.unwrap_or_default();
+                past.mark = Some(mark);
+            }
             Point::Copy(_) => past.versions = self.versions(request.paths.clone()).await?,
         }
         self.shared.take_in_settled().await;

@@ -1,6 +1,6 @@
 //! What each path must become. It is a function of the rows and the record.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use relayfile_state::{
@@ -11,8 +11,11 @@ use relayfile_state::{
     store::Version,
 };
 
-use super::{Past, Point, Restoration, note};
+use super::{Marked, Past, Point, Restoration, note};
 use crate::engine::plan::same_bytes;
+
+const NOT_HERE_YET: &str = "it first came to this mirror after that time, and nothing shows that it \
+                            was created then, so it is not removed";
 
 /// Nothing, or this content, with these permission bits if they are known.
 pub type Target = Option<(Content, Option<u16>)>;
@@ -36,12 +39,14 @@ pub fn plan(request: &Restoration, past: &Past) -> Plan {
             plan.targets.extend(rows.map(|(path, row)| (path.clone(), as_stored(row))));
         }
         Point::Time(time) => plan.go_back(*time, request, past),
+        Point::Mark(_) => past.mark.iter().for_each(|mark| plan.return_to(mark, request, past)),
         Point::Copy(id) => request.paths.iter().for_each(|it| plan.choose(it, id, &past.versions)),
     }
     let is_named = |top: &&RelPath| !top.is_root() && !matches!(request.to, Point::Copy(_));
     for top in request.paths.iter().filter(is_named) {
         let recorded = past.entries.iter().map(|entry| &entry.path);
-        if !past.rows.keys().chain(recorded).any(|path| path.starts_with(top)) {
+        let marked = past.mark.iter().flat_map(|mark| mark.files.keys());
+        if !past.rows.keys().chain(recorded).chain(marked).any(|path| path.starts_with(top)) {
             let reason = "neither the service nor the history has had it in that time";
             plan.failures.push(note(top, reason));
         }
@@ -56,6 +61,11 @@ pub fn plan(request: &Restoration, past: &Past) -> Plan {
             // Other bytes would be a rival of the version that is yet to be fetched, and no edit of it.
             Some(row) if row.is_only_remote() && !same_bytes(row.remote.content(), wanted) => {
                 "its present version is not on the disk; fetch it with `ready PATH` first"
+            }
+            _ if let Some(Marked { files, present, .. }) = &past.mark
+                && files.contains_key(path) =>
+            {
+                return files.get(path) != present.get(path);
             }
             _ => return !same_bytes(row.and_then(|row| row.local.content()), wanted),
         };
@@ -78,12 +88,33 @@ impl Plan {
                 Then::Unrecorded => {}
                 Then::NotHereYet(first) => {
                     self.targets.extend(first.map(|it| (path.clone(), Some((it, None)))));
-                    let reason = "it first came to this mirror after that time, and nothing shows \
-                                  that it was created then, so it is not removed";
                     let stays = first.is_some() || row.is_some_and(|it| it.local != Local::Absent);
-                    self.spared.extend(stays.then(|| note(path, reason)));
+                    self.spared.extend(stays.then(|| note(path, NOT_HERE_YET)));
                 }
             }
+        }
+    }
+
+    /// The mark has the files that were on the disk. Only the record can tell whether any other has been
+    /// created since, or was lazy then.
+    fn return_to(&mut self, mark: &Marked, request: &Restoration, past: &Past) {
+        self.go_back(mark.time, request, past);
+        self.spared.retain(|it| !mark.files.contains_key(it.path.as_str()));
+        let named: BTreeSet<_> = self.spared.iter().map(|it| it.path.clone()).collect();
+        let later =
+            mark.present.keys().filter(|it| request.covers(it) && !mark.files.contains_key(*it));
+        for path in later.filter(|it| !named.contains(it.as_str())) {
+            match self.targets.get(path) {
+                Some(_) => {}
+                None if was_created(&[], past.rows.get(path)) => {
+                    self.targets.insert(path.clone(), None);
+                }
+                None => self.spared.push(note(path, NOT_HERE_YET)),
+            }
+        }
+        for (path, file) in mark.files.iter().filter(|(path, _)| request.covers(path)) {
+            let kind = file.mode.map_or(Kind::Symlink, |mode| Kind::of_file(mode.into()));
+            self.targets.insert(path.clone(), Some((Content { hash: file.hash, kind }, file.mode)));
         }
     }
 

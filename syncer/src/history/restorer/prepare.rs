@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     engine::{merge::leading_lines, plan::same_bytes},
-    local::{Disk, Node},
+    local::{Database, Disk, Node},
     policy::{LEADS_OUTSIDE, link_may_travel},
 };
 
@@ -139,6 +139,9 @@ impl<'a> Work<'a> {
         let unreadable = |error: io::Error| format!("cannot read it: {error}");
         let row = self.past.rows.get(path).cloned().unwrap_or_default();
         let node = self.disk.stat(path.as_str()).map_err(unreadable)?;
+        if self.is_database_in_use(path) {
+            return Err("it is a database that is open, or was not closed; close it, or open and close it with SQLite".into());
+        }
         let reading = match node {
             Node::File(_) | Node::Symlink(_) => {
                 Some(self.disk.read(path.as_str()).map_err(unreadable)?)
@@ -162,6 +165,16 @@ impl<'a> Work<'a> {
             is_obstructed,
             fills_gap: row.is_only_remote(),
         }))
+    }
+
+    /// A process that has one open would go on with the old file, and share its journals with the new one.
+    fn is_database_in_use(&mut self, path: &RelPath) -> bool {
+        let files = [path.to_string(), format!("{path}-shm")];
+        match self.disk.database(path.as_str()) {
+            Database::None => false,
+            Database::Unfinished => true,
+            Database::Whole => files.iter().any(|file| self.disk.has_writer(file) == Some(true)),
+        }
     }
 
     /// Finds the bytes and the mode that the path is to get, and has them pinned.

@@ -144,7 +144,7 @@ impl World {
         });
         let conflicts = copies.collect();
         drop(files);
-        let past = Past { rows, conflicts, entries, versions: Vec::new() };
+        let past = Past { rows, conflicts, entries, versions: Vec::new(), mark: None };
         let to = moment.map_or(Point::Stored, |moment| Point::Time(time_of(moment.state)));
         let request = Restoration { paths: vec![top.clone()], to: to.clone(), dry_run: false };
         let archive = MemoryArchive::new(mount.annals.clone(), mount.files.clone());

@@ -1,0 +1,41 @@
+//! `mark`: naming a mirror's present state, and listing and deleting such names.
+
+use relayfile_state::store::Mark;
+use relayfile_syncer::request::Outcome;
+
+use super::{Context, conclude, print_json};
+use crate::{
+    args::MarkArgs,
+    control::Request,
+    exit::{Exit, Fault, Result},
+    link::Link,
+    output,
+};
+
+pub async fn run(context: &Context, args: MarkArgs) -> Result<Exit> {
+    let selection = context.select(&[]).await?;
+    if let Some(name) = args.name {
+        let change = async |link: &mut Link, _| {
+            let request = if args.delete { Request::Unmark } else { Request::Mark };
+            link.ask(request(name.clone())).await
+        };
+        return conclude(context.on_each(selection, change).await, args.format);
+    }
+    let several = selection.len() > 1;
+    for (target, _) in selection {
+        let (dir, ask) =
+            (target.dir.clone(), async |link: &mut Link| link.ask(Request::Marks).await);
+        let marks: Result<Vec<Mark>, Outcome> =
+            context.link(target).run(&context.stop, ask).await?;
+        for mark in marks.map_err(Fault::of)? {
+            match (args.format.json, several) {
+                (true, _) => print_json(&dir, mark)?,
+                (_, true) => {
+                    output::line(format!("{:.0} {} {}", mark.time, mark.name, dir.display()))?
+                }
+                _ => output::line(format!("{:.0} {}", mark.time, mark.name))?,
+            }
+        }
+    }
+    Ok(Exit::Done)
+}

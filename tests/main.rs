@@ -3,6 +3,7 @@
 mod agents;
 mod bad_paths;
 mod bad_replies;
+mod branches;
 mod callers;
 mod conflicts;
 mod crashes;

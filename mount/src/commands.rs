@@ -1,6 +1,7 @@
 //! The commands, which need only `--local-dir`. Given the parent of scoped roots, each covers them all.
 
 mod about;
+mod branches;
 mod doctor;
 mod log;
 mod mark;
@@ -28,6 +29,7 @@ use tokio::time::sleep;
 use self::mirrors::{Mirrors, Target};
 use crate::{
     args::{Command, Flags, Format},
+    control::Request,
     disk,
     exit::{Exit, Fault, Result},
     link::Link,
@@ -92,6 +94,9 @@ async fn dispatch(command: Command, context: &Context) -> Result<Exit> {
         Command::Mark(args) => mark::run(context, args).await,
         Command::Diff(args) => review::diff(context, args).await,
         Command::Publish(args) => review::publish(context, args).await,
+        Command::Branches(args) => branches::list(context, args).await,
+        Command::Discard(args) => branches::change(context, args, Request::Discard).await,
+        Command::Revert(args) => branches::change(context, args, Request::Revert).await,
         Command::Doctor(format) => doctor::run(context, format).await,
         Command::Version(format) => about::version(format).map(|()| Exit::Done),
         Command::Completions { shell } => about::completions(shell).map(|()| Exit::Done),

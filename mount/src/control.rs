@@ -60,6 +60,11 @@ pub enum Request {
     Teardown(Goal, Patience),
     KeepBoth(Conflict),
     Publish(Vec<RelPath>, Patience),
+    /// Answered by a list of `Summary`, or the `Outcome` that prevented it.
+    Branches(Patience),
+    /// Of a branch. Answered by an `Outcome`, as is the next.
+    Discard(String, Patience),
+    Revert(String, Patience),
     /// Releases what is kept local at these paths. Answered by an `Outcome`.
     Add(Vec<RelPath>),
     /// Answered by a `Page`, or why there is none. If it `waits`, an empty one takes some seconds.
@@ -117,6 +122,9 @@ pub struct Expectation {
     /// Whether the guest counts on nothing being sent.
     #[serde(default)]
     pub review: bool,
+    /// Where it counts on the changes being stored.
+    #[serde(default)]
+    pub branch: Option<String>,
     /// What the guest counts on being left alone.
     #[serde(default)]
     pub exclude: Vec<String>,

@@ -168,6 +168,7 @@ impl Expectation {
             server: (base_url != DEFAULT_BASE_URL).then(|| lease::server(base_url)),
             sync_mode: None,
             review: settings.safeguards.review,
+            branch: settings.safeguards.branch.clone(),
             exclude: settings.coverage.exclude.clone(),
             safeguards: None,
         }

@@ -165,7 +165,8 @@ fn configure(defaults: Config, flags: &Flags, service: &Service) -> Config {
 
 fn safeguards(flags: &Flags) -> Safeguards {
     let (given, mut safeguards) = (&flags.safeguards, Safeguards::default());
-    safeguards.review = given.review;
+    safeguards.review = given.review || given.branch.is_some();
+    safeguards.branch.clone_from(&given.branch);
     safeguards.protect.clone_from(&given.protect);
     safeguards.keep_both = given.conflicts == Some(Conflicts::Both);
     safeguards.holds_conflicts = given.conflicts == Some(Conflicts::Hold);

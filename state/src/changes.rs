@@ -80,6 +80,9 @@ pub struct Change {
     pub from: Origin,
     pub revision: Option<String>,
     pub hash: Option<Hash>,
+    /// The branch whose publication made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub branch: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -34,7 +34,8 @@ const MAX_RELAY_FILE_BYTES: u64 = 128 << 20;
 const RESERVE_NAME: &str = "reserve";
 const RESERVE_BYTES: usize = 128 << 10;
 /// Other tools add keys to `state.json`; these are the ones that are ours to drop.
-const OPTIONAL_KEYS: [&str; 12] = [
+const OPTIONAL_KEYS: [&str; 13] = [
+    "branch",
     "coverage",
     "lastReconcileAt",
     "lastSuccessfulReconcileAt",

@@ -75,6 +75,15 @@ pub struct Report {
     pub low_memory: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cred_expires_in_secs: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub branch: Option<BranchReport>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BranchReport {
+    pub name: String,
+    pub expires_at: Option<Timestamp>,
 }
 
 impl Report {

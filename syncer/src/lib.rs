@@ -3,6 +3,7 @@
 //! [`Mirror`] is the way in. It runs an [`engine::Engine`], which decides everything, against the
 //! real disk in [`local`] and the real service in [`remote`].
 
+pub mod branch;
 pub mod history;
 mod mirror;
 mod opening;

@@ -1,5 +1,6 @@
 //! The handle on one running mirror, and in its modules what each command asks of it.
 
+mod branch;
 mod changes;
 mod conflicts;
 mod diff;
@@ -35,6 +36,7 @@ use tokio::{
 
 pub use self::{changes::Viewer, diff::Differences, handover::Conflicts};
 use crate::{
+    branch::{Branch, registry::Registry},
     config::{Config, Safeguards},
     engine::{Engine, EvictedFiles, Ticket},
     history::History,
@@ -102,6 +104,8 @@ pub(crate) struct Shared {
     pub publishing: tokio::sync::Mutex<()>,
     /// Counts the conflict copies that were put beside their files, and is held across each move.
     pub moved_copies: tokio::sync::Mutex<u64>,
+    pub branch: Option<Branch>,
+    pub registry: Registry,
     /// For a root that is a cloned repository.
     pub repository: Option<Repository>,
     /// For any other.
@@ -145,7 +149,10 @@ impl Mirror {
         {
             return outcome;
         }
-        self.reach_with_outbox(goal, patience).await
+        match &self.shared.branch {
+            Some(branch) => Box::pin(self.reach_on_branch(branch, goal, patience)).await,
+            None => self.reach_with_outbox(goal, patience).await,
+        }
     }
 
     /// Must come before any claim that the service has what the mirror's users wrote.

@@ -16,7 +16,8 @@ use std::{
 
 use jiff::Timestamp;
 use relayfile_state::{
-    RemoteRoot,
+    RelPath, RemoteRoot,
+    changes::{Change, Origin},
     identity::Epoch,
     index::{Batch, Index, IndexError, Snapshot},
     journal,
@@ -142,7 +143,15 @@ pub(crate) fn open(
         face.cache.get().inspect(|cache| cache.announce(path, change));
     });
     let Meta { epoch, bootstrapped, .. } = past.snapshot.meta;
-    let archive = FolderArchive::new(shared.history.clone(), root.clone(), announce);
+    let mirror = shared.clone();
+    // All that a mirror on a branch sends is a publication of it.
+    let attribute = Box::new(move |path: &RelPath, change: &Change| match change.from {
+        Origin::Local => mirror.safeguards.branch.clone(),
+        Origin::Remote => {
+            mirror.client.author_of(mirror.config.root.join(path.as_str()), change.hash)
+        }
+    });
+    let archive = FolderArchive::new(shared.history.clone(), root.clone(), announce, attribute);
     let recorder = Recorder::new(Box::new(archive), &shared.scope, bootstrapped);
     let mut ledger =
         FolderLedger::start(committer, epoch, recorder, &shared.history, &shared.scope)

@@ -29,7 +29,8 @@ use tokio::{runtime::Handle, sync::watch};
 
 use self::{chores::Chores, identity_file::IdentityFile, network::Network, reporter::Reporter};
 use crate::{
-    config::{Config, Face, Safeguards},
+    branch::Branch,
+    config::{Config, Face, Safeguards, SyncMode},
     engine::{Effect, Engine, Now},
     history::History,
     local::Root,
@@ -78,11 +79,19 @@ pub fn spawn(
     runtime: Handle,
 ) -> Result<Mirror, StartError> {
     let dir = config.local_dir.clone();
+    let is_clone = Repository::of(&config, &client).is_some();
+    if safeguards.branch.is_some() && (is_clone || config.sync_mode != SyncMode::Mirror) {
+        let message = "a branch needs --sync-mode mirror, and a root that is no cloned repository; \
+                       pass --branch= --review";
+        return Err(StartError::Rules(message.into()));
+    }
     let root = Root::new(ownership.relay().mirror()).map_err(StartError::at(&dir))?;
     let shared = Arc::new(Shared {
         repository: Repository::of(&config, &client),
         exporter: Exporter::new(&client, &config.root, config.concurrency),
         history: Arc::new(History::new(&config, safeguards.history_bytes)),
+        branch: safeguards.branch.clone().map(|name| Branch::new(name, ownership.relay().clone())),
+        registry: Default::default(),
         publishing: Default::default(),
         moved_copies: Default::default(),
         config,
@@ -150,6 +159,10 @@ impl Driver {
         let Opened { mut engine, identity_file, adopted, was_ready } =
             open(&shared, ownership.relay(), &inbox)?;
         engine.set_grants(client.grants());
+        if let Some(branch) = &shared.branch {
+            branch.recall(engine.is_bootstrapped()).map_err(StartError::Rules)?;
+            engine.set_branch();
+        }
         let chores =
             Chores::start(&shared, inbox.clone()).map_err(StartError::at(&config.local_dir))?;
         engine.delegate(chores::MIN_BYTES);
@@ -204,6 +217,10 @@ impl Driver {
                 if self.stopping { self.engine.take_effects() } else { self.engine.advance() };
             if self.is_replaced(&effects) {
                 return Stopped::Replaced;
+            }
+            if let Some(branch) = &self.shared.branch {
+                let reviews = self.engine.reviews();
+                branch.reviews.send_if_modified(|it| std::mem::replace(it, reviews) != reviews);
             }
             self.shared.has_gaps.store(self.engine.has_gaps(), Ordering::Release);
             self.engine.take_chores().into_iter().for_each(|chore| self.chores.hand_over(chore));
@@ -320,6 +337,7 @@ impl Driver {
         let mut report = self.engine.report();
         report.counters.waivers += self.shared.history.queue.waivers();
         self.receipts.deliveries().complete_report(&mut report);
+        self.shared.branch.iter().for_each(|branch| branch.amend(&mut report));
         self.reporter.publish((report, self.engine.coverage()), self.engine.progress())?;
         self.published_bootstrapped = self.engine.is_bootstrapped();
         Ok(())

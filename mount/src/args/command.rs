@@ -34,8 +34,14 @@ pub enum Command {
     Mark(MarkArgs),
     /// Print the changes that the service lacks, as a patch for `git apply`
     Diff(DiffArgs),
-    /// Send the changes of a mirror under --review: all of them, or none
+    /// Send the changes of a mirror under --review or on a --branch: all of them, or none
     Publish(PublishArgs),
+    /// List the branches of the mirror's root
+    Branches(WorkArgs),
+    /// Drop a branch from the service
+    Discard(BranchArgs),
+    /// Undo what a branch has published, as a local change; later edits by others stay
+    Revert(BranchArgs),
     /// Check the service, the token and this machine, with a remedy for each fault
     Doctor(Format),
     /// Print the version and the commit that this binary was built from
@@ -52,7 +58,8 @@ impl Command {
         match self {
             Self::Ready(args) => args.timeout,
             Self::Flush(args) => args.work.timeout,
-            Self::Verify(args) => args.timeout,
+            Self::Verify(args) | Self::Branches(args) => args.timeout,
+            Self::Discard(args) | Self::Revert(args) => args.work.timeout,
             Self::Resolve(args) => args.work.timeout,
             Self::Wait(args) => args.timeout,
             Self::Publish(args) => args.work.timeout,
@@ -121,6 +128,15 @@ pub struct FlushArgs {
     /// What becomes of the local versions that have lost a conflict [default: as for the mount]
     #[arg(long, value_name = "POLICY", ignore_case = true)]
     pub conflicts: Option<Conflicts>,
+    #[command(flatten)]
+    pub work: WorkArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct BranchArgs {
+    /// The branch
+    #[arg(value_parser = values::branch)]
+    pub name: String,
     #[command(flatten)]
     pub work: WorkArgs,
 }

@@ -216,6 +216,9 @@ pub struct SafeguardFlags {
     /// Pull and merge as usual, but send nothing until `publish`; stays with the mirror
     #[arg(long, env = "RELAYFILE_MOUNT_REVIEW")]
     pub review: bool,
+    /// As --review, but store the changes in this branch, for any sandbox that names it; stays with the mirror
+    #[arg(long, env = "RELAYFILE_MOUNT_BRANCH", value_name = "NAME", value_parser = values::branch)]
+    pub branch: Option<String>,
     /// Hold every local delete that matches this gitignore pattern for `resolve`; repeatable; stays with the mirror
     #[arg(long, value_name = "PATTERN", value_parser = values::pattern)]
     pub protect: Vec<String>,

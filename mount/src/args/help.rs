@@ -14,13 +14,14 @@ Flags of a mount; the token comes from RELAYFILE_TOKEN:
   --local-dir DIR     the mirror
   --remote-path PATH  the remote directory to mirror [default: /]
   --mode auto         use FUSE where it works, and else plain files
-  --review            send nothing until `publish`
+  --branch NAME       keep the work apart until `publish`; or --review
 
 Commands:
   ready, status       is the mirror complete, and what is it doing?
   flush, verify, add  does the service have every file? send an ignored one
   log, wait           follow changes, or wait for a file
   diff, publish       see what the service lacks, and send it
+  branches, discard   list branches, or drop one; `revert` undoes one
   restore             undo changes, ours or a peer's
   mark                name the present state, to restore it later
   resolve             settle conflicts and held deletes

@@ -110,6 +110,11 @@ pub fn remote_root(text: &str) -> Result<RemoteRoot, String> {
     RemoteRoot::new(text.trim()).map_err(|why| why.to_string())
 }
 
+pub fn branch(text: &str) -> Result<String, &'static str> {
+    let is_name = relayfile_syncer::branch::is_branch_name(text);
+    is_name.then(|| text.to_owned()).ok_or("a name has 1 to 64 letters, digits, `.`, `_` or `-`")
+}
+
 pub fn pattern(text: &str) -> Result<String, String> {
     Patterns::new(&[text.to_owned()]).map(|_| text.to_owned())
 }

@@ -117,7 +117,8 @@ async fn session(
         false => Ok(Outcome::new(Verdict::Done, String::new())),
     };
     let outcomes = context.on_each(everything(), flush).await;
-    for (dir, Outcome { ignored, .. }) in &outcomes {
+    for (dir, Outcome { ignored, branch, message, .. }) in &outcomes {
+        branch.iter().for_each(|_| tracing::warn!("{message}; `publish` sends them"));
         let (dir, kept) = (dir.clone(), ignored.clone());
         let describe = move || {
             let root = Root::new(File::open(dir)?.as_fd())?;

@@ -4,7 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use relayfile_state::{
     coverage::CoverageReport,
-    report::{FileStatus, Report},
+    report::{BranchReport, FileStatus, Report},
 };
 use relayfile_syncer::request::Explanation;
 use serde::{Deserialize, Serialize};
@@ -102,12 +102,17 @@ async fn summarise(context: &Context, target: Target, format: Format) -> Result<
     let mut rows = overview(&report, running, coverage.is_some())
         .into_iter()
         .chain(coverage.iter().flat_map(cache))
+        .chain(report.branch.as_ref().map(branch))
         .chain(open_work(&report))
         .chain(named_paths(&report));
     rows.try_for_each(|(label, text)| output::line(format!("  {label:<13}{text}")))
 }
 
 type Row = (&'static str, String);
+
+fn branch(BranchReport { name, expires_at }: &BranchReport) -> Row {
+    ("branch", expires_at.map_or(name.clone(), |until| format!("{name}, kept until {until:.0}")))
+}
 
 fn overview(report: &Report, running: bool, is_partial: bool) -> Vec<Row> {
     let readiness = match (report.is_ready(), running) {

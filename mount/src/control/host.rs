@@ -103,6 +103,9 @@ impl Host {
             }
             Request::KeepBoth(conflict) => json!(mirror.keep_both(conflict).await),
             Request::Publish(paths, patience) => json!(mirror.publish(paths, patience).await),
+            Request::Branches(patience) => json!(mirror.branches(patience).await),
+            Request::Discard(name, patience) => json!(mirror.discard_branch(&name, patience).await),
+            Request::Revert(name, patience) => json!(mirror.revert(&name, patience).await),
             Request::Add(paths) => json!(mirror.add(paths).await),
             Request::Changes { start, waits } => {
                 let wait = if waits { WATCH } else { Duration::ZERO };
@@ -202,6 +205,9 @@ impl Host {
             Request::Resolve(_)
             | Request::KeepBoth(_)
             | Request::Publish(..)
+            | Request::Branches(_)
+            | Request::Discard(..)
+            | Request::Revert(..)
             | Request::Add(_)
             | Request::Seal(_) => peer.is_trusted(),
             Request::Mark(_) | Request::Unmark(_) | Request::Marks => peer.is_trusted(),
@@ -234,6 +240,10 @@ impl Host {
         let excluded = &self.mirror.scope().coverage().exclude;
         if let Some(pattern) = expects.exclude.iter().find(|it| !excluded.contains(it)) {
             return Some(format!("it runs without --exclude {pattern}; {remedy}"));
+        }
+        let branch = &self.mirror.safeguards().branch;
+        if let Some(name) = expects.branch.as_ref().filter(|_| expects.branch != *branch) {
+            return Some(format!("it runs without --branch {name}; {remedy}"));
         }
         if expects.review && !self.mirror.safeguards().review {
             return Some(format!("it runs without --review, and sends every change; {remedy}"));

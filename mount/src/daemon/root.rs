@@ -164,6 +164,7 @@ impl<'a> Root<'a> {
             let stopped = tokio::select! {
                 () = stop.requested() => break,
                 stopped = mirror.stopped() => stopped,
+                failed = mirror.keep_branch() => return Err(Fault::of(failed)),
                 never = self.serve_signals(&mirror) => match never {},
             };
             if !matches!(stopped, Stopped::Replaced) {

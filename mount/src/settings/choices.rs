@@ -3,9 +3,6 @@
 //! An agent works under `run --review`, and a launcher then tears the sandbox down with
 //! `--push-local-once`. That run was never told of the review, and must not send the work.
 
-use std::collections::BTreeSet;
-
-use relayfile_state::RelPath;
 use relayfile_syncer::config::{Config, RuleFlags, Safeguards};
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +13,8 @@ use crate::args::Flags;
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Choices {
     review: Option<bool>,
+    /// Blank, for none.
+    branch: Option<String>,
     gitignore: Option<bool>,
     ignore: Option<Vec<String>>,
     protect: Option<Vec<String>>,
@@ -26,6 +25,7 @@ impl Choices {
         let (sync, safeguards) = (&flags.sync, &flags.safeguards);
         Self {
             review: flags.has("review").then_some(safeguards.review),
+            branch: flags.has("branch").then(|| safeguards.branch.clone().unwrap_or_default()),
             gitignore: flags.has("gitignore").then_some(sync.gitignore),
             ignore: flags.has("ignore").then(|| sync.ignore.clone()),
             protect: flags.has("protect").then(|| safeguards.protect.clone()),
@@ -57,17 +57,22 @@ impl Settings {
         choices.gitignore = choices.gitignore.or(earlier.choices.gitignore);
         config.gitignore = choices.gitignore.unwrap_or(config.gitignore || gitignore);
         config.ignore = choices.ignore.clone().unwrap_or(ignore);
-        safeguards.review = choices.review.unwrap_or(earlier.safeguards.review);
+        // A mirror that leaves its branch stays under review, since it still has the changes.
+        let branch = choices.branch.clone().or(earlier.safeguards.branch);
+        safeguards.branch = branch.filter(|name| !name.is_empty());
+        safeguards.review =
+            choices.review.unwrap_or(earlier.safeguards.review) || safeguards.branch.is_some();
         safeguards.protect = choices.protect.clone().unwrap_or(earlier.safeguards.protect);
         config.earlier_rules = Some(earlier.config.rule_flags());
         config.credential_files.extend(earlier.config.credential_files);
     }
 
     /// What a later run inherits.
-    pub(super) fn lasting(&self) -> (bool, Vec<String>, RuleFlags, BTreeSet<RelPath>) {
+    pub(super) fn lasting(&self) -> impl PartialEq + Default + use<> {
         let Self { config, safeguards, .. } = self;
         let files = config.credential_files.clone();
-        (safeguards.review, safeguards.protect.clone(), config.rule_flags(), files)
+        let review = (safeguards.review, safeguards.branch.clone());
+        (review, safeguards.protect.clone(), config.rule_flags(), files)
     }
 }
 

@@ -8,8 +8,13 @@ fn at(second: u64) -> Timestamp {
 fn append(folder: &Path, seconds: impl IntoIterator<Item = u64>) -> Writer {
     let mut writer = Writer::open(folder, at(0)).unwrap();
     for second in seconds {
-        let change =
-            Change { change: Verb::Created, from: Origin::Local, revision: None, hash: None };
+        let change = Change {
+            change: Verb::Created,
+            from: Origin::Local,
+            revision: None,
+            hash: None,
+            branch: None,
+        };
         let (time, path) = (at(second), RelPath::new("line\nbreak").unwrap());
         writer.append(Entry { change: Some(change), ..Entry::blank(path, time) }).unwrap();
     }

@@ -187,6 +187,10 @@ impl Client {
         Ok(semantics["permissions"].as_array().is_some_and(|rules| !rules.is_empty()))
     }
 
+    pub fn workspace(&self) -> &str {
+        &self.transport.config.workspace
+    }
+
     /// What the current token allows.
     pub fn grants(&self) -> Arc<Grants> {
         self.transport.credentials.grants()

@@ -31,6 +31,7 @@ const MAX_EMPTY_PAGES: usize = 1000;
 struct Head {
     event_id: Option<String>,
     timestamp: Option<serde_json::Value>,
+    correlation_id: Option<serde_json::Value>,
 }
 
 #[derive(Deserialize)]
@@ -60,7 +61,8 @@ struct TypeMetadata {
 
 /// Parses an event. One that changes no file may still say what became of a write.
 pub fn receive(json: &[u8], provider: Option<&str>, listeners: &Listeners) -> Event {
-    let event = parse(json, provider);
+    let (event, cause) = parse(json, provider);
+    listeners.authors.note(&event.change, cause.as_deref());
     if matches!(event.change, Change::Other) {
         listeners.overhear(json);
     }
@@ -68,17 +70,16 @@ pub fn receive(json: &[u8], provider: Option<&str>, listeners: &Listeners) -> Ev
 }
 
 /// An event that may have changed anything is `Reconcile`. Its id is empty if it has none.
-fn parse(json: &[u8], provider: Option<&str>) -> Event {
+/// With it comes its correlation id.
+fn parse(json: &[u8], provider: Option<&str>) -> (Event, Option<String>) {
     let head: Head = serde_json::from_slice(json).unwrap_or_default();
     let change = serde_json::from_slice(json)
         .map_or(Change::Reconcile, |details: Details| details.change(provider));
     let timestamp =
         head.timestamp.map(|time| time.as_str().map_or_else(|| time.to_string(), str::to_owned));
-    Event {
-        id: head.event_id.unwrap_or_default(),
-        timestamp: timestamp.unwrap_or_default(),
-        change,
-    }
+    let (id, timestamp) = (head.event_id.unwrap_or_default(), timestamp.unwrap_or_default());
+    let cause = head.correlation_id.and_then(|id| Some(id.as_str()?.to_owned()));
+    (Event { id, timestamp, change }, cause)
 }
 
 impl Details {
@@ -203,6 +204,10 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+
+    fn parse(json: &[u8], provider: Option<&str>) -> Event {
+        super::parse(json, provider).0
+    }
 
     fn inline(fields: Value) -> Option<Vec<u8>> {
         let mut event =

@@ -3,6 +3,7 @@
 //! A [`Client`] makes one try at a [`Call`] and says exactly what came of it. Retrying is the caller's job.
 
 mod archive;
+mod authors;
 mod client;
 mod content_type;
 mod credentials;
@@ -27,6 +28,7 @@ mod unescape;
 mod write;
 
 pub use archive::ArchiveQuery;
+pub use authors::is_branch_name;
 pub use client::{Client, ClientConfig, SetupError, ShortFirstTries, Sink};
 pub use content_type::is_packed;
 pub use credentials::CredentialSource;

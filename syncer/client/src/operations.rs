@@ -11,6 +11,7 @@ use serde::Deserialize;
 
 use super::{
     Failure,
+    authors::Authors,
     refusal::quote,
     transport::{Caller, Request},
 };
@@ -97,16 +98,19 @@ type Listener = Box<dyn Fn(Arc<Operation>) -> bool + Send>;
 
 /// Whoever wants to hear of the `writeback.*` events that pass by, in the feed or on a socket.
 #[derive(Clone, Default)]
-pub struct Listeners(Arc<Mutex<Vec<Listener>>>);
+pub struct Listeners {
+    of_operations: Arc<Mutex<Vec<Listener>>>,
+    pub authors: Arc<Authors>,
+}
 
 impl Listeners {
     pub fn add(&self, listener: Listener) {
-        self.0.lock().push(listener);
+        self.of_operations.lock().push(listener);
     }
 
     pub fn overhear(&self, event: &[u8]) {
         if let Some(operation) = Operation::announced_by(event).map(Arc::new) {
-            self.0.lock().retain(|listener| listener(operation.clone()));
+            self.of_operations.lock().retain(|listener| listener(operation.clone()));
         }
     }
 }

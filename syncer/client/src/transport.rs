@@ -173,7 +173,7 @@ impl<'a, S: Sink> Caller<'a, S> {
         let transport = self.transport;
         let mut headers = request.headers.clone();
         headers.insert(AUTHORIZATION, token.header());
-        headers.insert("x-correlation-id", transport.correlation_id.clone());
+        headers.entry("x-correlation-id").or_insert(transport.correlation_id.clone());
         let url = transport.url(request, &token, self.fork);
         let unusable =
             |cause| Failure::new(FailureKind::Unreachable, SetupError::Http(cause).to_string());

@@ -17,6 +17,7 @@ use super::{
     outlet::Outlet,
     paths::Paths,
     problem::{Problem, ProblemKind},
+    rights::Rights,
     scan::{Scanner, Stray},
     schedule::{agenda::Agenda, periodic::Periodic, readiness::Readiness},
     service::Service,
@@ -39,6 +40,7 @@ pub struct Answering<'a> {
     pub config: &'a Config,
     pub scope: &'a Scope,
     pub cache: &'a Cache,
+    pub rights: &'a Rights,
 }
 
 /// A path that is parked, or that can have no row.
@@ -60,8 +62,14 @@ impl Troubled<'_> {
 }
 
 impl Answering<'_> {
+    /// Those are no trouble. The host answers for whether they are stored.
+    fn is_a_branchs(&self, problem: &Problem) -> bool {
+        self.rights.is_on_branch()
+            && matches!(problem.kind, ProblemKind::Unpublished | ProblemKind::Deferred)
+    }
+
     fn problems(&self) -> impl Iterator<Item = Troubled<'_>> {
-        let parked = self.agenda.parked().iter();
+        let parked = self.agenda.parked().iter().filter(|(_, it)| !self.is_a_branchs(&it.problem));
         let parked = parked.map(|(path, it)| Troubled {
             path: path.as_str(),
             problem: &it.problem,

@@ -70,6 +70,8 @@ pub struct RuleFlags {
 pub struct Safeguards {
     /// Whether local changes wait until they are published.
     pub review: bool,
+    /// The branch that keeps them meanwhile.
+    pub branch: Option<String>,
     /// Local deletes that match these gitignore patterns are held.
     pub protect: Vec<String>,
     /// Whether a local version that loses a conflict is put beside the file, and so is sent.
@@ -84,6 +86,7 @@ impl Default for Safeguards {
     fn default() -> Self {
         Self {
             review: false,
+            branch: None,
             protect: Vec::new(),
             keep_both: false,
             holds_conflicts: false,

@@ -63,6 +63,8 @@ pub enum Waiver {
     Superseded,
     /// Upstream's command line has queued the write, and its own mount would have made it.
     Queued,
+    /// They are in a fork: what a branch held before, which this mirror has taken or merged.
+    Branch,
 }
 
 /// Where else the bytes of a file are.

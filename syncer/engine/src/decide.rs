@@ -74,6 +74,8 @@ pub struct Facts {
     pub ignored: bool,
     /// Whether it is fetched only when somebody asks, and nobody has.
     pub lazy: bool,
+    /// Whether a peer's change of it waits until the mirror is asked to catch up.
+    pub frozen: bool,
     /// Whether it is in a lazy directory that has not been listed.
     pub unlisted: bool,
     pub departure: Option<Ruling>,
@@ -225,6 +227,9 @@ fn action(PathView { case, facts }: &PathView<'_>) -> Action {
 fn act(view: &PathView<'_>, context: &Context) -> Decision {
     let PathView { case, facts } = view;
     match action(view) {
+        Action::Download | Action::Merge | Action::Remove | Action::Chmod if facts.frozen => {
+            defer(view, context)
+        }
         Action::Nothing if case.row.held => Decision::Release,
         Action::Nothing if case.trust != Trust::Agreed => Decision::Agree,
         Action::Nothing
@@ -255,6 +260,20 @@ fn act(view: &PathView<'_>, context: &Context) -> Decision {
         }
         Action::Upload => send::upload(view, context),
         Action::Delete => {
+            await_ruling(view, Side::Local, None).unwrap_or_else(|| send::delete(view, context))
+        }
+    }
+}
+
+/// An agent may have read the file, and be about to write all of it back. So its base stays.
+fn defer(view: &PathView<'_>, context: &Context) -> Decision {
+    let reason = "a peer has changed it; on a branch, `relayfile-mount ready --current` takes that";
+    match view.case.local {
+        local if local == view.case.base => {
+            Decision::Park(Problem::new(ProblemKind::Deferred, reason), None)
+        }
+        Some(_) => send::upload(view, context),
+        None => {
             await_ruling(view, Side::Local, None).unwrap_or_else(|| send::delete(view, context))
         }
     }

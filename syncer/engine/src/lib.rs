@@ -30,6 +30,7 @@
 mod answers;
 pub mod backoff;
 pub mod bootstrap;
+pub mod branch;
 mod cache;
 mod chores;
 mod clock;

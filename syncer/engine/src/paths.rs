@@ -310,6 +310,11 @@ let former =
         self.agree(path, self.row(path).remote.version().map(case::content_or_stand_in), None);
     }
 
+    /// The complete listing lacks the path.
+    pub fn know_absent(&mut self, path: &RelPath) {
+        self.table.update(path, |row, _| row.remote = Remote::Absent);
+    }
+
     pub fn set_held(&mut self, path: &RelPath, held: bool) {
         self.table.update(path, |row, _| row.held = held);
     }

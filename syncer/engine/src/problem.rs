@@ -30,6 +30,8 @@ pub enum ProblemKind {
     HeldUpload,
     /// Nothing is wrong with it, but the mirror is under review.
     Unpublished,
+    /// A peer has changed it, and the mirror is on a branch.
+    Deferred,
 }
 
 impl Problem {

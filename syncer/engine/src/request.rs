@@ -8,7 +8,7 @@ use std::{
 
 use relayfile_state::{
     RelPath,
-    report::{FileStatus, PathNote},
+    report::{BranchReport, FileStatus, PathNote},
 };
 use serde::{Deserialize, Serialize};
 
@@ -59,11 +59,15 @@ pub struct Outcome {
     /// The topmost paths that a rule keeps local, capped.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ignored: Vec<RelPath>,
+    /// The branch that has the changes, if the workspace does not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub branch: Option<Box<BranchReport>>,
 }
 
 impl Outcome {
     pub fn new(verdict: Verdict, message: String) -> Self {
-        Self { verdict, message, paths: Vec::new(), warnings: Vec::new(), ignored: Vec::new() }
+        let (paths, warnings, ignored, branch) = Default::default();
+        Self { verdict, message, paths, warnings, ignored, branch }
     }
 
     /// Unless it has already failed as gravely.

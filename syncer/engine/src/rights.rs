@@ -15,6 +15,8 @@ use crate::{
 pub struct Rights {
     mode: SyncMode,
     is_under_review: bool,
+    /// On a branch, how many callers want the disk to take peers' changes.
+    thaws: Option<u32>,
     grants: Arc<Grants>,
     /// The mode and scopes by which the files on disk were made read-only.
     applied_mode: String,
@@ -23,7 +25,14 @@ pub struct Rights {
 
 impl Rights {
     pub fn new(mode: SyncMode, applied_mode: String, applied_scopes: Vec<String>) -> Self {
-        Self { mode, is_under_review: false, grants: Arc::default(), applied_mode, applied_scopes }
+        Self {
+            mode,
+            is_under_review: false,
+            thaws: None,
+            grants: Arc::default(),
+            applied_mode,
+            applied_scopes,
+        }
     }
 
     pub fn applied(&self) -> (&str, &[String]) {
@@ -43,6 +52,22 @@ impl Rights {
 
     pub fn is_under_review(&self) -> bool {
         self.is_under_review
+    }
+
+    pub fn set_branch(&mut self) {
+        self.thaws = Some(0);
+    }
+
+    pub fn is_on_branch(&self) -> bool {
+        self.thaws.is_some()
+    }
+
+    pub fn thaw(&mut self, begins: bool) {
+        self.thaws = self.thaws.map(|thaws| if begins { thaws + 1 } else { thaws - 1 });
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.thaws == Some(0)
     }
 
     pub fn has_scope_for(&self, remote_path: &str) -> bool {

@@ -305,7 +305,7 @@ impl Engine {
     pub(super) fn viewing(&self) -> Viewing<'_> {
         lend!(self => Viewing {
             mut;
-            ref paths, names, service, scanner, departures, agenda, fetcher, sender, rights, clock, config, scope;
+            ref paths, names, service, scanner, departures, agenda, fetcher, sender, rights, clock, config, scope, readiness;
         })
     }
 
@@ -325,7 +325,7 @@ impl Engine {
     pub(super) fn answering(&self) -> Answering<'_> {
         lend!(self => Answering {
             mut;
-            ref paths, names, service, scanner, gaps, copies, agenda, readiness, periodic, outlet, clock, config, scope, cache;
+            ref paths, names, service, scanner, gaps, copies, agenda, readiness, periodic, outlet, clock, config, scope, cache, rights;
         })
     }
 }

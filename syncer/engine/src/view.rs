@@ -23,6 +23,7 @@ use super::{
     scan::{Scanner, is_synced, too_large},
     schedule::{
         agenda::{Agenda, Differences, News, Queue, Standing},
+        readiness::Readiness,
         retries::Way,
     },
     service::Service,
@@ -46,6 +47,7 @@ pub struct Viewing<'a> {
     pub clock: &'a Clock,
     pub config: &'a Config,
     pub scope: &'a Scope,
+    pub readiness: &'a Readiness,
 }
 
 impl Viewing<'_> {
@@ -89,6 +91,11 @@ impl Viewing<'_> {
             lazy: is_left_for_demand(self.scope, path, &case.row)
                 && case.node == Node::Absent
                 && !self.fetcher.is_wanted(path),
+            frozen: self.rights.is_frozen()
+                && self.readiness.is_done()
+                && case.trust == Trust::Agreed
+                && !(case.row.is_only_remote()
+                    && (self.scope.is_lazy(path) || self.fetcher.is_wanted(path))),
             unlisted: case.row.remote == Remote::Unknown
                 && self.service.frontier().above(path).is_some(),
             departure,

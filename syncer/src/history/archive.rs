@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use relayfile_state::{
     Hash, RelPath,
-    changes::{self, Entry, Verb},
+    changes::{self, Change, Entry, Verb},
     store::Edit,
 };
 
@@ -18,15 +18,24 @@ const CLOCK_LAG: SignedDuration = SignedDuration::from_millis(10);
 /// Tells a FUSE mount of a peer's change.
 type Announce = Box<dyn Fn(&RelPath, Verb)>;
 
+/// Names the branch that a change came from.
+type Attribute = Box<dyn Fn(&RelPath, &Change) -> Option<String>>;
+
 pub struct FolderArchive {
     history: Arc<History>,
     root: Root,
     announce: Announce,
+    attribute: Attribute,
 }
 
 impl FolderArchive {
-    pub(crate) fn new(history: Arc<History>, root: Root, announce: Announce) -> Self {
-        Self { history, root, announce }
+    pub(crate) fn new(
+        history: Arc<History>,
+        root: Root,
+        announce: Announce,
+        attribute: Attribute,
+    ) -> Self {
+        Self { history, root, announce, attribute }
     }
 
     fn ctime(&self, path: &RelPath, is_new: bool) -> Option<i64> {
@@ -56,7 +65,10 @@ impl Archive for FolderArchive {
         time.and_then(|time| time.checked_add(CLOCK_LAG).ok()).unwrap_or_else(Timestamp::now)
     }
 
-    fn append(&mut self, entry: Entry) {
+    fn append(&mut self, mut entry: Entry) {
+        if let Some(change) = &mut entry.change {
+            change.branch = (self.attribute)(&entry.path, change);
+        }
         self.history.append(entry);
     }
 

@@ -173,7 +173,13 @@ impl Recorder {
         let revision = revision.filter(|it| !it.is_empty()).map(String::from);
         let change = verb
             .filter(|_| !is_first_fetch)
-            .map(|change| Change { change, from, revision, hash: after.map(|after| after.hash) })
+            .map(|change| Change {
+                change,
+                from,
+                revision,
+                hash: after.map(|it| it.hash),
+                branch: None,
+            })
             .filter(|change| !(is_recovered && self.was_recorded(path, change)));
         match change.as_ref().map(|it| (it.change, it.hash)) {
             Some((verb, _)) if from == Origin::Remote => self.archive.announce(path, verb),

@@ -57,6 +57,15 @@ impl Mirror {
         let began = Instant::now();
 
         let is_ready = || self.reports.borrow().is_ready();
+        if self.shared.branch.is_some() {
+            let mut outcome = self.reach(Goal::Reconcile { full: false }, patience).await;
+            // A failure that names paths is about local changes.
+            if is_ready() && outcome.verdict != Verdict::Unfinished && !outcome.paths.is_empty() {
+                outcome = Outcome::new(Verdict::Done, "the mirror is current".into());
+            }
+            self.settle_cache().await;
+            return outcome;
+        }
         if !is_ready() {
             let outcome = self.reach(Goal::Reconcile { full: false }, patience).await;
             if outcome.verdict == Verdict::Done || !is_ready() {

@@ -55,7 +55,8 @@ impl Mirror {
     /// Why a new file beside `path` should not be made unless somebody asks for it.
     async fn harm_of_a_copy(&self, path: &RelPath) -> Option<String> {
         let remote_path = self.config().root.join(path.as_str());
-        if self.safeguards().review || !self.config().sync_mode.pushes() {
+        let is_unsent = self.safeguards().review && self.shared.branch.is_none();
+        if is_unsent || !self.config().sync_mode.pushes() {
             return Some("this mirror sends nothing by itself".into());
         }
         if providers::takes_commands(&remote_path) {

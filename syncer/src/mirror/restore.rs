@@ -81,7 +81,11 @@ impl Mirror {
     }
 
     pub async fn restore(&self, request: Restoration) -> Restored {
-        self.try_to_restore(request).await.unwrap_or_else(Restored::from)
+        let mut restored = self.try_to_restore(request).await.unwrap_or_else(Restored::from);
+        if !restored.files.is_empty() {
+            self.store_branch(&mut restored.outcome).await;
+        }
+        restored
     }
 
     async fn try_to_restore(&self, mut request: Restoration) -> Result<Restored, Outcome> {

@@ -38,6 +38,29 @@ struct Live {
     retries: Arc<Retries>,
 }
 
+impl Live {
+    /// What a branch publishes is first stored for `revert`.
+    async fn deliver_and_archive(&self, paths: Vec<RelPath>) -> Delivered {
+        let Self { mirror, retries } = self;
+        let Some(name) = &mirror.safeguards().branch else { return deliver(self, paths).await };
+        let archive = match mirror.archive(paths.clone(), retries).await {
+            Ok(archive) => archive,
+            Err(mut failed) => {
+                failed.message.insert_str(0, "nothing is published: ");
+                return Delivered::Failed(failed);
+            }
+        };
+        let delivered = deliver(self, paths).await;
+        let may_have_landed = !matches!(delivered, Delivered::Overtaken(_) | Delivered::Failed(_));
+        if let Err(failure) = mirror.close_archive((name, archive), may_have_landed, retries).await
+            && may_have_landed
+        {
+            tracing::warn!("`revert` will not know of this publication: {failure}");
+        }
+        delivered
+    }
+}
+
 impl Channel for Live {
     /// A client whose calls are about the fork.
     type Fork = Client;
@@ -55,7 +78,7 @@ impl Channel for Live {
 
     async fn deliver(&self, paths: Vec<RelPath>) -> Delivered {
         let channel = self.clone();
-        let delivered = tokio::spawn(async move { deliver(&channel, paths).await }).await;
+        let delivered = tokio::spawn(async move { channel.deliver_and_archive(paths).await }).await;
         delivered.unwrap_or_else(|error| Delivered::InDoubt(error.to_string()))
     }
 
@@ -92,7 +115,8 @@ impl Channel for Live {
 
     async fn commit(&self, fork: &Client) -> Result<(), Failure> {
         // A fork that can still conflict has not been committed.
-        self.retries.repeat(|| fork.commit_fork(), |it| it.kind == FailureKind::Conflict).await
+        let commit = || fork.commit_fork(self.mirror.safeguards().branch.as_deref());
+        self.retries.repeat(commit, |it| it.kind == FailureKind::Conflict).await
     }
 
     /// The list is newest first, so a path's first operation of ours is the commit's.

@@ -6,7 +6,7 @@ use reqwest::Method;
 
 use super::Client;
 use crate::{
-    Failure, operations,
+    Failure, authors, operations,
     operations::{Operation, Operations},
     transport::Request,
 };
@@ -27,7 +27,10 @@ impl Client {
     /// False for an operation that is known to be of another client's write.
     pub fn may_have_caused(&self, operation: &Operation) -> bool {
         let cause = operation.correlation_id.as_deref().filter(|id| !id.is_empty());
-        cause.is_none_or(|id| self.transport.correlation_id == id)
+        let ours = self.transport.correlation_id.to_str().unwrap_or_default();
+        let is_labelled =
+            |id| authors::branch_of(id).is_some_and(|it| authors::label(it, ours) == id);
+        cause.is_none_or(|id| id == ours || is_labelled(id))
     }
 
     /// Tells `listener` of each operation that an event announces, for as long as it returns true.

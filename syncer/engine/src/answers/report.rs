@@ -82,6 +82,7 @@ impl Answering<'_> {
             timings: self.readiness.timings().clone(),
             low_memory: config.low_memory,
             cred_expires_in_secs: None,
+            branch: None,
         }
     }
 

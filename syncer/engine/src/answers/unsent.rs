@@ -38,7 +38,10 @@ impl Answering<'_> {
             .filter(|(_, row)| !same_bytes(row.local.content(), row.base));
         let describe = |(path, obstacle): (&RelPath, _)| {
             let case = self.paths.case(path, Node::Absent);
-            let old = case.remote.or(case.base).filter(|_| !case.is_remote_absent());
+            let old = match self.rights.is_on_branch() {
+                true => case.base,
+                false => case.remote.or(case.base).filter(|_| !case.is_remote_absent()),
+            };
             let is_private =
                 case.local.is_some() && self.scanner.verdict(path, &case.row).reason().is_some();
             Unsent { path: path.clone(), old, obstacle, is_private }

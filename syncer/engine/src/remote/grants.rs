@@ -10,6 +10,7 @@ use serde_json::Value;
 pub struct Grants {
     scopes: Vec<String>,
     expires_at: Option<Timestamp>,
+    agent: String,
 }
 
 /// One scope that concerns files.
@@ -35,11 +36,12 @@ impl Grants {
         };
         let expires_at =
             claims["exp"].as_f64().and_then(|seconds| Timestamp::from_second(seconds as i64).ok());
-        Self { scopes, expires_at }
+        let agent = claims["agent_name"].as_str().or(claims["sub"].as_str()).unwrap_or_default();
+        Self { scopes, expires_at, agent: agent.into() }
     }
 
     pub fn of_scopes(scopes: Vec<String>) -> Self {
-        Self { scopes, expires_at: None }
+        Self { scopes, ..Self::default() }
     }
 
     pub fn may_write(&self, remote_path: &str) -> bool {
@@ -52,6 +54,10 @@ impl Grants {
 
     pub fn expires_at(&self) -> Option<Timestamp> {
         self.expires_at
+    }
+
+    pub fn agent(&self) -> &str {
+        &self.agent
     }
 
     pub fn scopes(&self) -> &[String] {

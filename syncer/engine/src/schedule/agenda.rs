@@ -104,6 +104,8 @@ pub struct Agenda {
     queues: [BTreeSet<RelPath>; 3],
     gated: BTreeMap<Gate, BTreeSet<RelPath>>,
     parked: BTreeMap<RelPath, Parked>,
+    /// How often a path has been parked for review.
+    reviews: u64,
     retries: Retries,
     timers: BTreeSet<(Instant, RelPath)>,
     timer_of: BTreeMap<RelPath, Instant>,
@@ -150,6 +152,7 @@ impl Agenda {
                 return self.retries.forgive(path, Way::Out);
             }
             Standing::Parked(problem) => {
+                self.reviews += u64::from(problem.kind == ProblemKind::Unpublished);
                 self.parked.insert(path.clone(), Parked { problem, unsent, since });
                 return;
             }
@@ -167,6 +170,10 @@ impl Agenda {
         if unsent {
             self.open[Way::Out as usize].insert(path.clone(), was_out.unwrap_or(since));
         }
+    }
+
+    pub fn reviews(&self) -> u64 {
+        self.reviews
     }
 
     pub fn open(&self, way: Way) -> &BTreeMap<RelPath, Tick> {

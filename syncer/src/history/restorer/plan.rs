@@ -203,7 +203,13 @@ mod tests {
 
     fn created(from: Origin, entry: Entry) -> Entry {
         Entry {
-            change: Some(Change { change: Verb::Created, from, revision: None, hash: None }),
+            change: Some(Change {
+                change: Verb::Created,
+                from,
+                revision: None,
+                hash: None,
+                branch: None,
+            }),
             ..entry
         }
     }

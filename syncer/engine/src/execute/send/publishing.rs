@@ -24,6 +24,9 @@ impl Engine {
         for path in paths {
             let is_parked =
                 self.agenda.problem(&path).map(|it| it.kind) == Some(ProblemKind::Unpublished);
+            // On a branch, it is also parked while a peer's change of it waits.
+            let case = self.paths.case(&path, Node::Absent);
+            let is_parked = is_parked && (case.remote == case.base || !self.rights.is_on_branch());
             let (row, began) = (self.paths.row(&path), self.clock.tick());
             let is_gone = |node| matches!(node, Node::Absent | Node::UnderFile | Node::Dir);
             match (row.local.content(), row.remote.revision()) {

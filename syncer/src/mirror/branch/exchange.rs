@@ -1,0 +1,363 @@
+//! One round between the mirror and its branch: each path's step is chosen, and carried out.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    sync::atomic::Ordering::Relaxed,
+};
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use relayfile_state::{
+    Hash, RelPath,
+    bases::MAX_BASE_BYTES,
+    report::PathNote,
+    row::{Content, Kind, Revision},
+};
+
+use super::{Session, outcome_of};
+use crate::{
+    branch::{
+        envelope::Envelope,
+        memory::{Known, Memory, Sending, Shelved},
+        shelf::Parcel,
+        step::{Step, edit_of, merge, step},
+    },
+    engine::{
+        Engine,
+        branch::{Adoption, Change, Sighting, Stand},
+    },
+    local::{Disk, Reading},
+    mirror::{Mirror, unfinished},
+    policy::holds_private_key,
+    remote::{Body, FailureKind, off_runtime},
+    request::{Outcome, Verdict},
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Aim {
+    /// Stores what users have saved. That a change has gone, or has a new base, waits for a scan: its
+    /// lines may have moved to a file that the engine has not seen.
+    Saves,
+    All,
+    /// Stores nothing, and takes all that other sandboxes have stored.
+    CatchUp,
+}
+
+#[derive(Default)]
+pub struct Round {
+    pub has_adopted: bool,
+    /// The paths that the engine is yet to judge, and those that need another round.
+    pub passing: BTreeSet<RelPath>,
+    pub again: BTreeSet<RelPath>,
+    /// Changes of ours that the branch lacks, and changes of its own that the disk lacks.
+    pub refused: Vec<(PathNote, Verdict)>,
+    pub left_out: Vec<PathNote>,
+    /// How many the branch has.
+    pub changes: usize,
+}
+
+/// A change to store, and the workspace's revision of its path.
+pub type Outgoing = (RelPath, Option<Change>, Option<Revision>);
+
+impl Round {
+    pub fn is_unsettled(&self) -> bool {
+        !self.again.is_empty()
+    }
+}
+
+fn note(path: &RelPath, reason: impl ToString) -> PathNote {
+    PathNote { path: path.to_string(), reason: reason.to_string() }
+}
+
+impl Session<'_> {
+    pub(super) async fn exchange(self, aim: Aim) -> Result<Round, Outcome> {
+        let memory = &mut *self.branch.memory.lock().await;
+        let is_due = memory.record.as_ref().is_some_and(|it| it.fork.renewal() <= Timestamp::now());
+        if !memory.is_fresh || (is_due && memory.hidden.is_empty()) {
+            self.pull(memory).await?;
+        }
+        let known = memory.paths.keys().cloned().collect();
+        let look = |engine: &mut Engine| (engine.sightings(known), engine.reviews());
+        let (sightings, reviews) = self.mirror.read(look).await.map_err(unfinished)?;
+        let mut round = Round::default();
+        let (mut adoptions, mut first, mut then) = (Vec::new(), Vec::new(), Vec::new());
+        for (path, Sighting { stand, revision }) in sightings {
+            let known = memory.paths.get(&path);
+            let agreed = known.and_then(|it| it.agreed.as_ref());
+            let shelved = known.and_then(|it| it.shelved.as_ref());
+            let theirs = shelved.and_then(|it| it.change.as_ref());
+            let is_hidden = memory.hidden.contains(&path);
+            let (ours, may_store) = match stand {
+                Stand::Settled(Some(_)) if is_hidden => {
+                    round.refused.push((note(&path, "the token may not read it"), Verdict::Denied));
+                    continue;
+                }
+                _ if is_hidden => continue,
+                Stand::Settled(ours) => (ours, aim != Aim::CatchUp),
+                Stand::InConflict(ours) => (ours, false),
+                Stand::Passing => {
+                    round.passing.insert(path);
+                    continue;
+                }
+                Stand::Blocked => {
+                    let is_lacking = theirs != agreed && !self.mirror.scope().excludes(&path);
+                    let reason =
+                        "the branch has a change of it, but a file that stays local is there";
+                    round.left_out.extend(is_lacking.then(|| note(&path, reason)));
+                    continue;
+                }
+            };
+            let marker = memory.markers.get(&path).and_then(|it| it.hash);
+            let is_marked = shelved.and_then(|it| it.mark).is_none_or(|mark| marker == Some(mark));
+            match step(agreed, ours.as_ref(), theirs) {
+                Step::Agree if is_marked || !may_store => {
+                    memory.envelopes.remove(&path);
+                    memory.paths.entry(path).or_default().agreed = ours;
+                }
+                Step::Agree | Step::Store => {
+                    let is_save = |it: &Change| agreed.is_none_or(|agreed| agreed.base == it.base);
+                    let is_save = ours.as_ref().is_some_and(is_save);
+                    // A renamed file always has one of its names.
+                    let is_first = is_save && ours.as_ref().is_some_and(|it| it.version.is_some());
+                    if may_store && (is_save || aim == Aim::All) {
+                        if is_first { &mut first } else { &mut then }.push((path, ours, revision));
+                    }
+                }
+                Step::Follow if aim != Aim::CatchUp => {}
+                step => {
+                    let theirs = memory.envelopes.get(&path).cloned().unwrap_or_default();
+                    let is_unneeded = matches!(step, Step::Follow | Step::Adopt);
+                    round.again.extend((!is_unneeded).then(|| path.clone()));
+                    adoptions.extend(
+                        self.adoption(path, (ours, revision.is_some()), theirs, step).await?,
+                    );
+                }
+            }
+        }
+        self.adopt(memory, adoptions, &mut round).await?;
+        self.store(memory, first, &mut round).await?;
+        if round.again.is_empty() && round.refused.is_empty() {
+            self.store(memory, then, &mut round).await?;
+        }
+        self.save(memory).await?;
+        if aim != Aim::CatchUp && round.again.is_empty() && round.refused.is_empty() {
+            self.branch.stored.store(reviews, Relaxed);
+        }
+        let shelved = memory.paths.values().filter_map(|it| it.shelved.as_ref());
+        round.changes = shelved.filter(|it| it.change.is_some()).count();
+        Ok(round)
+    }
+
+    /// Nothing, if the file has changed since it was judged.
+    async fn adoption(
+        self,
+        path: RelPath,
+        (ours, is_in_workspace): (Option<Change>, bool),
+        Envelope { change: theirs, bytes, base_bytes }: Envelope,
+        step: Step,
+    ) -> Result<Option<Adoption>, Outcome> {
+        let mirror = self.mirror;
+        let expected = match &ours {
+            Some(ours) => ours.version,
+            None => mirror.content_at(&path).await?,
+        };
+        let change = match (&step, theirs) {
+            (Step::Rebase(change), _) => change.clone(),
+            (_, Some(theirs)) => theirs,
+            // As a base, our version gives way to the workspace's.
+            (_, None) if is_in_workspace => edit_of(expected, expected),
+            (_, None) => edit_of(None, None),
+        };
+        let has_base =
+            |bytes: &Bytes, it: Option<Content>| it.is_some_and(|it| it.hash == Hash::of(bytes));
+        let mut adoption =
+            Adoption { path, expected, change, bytes, base_bytes, is_conflict: false };
+        if let Step::Merge { ancestor, newer } = step {
+            let path = adoption.path.clone();
+            let Ok((found, our_bytes)) = mirror.read_files([path.clone()]).await?.remove(0) else {
+                return Ok(None);
+            };
+            let ancestor_bytes =
+                match adoption.base_bytes.clone().filter(|it| has_base(it, ancestor)) {
+                    Some(bytes) => Some(bytes),
+                    None => mirror.kept_content(&path, ancestor).await,
+                };
+            let ancestor = ancestor.map(|it| it.kind).zip(ancestor_bytes);
+            let theirs = adoption.change.version.map(|it| (it.kind, adoption.bytes.clone()));
+            let ours = (found.kind, our_bytes);
+            match off_runtime(move || merge(&path, ancestor?, ours, theirs?)).await {
+                _ if Some(found) != expected => return Ok(None),
+                Some((kind, bytes)) => {
+                    let version = Some(Content { hash: Hash::of(&bytes), kind });
+                    (adoption.change, adoption.bytes) = (Change { version, ..newer }, bytes);
+                }
+                None => adoption.is_conflict = true,
+            }
+        }
+        adoption.base_bytes.take_if(|it| !has_base(it, adoption.change.base));
+        Ok(Some(adoption))
+    }
+
+    async fn adopt(
+        self,
+        memory: &mut Memory,
+        adoptions: Vec<Adoption>,
+        round: &mut Round,
+    ) -> Result<(), Outcome> {
+        if adoptions.is_empty() {
+            return Ok(());
+        }
+        let made = self.mirror.read(|engine| engine.adopt(adoptions)).await.map_err(unfinished)?;
+        for (path, made) in made {
+            match made {
+                Ok(true) => {
+                    let envelope = memory.envelopes.remove(&path).unwrap_or_default();
+                    self.mirror.keep_ancestor(&path, &envelope);
+                    memory.paths.entry(path).or_default().agreed = envelope.change;
+                    round.has_adopted = true;
+                }
+                Ok(false) => drop(round.again.insert(path)),
+                // It was to be merged with a change of ours.
+                Err(reason) if round.again.remove(&path) => {
+                    round.refused.push((note(&path, reason), Verdict::Failed))
+                }
+                Err(reason) => {
+                    round.left_out.push(note(&path, format!("its change is left out: {reason}")))
+                }
+            }
+        }
+        self.mirror.settle_cache().await;
+        Ok(())
+    }
+
+    async fn store(
+        self,
+        memory: &mut Memory,
+        outgoing: Vec<Outgoing>,
+        round: &mut Round,
+    ) -> Result<(), Outcome> {
+        let Some(record) = memory.record.clone().filter(|_| !outgoing.is_empty()) else {
+            return Ok(());
+        };
+        round.again.extend(outgoing.iter().map(|(path, ..)| path.clone()));
+        let mut parcels = self.mirror.pack(outgoing).await?;
+        for Parcel { path, envelope, replaces } in &mut parcels {
+            let known = memory.paths.entry(path.clone()).or_default();
+            known.sending = Some(Sending { change: envelope.change.clone() });
+            let shelved = known.shelved.as_ref().map(|it| it.revision.clone());
+            let marker = memory.markers.get(path).map(|it| it.revision.clone());
+            *replaces = [shelved.unwrap_or(replaces[0].take()), marker];
+            envelope.base_bytes.take_if(|_| memory.too_large.contains(path));
+            self.mirror.keep_ancestor(path, envelope);
+        }
+        memory.is_fresh = false;
+        self.save(memory).await?;
+        // A directory that was wiped has lost its files, and its user has deleted none.
+        self.mirror.ask(Engine::vouch).await.map_err(unfinished)?;
+        let written = self.forks.shelf(&record.fork.id).map_err(outcome_of)?.write(&parcels).await;
+        if !self.confirm(&record).await.map_err(outcome_of)? {
+            return Ok(());
+        }
+        memory.is_fresh = written.iter().all(Result::is_ok);
+        let mut stored = Vec::new();
+        for (mut parcel, written) in parcels.into_iter().zip(written) {
+            match written {
+                Ok((revision, marker)) => {
+                    let (change, mark) = (parcel.envelope.change, marker.hash);
+                    let shelved =
+                        Shelved { change: change.clone(), revision: Some(revision), mark };
+                    let known = Known { agreed: change, sending: None, shelved: Some(shelved) };
+                    round.again.remove(&parcel.path);
+                    memory.envelopes.remove(&parcel.path);
+                    memory.markers.insert(parcel.path.clone(), marker);
+                    memory.paths.insert(parcel.path.clone(), known);
+                    stored.push(parcel.path);
+                }
+                Err(failure) if parcel.shrinks_after(&failure) => {
+                    memory.too_large.insert(parcel.path);
+                }
+                Err(failure)
+                    if matches!(failure.kind, FailureKind::Conflict | FailureKind::NotFound) => {}
+                Err(failure) => {
+                    round.again.remove(&parcel.path);
+                    round.refused.push((note(&parcel.path, &failure), failure.verdict()));
+                }
+            }
+        }
+        self.mirror.inbox.tell(move |engine| engine.note_stored(&stored));
+        Ok(())
+    }
+}
+
+impl Mirror {
+    /// The envelopes of these changes, with the bases that are at hand. A file that has been saved again
+    /// goes as it is now, unless the policy must judge it anew, and is then left out.
+    pub(super) async fn pack(&self, outgoing: Vec<Outgoing>) -> Result<Vec<Parcel>, Outcome> {
+        let has_file =
+            |(_, change, _): &&Outgoing| change.as_ref().is_some_and(|it| it.version.is_some());
+        let paths: Vec<_> =
+            outgoing.iter().filter(has_file).map(|(path, ..)| path.clone()).collect();
+        let mut files: BTreeMap<_, _> =
+            paths.clone().into_iter().zip(self.read_files(paths).await?).collect();
+        let mut parcels = Vec::new();
+        for (path, mut change, revision) in outgoing {
+            let mut bytes = Bytes::new();
+            if let Some((file, change)) = files.remove(&path).zip(change.as_mut()) {
+                let Ok((found, read)) = file else { continue };
+                let is_plain = || {
+                    let kinds = [Some(found.kind), change.version.map(|it| it.kind)];
+                    !kinds.contains(&Some(Kind::Symlink))
+                        && !holds_private_key(&Body::Bytes(read.clone()))
+                        && Some(found) != change.base
+                };
+                if Some(found) != change.version && !is_plain() {
+                    continue;
+                }
+                (change.version, bytes) = (Some(found), read);
+            }
+            let base_bytes = self.kept_content(&path, change.as_ref().and_then(|it| it.base)).await;
+            let envelope = Envelope { change, bytes, base_bytes };
+            parcels.push(Parcel { path, envelope, replaces: [revision, None] });
+        }
+        Ok(parcels)
+    }
+
+    pub(super) async fn read_files(
+        &self,
+        paths: impl IntoIterator<Item = RelPath> + Send + 'static,
+    ) -> Result<Vec<io::Result<(Content, Bytes)>>, Outcome> {
+        let (mut disk, limit) = (self.directory().await?, self.config().max_upload_bytes);
+        let read = move |path: RelPath| {
+            let Reading { content, body, .. } = disk.read(path.as_str())?;
+            let bytes = body.read(0..body.size().min(limit))?;
+            // A large file is hashed and read in two passes.
+            let hash = if body.held().is_some() { content.hash } else { Hash::of(&bytes) };
+            let is_whole = body.size() <= limit;
+            is_whole
+                .then_some((Content { hash, ..content }, bytes))
+                .ok_or(io::ErrorKind::FileTooLarge.into())
+        };
+        Ok(off_runtime(move || paths.into_iter().map(read).collect()).await)
+    }
+
+    async fn content_at(&self, path: &RelPath) -> Result<Option<Content>, Outcome> {
+        let path = path.clone();
+        let look = move |engine: &mut Engine| {
+            engine.rows(&path).find(|(found, _)| **found == path)?.1.local.content()
+        };
+        self.read(look).await.map_err(unfinished)
+    }
+
+    async fn kept_content(&self, path: &RelPath, content: Option<Content>) -> Option<Bytes> {
+        self.kept_version(path, content?.hash).await
+    }
+
+    /// Two sandboxes that edit this version further are merged from it.
+    fn keep_ancestor(&self, path: &RelPath, Envelope { change, bytes, .. }: &Envelope) {
+        if change.as_ref().is_some_and(|it| it.version.is_some()) && bytes.len() <= MAX_BASE_BYTES {
+            let (history, path, bytes) = (self.shared.history.clone(), path.clone(), bytes.clone());
+            tokio::task::spawn_blocking(move || history.keep_bytes(&path, bytes));
+        }
+    }
+}

@@ -27,6 +27,7 @@ use serde::Serialize;
 use tokio::time::sleep;
 
 use self::mirrors::{Mirrors, Target};
+pub use self::run::inheritance::remember as remember_inheritance;
 use crate::{
     args::{Command, Flags, Format},
     control::Request,

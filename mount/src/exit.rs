@@ -31,7 +31,13 @@ impl From<Verdict> for Exit {
 
 impl From<Exit> for ExitCode {
     fn from(exit: Exit) -> Self {
-        Self::from(match exit {
+        exit.code().into()
+    }
+}
+
+impl Exit {
+    pub fn code(self) -> u8 {
+        match self {
             Exit::Done => 0,
             Exit::Failed => 1,
             Exit::Usage => 2,
@@ -39,7 +45,7 @@ impl From<Exit> for ExitCode {
             Exit::Unfinished => 75,
             Exit::Denied => 77,
             Exit::Command(status) => status,
-        })
+        }
     }
 }
 

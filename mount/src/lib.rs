@@ -67,6 +67,7 @@ fn run_async(invocation: Invocation) -> Result<Exit> {
     use_built_in_name_services();
     #[cfg(target_env = "gnu")]
     return_large_buffers();
+    commands::remember_inheritance();
     raise_descriptor_limit();
     let workers = thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_WORKERS));
     let runtime = tokio::runtime::Builder::new_multi_thread()

@@ -163,3 +163,69 @@ fn a_pull_only_run_has_nothing_to_store() {
     let scene = Scene::with(&[("in.md", "task")]);
     run(&scene, &["--sync-mode", "pull-only"], "cat in.md").wait().exits(0).says("task");
 }
+
+fn result_of(scene: &Scene) -> serde_json::Value {
+    serde_json::from_slice(&std::fs::read(scene.outside("result")).unwrap()).unwrap()
+}
+
+#[test]
+fn the_result_is_written_however_the_run_ends() {
+    let mut scene = Scene::with(&[("a", "1"), ("b", "2")]);
+    let file = scene.outside("result");
+    let flags = ["--result", file.to_str().unwrap(), "--review"];
+    let facts = |scene: &Scene| {
+        ["commandStatus", "exitStatus", "stored"].map(|key| result_of(scene)[key].to_string())
+    };
+    run(&scene, &flags[..2], "echo 3 > a; echo 4 > c; rm b; exit 3").wait().exits(3);
+    assert_eq!(facts(&scene), ["3", "3", "true"]);
+    assert_eq!(
+        result_of(&scene)["sent"],
+        serde_json::json!({"created": 1, "updated": 1, "deleted": 1})
+    );
+    run(&scene, &flags, "echo 5 > d").wait().exits(1);
+    assert_eq!(facts(&scene), ["0", "1", "false"]);
+    let unsent = &result_of(&scene)["unsent"][0];
+    assert_eq!((&unsent["path"], &unsent["code"]), (&"d".into(), &"failed".into()));
+    scene.mirror.token = "expired".into();
+    run(&scene, &flags, "true").wait().exits(77);
+    assert_eq!(facts(&scene), ["null", "77", "false"]);
+}
+
+#[test]
+fn the_last_flush_waits_out_an_outage_up_to_its_limit() {
+    let scene = Scene::with(&[]);
+    scene.service.fail_when(writes, Fault::refuse(503, "down"));
+    let ended = run(&scene, &["--timeout", "1s", "--flush-timeout", "1s"], "echo 1 > a").wait();
+    ended.exits(75).says("`flush` sends the rest");
+    let running = run(&scene, &["--timeout", "1s"], "echo 2 > a");
+    running.wait_for_log("not stored yet");
+    scene.service.clear_faults();
+    running.wait().exits(0);
+    assert_eq!(scene.remote("a").unwrap(), "2\n");
+}
+
+#[test]
+fn the_command_has_the_limits_and_ignored_signals_that_run_was_given() {
+    if !require_program("bash") {
+        return;
+    }
+    let scene = Scene::with(&[]);
+    let inner = run_command(&scene, &[], "kill -HUP $$; ulimit -Sn; exit 4");
+    let mut outer = Command::new("bash");
+    outer.args(["-c", "trap '' HUP CHLD; ulimit -Sn 500; exec \"$@\"", "-"]);
+    outer.arg(inner.get_program()).args(inner.get_args());
+    outer.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    assert_eq!(Process::run(&mut outer).exits(4).stdout, "500\n");
+}
+
+#[test]
+fn a_stop_reaches_an_agent_behind_a_shell_and_its_last_save_is_stored() {
+    let scene = Scene::with(&[]);
+    let agent = "trap 'sleep 0.3; echo last > out; exit' TERM; touch ../started; sleep 30 & wait";
+    std::fs::write(scene.outside("agent"), agent).unwrap();
+    let mut running = run(&scene, &[], "sh ../agent; echo never");
+    wait_until("the agent starts", || scene.outside("started").exists());
+    running.signal(Signal::SIGTERM);
+    running.wait().exits(143);
+    assert_eq!(scene.remote("out").unwrap(), "last\n");
+}

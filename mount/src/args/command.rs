@@ -80,6 +80,12 @@ pub struct RunArgs {
     /// With FUSE, start the command at once, and fetch what it reads first
     #[arg(long)]
     pub no_wait: bool,
+    /// Write how the run ended to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub result: Option<PathBuf>,
+    /// How long the last flush waits out an outage
+    #[arg(long, value_name = "DURATION", value_parser = values::duration, default_value = "10m")]
+    pub flush_timeout: Duration,
     /// The program and its arguments
     #[arg(value_name = "COMMAND", required = true)]
     pub command: Vec<OsString>,

@@ -1,19 +1,28 @@
 //! `run`: a daemon that lasts as long as one command, and then stores what the command wrote.
 
 mod child;
+mod descendants;
+pub mod inheritance;
 mod leftovers;
+mod result;
 
-use std::{fs::File, os::fd::AsFd, path::PathBuf, time::Duration};
+use std::{
+    fs::File,
+    os::fd::AsFd,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use nix::time::{ClockId, clock_gettime};
 
 use relayfile_syncer::{
     config::Face,
     local::Root,
-    request::{Goal, Outcome, Verdict},
+    request::{Goal, Outcome, Patience, Verdict},
 };
 use tokio::sync::oneshot;
 
+use self::result::RunResult;
 use super::{Context, mirrors::Target};
 use crate::{
     args::{Flags, Mode, RunArgs},
@@ -32,15 +41,33 @@ use crate::{
 /// On a busy machine, the signal that ended the command can reach us this long after its exit has.
 const SIGNAL_LAG: Duration = Duration::from_millis(250);
 
+/// A last flush that stalls for this long is begun again, which cuts every wait between tries short.
+const STALL: Duration = Duration::from_secs(5);
+const FLUSH_GAP: Duration = Duration::from_millis(500);
+
 pub async fn run(context: &Context, args: RunArgs) -> Result<Exit> {
+    let (file, mut result) =
+        (args.result.as_deref().map(disk::absolute).transpose()?, RunResult::begin());
+    let exit = mount_and_run(context, args, &mut result).await.unwrap_or_else(Fault::report);
+    let Some(file) = file else { return Ok(exit) };
+    disk::blocking(move || {
+        result.write(&file, exit).map(|()| exit).map_err(|error| {
+            Fault::failed(format!("cannot write {}: {error}; check --result", file.display()))
+        })
+    })
+    .await
+}
+
+async fn mount_and_run(context: &Context, args: RunArgs, result: &mut RunResult) -> Result<Exit> {
     let flags = &*context.flags;
     if args.no_wait && flags.mode() == Mode::Poll {
         return Err(Fault::usage("--no-wait needs FUSE; add --mode fuse or --mode auto"));
     }
     let roots = Settings::from_flags(flags)?;
+    result.state_folders = roots.iter().map(|root| root.config.state_folder()).collect();
     if has_daemon(context, &roots).await? {
         secrecy::close_memory();
-        return session(context, &args, &roots, true).await;
+        return session(context, &args, &roots, true, result).await;
     }
     // Signals are the command's, so only the end of the session stops the daemon.
     let (stop, (started, has_started)) = (Stop::manual(), oneshot::channel());
@@ -51,7 +78,7 @@ pub async fn run(context: &Context, args: RunArgs) -> Result<Exit> {
     let session = async {
         let ended = match context.stop.unless_requested(has_started).await {
             Some(Ok(face)) => {
-                session(context, &args, &roots, !args.no_wait || face == Face::Plain).await
+                session(context, &args, &roots, !args.no_wait || face == Face::Plain, result).await
             }
             Some(Err(_)) | None => Ok(Exit::Unfinished),
         };
@@ -91,6 +118,7 @@ async fn session(
     args: &RunArgs,
     roots: &[Settings],
     waits: bool,
+    result: &mut RunResult,
 ) -> Result<Exit> {
     let everything =
         || roots.iter().map(|root| (Target::described(root.clone()), Vec::new())).collect();
@@ -105,18 +133,44 @@ async fn session(
         }
     }
     progress::bar::retire();
+    result.end_phase("ready");
     let began = clock_gettime(ClockId::CLOCK_REALTIME_COARSE).map_err(Fault::failed)?;
     let status = child::run(&args.command, &working_dir(&context.flags)?).await?;
+    result.command_status = Some(status);
+    result.end_phase("command");
 
     // The signals so far were meant for the command; only a further one cuts the flush short.
     let (flags, stop) = (context.flags.clone(), Stop::on_signals_after(SIGNAL_LAG)?);
     let context = Context { flags, typed: Vec::new(), stop, board: Board::default(), ..*context };
-    let (patience, conflicts) = (context.patience(None), context.flags.safeguards.conflicts);
+    let ordinary = context.patience(None);
+    let stall = ordinary.idle.map_or(STALL, |idle| idle.min(STALL));
+    let (patience, conflicts) =
+        (Patience { idle: Some(stall), ..ordinary }, context.flags.safeguards.conflicts);
     let flush = async |link: &mut Link, _| match link.settings()?.config.sync_mode.pushes() {
         true => tear_down(link, Goal::Flush { strict: true }, conflicts, patience).await,
         false => Ok(Outcome::new(Verdict::Done, String::new())),
     };
-    let outcomes = context.on_each(everything(), flush).await;
+    let mut stalled_since = None;
+    let mut outcomes = loop {
+        let tried = Instant::now();
+        let outcomes = context.on_each(everything(), &flush).await;
+        // A try that lasted has advanced.
+        stalled_since.take_if(|_| tried.elapsed() > 2 * stall);
+        let stalled_for = stalled_since.get_or_insert_with(Instant::now).elapsed() + stall;
+        let left = args.flush_timeout.saturating_sub(stalled_for);
+        let is_stalled = outcomes.iter().any(|(_, it)| it.verdict == Verdict::Unfinished);
+        if !is_stalled || left.is_zero() || context.stop.is_requested() {
+            break outcomes;
+        }
+        tracing::warn!("the work is not stored yet; trying for up to {} s more", left.as_secs());
+        context.stop.unless_requested(tokio::time::sleep(FLUSH_GAP)).await;
+    };
+    result.end_phase("flush");
+    for (_, outcome) in &mut outcomes {
+        // Here, that would run the command again.
+        outcome.message = outcome.message.replace("run it again", "`flush` sends the rest");
+        result.note_flush(outcome);
+    }
     for (dir, Outcome { ignored, branch, message, .. }) in &outcomes {
         branch.iter().for_each(|_| tracing::warn!("{message}; `publish` sends them"));
         let (dir, kept) = (dir.clone(), ignored.clone());

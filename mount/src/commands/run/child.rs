@@ -4,8 +4,9 @@
 use std::{
     ffi::OsString,
     io::{self, IsTerminal},
-    os::unix::process::ExitStatusExt,
+    os::unix::process::{CommandExt, ExitStatusExt},
     path::Path,
+    pin::pin,
     process::{Command, ExitStatus},
     sync::atomic::{AtomicI32, Ordering},
 };
@@ -14,7 +15,9 @@ use nix::{
     errno::Errno,
     sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, raise, sigaction},
 };
+use tokio::signal::unix::{SignalKind, signal};
 
+use super::{descendants, inheritance};
 use crate::{
     disk,
     exit::{Fault, Result},
@@ -23,15 +26,9 @@ use crate::{
 
 /// The variables that say where the token is.
 const TOKEN_FILES: [&str; 2] = ["RELAYFILE_MOUNT_TOKEN_FILE", "RELAYFILE_MOUNT_CREDS_FILE"];
-const FORWARDED: [libc::c_int; 7] = [
-    libc::SIGTERM,
-    libc::SIGINT,
-    libc::SIGHUP,
-    libc::SIGQUIT,
-    libc::SIGUSR1,
-    libc::SIGUSR2,
-    libc::SIGTSTP,
-];
+/// SIGTERM is forwarded too, and also to what the command has started.
+const FORWARDED: [libc::c_int; 6] =
+    [libc::SIGINT, libc::SIGHUP, libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2, libc::SIGTSTP];
 /// As a shell reports these.
 const NOT_RUNNABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
@@ -51,15 +48,37 @@ pub async fn run(words: &[OsString], dir: &Path) -> Result<u8> {
     }
     let failed = |error| Fault::failed(format!("cannot supervise the command: {error}"));
     forward_signals().map_err(failed)?;
-    let program = program.display().to_string();
-    disk::blocking(move || match command.spawn() {
-        Ok(child) => supervise(child.id().cast_signed()).map_err(failed),
+    let mut stops = signal(SignalKind::terminate()).map_err(failed)?;
+    // Ignored, it would have the kernel reap the command, and its status would be lost.
+    set_action(Signal::SIGCHLD, &plain(SigHandler::SigDfl)).map_err(failed)?;
+    // SAFETY: it makes only system calls that are safe after a `fork`.
+    unsafe { command.pre_exec(inheritance::pass_on) };
+    let child = match disk::blocking(move || command.spawn()).await {
+        Ok(child) => child.id().cast_signed(),
         Err(error) => {
-            tracing::error!("cannot run {program}: {error}; check its name and PATH");
-            Ok(if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { NOT_RUNNABLE })
+            tracing::error!("cannot run {}: {error}; check its name and PATH", program.display());
+            return Ok(if error.kind() == io::ErrorKind::NotFound {
+                NOT_FOUND
+            } else {
+                NOT_RUNNABLE
+            });
         }
-    })
-    .await
+    };
+    let (mut ending, mut stopped) = (pin!(disk::blocking(move || supervise(child))), Vec::new());
+    let status = loop {
+        tokio::select! {
+            biased;
+            status = &mut ending => break status.map_err(failed)?,
+            Some(()) = stops.recv() => {
+                // Found first, since they are no longer below the command once that has ended.
+                let below = disk::blocking(move || descendants::of(child)).await;
+                [child].iter().chain(&below).for_each(|id| send(*id, libc::SIGTERM));
+                stopped.extend(below);
+            }
+        }
+    };
+    disk::blocking(move || descendants::await_end(stopped)).await;
+    Ok(status)
 }
 
 fn forward_signals() -> io::Result<()> {

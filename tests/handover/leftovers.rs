@@ -10,6 +10,7 @@ const GIT: &str = "git -c user.name=a -c user.email=a@example.com";
 fn run_names_what_its_command_made_that_stays_but_for_caches() {
     let scene = Scene::with(&[(".gitignore", "out/\n*.csv\nenv/\nold*\n__pycache__\n")]);
     scene.write("older", "from before");
+    scene.once(&["--gitignore"]).exits(0).says("older: ignored, and so not imported");
     let script = "mkdir -p out env/lib __pycache__ node_modules
                   touch out/a results.csv env/pyvenv.cfg env/lib/a __pycache__/a node_modules/a";
     let run = scene.run_script(&[], script).exits(0);

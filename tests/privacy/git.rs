@@ -20,6 +20,8 @@ fn an_import_has_what_git_would_add_but_for_credentials() {
     let import = scene.run_script(&[], "true").exits(0);
     assert_eq!(scene.remote_files(), tracked);
     assert_eq!(import.log.matches(".env: it looks like").count(), 1, "{}", import.log);
+    import
+        .says(".venv, dist/other.js, test/node_modules/b, users.cfg: ignored, and so not imported");
 }
 
 #[test]

@@ -30,6 +30,8 @@ use crate::{
     remote::{Failure, Fetched, Reply},
 };
 
+const NAMED_AT_IMPORT: usize = 5;
+
 impl Engine {
     pub fn on_reply(&mut self, id: CallId, reply: Result<Reply, Failure>) {
         let Some((job, reply)) = self.calls.end(id, reply, &mut self.clock, &mut self.outlet)
@@ -391,6 +393,17 @@ impl Engine {
     }
 
     pub(super) fn note_reconciled(&mut self) {
+        // An import says once what it has left out.
+        if self.readiness.reconciled_at().is_none() && self.config.sync_mode.pushes() {
+            let ignored = self.scanner.ignored().iter().filter(|it| it.name() != ".git");
+            let mut names = ignored.map(RelPath::as_str);
+            let first = names.by_ref().take(NAMED_AT_IMPORT).collect::<Vec<_>>().join(", ");
+            match names.count() {
+                _ if first.is_empty() => {}
+                0 => tracing::warn!("{first}: ignored, and so not imported"),
+                more => tracing::warn!("{first} and {more} more: ignored, and so not imported"),
+            }
+        }
         self.readiness.note_reconciled(self.clock.wall());
         self.periodic.note_caught_up(self.clock.wall());
     }

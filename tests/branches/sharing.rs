@@ -72,7 +72,7 @@ fn a_token_gets_no_file_that_the_service_denies_it() {
     owner.token = scene.service.token_for(&scene.workspace, "owner", &["fs:read", "fs:write"]);
     owner.run_script(&FIX, "echo raise | tee -a pay open").exits(0);
     let other = desk(&scene);
-    other.run(&["publish"]).exits(0).says("1 change");
+    other.run(&["publish"]).exits(0).says("published 1 change; branch fix still has 1 change");
     assert_eq!(other.files(), ["open"]);
     owner.run(&["publish"]).exits(0);
     assert_eq!(scene.remote("pay").unwrap(), "base\nraise\n");

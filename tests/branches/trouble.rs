@@ -95,6 +95,10 @@ fn a_file_whose_base_does_not_fit_goes_without_and_one_too_large_fails_the_flush
     scene.write("large", text(3).repeat(2));
     scene.run(&["flush"]).exits(1).says("large");
     assert_eq!(desk(&scene).read("a").unwrap(), text(2));
+
+    let _daemon = scene.daemon(&[]);
+    scene.write("small", "is not held up");
+    wait_until("it is stored", || scene.service.in_forks().contains("is not held up"));
 }
 
 #[test]

@@ -62,14 +62,15 @@ impl Troubled<'_> {
 }
 
 impl Answering<'_> {
-    /// Those are no trouble. The host answers for whether they are stored.
-    fn is_a_branchs(&self, problem: &Problem) -> bool {
+    /// On a branch, a change of either side that waits is no trouble. The host stores ours.
+    fn is_left_to_branch(&self, problem: &Problem) -> bool {
         self.rights.is_on_branch()
             && matches!(problem.kind, ProblemKind::Unpublished | ProblemKind::Deferred)
     }
 
     fn problems(&self) -> impl Iterator<Item = Troubled<'_>> {
-        let parked = self.agenda.parked().iter().filter(|(_, it)| !self.is_a_branchs(&it.problem));
+        let parked =
+            self.agenda.parked().iter().filter(|(_, it)| !self.is_left_to_branch(&it.problem));
         let parked = parked.map(|(path, it)| Troubled {
             path: path.as_str(),
             problem: &it.problem,

@@ -178,7 +178,8 @@ impl Engine {
         if is_new_link && change.version != *expected && !link_may_travel(path, bytes) {
             return Err(io::Error::other(LEADS_OUTSIDE));
         }
-        let found = match self.disk.stat(path.as_str())? {
+        let node = self.disk.stat(path.as_str())?;
+        let found = match node {
             Node::File(_) | Node::Symlink(_) => Some(self.disk.read(path.as_str())?.content),
             _ => None,
         };
@@ -186,6 +187,11 @@ impl Engine {
             return Ok(false);
         }
         if change.version != found {
+            let case = self.paths.case(path, node);
+            if let Some(problem) = self.scanning().database_in_use(path, &case) {
+                return Err(io::Error::other(problem.reason));
+            }
+            self.scanning().outlive_rules_at(path, &case, bytes)?;
             self.replace_with(adoption)?;
         }
         let is_listed = self.service.is_listed() && self.service.frontier().above(path).is_none();

@@ -13,7 +13,7 @@ use super::{
     registry::Record,
     shelf::{Markers, Slot},
 };
-use crate::engine::branch::Change;
+use crate::{engine::branch::Change, remote::Failure};
 
 pub const FILE: &str = "branch-v1.json";
 
@@ -38,6 +38,9 @@ pub struct Memory {
     /// Those whose envelopes the service takes only without their bases.
     #[serde(skip)]
     pub too_large: BTreeSet<RelPath>,
+    /// The changes that the service will not take. Only a flush tries them again.
+    #[serde(skip)]
+    pub refused: BTreeMap<RelPath, (Option<Change>, Failure)>,
     /// What the file holds.
     #[serde(skip)]
     pub saved: Option<Hash>,

@@ -20,7 +20,10 @@ use tokio::time::{sleep, timeout};
 use self::exchange::{Aim, Round};
 use super::{Mirror, unfinished};
 use crate::{
-    branch::{Branch, shelf::Forks},
+    branch::{
+        Branch,
+        shelf::{Forks, counts_as_a_change},
+    },
     engine::{Engine, backoff::Backoff},
     publication::Retries,
     remote::Failure,
@@ -33,6 +36,7 @@ const ROUNDS: usize = 16;
 const PACE: Duration = Duration::from_millis(200);
 /// A sandbox that was suspended has lost track of the time, so no wait is longer than this.
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
+const RENEWAL_RETRY: Duration = Duration::from_secs(60);
 /// The engine's own verdict at the deadline says more than ours.
 const GRACE: Duration = Duration::from_millis(200);
 
@@ -91,7 +95,8 @@ impl Mirror {
     pub(super) async fn store_branch(&self, outcome: &mut Outcome) {
         if self.shared.branch.is_some() {
             let idle = Some(Duration::from_secs(15));
-            let stored = self.reach(Goal::Drain, Patience { idle, ..Patience::default() }).await;
+            let stored =
+                self.reach_once(Goal::Drain, Patience { idle, ..Patience::default() }).await;
             outcome.fail(stored.verdict, format!("{}, but {}", outcome.message, stored.message));
         }
     }
@@ -108,7 +113,7 @@ impl Mirror {
                 false => {
                     let goal = Goal::Reconcile { full: false };
                     match self.reach_on_branch(branch, goal, Patience::default()).await {
-                        _ if branch.is_loaded.load(Relaxed) => Ok(LONGEST_SLEEP),
+                        _ if branch.is_loaded.load(Relaxed) => Ok(Duration::ZERO),
                         failed if failed.verdict == Verdict::Failed && failed.paths.is_empty() => {
                             return failed;
                         }
@@ -136,13 +141,26 @@ impl Mirror {
         let retries = Retries::new(Patience::default());
         let session = Session { mirror: self, branch, forks: self.forks(&retries) };
         let round = session.exchange(Aim::Saves).await?;
-        if let Some((PathNote { path, reason }, verdict)) = round.refused.first() {
-            return Err(Outcome::new(*verdict, format!("{path} is not stored: {reason}")));
+        if let Some((note, verdict)) = round.refused.iter().find(|it| it.1 == Verdict::Unfinished) {
+            return Err(Outcome::new(
+                *verdict,
+                format!("{} is not stored: {}", note.path, note.reason),
+            ));
+        }
+        if !round.again.is_empty() {
+            return Ok(Duration::ZERO);
         }
         let renewal = branch.memory.lock().await.record.as_ref().map(|it| it.fork.renewal());
-        let left =
-            renewal.filter(|_| !round.is_unsettled()).map(|it| it.duration_since(Timestamp::now()));
-        Ok(left.and_then(|left| left.try_into().ok()).unwrap_or_default())
+        let left = renewal.map(|due| due.duration_since(Timestamp::now()));
+        // One that is overdue could not be made.
+        Ok(left.and_then(|left| left.try_into().ok()).unwrap_or(RENEWAL_RETRY))
+    }
+
+    /// For after a publication: what the branch has besides, such as changes that this token may not read.
+    pub(super) async fn rest_of_branch(&self) -> Option<String> {
+        let Branch { name, memory, .. } = self.shared.branch.as_ref()?;
+        let left = memory.lock().await.markers.values().filter(|it| counts_as_a_change(it)).count();
+        (left > 0).then(|| format!("; branch {name} still has {}", counted(left, "change")))
     }
 }
 

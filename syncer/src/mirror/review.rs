@@ -27,8 +27,12 @@ impl Mirror {
             return Outcome::new(Verdict::Failed, message.into());
         }
         let _turn = self.shared.publishing.lock().await;
-        publish(&Live { mirror: self.clone(), retries: Arc::new(Retries::new(patience)) }, &tops)
-            .await
+        let channel = Live { mirror: self.clone(), retries: Arc::new(Retries::new(patience)) };
+        let mut outcome = publish(&channel, &tops).await;
+        if outcome.verdict == Verdict::Done {
+            outcome.message.extend(self.rest_of_branch().await);
+        }
+        outcome
     }
 }
 

@@ -60,12 +60,6 @@ pub struct Round {
 /// A change to store, and the workspace's revision of its path.
 pub type Outgoing = (RelPath, Option<Change>, Option<Revision>);
 
-impl Round {
-    pub fn is_unsettled(&self) -> bool {
-        !self.again.is_empty()
-    }
-}
-
 fn note(path: &RelPath, reason: impl ToString) -> PathNote {
     PathNote { path: path.to_string(), reason: reason.to_string() }
 }
@@ -120,7 +114,10 @@ impl Session<'_> {
                     let is_save = ours.as_ref().is_some_and(is_save);
                     // A renamed file always has one of its names.
                     let is_first = is_save && ours.as_ref().is_some_and(|it| it.version.is_some());
-                    if may_store && (is_save || aim == Aim::All) {
+                    let refusal = memory.refused.get(&path).filter(|it| it.0 == ours);
+                    if let Some((_, failure)) = refusal.filter(|_| aim == Aim::Saves) {
+                        round.refused.push((note(&path, failure), failure.verdict()));
+                    } else if may_store && (is_save || aim == Aim::All) {
                         if is_first { &mut first } else { &mut then }.push((path, ours, revision));
                     }
                 }
@@ -272,6 +269,7 @@ impl Session<'_> {
                     memory.envelopes.remove(&parcel.path);
                     memory.markers.insert(parcel.path.clone(), marker);
                     memory.paths.insert(parcel.path.clone(), known);
+                    memory.refused.remove(&parcel.path);
                     stored.push(parcel.path);
                 }
                 Err(failure) if parcel.shrinks_after(&failure) => {
@@ -282,6 +280,10 @@ impl Session<'_> {
                 Err(failure) => {
                     round.again.remove(&parcel.path);
                     round.refused.push((note(&parcel.path, &failure), failure.verdict()));
+                    if !failure.is_transient() {
+                        tracing::warn!("{} is not stored in the branch: {failure}", parcel.path);
+                        memory.refused.insert(parcel.path, (parcel.envelope.change, failure));
+                    }
                 }
             }
         }

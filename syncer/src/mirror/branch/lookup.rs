@@ -31,7 +31,7 @@ impl Session<'_> {
 
     async fn locate(self, memory: &Memory) -> Result<(Record, Markers), Failure> {
         let (registry, name) = (&self.mirror.shared.registry, self.branch.name.as_str());
-        for _ in 0..ROUNDS {
+        for tries in 0..ROUNDS {
             // It is most likely still the fork that we know.
             let known = memory.record.as_ref();
             let early = async { self.markers(known?).await.ok() };
@@ -50,7 +50,7 @@ impl Session<'_> {
                 None => self.markers(record).await?,
             };
             match markers {
-                Some(markers) if !self.renew(&found, record, memory).await? => {
+                Some(markers) if !self.renew((&found, record), memory, tries == 0).await? => {
                     return Ok((record.clone(), markers));
                 }
                 Some(_) => {}
@@ -95,9 +95,15 @@ impl Session<'_> {
     ///
     /// The record names the successor before the copy begins, and a write counts only if the record is
     /// without one afterwards. So the copy has every write that counted.
-    async fn renew(self, found: &Found, record: &Record, memory: &Memory) -> Result<bool, Failure> {
-        let is_due =
-            record.fork.renewal() <= Timestamp::now() && self.can_copy(record, memory).await?;
+    async fn renew(
+        self,
+        (found, record): (&Found, &Record),
+        memory: &Memory,
+        may_begin: bool,
+    ) -> Result<bool, Failure> {
+        let is_due = may_begin
+            && record.fork.renewal() <= Timestamp::now()
+            && self.can_copy(record, memory).await?;
         match &record.successor {
             _ if found.record.is_none() => drop(self.replace(found, record).await?),
             None if is_due => {

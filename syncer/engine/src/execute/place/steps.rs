@@ -151,6 +151,15 @@ impl Swap {
         }
     }
 
+    /// Whether the file that is now aside looks as it did in the plan. The move itself changes its ctime.
+    pub fn has_moved_as_planned(&self, moved: Node) -> bool {
+        let look = |node| match node {
+            Node::File(it) | Node::Symlink(it) => Some((it.inode, it.size, it.mtime)),
+            _ => None,
+        };
+        look(moved) == look(self.case.node)
+    }
+
     pub fn on_reset(&mut self) {
         (self.keep, self.outlived_history) = (Keep::As(Copy::Conflict), true);
     }

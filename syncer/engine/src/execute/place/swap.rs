@@ -80,6 +80,12 @@ impl Engine {
                 } else if let Some(seen) = Passage::seen(case.row.local, Local::Absent) {
                     self.ledger.witness(path, seen);
                 }
+                // A save that crossed the swap has left the base as the last copy of that version.
+                if let Some((aside, old)) = swap.aside.as_ref().zip(case.base)
+                    && !self.disk.stat(aside).is_ok_and(|moved| swap.has_moved_as_planned(moved))
+                {
+                    self.ledger.witness(path, Passage::Superseded(old));
+                }
                 Ok(self.record_swap(path, &swap, stamp))
             }
             Err(error) => {

@@ -71,6 +71,8 @@ pub struct Pass {
     pruned: bool,
     unlisted: BTreeSet<RelPath>,
     exporting: bool,
+    /// Whether its own pages have named nothing. A lookup beside it may still have added to `files`.
+    blank: bool,
     calls: u64,
     files: u64,
     directories: u64,
@@ -232,6 +234,7 @@ impl Listing {
             pruned: false,
             unlisted: BTreeSet::new(),
             exporting: false,
+            blank: self.unfinished.is_none(),
             calls: 0,
             files: 0,
             directories: 0,
@@ -344,6 +347,7 @@ impl Listing {
         let confirmations =
             match (is_empty, lacks_witness && pass.walker.total_files().is_none_or(|it| it == 0)) {
                 (true, true) => MAX_EMPTY_PASSES,
+                _ if pass.blank && pass.files > 0 => MAX_EMPTY_PASSES,
                 (empty, lacks) => u32::from(
                     (empty && (!self.completed.1 || paths.totals().all.remote > 0)) || lacks,
                 ),
@@ -393,6 +397,7 @@ impl Pass {
             return Err(Failure::new(FailureKind::Rejected, message));
         }
         self.walker.take_page(span, &page)?;
+        self.blank &= page.entries.is_empty();
         self.directories +=
             page.entries.iter().filter(|entry| entry.version.is_none()).count() as u64;
         Ok(page)

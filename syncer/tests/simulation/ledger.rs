@@ -40,6 +40,8 @@ pub struct Stored {
     rows: BTreeMap<RelPath, Box<Row>>,
     /// Each with the generation that it comes after.
     notes: Vec<(u64, Note)>,
+    /// The paths of those that could not be written.
+    unnoted: Vec<(u64, String)>,
     /// Each path's base, and the texts that were sent since.
     bases: BTreeMap<RelPath, Vec<Bytes>>,
     users_dirs: BTreeSet<RelPath>,
@@ -107,6 +109,7 @@ impl Stored {
             };
         }
         self.notes.retain(|(after, _)| *after >= meta.epoch.generation);
+        self.unnoted.retain(|(after, _)| *after >= meta.epoch.generation);
         self.meta = meta;
     }
 
@@ -158,6 +161,11 @@ impl Stored {
         self.bases.clear();
         self.power_cuts += 1;
         noted
+    }
+
+    /// The paths of the steps that neither the journal nor a commit has recorded.
+    pub fn take_unnoted(&mut self) -> Vec<String> {
+        self.unnoted.drain(..).map(|(_, path)| path).collect()
     }
 
     pub fn reopen(&mut self) -> Past {
@@ -244,10 +252,12 @@ impl Ledger for MemoryLedger {
         let (mut stored, faults) = (self.stored.borrow_mut(), &mut self.files.borrow_mut().faults);
         let is_lost = faults.lost_notes > 0;
         faults.lost_notes -= u32::from(is_lost);
+        let newest = stored.committing.as_ref().map_or(&stored.meta, |batch| &batch.meta);
+        let after = newest.epoch.generation;
         if faults.lives_on() && !is_lost && self.setup.keeps(Safeguard::Journal) {
-            let newest = stored.committing.as_ref().map_or(&stored.meta, |batch| &batch.meta);
-            let after = newest.epoch.generation;
             stored.notes.push((after, note.clone()));
+        } else if is_lost && let Note::Row { path, .. } = note {
+            stored.unnoted.push((after, path.to_string()));
         }
     }
 

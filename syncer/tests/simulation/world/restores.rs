@@ -12,6 +12,7 @@ use relayfile_state::{
 use relayfile_syncer::{
     engine::Engine,
     history::{Archive, Past, Point, Restoration, Restored, Sources, restore},
+    local::TEMPORARY_DIR,
     request::Conflict,
 };
 
@@ -228,8 +229,10 @@ impl World {
             let was_stored = self.service.states(path, moment.service).next().flatten();
             if let Some(note) = restored.outcome.paths.iter().find(|note| note.path == *path) {
                 let is_lacking = note.reason.contains("no copy");
-                let is_sure =
-                    scanned == moment.state && !self.judge.shaken && !self.judge.has_withdrawals;
+                // A file that was moved aside is in the store only once a chore has read it.
+                let is_unread = files.within(TEMPORARY_DIR).any(|(_, text)| Some(text) == then);
+                let is_sure = scanned == moment.state
+                    && !(self.judge.shaken || self.judge.has_withdrawals || is_unread);
                 if is_lacking && is_sure && then.is_some() && then == was_stored {
                     return Property::FalseRestore
                         .broken(format!("it has lost {then:?} of {path}"));
@@ -237,11 +240,15 @@ impl World {
                 self.judge.reached.extend(is_lacking.then_some(Branch::NamedUnrestorable));
                 continue;
             }
-            // Only a listing showed it, so nothing says that it was created.
+            // Only a listing showed it, or a peer created it too, so its removal might delete the peer's.
+            let is_peers = || {
+                let mut changes = self.service.since(0).iter();
+                changes.any(|it| it.path == *path && it.by != Author::Mount(at))
+            };
             let is_spared = restored.outcome.warnings.iter().any(|note| note.path == *path);
             if is_spared
                 && states.iter().any(|it| !it.contains_key(path))
-                && stored().any(|text| Some(text) == now)
+                && (stored().any(|text| Some(text) == now) || is_peers())
             {
                 continue;
             }

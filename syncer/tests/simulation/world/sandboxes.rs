@@ -119,6 +119,10 @@ impl World {
             return Ok(());
         }
         self.starts += 1;
+        let unnoted = self.mounts[at].stored.borrow_mut().take_unnoted();
+        if !unnoted.is_empty() {
+            self.judge.lost_power(at, &unnoted);
+        }
         self.judge.started(&self.service, at, self.mounts[at].next_cover);
         let now = self.now();
         self.mounts[at].start(mode, self.setup, now, self.service.mark(), self.starts);

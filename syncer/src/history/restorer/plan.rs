@@ -177,7 +177,11 @@ fn as_at(time: Timestamp, life: &[&Entry], row: Option<&Row>) -> Then {
 
 /// Whether the file that appeared with the first of these entries was new to the workspace.
 fn was_created(entries: &[&Entry], row: Option<&Row>) -> bool {
-    let is_unsent = row.is_none_or(|row| row.base.is_none() && !row.is_only_remote());
+    let is_unsent = row.is_none_or(|row| {
+        let local = row.local.content();
+        let is_rival = local.is_some() && !same_bytes(local, row.remote.content());
+        row.base.is_none() && (row.remote.version().is_none() || is_rival)
+    });
     let stored = entries.iter().find_map(|entry| Some((entry.change.as_ref()?, entry.is_new)));
     let is_first_write = stored.map_or(is_unsent, |(it, is_new)| {
         it.change == Verb::Created && (it.from == Origin::Local || is_new)

@@ -14,7 +14,6 @@ use super::{
     Effect, Engine, Unsent,
     clock::Tick,
     departures::Side,
-    execute::place::Grace,
     schedule::{
         agenda::{Queue, within},
         goals::{Round, Stage},
@@ -226,7 +225,7 @@ impl Engine {
             return false;
         }
         // A displaced file may hold a save, which then has to be sent too.
-        self.inspect_now(None, Grace::Given);
+        self.inspect_after(mark);
         self.work();
         let is_counted = self.copies.recount(self.disk.as_mut(), &mut self.outlet);
         is_counted && !self.placer.is_stuck() && self.agenda.is_clear(Way::Out, mark)

@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     Engine,
+    clock::Tick,
     local::{Disk, NewFile, NewMode, TEMPORARY_DIR},
     merge::{leading_lines, merge},
 };
@@ -37,6 +38,8 @@ pub struct DisplacedFiles {
     files: BTreeMap<(Instant, String), SetAside>,
     /// When to look for those that an earlier run left behind.
     recover_at: Option<Instant>,
+    /// When a goal last had them all inspected.
+    inspected_at: Tick,
 }
 
 impl DisplacedFiles {
@@ -163,6 +166,14 @@ impl Engine {
         {
             let ((_, file), displaced) = next.remove_entry();
             self.inspect(file, displaced, Grace::Given);
+        }
+    }
+
+    /// Has each file inspected once after `mark`. A goal asks at every turn, and the end of a read is one.
+    pub(crate) fn inspect_after(&mut self, mark: Tick) {
+        if self.placer.displaced.inspected_at <= mark {
+            self.placer.displaced.inspected_at = self.clock.tick();
+            self.inspect_now(None, Grace::Given);
         }
     }
 

@@ -60,7 +60,7 @@ fn marks_are_listed_replaced_and_deleted_without_a_daemon() {
     assert_eq!(names(), ["other", "step"]);
     scene.run(&["mark", "--delete", "other"]).exits(0);
     scene.run(&["mark", "--delete", "other"]).exits(1);
-    scene.run(&["restore", "--to", "other", "."]).exits(1).says("`mark` lists");
+    scene.run(&["restore", "--to", "other", "."]).exits(2).says("`mark` lists");
     scene.shell("rm a.md logo");
     scene.run(&["restore", "--to", "step", "a.md"]).exits(0).says("restored 1 file");
     assert_eq!((scene.read("a.md").unwrap(), names()), ("3\n".into(), vec!["step".into()]));

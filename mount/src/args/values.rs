@@ -142,10 +142,7 @@ pub fn point(text: &str) -> Result<Point, &'static str> {
 }
 
 pub fn mark_name(text: &str) -> Result<String, &'static str> {
-    let is_plain = text.bytes().all(|it| it.is_ascii_alphanumeric() || b"._-".contains(&it));
-    if !is_plain || !(1..=64).contains(&text.len()) {
-        return Err("a name has 1 to 64 letters, digits and `._-`");
-    }
+    branch(text)?;
     time(text).err().map(|_| text.into()).ok_or("`restore --to` would take that name for a time")
 }
 

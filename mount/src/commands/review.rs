@@ -2,7 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use relayfile_state::{RelPath, store::Version};
+use relayfile_state::{
+    RelPath,
+    store::{Mark, Version},
+};
 use relayfile_syncer::{
     Differences,
     history::{Point, Restoration, Restored, version_id},
@@ -66,7 +69,12 @@ pub async fn restore(context: &Context, args: RestoreArgs) -> Result<Exit> {
             to: to.unwrap_or(Point::Stored),
             dry_run: args.dry_run,
         };
-        let ask = async |link: &mut Link| link.ask(Request::Restore(request)).await;
+        let ask = async |link: &mut Link| {
+            if let Point::Mark(name) = &request.to {
+                require_mark(link, name).await?;
+            }
+            link.ask(Request::Restore(request)).await
+        };
         let restored: Restored = context.link(target).run(&context.stop, ask).await?;
         if args.format.json {
             exit = exit.max(restored.outcome.verdict.into());
@@ -81,6 +89,17 @@ pub async fn restore(context: &Context, args: RestoreArgs) -> Result<Exit> {
         exit = exit.max(conclude(vec![(dir, restored.outcome)], args.format)?);
     }
     Ok(exit)
+}
+
+/// An unknown one is as likely a mistyped time, and so a bad argument.
+async fn require_mark(link: &mut Link, name: &str) -> Result<()> {
+    let marks: Result<Vec<Mark>, Outcome> = link.ask(Request::Marks).await?;
+    if marks.map_err(Fault::of)?.iter().any(|mark| mark.name == name) {
+        return Ok(());
+    }
+    Err(Fault::usage(format!(
+        "{name} is neither a mark nor a time such as 10m; `mark` lists the marks"
+    )))
 }
 
 fn list(dir: &Path, versions: Vec<Version>, format: Format, several: bool) -> Result<()> {

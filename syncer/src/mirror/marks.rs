@@ -105,7 +105,6 @@ fn read(disk: &mut impl Disk, path: &RelPath) -> io::Result<(MarkedFile, Body)> 
 }
 
 fn no_such_mark(name: &str) -> Outcome {
-    let message =
-        format!("{name} is neither a mark nor a time such as 10m; `mark` lists the marks");
+    let message = format!("there is no mark {name}; `mark` lists them");
     Outcome::new(Verdict::Failed, message)
 }

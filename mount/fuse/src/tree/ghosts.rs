@@ -21,6 +21,10 @@ impl Tree {
                 None => return (change == Verb::Created).then_some((reached, News::Directory)),
             }
         }
+        // What is announced is no gap's arrival.
+        if change != Verb::Updated {
+            nodes.touch(dir);
+        }
         let news = match change {
             Verb::Deleted => News::GoneFile,
             // Making a name that the kernel knows would cut off whoever has it open.

@@ -22,10 +22,8 @@ Commands:
   log, wait           follow changes, or wait for a file
   diff, publish       see what the service lacks, and send it
   branches, discard   list branches, or drop one; `revert` undoes one
-  restore             undo changes, ours or a peer's
-  mark                name the present state, to restore it later
-  resolve             settle conflicts and held deletes
-  doctor              find out why a mount does not work
+  mark, restore       name the present state; undo changes, ours or a peer's
+  resolve, doctor     settle conflicts and held deletes; find out what is wrong
 
 --help lists every flag and command; COMMAND --help describes one.
 ";

@@ -1,6 +1,8 @@
 //! Running an agent, following its changes, undoing them and reviewing them.
 
 mod changes;
+mod codes;
+mod crowds;
 mod marks;
 mod restore;
 mod review;

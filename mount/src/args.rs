@@ -25,6 +25,8 @@ const COMMON_FLAGS: [&str; 6] =
 pub struct Invocation {
     pub flags: Flags,
     pub command: Option<Command>,
+    /// Whether the command has `--json`.
+    pub is_json: bool,
     /// The mount's flags that stood on the command line, as opposed to coming from variables.
     pub typed: Vec<String>,
     /// For the log, once there is one.
@@ -77,7 +79,8 @@ pub fn parse(
     if let Some(fault) = flags.cache_fault().filter(|_| mounts) {
         return Err(parser.error(ErrorKind::ArgumentConflict, fault));
     }
-    Ok(Invocation { flags, command, typed, warnings })
+    let json = matches.subcommand().and_then(|(_, own)| own.try_get_one("json").ok()?);
+    Ok(Invocation { flags, command, is_json: json == Some(&true), typed, warnings })
 }
 
 #[cfg(test)]

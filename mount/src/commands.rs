@@ -21,7 +21,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use relayfile_state::report::LIST_CAP;
+use relayfile_state::{Code, report::LIST_CAP};
 use relayfile_syncer::request::{Outcome, Patience, Verdict};
 use serde::Serialize;
 use tokio::time::sleep;
@@ -76,7 +76,7 @@ pub async fn run(command: Command, flags: Flags, typed: Vec<String>, stop: Stop)
     };
     tokio::select! {
         ended = dispatch(command, &context) => ended,
-        () = overdue => Err(Fault::unfinished("gave up waiting for the mirror; check that its daemon is not frozen")),
+        () = overdue => Err(Fault::unfinished("gave up waiting for the mirror; check that its daemon is not frozen").because(Code::Unresponsive)),
     }
 }
 

@@ -34,6 +34,8 @@ const MAX_CALL_BYTES: u64 = 2 << 20;
 const MAX_FRAME_BYTES: u64 = 64 << 20;
 /// An owner sends a pulse this often, so that silence means that it is frozen.
 const PULSE_EVERY: Duration = Duration::from_millis(200);
+/// The same for a guest that only watches, of which there may be thousands.
+const WATCHERS_PULSE_EVERY: Duration = Duration::from_secs(2);
 /// How long either side waits for the other's next line.
 const SILENCE_LIMIT: Duration = Duration::from_secs(10);
 
@@ -89,6 +91,13 @@ pub enum Request {
     Diff(Vec<RelPath>, Option<RelPath>, bool),
     /// Answered by the service's seal, or the `Outcome` that prevented it.
     Seal(SealTerms),
+}
+
+impl Request {
+    /// Whether it sets no work going, and may wait for long.
+    fn only_watches(&self) -> bool {
+        matches!(self, Self::Changes { waits: true, .. } | Self::Find(..))
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -158,6 +167,8 @@ struct Call {
 enum Frame {
     Log(log::Line),
     Pulse(Pulse),
+    /// The owner has no room for one more who waits, so the guest does its waiting itself.
+    Crowded,
     Answer(serde_json::Value),
     /// Keeps this shape in every version, so that a mismatch can be explained.
     Refusal(String),

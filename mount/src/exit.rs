@@ -1,7 +1,8 @@
-//! How the process ends. Launchers branch on these codes, so they are part of the interface.
+//! How the process ends. Launchers branch on its statuses and codes, so they are part of the interface.
 
 use std::{fmt, process::ExitCode};
 
+use relayfile_state::Code;
 use relayfile_syncer::request::{Outcome, Verdict};
 
 /// In rising order of gravity, so that `max` sums up several mirrors.
@@ -54,6 +55,7 @@ impl Exit {
 #[error("{message}")]
 pub struct Fault {
     pub exit: Exit,
+    pub code: Code,
     /// One line: the cause and the remedy.
     pub message: String,
 }
@@ -62,25 +64,34 @@ pub type Result<T, E = Fault> = std::result::Result<T, E>;
 
 impl Fault {
     pub fn failed(message: impl fmt::Display) -> Self {
-        Self { exit: Exit::Failed, message: message.to_string() }
+        Self { exit: Exit::Failed, code: Code::Failed, message: message.to_string() }
     }
 
     pub fn unfinished(message: impl fmt::Display) -> Self {
-        Self { exit: Exit::Unfinished, message: message.to_string() }
+        Self { exit: Exit::Unfinished, code: Code::Unfinished, message: message.to_string() }
     }
 
     pub fn usage(message: impl fmt::Display) -> Self {
-        Self { exit: Exit::Usage, message: message.to_string() }
+        Self { exit: Exit::Usage, code: Code::Usage, message: message.to_string() }
+    }
+
+    /// A setting is missing or unusable.
+    pub fn setting(message: impl fmt::Display) -> Self {
+        Self::failed(message).because(Code::Settings)
     }
 
     /// For an outcome that is no success.
-    pub fn of(outcome: Outcome) -> Self {
-        Self { exit: outcome.verdict.into(), message: outcome.message }
+    pub fn of(Outcome { verdict, code, message, .. }: Outcome) -> Self {
+        Self { exit: verdict.into(), code: code.unwrap_or(Code::Failed), message }
     }
 
-    /// Logs the message, and gives the code that goes with it.
+    pub fn because(self, code: Code) -> Self {
+        Self { code, ..self }
+    }
+
+    /// Logs the message, and gives the status that goes with it.
     pub fn report(self) -> Exit {
-        tracing::error!("{}", self.message);
+        tracing::error!(code = %self.code, "{}", self.message);
         self.exit
     }
 }
@@ -92,6 +103,6 @@ impl From<Fault> for Outcome {
             Exit::Denied => Verdict::Denied,
             Exit::Done | Exit::Failed | Exit::Usage | Exit::Command(_) => Verdict::Failed,
         };
-        Self::new(verdict, fault.message)
+        Self::new(verdict, fault.message).because(fault.code)
     }
 }

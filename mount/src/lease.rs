@@ -18,7 +18,7 @@ use std::{
 
 use jiff::Timestamp;
 use nix::unistd::Pid;
-use relayfile_state::Hash;
+use relayfile_state::{Code, Hash};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use url::Url;
 
@@ -89,7 +89,8 @@ impl Lease {
         let holder =
             self.holder().map_or_else(|| "another process".into(), |pid| format!("process {pid}"));
         let remedy = "upstream's relayfile-mount or `relayfile mount` is using this directory; stop it first";
-        Err(Fault::failed(format!("mount lease is already held by {holder}: {remedy}")))
+        Err(Fault::failed(format!("mount lease is already held by {holder}: {remedy}"))
+            .because(Code::Owned))
     }
 
     fn try_take(&self) -> Result<File, TryLockError> {

@@ -54,12 +54,13 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> Exit {
     };
     secrecy::wipe_token(invocation.flags.service.token.as_ref());
     log::install(&invocation);
+    let is_json = invocation.is_json;
     let ended = if invocation.flags.version {
         output::line(VERSION).map(|()| Exit::Done)
     } else {
         run_async(invocation)
     };
-    ended.unwrap_or_else(Fault::report)
+    ended.unwrap_or_else(|fault| output::fault(fault, is_json))
 }
 
 fn run_async(invocation: Invocation) -> Result<Exit> {

@@ -8,6 +8,7 @@ use std::{
 };
 
 use futures_util::future::LocalBoxFuture;
+use relayfile_state::Code;
 use relayfile_syncer::request::{Goal, Outcome, Patience};
 use serde::de::DeserializeOwned;
 use tokio::time::sleep;
@@ -78,7 +79,8 @@ impl Link {
             owner.close(if done.is_some() { GUEST_GRACE } else { Duration::ZERO }).await;
         }
         done.unwrap_or_else(|| {
-            Err(Fault::unfinished("interrupted by a signal; run again to resume"))
+            Err(Fault::unfinished("interrupted by a signal; the next sync carries on")
+                .because(Code::Interrupted))
         })
     }
 
@@ -136,10 +138,12 @@ impl Link {
         if error.kind() == std::io::ErrorKind::PermissionDenied
             && last_heard.elapsed() > CLOSED_FOLDER_LIMIT
         {
-            return Err(Fault::failed(format!("{problem}; run this as the user who mounts it")));
+            return Err(Fault::failed(format!("{problem}; run this as the user who mounts it"))
+                .because(Code::Owned));
         }
         if last_heard.elapsed() > OWNER_START_LIMIT {
-            return Err(Fault::unfinished(format!("{problem}; restart it if this lasts")));
+            return Err(Fault::unfinished(format!("{problem}; restart it if this lasts"))
+                .because(Code::Unresponsive));
         }
         Ok(())
     }

@@ -14,6 +14,7 @@ use std::{
 
 use jiff::{Timestamp, tz::TimeZone};
 use parking_lot::Mutex;
+use relayfile_state::Code;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tokio::sync::broadcast;
@@ -118,8 +119,8 @@ pub fn relay(line: &Line) {
 }
 
 /// Writes a sentence that scripts look for, bare in the text formats.
-pub fn announce(message: &str) {
-    if is_json() { tracing::error!("{message}") } else { write(message.to_owned()) }
+pub fn announce(code: Code, message: &str) {
+    if is_json() { tracing::error!(%code, "{message}") } else { write(message.to_owned()) }
 }
 
 fn write(text: String) {
@@ -183,7 +184,8 @@ fn timed(text: String) -> String {
 impl Line {
     fn text(&self) -> String {
         let mut text = self.message.clone();
-        for (name, value) in &self.fields {
+        // A code is for programs, which read JSON.
+        for (name, value) in self.fields.iter().filter(|(name, _)| name != "code") {
             match value {
                 Value::String(word) if !word.is_empty() && !word.contains([' ', '"']) => {
                     write!(text, " {name}={word}")
@@ -197,6 +199,9 @@ impl Line {
 
     fn json(&self) -> String {
         let mut object: Map<_, _> = self.fields.iter().cloned().collect();
+        if self.level == Level::Error {
+            object.entry("code").or_insert(serde_json::json!(Code::Failed));
+        }
         object.insert("time".into(), format!("{:.3}", Timestamp::now()).into());
         object.insert("level".into(), serde_json::json!(self.level));
         object.insert("message".into(), self.message.as_str().into());

@@ -5,6 +5,7 @@ mod upstream;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use relayfile_state::Code;
 use relayfile_syncer::request::{Goal, Outcome, Patience, Unresolved, Verdict};
 
 use crate::{
@@ -52,12 +53,12 @@ pub async fn run(mode: OneShot, flags: &Flags, stop: &Stop) -> Result<Exit> {
 fn refuse_impossible(mode: OneShot, flags: &Flags, roots: &[Settings]) -> Result<()> {
     let only_pushes = matches!(mode, OneShot::PushLocal | OneShot::FlushOutbox);
     if only_pushes && flags.sync.sync_mode == Direction::PullOnly {
-        return Err(Fault::failed(
+        return Err(Fault::setting(
             "nothing is uploaded with --sync-mode pull-only; use --once, or another mode",
         ));
     }
     if mode == OneShot::Seal && roots.len() > 1 {
-        return Err(Fault::failed(
+        return Err(Fault::setting(
             "--checkpoint-and-seal seals one root; pass a single --remote-path",
         ));
     }
@@ -126,12 +127,12 @@ fn seal_terms(flags: &Flags) -> Result<SealTerms> {
     let (Some(session), Some(generation @ 1..)) =
         (&modes.checkpoint_session, modes.checkpoint_generation)
     else {
-        return Err(Fault::failed(
+        return Err(Fault::setting(
             "--checkpoint-and-seal needs --checkpoint-session, and a --checkpoint-generation above 0",
         ));
     };
     if !SEAL_TTL.contains(&modes.checkpoint_seal_ttl) {
-        return Err(Fault::failed("--checkpoint-seal-ttl must be from 1s to 5m"));
+        return Err(Fault::setting("--checkpoint-seal-ttl must be from 1s to 5m"));
     }
     Ok(SealTerms { session: session.trim().to_owned(), generation, ttl: modes.checkpoint_seal_ttl })
 }
@@ -152,7 +153,7 @@ async fn seal(
         return Err(Fault::failed(format!(
             "cannot seal: the local version of {} is only in {}; settle it with `relayfile-mount resolve`",
             conflict.path, conflict.copy
-        )));
+        )).because(Code::Conflict));
     }
     match link.ask::<Result<serde_json::Value, Outcome>>(Request::Seal(terms)).await? {
         Ok(seal) => output::json(&seal).map(|()| synced),

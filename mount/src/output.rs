@@ -11,7 +11,7 @@ use relayfile_state::report::{LIST_CAP, PathNote};
 use relayfile_syncer::request::{Outcome, Verdict};
 use serde::Serialize;
 
-use crate::exit::{Fault, Result};
+use crate::exit::{Exit, Fault, Result};
 
 /// Of the paths that share a reason.
 const PATHS_NAMED: usize = 5;
@@ -75,7 +75,8 @@ pub fn name(variant: impl Serialize) -> String {
 pub fn log_trouble(outcome: &Outcome) {
     // Under `run`, the daemon's last drain meets again what the flush has just reported.
     static LAST: Mutex<Option<Outcome>> = Mutex::new(None);
-    let told = Outcome { verdict: outcome.verdict.min(Verdict::Unfinished), ..outcome.clone() };
+    let verdict = outcome.verdict.min(Verdict::Unfinished);
+    let told = Outcome { verdict, code: None, ..outcome.clone() };
     if LAST.lock().replace(told.clone()) == Some(told) {
         return;
     }
@@ -83,8 +84,16 @@ pub fn log_trouble(outcome: &Outcome) {
         tracing::warn!("{line}");
     }
     if outcome.verdict != Verdict::Done {
-        tracing::error!("{}", outcome.message);
+        Fault::of(outcome.clone()).report();
     }
+}
+
+/// Logs it. Under `--json` it is also the last result, in the shape of any other failure.
+pub fn fault(fault: Fault, is_json: bool) -> Exit {
+    if is_json && let Err(unwritten) = json(&Outcome::from(fault.clone())) {
+        unwritten.report();
+    }
+    fault.report()
 }
 
 /// The first few, and how many more there are.
@@ -119,7 +128,7 @@ mod tests {
 
     #[test]
     fn many_paths_with_one_reason_take_one_line() {
-        let note = |path: String, reason: &str| PathNote { path, reason: reason.into() };
+        let note = |path: String, reason: &str| PathNote::new(path, reason);
         let alike = (0..8).map(|n| note(n.to_string(), "not sent"));
         let notes: Vec<_> = alike.chain([note("big".into(), "too large")]).collect();
         assert_eq!(

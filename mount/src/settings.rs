@@ -59,13 +59,13 @@ impl Settings {
     pub fn from_flags(flags: &Flags) -> Result<Vec<Self>> {
         let service = Arc::new(Service::from_flags(flags)?);
         let missing =
-            || Fault::failed("local-dir is required: pass --local-dir or set RELAYFILE_LOCAL_DIR");
+            || Fault::setting("local-dir is required: pass --local-dir or set RELAYFILE_LOCAL_DIR");
         let top = disk::absolute(flags.place.local_dir.as_ref().ok_or_else(missing)?)?;
         let real_top = disk::real(&top);
         let roots = roots(&flags.place)?;
         let layout = flags.place.local_layout;
         if roots.len() > 1 && layout == Layout::Exact {
-            return Err(Fault::failed(
+            return Err(Fault::setting(
                 "multiple --remote-path values require --local-layout=scoped",
             ));
         }
@@ -231,7 +231,7 @@ fn homeless_state_dir() -> Result<PathBuf> {
     if made.is_ok_and(|found| found.is_dir() && found.uid() == geteuid().as_raw()) {
         return Ok(dir);
     }
-    Err(Fault::failed(format!(
+    Err(Fault::setting(format!(
         "there is no home directory, and {} is not this user's; pass --state-dir",
         dir.display()
     )))
@@ -243,7 +243,7 @@ fn refuse_inside(mirror: &Path, flag: &str, path: Option<&Path>) -> Result<()> {
         return Ok(());
     };
     let (path, mirror) = (path.display(), mirror.display());
-    Err(Fault::failed(format!(
+    Err(Fault::setting(format!(
         "{flag} {path} is inside the mirror {mirror}; choose a place outside it"
     )))
 }

@@ -4,6 +4,7 @@
 pub mod bases;
 mod body;
 pub mod changes;
+mod code;
 pub mod coverage;
 pub mod directories;
 mod hash;
@@ -20,5 +21,6 @@ pub mod row;
 pub mod store;
 
 pub use body::Body;
+pub use code::Code;
 pub use hash::{Hash, Hasher};
 pub use path::{InvalidPath, MAX_NAME_BYTES, RELAY_DIR, RelPath, RemoteRoot};

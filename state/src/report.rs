@@ -7,6 +7,8 @@ use std::{collections::BTreeMap, path::PathBuf};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::Code;
+
 pub const SCHEMA_VERSION: u32 = 1;
 /// The file's name inside `.relay/`.
 pub const FILE_NAME: &str = "state.json";
@@ -210,6 +212,19 @@ pub enum FileStatus {
 pub struct PathNote {
     pub path: String,
     pub reason: String,
+    /// Where the path has a cause of its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub code: Option<Code>,
+}
+
+impl PathNote {
+    pub fn new(path: impl ToString, reason: impl ToString) -> Self {
+        Self { path: path.to_string(), reason: reason.to_string(), code: None }
+    }
+
+    pub fn because(self, code: Code) -> Self {
+        Self { code: Some(code), ..self }
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

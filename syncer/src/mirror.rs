@@ -162,7 +162,7 @@ impl Mirror {
         cache.write_back(done);
         let limit = patience.total.map_or(WRITE_BACK_LIMIT, |total| total.min(WRITE_BACK_LIMIT));
         let message = "files that are open in the mount were not written back in time; \
-                       close them, or run again";
+                       close them, and flush";
         match timeout(limit, finished).await {
             Ok(Ok(())) => Ok(()),
             _ => Err(Outcome::new(Verdict::Unfinished, message.into())),

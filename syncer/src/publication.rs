@@ -119,15 +119,13 @@ async fn publishable(channel: &impl Channel, tops: &[RelPath]) -> Result<Vec<Rel
     let obstacles = unsent.iter().filter_map(|it| Some((it.path.clone(), it.obstacle.clone()?)));
     let is_asked =
         |it: &PathNote| tops.iter().any(|top| Path::new(&it.path).starts_with(top.as_path()));
-    let notes = conflicts
-        .chain(obstacles)
-        .map(|(path, reason)| PathNote { path: path.to_string(), reason });
+    let notes = conflicts.chain(obstacles).map(|(path, reason)| PathNote::new(path, reason));
     let mut paths: Vec<_> = notes.filter(is_asked).collect();
     if paths.is_empty() {
         // A name that cannot be synced has no row.
         paths.extend(synced.paths.into_iter().filter(is_asked));
     }
-    let Some(PathNote { path, reason }) = paths.first() else {
+    let Some(PathNote { path, reason, .. }) = paths.first() else {
         return Ok(unsent.into_iter().map(|it| it.path).collect());
     };
     let message = format!("nothing is published, because of {path}: {reason}");

@@ -24,7 +24,7 @@ use std::{
 
 use futures_channel::oneshot;
 use jiff::Timestamp;
-use relayfile_state::{ownership::Ownership, report::Report};
+use relayfile_state::{Code, ownership::Ownership, report::Report};
 use tokio::{runtime::Handle, sync::watch};
 
 use self::{chores::Chores, identity_file::IdentityFile, network::Network, reporter::Reporter};
@@ -322,7 +322,7 @@ impl Driver {
             // The guard reads that file, so without it a mirror is not ready.
             if self.readiness_changed() {
                 for (_, outcome) in &mut answers {
-                    outcome.fail(Verdict::Unfinished, message.clone());
+                    outcome.fail(Verdict::Unfinished, Code::Disk, message.clone());
                 }
             }
         }

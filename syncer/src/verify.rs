@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, io};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use relayfile_state::{
-    Hash, InvalidPath, RelPath,
+    Code, Hash, InvalidPath, RelPath,
     kept::MarkLog,
     report::{LIST_CAP, PathNote},
     row::Version,
@@ -37,10 +37,7 @@ pub async fn verify((config, scope): (&Config, &Scope), root: &Root, client: &Cl
     let (remote, left_out) = match remote_files((config, scope), root, client).await {
         Ok(found) => found,
         Err(failure) => {
-            return Outcome::new(
-                failure.verdict(),
-                format!("cannot list the workspace: {failure}"),
-            );
+            return failure.outcome(format!("cannot list the workspace: {failure}"));
         }
     };
     let (config, scope, root) = (config.clone(), scope.clone(), root.clone());
@@ -49,6 +46,7 @@ pub async fn verify((config, scope): (&Config, &Scope), root: &Root, client: &Cl
     });
     compared.await.unwrap_or_else(|error| {
         Outcome::new(Verdict::Failed, format!("cannot read the mirror: {error}"))
+            .because(Code::Disk)
     })
 }
 
@@ -78,7 +76,8 @@ async fn remote_files(
         Ok::<_, Failure>((real, shown))
     };
     let shown = stream::iter(files).map(show).buffer_unordered(config.concurrency.max(1));
-    let left_out = survey.left_out.into_iter().map(|(path, reason)| note(path, reason)).collect();
+    let left_out =
+        survey.left_out.into_iter().map(|(path, reason)| PathNote::new(path, reason)).collect();
     Ok((shown.try_collect().await?, left_out))
 }
 
@@ -132,8 +131,8 @@ impl Comparison {
             match self.compare(&path) {
                 Finding::Matches => self.matching += 1,
                 Finding::NotWanted => {}
-                Finding::NoPlace(reason) => self.warnings.push(note(path, reason)),
-                Finding::Differs(reason) => self.differing.push(note(path, reason)),
+                Finding::NoPlace(reason) => self.warnings.push(PathNote::new(path, reason)),
+                Finding::Differs(reason) => self.differing.push(PathNote::new(path, reason)),
             }
         }
         let mut dirs = vec![RelPath::root()];
@@ -141,7 +140,7 @@ impl Comparison {
             match self.find_extra(&dir) {
                 Ok(subdirs) => dirs.extend(subdirs),
                 Err(error) => {
-                    self.differing.push(note(dir, format!("it cannot be listed: {error}")))
+                    self.differing.push(PathNote::new(dir, format!("it cannot be listed: {error}")))
                 }
             }
         }
@@ -155,7 +154,7 @@ impl Comparison {
                 Some(Ok(path)) => {
                     self.expected.insert(path, shown);
                 }
-                Some(Err(reason)) => self.warnings.push(note(remote_path, reason)),
+                Some(Err(reason)) => self.warnings.push(PathNote::new(remote_path, reason)),
                 None => {}
             }
         }
@@ -202,21 +201,25 @@ impl Comparison {
                 Ok(path) => path,
                 Err(InvalidPath::Reserved) => continue,
                 Err(error) => {
-                    self.differing.push(note(dir.as_path().join(name).display(), error));
+                    self.differing.push(PathNote::new(dir.as_path().join(name).display(), error));
                     continue;
                 }
             };
             match self.keeps(&path, node) {
-                Some(reason) if reason.fails_flush() => self.differing.push(note(path, reason)),
-                Some(reason) if reason.is_named() => self.warnings.push(note(path, reason)),
+                Some(reason) if reason.fails_flush() => {
+                    self.differing.push(PathNote::new(path, reason))
+                }
+                Some(reason) if reason.is_named() => {
+                    self.warnings.push(PathNote::new(path, reason))
+                }
                 Some(_) => {}
                 None if node == Node::Dir => subdirs.push(path),
                 None if matches!(node, Node::File(_)) => {
-                    self.differing.push(note(path, "it is missing from the service"));
+                    self.differing.push(PathNote::new(path, "it is missing from the service"));
                 }
-                None => {
-                    self.warnings.push(note(path, "the service does not hold this kind of file"))
-                }
+                None => self
+                    .warnings
+                    .push(PathNote::new(path, "the service does not hold this kind of file")),
             }
         }
         Ok(subdirs)
@@ -248,10 +251,7 @@ impl Comparison {
         };
         self.differing.truncate(LIST_CAP);
         self.warnings.truncate(LIST_CAP);
-        Outcome { paths: self.differing, warnings: self.warnings, ..Outcome::new(verdict, message) }
+        let outcome = Outcome::new(verdict, message).because(Code::Differs);
+        Outcome { paths: self.differing, warnings: self.warnings, ..outcome }
     }
-}
-
-fn note(path: impl ToString, reason: impl ToString) -> PathNote {
-    PathNote { path: path.to_string(), reason: reason.to_string() }
 }

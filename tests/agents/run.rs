@@ -178,6 +178,7 @@ fn the_result_is_written_however_the_run_ends() {
     };
     run(&scene, &flags[..2], "echo 3 > a; echo 4 > c; rm b; exit 3").wait().exits(3);
     assert_eq!(facts(&scene), ["3", "3", "true"]);
+    assert!(result_of(&scene)["error"].is_null());
     assert_eq!(
         result_of(&scene)["sent"],
         serde_json::json!({"created": 1, "updated": 1, "deleted": 1})
@@ -185,10 +186,11 @@ fn the_result_is_written_however_the_run_ends() {
     run(&scene, &flags, "echo 5 > d").wait().exits(1);
     assert_eq!(facts(&scene), ["0", "1", "false"]);
     let unsent = &result_of(&scene)["unsent"][0];
-    assert_eq!((&unsent["path"], &unsent["code"]), (&"d".into(), &"failed".into()));
+    assert_eq!((&unsent["path"], &unsent["code"]), (&"d".into(), &"unpublished".into()));
     scene.mirror.token = "expired".into();
     run(&scene, &flags, "true").wait().exits(77);
     assert_eq!(facts(&scene), ["null", "77", "false"]);
+    assert_eq!(result_of(&scene)["error"]["code"], "unauthorized");
 }
 
 #[test]
@@ -196,7 +198,8 @@ fn the_last_flush_waits_out_an_outage_up_to_its_limit() {
     let scene = Scene::with(&[]);
     scene.service.fail_when(writes, Fault::refuse(503, "down"));
     let ended = run(&scene, &["--timeout", "1s", "--flush-timeout", "1s"], "echo 1 > a").wait();
-    ended.exits(75).says("`flush` sends the rest");
+    let log = ended.exits(75).says("`flush` sends the rest").log;
+    assert!(!log.contains("run it again") && !log.contains("run again"), "{log}");
     let running = run(&scene, &["--timeout", "1s"], "echo 2 > a");
     running.wait_for_log("not stored yet");
     scene.service.clear_faults();

@@ -53,9 +53,13 @@ pub enum Command {
 }
 
 impl Command {
-    /// The command's own `--timeout`.
+    /// The command's own `--timeout`, or its fixed limit.
     pub fn timeout(&self) -> Option<Duration> {
         match self {
+            // Its files are behind the mount, which does not answer while its process is suspended.
+            Self::Status(args) => {
+                Some(Duration::from_secs(if args.path.is_some() { 12 } else { 3 }))
+            }
             Self::Ready(args) => args.timeout,
             Self::Flush(args) => args.work.timeout,
             Self::Verify(args) | Self::Branches(args) => args.timeout,

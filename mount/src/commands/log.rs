@@ -9,7 +9,7 @@ use std::{
 use futures_util::future::try_join_all;
 use jiff::Timestamp;
 use relayfile_state::{
-    RelPath,
+    Code, RelPath,
     changes::{Change, Entry, Page, Start, read_page},
 };
 use relayfile_syncer::patterns::Patterns;
@@ -58,7 +58,7 @@ pub async fn run(context: &Context, args: LogArgs) -> Result<Exit> {
     match context.stop.unless_requested(try_join_all(readers)).await {
         Some(exits) => Ok(exits?.into_iter().max().unwrap_or_default()),
         None if args.follow => Ok(Exit::Done),
-        None => Err(Fault::unfinished("interrupted by a signal")),
+        None => Err(Fault::unfinished("interrupted by a signal").because(Code::Interrupted)),
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use relayfile_state::{RelPath, identity, ownership::RelayDir, report};
+use relayfile_state::{Code, RelPath, identity, ownership::RelayDir, report};
 
 use crate::{
     args::Flags,
@@ -48,6 +48,7 @@ impl Mirrors {
         let real_top = disk::real(&top);
         let no_mirror = |why: &str| Fault {
             exit: absent,
+            code: Code::NoMirror,
             message: format!("{} is not a mirror: {why}; check --local-dir", top.display()),
         };
         let all: Vec<_> = if described {
@@ -159,6 +160,7 @@ pub fn read_state(dir: &Path) -> Result<Vec<u8>> {
             _ => "check that the mount has started",
         };
         Fault::failed(format!("cannot read {}/.relay/state.json: {error}; {remedy}", dir.display()))
+            .because(Code::NoMirror)
     })
 }
 

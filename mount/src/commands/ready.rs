@@ -7,7 +7,10 @@ use std::{
     time::Duration,
 };
 
-use relayfile_state::report::{Report, guard_passes_on};
+use relayfile_state::{
+    Code,
+    report::{Report, guard_passes_on},
+};
 use relayfile_syncer::{
     config::SyncMode,
     request::{Goal, Outcome, Patience, Verdict},
@@ -55,7 +58,7 @@ pub async fn run(context: &Context, args: ReadyArgs) -> Result<Exit> {
     };
     let exit = conclude(outcomes, args.format)?;
     if exit == Exit::Unfinished {
-        log::announce(PAUSED);
+        log::announce(Code::NotReady, PAUSED);
     }
     Ok(exit)
 }
@@ -145,15 +148,16 @@ async fn can_catch_up(link: &Link) -> bool {
 
 /// The state of `dir`, if the guard passes on it and it is that of `workspace`, where one was named.
 fn ready_report(dir: &Path, workspace: Option<&str>) -> Result<Report> {
-    let state = read_state(dir).map_err(Fault::unfinished)?;
+    let state = read_state(dir).map_err(|fault| Fault { exit: Exit::Unfinished, ..fault })?;
     let passes = guard_passes_on(&state).map_err(|error| {
         Fault::unfinished(format!(".relay/state.json is damaged ({error}); a mount rewrites it"))
+            .because(Code::NotReady)
     })?;
     // The guard asks for two fields only, so a state whose others we cannot read still counts.
     let report: Report = serde_json::from_slice(&state).unwrap_or_default();
     let mirrored = &report.workspace_id;
     if !mirrored.is_empty() && workspace.is_some_and(|named| named != mirrored) {
-        return Err(Fault::failed(format!(
+        return Err(Fault::setting(format!(
             "{} mirrors workspace {mirrored}; check --workspace and --local-dir",
             dir.display()
         )));
@@ -166,8 +170,12 @@ fn shortfall(report: &Report) -> Fault {
         report.bootstrap.as_ref().map_or_else(|| "no sync has finished".into(), progress::files);
     let cause = report.last_error.as_ref().map(|error| format!("; {}", error.message));
     let status = report.last_error.as_ref().and_then(|error| error.status_code);
-    let exit = if matches!(status, Some(401 | 403)) { Exit::Denied } else { Exit::Unfinished };
-    Fault { exit, message: format!("not ready: {progress}{}", cause.unwrap_or_default()) }
+    let (exit, code) = match status {
+        Some(401) => (Exit::Denied, Code::Unauthorized),
+        Some(403) => (Exit::Denied, Code::Forbidden),
+        _ => (Exit::Unfinished, Code::NotReady),
+    };
+    Fault { exit, code, message: format!("not ready: {progress}{}", cause.unwrap_or_default()) }
 }
 
 async fn part(context: &Context, paths: &[PathBuf], patience: Patience) -> Result<Outcomes> {
@@ -192,7 +200,7 @@ async fn fetch(link: &mut Link, paths: Vec<PathBuf>, patience: Patience) -> Resu
         }
         Err(unready) if can_only_wait => {
             let exit = if unready.exit == Exit::Denied { Exit::Unfinished } else { unready.exit };
-            Err(Fault { exit, message: format!("{unready}; {fault}") })
+            Err(Fault { exit, message: format!("{unready}; {fault}"), ..unready })
         }
         _ => Err(fault),
     })

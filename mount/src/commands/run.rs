@@ -15,6 +15,7 @@ use std::{
 
 use nix::time::{ClockId, clock_gettime};
 
+use relayfile_state::Code;
 use relayfile_syncer::{
     config::Face,
     local::Root,
@@ -48,7 +49,8 @@ const FLUSH_GAP: Duration = Duration::from_millis(500);
 pub async fn run(context: &Context, args: RunArgs) -> Result<Exit> {
     let (file, mut result) =
         (args.result.as_deref().map(disk::absolute).transpose()?, RunResult::begin());
-    let exit = mount_and_run(context, args, &mut result).await.unwrap_or_else(Fault::report);
+    let exit = mount_and_run(context, args, &mut result).await;
+    let exit = exit.unwrap_or_else(|fault| result.report(fault));
     let Some(file) = file else { return Ok(exit) };
     disk::blocking(move || {
         result.write(&file, exit).map(|()| exit).map_err(|error| {
@@ -80,10 +82,12 @@ async fn mount_and_run(context: &Context, args: RunArgs, result: &mut RunResult)
             Some(Ok(face)) => {
                 session(context, &args, &roots, !args.no_wait || face == Face::Plain, result).await
             }
-            Some(Err(_)) | None => Ok(Exit::Unfinished),
+            // The daemon says why.
+            Some(Err(_)) => Ok(Exit::Unfinished),
+            None => Err(Fault::unfinished("interrupted by a signal").because(Code::Interrupted)),
         };
         stop.request();
-        ended.unwrap_or_else(Fault::report)
+        ended.unwrap_or_else(|fault| result.report(fault))
     };
     let (drained, ended) = tokio::join!(daemon, session);
     // What the command left running may have written after the flush.
@@ -128,8 +132,8 @@ async fn session(
         let mut outcomes = context.on_each(everything(), current).await;
         // The flush names what is left out, once the command has had its say.
         outcomes.iter_mut().for_each(|(_, outcome)| outcome.warnings.clear());
-        if let Some(failure) = failure(&outcomes) {
-            return Ok(failure);
+        if let Some(failure) = failure(&outcomes, result) {
+            return Ok(failure.exit);
         }
     }
     progress::bar::retire();
@@ -151,7 +155,7 @@ async fn session(
         false => Ok(Outcome::new(Verdict::Done, String::new())),
     };
     let mut stalled_since = None;
-    let mut outcomes = loop {
+    let outcomes = loop {
         let tried = Instant::now();
         let outcomes = context.on_each(everything(), &flush).await;
         // A try that lasted has advanced.
@@ -166,11 +170,7 @@ async fn session(
         context.stop.unless_requested(tokio::time::sleep(FLUSH_GAP)).await;
     };
     result.end_phase("flush");
-    for (_, outcome) in &mut outcomes {
-        // Here, that would run the command again.
-        outcome.message = outcome.message.replace("run it again", "`flush` sends the rest");
-        result.note_flush(outcome);
-    }
+    outcomes.iter().for_each(|(_, outcome)| result.note_flush(outcome));
     for (dir, Outcome { ignored, branch, message, .. }) in &outcomes {
         branch.iter().for_each(|_| tracing::warn!("{message}; `publish` sends them"));
         let (dir, kept) = (dir.clone(), ignored.clone());
@@ -187,13 +187,10 @@ async fn session(
             Err(error) => tracing::warn!("cannot tell what stays in this sandbox: {error}"),
         }
     }
-    Ok(match failure(&outcomes) {
-        Some(failure) => {
-            tracing::error!("the command exited with {status}, but not all of its work is stored");
-            failure
-        }
-        None => Exit::Command(status),
-    })
+    Ok(failure(&outcomes, result).map_or(Exit::Command(status), |Fault { exit, code, .. }| {
+        tracing::error!(%code, "the command exited with {status}, but not all of its work is stored");
+        exit
+    }))
 }
 
 fn working_dir(flags: &Flags) -> Result<PathBuf> {
@@ -201,8 +198,10 @@ fn working_dir(flags: &Flags) -> Result<PathBuf> {
 }
 
 /// Standard output is the command's, so all goes to the log.
-fn failure(outcomes: &[(PathBuf, Outcome)]) -> Option<Exit> {
+fn failure(outcomes: &[(PathBuf, Outcome)], result: &mut RunResult) -> Option<Fault> {
     outcomes.iter().for_each(|(_, outcome)| output::log_trouble(outcome));
-    let gravest = outcomes.iter().map(|(_, outcome)| outcome.verdict).max();
-    gravest.filter(|verdict| *verdict != Verdict::Done).map(Exit::from)
+    let (_, gravest) = outcomes.iter().max_by_key(|(_, outcome)| outcome.verdict)?;
+    let fault = (gravest.verdict != Verdict::Done).then(|| Fault::of(gravest.clone()))?;
+    result.note_fault(&fault);
+    Some(fault)
 }

@@ -1,7 +1,11 @@
 //! `status`: a mirror's `state.json` for people, or the engine's account of one path.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
+use futures_util::future::join_all;
 use relayfile_state::{
     coverage::CoverageReport,
     report::{BranchReport, FileStatus, Report},
@@ -33,10 +37,11 @@ pub async fn run(context: &Context, args: StatusArgs) -> Result<Exit> {
     if let Some(path) = args.path {
         return explain(context, path, args.format).await;
     }
+    let looks = context.mirrors().await?.all.into_iter().map(|target| look(context, target));
     let mut exit = Exit::Done;
-    for target in context.mirrors().await?.all {
-        if let Err(fault) = summarise(context, target, args.format).await {
-            exit = exit.max(fault.report());
+    for summary in join_all(looks).await {
+        if let Err(fault) = summary.and_then(|(dir, summary)| show(&dir, summary, args.format)) {
+            exit = exit.max(output::fault(fault, args.format.json));
         }
     }
     Ok(exit)
@@ -70,14 +75,15 @@ struct State {
     coverage: Option<CoverageReport>,
 }
 
-async fn summarise(context: &Context, target: Target, format: Format) -> Result<()> {
-    #[derive(Serialize)]
-    struct Summary {
-        ready: bool,
-        running: bool,
-        #[serde(flatten)]
-        state: State,
-    }
+#[derive(Serialize)]
+struct Summary {
+    ready: bool,
+    running: bool,
+    #[serde(flatten)]
+    state: State,
+}
+
+async fn look(context: &Context, target: Target) -> Result<(PathBuf, Summary)> {
     let link = context.link(target);
     let answer = timeout(ANSWER_LIMIT, link.guest().ask::<Tenure>(Request::Tenure)).await;
     let running = matches!(answer, Ok(Ok(Handover::Answered(_))));
@@ -89,13 +95,17 @@ async fn summarise(context: &Context, target: Target, format: Format) -> Result<
             link.dir().display()
         ))
     })?;
+    Ok((link.dir().into(), Summary { ready: state.report.is_ready(), running, state }))
+}
+
+fn show(dir: &Path, summary: Summary, format: Format) -> Result<()> {
     if format.json {
-        return print_json(link.dir(), Summary { ready: state.report.is_ready(), running, state });
+        return print_json(dir, summary);
     }
-    let State { report, coverage } = state;
+    let Summary { running, state: State { report, coverage }, .. } = summary;
     output::line(format!(
         "{} mirrors {} of workspace {}",
-        link.dir().display(),
+        dir.display(),
         report.remote_root,
         report.workspace_id
     ))?;

@@ -2,11 +2,13 @@
 
 use std::{io, path::PathBuf};
 
+use relayfile_state::Code;
 use serde::de::DeserializeOwned;
-use tokio::{io::BufReader, net::UnixStream};
+use tokio::{io::BufReader, net::UnixStream, time::sleep};
 
 use super::{
     Call, Expectation, Frame, MAX_FRAME_BYTES, PROTOCOL_VERSION, Request, SILENCE_LIMIT,
+    WATCHERS_PULSE_EVERY,
     address::{self, Address, DirId},
     host::Peer,
     receive, send,
@@ -45,15 +47,15 @@ impl Guest {
         match conversation {
             Ok(Ok(answer)) => Ok(Handover::Answered(answer)),
             Ok(Err(why)) => {
-                Err(Fault::failed(format!("the process that owns {dir} refused: {why}")))
+                Err(Fault::failed(format!("the process that owns {dir} refused: {why}")).because(Code::Owned))
             }
             Err(error) => match error.kind() {
                 io::ErrorKind::TimedOut => Err(Fault::unfinished(format!(
                     "the process that owns {dir} has been silent for {SILENCE_LIMIT:?}; resume or restart it"
-                ))),
+                )).because(Code::Unresponsive)),
                 io::ErrorKind::InvalidData => Err(Fault::failed(format!(
                     "cannot understand the process that owns {dir}: {error}; restart it"
-                ))),
+                )).because(Code::Owned)),
                 _ => Ok(Handover::Dropped),
             },
         }
@@ -96,7 +98,7 @@ impl Guest {
             expects: self.expects.clone(),
             request,
         };
-        let mut stream = BufReader::new(stream);
+        let (mut stream, mut is_crowded) = (BufReader::new(stream), false);
         send(&mut stream, &call).await?;
         loop {
             match serde_json::from_slice(&receive(&mut stream, MAX_FRAME_BYTES).await?)? {
@@ -104,7 +106,14 @@ impl Guest {
                 Frame::Pulse(news) => {
                     self.slot.update(|pulse| *pulse = Pulse { relayed: true, ..news })
                 }
-                Frame::Answer(answer) => return Ok(Ok(serde_json::from_value(answer)?)),
+                Frame::Crowded => is_crowded = true,
+                Frame::Answer(answer) => {
+                    if is_crowded {
+                        drop(stream);
+                        sleep(WATCHERS_PULSE_EVERY).await;
+                    }
+                    return Ok(Ok(serde_json::from_value(answer)?));
+                }
                 Frame::Refusal(why) => return Ok(Err(why)),
             }
         }

@@ -30,7 +30,7 @@ use crate::{
 };
 
 /// How long a request waits for something to happen, before its guest must ask again.
-const WATCH: Duration = Duration::from_secs(5);
+pub(super) const WATCH: Duration = Duration::from_secs(5);
 
 pub struct Host {
     pub mirror: Mirror,
@@ -61,13 +61,14 @@ impl Host {
 
     /// Fails only if the engine has stopped.
     pub async fn answer(&self, request: Request) -> Result<Value> {
-        self.answer_to(request, None).await
+        self.answer_to(request, None, WATCH).await
     }
 
     pub(super) async fn answer_to(
         &self,
         request: Request,
         viewer: Option<Viewer>,
+        wait: Duration,
     ) -> Result<Value> {
         let mirror = &self.mirror;
         Ok(match request {
@@ -108,12 +109,12 @@ impl Host {
             Request::Revert(name, patience) => json!(mirror.revert(&name, patience).await),
             Request::Add(paths) => json!(mirror.add(paths).await),
             Request::Changes { start, waits } => {
-                let wait = if waits { WATCH } else { Duration::ZERO };
+                let wait = if waits { wait } else { Duration::ZERO };
                 let page = mirror.changes(start, wait, viewer).await;
                 json!(page.map_err(|error| error.to_string()))
             }
             Request::Find(patterns, patience) => {
-                json!(self.find(&patterns, patience, viewer).await)
+                json!(self.find(&patterns, patience, viewer, wait).await)
             }
             Request::Restore(restoration) => json!(mirror.restore(restoration).await),
             Request::Mark(name) => json!(mirror.mark(name).await.unwrap_or_else(|failure| failure)),
@@ -142,6 +143,7 @@ impl Host {
         patterns: &[String],
         patience: Patience,
         viewer: Option<Viewer>,
+        wait: Duration,
     ) -> Result<(Option<RelPath>, bool), Outcome> {
         let patterns = Patterns::new(patterns).map_err(|why| Outcome::new(Verdict::Failed, why))?;
         let is_live = self.mirror.config().live;
@@ -149,7 +151,7 @@ impl Host {
             self.catch_up(patience).await?;
         }
         self.await_mount().await;
-        let wait = if is_live { WATCH } else { Duration::ZERO };
+        let wait = if is_live { wait } else { Duration::ZERO };
         let mut found = self.mirror.find(patterns.clone(), wait, viewer).await;
         let unfinished = |error: io::Error| Outcome::new(Verdict::Unfinished, error.to_string());
         if found.as_ref().is_ok_and(Option::is_some) && is_live {

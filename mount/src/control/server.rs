@@ -1,25 +1,40 @@
 //! The owner's end of the control sockets.
 
-use std::{io, path::Path, sync::Arc, time::Duration};
+use std::{
+    io,
+    path::Path,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
-use nix::sys::stat::fstat;
+use nix::sys::{
+    resource::{Resource, getrlimit},
+    stat::fstat,
+};
 use tokio::{
     io::BufReader,
     net::{UnixListener, UnixStream},
-    sync::{Semaphore, watch},
+    sync::{OwnedSemaphorePermit, Semaphore, watch},
     time::{interval, sleep, timeout},
 };
 
 use super::{
     Call, Frame, Host, MAX_CALL_BYTES, PROTOCOL_VERSION, PULSE_EVERY, Request,
+    WATCHERS_PULSE_EVERY,
     address::{self, Address, DirId},
-    host::Peer,
+    host::{Peer, WATCH},
     receive, send,
 };
 use crate::{disk, log};
 
-/// On each socket, so that strangers on the open one cannot crowd the private one. Further guests queue.
-const MAX_GUESTS: usize = 64;
+/// For those who have yet to be admitted. Each socket has its own, so that strangers on the open one
+/// cannot crowd the private one. Further guests queue.
+const SEATS_AT_THE_DOOR: usize = 64;
+/// For those who are being served. Each holds a descriptor, and syncing keeps the other half.
+static SEATS: LazyLock<Semaphore> = LazyLock::new(|| {
+    let (descriptors, _) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or_default();
+    Semaphore::new(descriptors.min(1 << 20) as usize / 2)
+});
 /// Accepting fails when descriptors run out, and at once again until some are freed.
 pub const AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 
@@ -80,7 +95,7 @@ impl Server {
         let listener = UnixListener::bind(&address.path)?;
         let (host, guests) = (self.host.clone(), self.guests.clone());
         let (door, open) = watch::channel(());
-        let seats = Arc::new(Semaphore::new(MAX_GUESTS));
+        let seats = Arc::new(Semaphore::new(SEATS_AT_THE_DOOR));
         spawn_while(open.clone(), async move {
             while let Ok(seat) = seats.clone().acquire_owned().await {
                 let Ok((stream, _)) = listener.accept().await else {
@@ -89,10 +104,10 @@ impl Server {
                 };
                 let (host, present) = (host.clone(), guests.subscribe());
                 spawn_while(open.clone(), async move {
-                    if let Err(error) = serve(&host, stream, is_private).await {
+                    if let Err(error) = serve(&host, stream, is_private, seat).await {
                         tracing::debug!("a guest left unanswered: {error}");
                     }
-                    drop((seat, present));
+                    drop(present);
                 });
             }
         });
@@ -126,14 +141,30 @@ fn spawn_while(mut open: watch::Receiver<()>, task: impl Future<Output = ()> + S
     });
 }
 
-async fn serve(host: &Host, stream: UnixStream, is_private: bool) -> io::Result<()> {
+async fn serve(
+    host: &Host,
+    stream: UnixStream,
+    is_private: bool,
+    at_the_door: OwnedSemaphorePermit,
+) -> io::Result<()> {
     let peer = Peer::of(&stream, is_private)?;
     let mut stream = BufReader::new(stream);
     let call = decode(&receive(&mut stream, MAX_CALL_BYTES).await?);
-    match call.and_then(|call| host.objection(&call, peer).map_or(Ok(call.request), Err)) {
-        Ok(request) => attend(host, request, peer, stream.get_mut()).await,
-        Err(why) => send(&mut stream, &Frame::Refusal(why)).await,
+    let mut stream = stream.into_inner();
+    let request =
+        match call.and_then(|call| host.objection(&call, peer).map_or(Ok(call.request), Err)) {
+            Ok(request) => request,
+            Err(why) => return send(&mut stream, &Frame::Refusal(why)).await,
+        };
+    // With no seat left, a guest is served at the door, where nobody waits.
+    let seat = SEATS.try_acquire();
+    if seat.is_ok() {
+        drop(at_the_door);
+    } else if request.only_watches() {
+        send(&mut stream, &Frame::Crowded).await?;
     }
+    let wait = if seat.is_ok() { WATCH } else { Duration::ZERO };
+    attend(host, request, peer, wait, &mut stream).await
 }
 
 fn decode(line: &[u8]) -> Result<Call, String> {
@@ -152,6 +183,7 @@ async fn attend(
     host: &Host,
     request: Request,
     peer: Peer,
+    wait: Duration,
     stream: &mut UnixStream,
 ) -> io::Result<()> {
     // Anybody may ask for this one, so it carries nothing else.
@@ -162,8 +194,9 @@ async fn attend(
     // One who only watches has set no work going, and so is shown no log.
     let is_watching = matches!(request, Request::Changes { .. } | Request::Find(..));
     let mut lines = log::subscribe();
-    let mut pulses = interval(PULSE_EVERY);
-    let mut work = std::pin::pin!(host.answer_to(request, peer.viewer()));
+    let mut pulses =
+        interval(if request.only_watches() { WATCHERS_PULSE_EVERY } else { PULSE_EVERY });
+    let mut work = std::pin::pin!(host.answer_to(request, peer.viewer(), wait));
     let answer = loop {
         let frame = tokio::select! {
             answer = &mut work => break answer.map_err(io::Error::other)?,

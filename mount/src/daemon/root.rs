@@ -2,7 +2,10 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use relayfile_state::ownership::{AcquireError, Ownership};
+use relayfile_state::{
+    Code,
+    ownership::{AcquireError, Ownership},
+};
 use relayfile_syncer::{
     Conflicts, Mirror, Stopped,
     config::Face,
@@ -82,6 +85,7 @@ impl<'a> Root<'a> {
         let ownership = self.stop.unless_requested(self.wait_for_directory()).await;
         let ownership = ownership.ok_or_else(|| {
             Fault::unfinished("stopped before the mirror was taken; nothing was sent")
+                .because(Code::Interrupted)
         })??;
         let (settings, slot) = (self.settings.clone(), self.slot.clone());
         self.owner = Some(Owner::start(settings, ownership, Role::Daemon, slot).await?);
@@ -110,7 +114,9 @@ impl<'a> Root<'a> {
                 {
                     sleep(RETRY_EVERY).await;
                 }
-                _ => return Err(Fault::failed(AcquireError::Held(dir.clone()))),
+                _ => {
+                    return Err(Fault::failed(AcquireError::Held(dir.clone())).because(Code::Owned));
+                }
             }
         }
     }

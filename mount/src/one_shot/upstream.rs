@@ -48,7 +48,7 @@ async fn next_ack(lease: &Lease, after: u64) -> Result<Ack> {
             return Ok(ack);
         }
         if holder.is_none() {
-            return Err(Fault::unfinished("the daemon exited before it had synced; run again"));
+            return Err(Fault::unfinished("the daemon exited before it had synced; use --once"));
         }
         sleep(RETRY_EVERY).await;
     }

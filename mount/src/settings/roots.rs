@@ -24,7 +24,7 @@ pub fn roots(flags: &PlaceFlags) -> Result<Vec<RemoteRoot>> {
         }
     }
     if named.is_empty() {
-        named.push(RemoteRoot::new("/").map_err(Fault::failed)?);
+        named.push(RemoteRoot::new("/").map_err(Fault::setting)?);
     }
     outermost(named)
 }
@@ -35,7 +35,7 @@ fn read(file: &Path) -> Result<Vec<RemoteRoot>, String> {
 
 fn unusable(file: &Path, why: &str) -> Fault {
     let expected = "expected UTF-8 text with one path a line, or a JSON array of paths";
-    Fault::failed(format!("cannot use --paths-file {}: {why}; {expected}", file.display()))
+    Fault::setting(format!("cannot use --paths-file {}: {why}; {expected}", file.display()))
 }
 
 fn parse(text: &str) -> Result<Vec<RemoteRoot>, String> {
@@ -84,7 +84,7 @@ fn outermost(named: Vec<RemoteRoot>) -> Result<Vec<RemoteRoot>> {
             kept.push(root);
         }
         if kept.len() > MAX_ROOTS {
-            return Err(Fault::failed(format!(
+            return Err(Fault::setting(format!(
                 "more than {MAX_ROOTS} remote paths were named; mount a common parent"
             )));
         }

@@ -55,7 +55,7 @@ impl Service {
     pub fn from_flags(flags: &Flags) -> Result<Self> {
         let given = &flags.service;
         let missing =
-            || Fault::failed("workspace is required: pass --workspace or set RELAYFILE_WORKSPACE");
+            || Fault::setting("workspace is required: pass --workspace or set RELAYFILE_WORKSPACE");
         Ok(Self {
             base_url: given.base_url.trim().to_owned(),
             workspace: given.workspace.as_ref().ok_or_else(missing)?.trim().to_owned(),
@@ -88,7 +88,7 @@ impl Service {
 
     pub fn require_token(&self) -> Result<()> {
         match self.key {
-            Key::Missing => Err(Fault::failed(
+            Key::Missing => Err(Fault::setting(
                 "token is required: set RELAYFILE_TOKEN, or pass --token-file or --creds-file",
             )),
             _ => Ok(()),
@@ -121,7 +121,7 @@ impl Service {
             log_http_status: self.log_http_status,
             ..defaults
         };
-        Client::new(config).map_err(Fault::failed)
+        Client::new(config).map_err(Fault::setting)
     }
 }
 
@@ -152,7 +152,7 @@ pub fn timeout(flags: &Flags) -> Duration {
 
 fn read_token(file: &Path) -> Result<String> {
     let failed = |why: &dyn std::fmt::Display| {
-        Fault::failed(format!("cannot use --token-file {}: {why}", file.display()))
+        Fault::setting(format!("cannot use --token-file {}: {why}", file.display()))
     };
     let text = File::open(file).and_then(disk::read_text).map_err(|error| failed(&error))?;
     match text.trim() {
@@ -178,7 +178,7 @@ fn check_correlation_id(id: &str) -> Result<String> {
     {
         return Ok(id.to_owned());
     }
-    Err(Fault::failed(format!(
+    Err(Fault::setting(format!(
         "the correlation id {id:?} must be 8 to 128 letters, digits or `._:-`"
     )))
 }

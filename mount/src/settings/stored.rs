@@ -50,7 +50,7 @@ pub fn save(settings: &Settings) -> Result<()> {
     let fault = format!("cannot keep the settings in {}: {error}", folder.display());
     if is_durable && !read_in(&folder, &settings.dir).is_ok_and(|it| it.lasting() == kept) {
         let remedy = "a later run would lack these safeguards, so make room there";
-        return Err(Fault::failed(format!("{fault}; {remedy}")));
+        return Err(Fault::setting(format!("{fault}; {remedy}")));
     }
     tracing::warn!("{fault}; commands may need them as flags");
     Ok(())
@@ -69,7 +69,7 @@ pub fn inherit(mut settings: Settings) -> Result<Settings> {
     let elsewhere = |folder: &Option<PathBuf>| read_in(folder.as_ref()?, dir).ok().filter(fits);
     let own = || match read_in(&config.state_folder(), dir) {
         Err(error) if error.kind() == io::ErrorKind::Unsupported => {
-            Err(Fault::failed(format!("{error}; run that one")))
+            Err(Fault::setting(format!("{error}; run that one")))
         }
         // Settings with a safeguard are flushed, so those that a power cut has damaged had none.
         own => Ok(own.ok()),
@@ -87,7 +87,7 @@ pub fn load(dir: &Path, flags: &Flags) -> Result<Settings> {
     let stored = read(dir).map_err(|why| {
         let remedy =
             "run this as the user who mounts it, or pass the mount's flags, --workspace included";
-        Fault::failed(format!("cannot tell how {} is mounted: {why}; {remedy}", dir.display()))
+        Fault::setting(format!("cannot tell how {} is mounted: {why}; {remedy}", dir.display()))
     })?;
     let mut config = Config {
         writer: this_writer(),

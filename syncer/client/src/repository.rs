@@ -160,9 +160,7 @@ impl Repository {
         let catalog = self.catalog();
         let room = LIST_CAP.saturating_sub(report.skipped_paths.len());
         let notes = catalog.left_out().iter().take(room);
-        report.skipped_paths.extend(
-            notes.map(|(path, reason)| PathNote { path: path.clone(), reason: reason.clone() }),
-        );
+        report.skipped_paths.extend(notes.map(|(path, reason)| PathNote::new(path, reason)));
         report.skipped_paths_total += catalog.left_out().len() as u64;
     }
 

@@ -64,7 +64,7 @@ pub async fn list(config: &Config, client: &Client, sink: &impl Sink) -> Result<
         }
     }
     let message = "the listing lost its place or lacks files that the service counts; \
-        stop other writers and run it again";
+        wait until other writers rest";
     Err(Failure::new(FailureKind::Malformed, message))
 }
 

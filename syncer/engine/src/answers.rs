@@ -57,7 +57,7 @@ impl Troubled<'_> {
     }
 
     fn note(&self) -> PathNote {
-        note(self.path, &self.problem.reason)
+        PathNote { code: self.problem.code(), ..PathNote::new(self.path, &self.problem.reason) }
     }
 }
 
@@ -82,10 +82,6 @@ impl Answering<'_> {
         });
         parked.chain(strays)
     }
-}
-
-fn note(path: &str, reason: impl Into<String>) -> PathNote {
-    PathNote { path: path.into(), reason: reason.into() }
 }
 
 fn capped(notes: impl Iterator<Item = PathNote>) -> Vec<PathNote> {

@@ -10,7 +10,7 @@ use std::{
 };
 
 use relayfile_state::{
-    RelPath,
+    Code, RelPath,
     report::{Counters, ErrorKind, LastError},
 };
 
@@ -96,6 +96,17 @@ impl Outlet {
         self.last_error.as_ref()
     }
 
+    /// Why something has not happened yet.
+    pub fn delay(&self) -> Code {
+        match self.last_error().map(|error| (error.kind, error.status_code)) {
+            Some((ErrorKind::Offline, _)) => Code::Offline,
+            Some((_, Some(401))) => Code::Unauthorized,
+            Some((_, Some(403))) => Code::Forbidden,
+            Some((ErrorKind::Http, _)) => Code::Rejected,
+            _ => Code::Unfinished,
+        }
+    }
+
     /// For the end of a sentence about something that has not happened yet.
     pub fn postscript(&self) -> String {
         self.last_error()
@@ -158,7 +169,8 @@ impl Outlet {
         let (now, key) = (self.now.instant, (kind.map(|kind| kind as u8), error.status_code));
         if self.logged_at.get(&key).is_none_or(|at| now >= *at + LOG_GAP) {
             self.logged_at.insert(key, now);
-            tracing::warn!("{}", error.message);
+            let code = kind.map_or(Code::Disk, FailureKind::code);
+            tracing::warn!(%code, "{}", error.message);
         }
         self.last_error = Some(error);
     }

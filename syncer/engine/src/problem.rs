@@ -1,5 +1,7 @@
 //! Why a path is left as it is.
 
+use relayfile_state::Code;
+
 use crate::policy::Reason;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -44,6 +46,20 @@ impl Problem {
         let fails = reason.fails_flush();
         let kind = if fails { ProblemKind::Unsendable } else { ProblemKind::StaysLocal };
         Self::new(kind, reason.to_string())
+    }
+
+    /// Nothing, for what is no failure.
+    pub fn code(&self) -> Option<Code> {
+        use ProblemKind::*;
+        Some(match self.kind {
+            StaysLocal | Deferred => return None,
+            Obstructed | DiskRefused => Code::Disk,
+            Unplaceable => Code::Rejected,
+            ReadDenied | WriteDenied => Code::Forbidden,
+            Unsendable => Code::Unsendable,
+            HeldLocal | HeldRemote | HeldRecord | HeldUpload => Code::Held,
+            Unpublished => Code::Unpublished,
+        })
     }
 
     pub fn is_held(&self) -> bool {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use relayfile_state::{
-    RelPath,
+    Code, RelPath,
     report::{BranchReport, FileStatus, PathNote},
 };
 use serde::{Deserialize, Serialize};
@@ -50,6 +50,9 @@ impl Patience {
 #[serde(rename_all = "camelCase")]
 pub struct Outcome {
     pub verdict: Verdict,
+    /// For a failure.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub code: Option<Code>,
     /// One line: what happened, and for a failure its cause and remedy.
     pub message: String,
     /// The paths that stand in the way, capped.
@@ -67,13 +70,24 @@ pub struct Outcome {
 impl Outcome {
     pub fn new(verdict: Verdict, message: String) -> Self {
         let (paths, warnings, ignored, branch) = Default::default();
-        Self { verdict, message, paths, warnings, ignored, branch }
+        let code = match verdict {
+            Verdict::Done => None,
+            Verdict::Unfinished => Some(Code::Unfinished),
+            Verdict::Failed => Some(Code::Failed),
+            Verdict::Denied => Some(Code::Forbidden),
+        };
+        Self { verdict, code, message, paths, warnings, ignored, branch }
+    }
+
+    /// Gives a failure a more exact code than its verdict's.
+    pub fn because(self, code: Code) -> Self {
+        Self { code: self.code.and(Some(code)), ..self }
     }
 
     /// Unless it has already failed as gravely.
-    pub fn fail(&mut self, verdict: Verdict, message: String) {
+    pub fn fail(&mut self, verdict: Verdict, code: Code, message: String) {
         if verdict > self.verdict {
-            (self.verdict, self.message) = (verdict, message);
+            (self.verdict, self.code, self.message) = (verdict, Some(code), message);
         }
     }
 }

@@ -81,7 +81,9 @@ impl Engine {
                 let answering = self.answering();
                 Outcome {
                     paths: answering.unsent_paths(),
-                    ..answering.outcome(failure.verdict(), failure.to_string())
+                    ..answering
+                        .outcome(failure.verdict(), failure.to_string())
+                        .because(failure.kind.code())
                 }
             });
             match refused
@@ -375,9 +377,7 @@ impl Engine {
         for path in paths {
             match self.scanning().release(path) {
                 Ok(files) => count += files,
-                Err(why) => {
-                    failures.push(PathNote { path: path.to_string(), reason: why.to_string() })
-                }
+                Err(why) => failures.push(PathNote::new(path, why)),
             }
         }
         let done = format!("{} may be sent", counted(count, "file"));

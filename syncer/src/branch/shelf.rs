@@ -243,7 +243,10 @@ impl Shelf<'_> {
                 parcels.push(parcel);
             }
         }
-        Err(Failure::new(FailureKind::Unavailable, "peers keep changing its files; run it again"))
+        Err(Failure::new(
+            FailureKind::Unavailable,
+            "peers keep changing its files; wait until they rest",
+        ))
     }
 
     /// What is left behind expires by itself.

@@ -169,5 +169,5 @@ pub fn restore(
 }
 
 fn note(path: &RelPath, reason: impl Into<String>) -> PathNote {
-    PathNote { path: path.to_string(), reason: reason.into() }
+    PathNote::new(path, reason.into())
 }

@@ -12,7 +12,7 @@ use std::{
 
 use jiff::Timestamp;
 use relayfile_state::{
-    RelPath,
+    Code, RelPath,
     report::{BranchReport, LIST_CAP, PathNote},
 };
 use tokio::time::{sleep, timeout};
@@ -58,7 +58,7 @@ impl Drop for Thaw<'_> {
 }
 
 fn outcome_of(failure: Failure) -> Outcome {
-    Outcome::new(failure.verdict(), failure.message)
+    failure.outcome(failure.to_string())
 }
 
 impl Mirror {
@@ -86,7 +86,7 @@ impl Mirror {
         let limit = patience.total.map_or(Duration::MAX, |total| total.saturating_add(GRACE));
         let overdue = |_| {
             let message = format!("the deadline passed before branch {} was stored", branch.name);
-            Err(Outcome::new(Verdict::Unfinished, message + "; run it again"))
+            Err(Outcome::new(Verdict::Unfinished, message + "; the next sync carries on"))
         };
         timeout(limit, reached).await.unwrap_or_else(overdue).unwrap_or_else(|failed| failed)
     }
@@ -97,7 +97,11 @@ impl Mirror {
             let idle = Some(Duration::from_secs(15));
             let stored =
                 self.reach_once(Goal::Drain, Patience { idle, ..Patience::default() }).await;
-            outcome.fail(stored.verdict, format!("{}, but {}", outcome.message, stored.message));
+            outcome.fail(
+                stored.verdict,
+                stored.code.unwrap_or(Code::Failed),
+                format!("{}, but {}", outcome.message, stored.message),
+            );
         }
     }
 
@@ -229,7 +233,9 @@ impl Session<'_> {
         }
         let (name, path) = (&self.branch.name, owed.into_iter().flatten().next());
         let path = path.map(|it| it.to_string()).unwrap_or_default();
-        let message = format!("{path} keeps changing, and branch {name} lacks it; run it again");
+        let message = format!(
+            "{path} keeps changing, and branch {name} lacks it; stop its writer, and flush"
+        );
         Err(Outcome::new(Verdict::Unfinished, message))
     }
 
@@ -246,10 +252,13 @@ impl Session<'_> {
 
     async fn conclude(self, mut outcome: Outcome, round: Round) -> Result<Outcome, Outcome> {
         let name = &self.branch.name;
-        if let Some((PathNote { path, reason }, verdict)) = round.refused.first() {
+        if let Some((PathNote { path, reason, code }, verdict)) = round.refused.first() {
             let count = counted(round.refused.len(), "path");
-            outcome
-                .fail(*verdict, format!("branch {name} lacks {count}, such as {path}: {reason}"));
+            outcome.fail(
+                *verdict,
+                code.unwrap_or(Code::Failed),
+                format!("branch {name} lacks {count}, such as {path}: {reason}"),
+            );
             outcome.paths.extend(round.refused.into_iter().map(|(note, _)| note).take(LIST_CAP));
         }
         // An answer of the engine's comes after `state.json` is written.

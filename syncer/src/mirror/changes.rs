@@ -11,7 +11,10 @@ use relayfile_state::{
     RelPath,
     changes::{Page, Start, read_page},
 };
-use tokio::time::{sleep, timeout};
+use tokio::{
+    sync::Mutex,
+    time::{sleep, timeout, timeout_at},
+};
 
 use super::{Mirror, Stopped, unfinished};
 use crate::{
@@ -122,29 +125,32 @@ impl Mirror {
         wait: Duration,
         viewer: Option<Viewer>,
     ) -> io::Result<Option<RelPath>> {
+        /// However many wait, the engine and the processor have one look at a time to bear.
+        static TURN: Mutex<()> = Mutex::const_new(());
         let deadline = Instant::now() + wait;
+        let (mut reports, mut changes) = (self.reports.clone(), self.shared.history.newest());
+        let tops: Vec<_> = patterns.tops().cloned().collect();
         loop {
-            for top in patterns.tops() {
-                while !self
-                    .read({
-                        let top = top.clone();
-                        move |engine| engine.open_up(&top)
-                    })
-                    .await?
-                {
-                    sleep(POLL_EVERY).await;
-                }
-            }
+            reports.mark_unchanged();
+            changes.mark_unchanged();
+            let (turn, tops) = (TURN.lock().await, tops.clone());
             let began = Instant::now();
-            let (known, patterns) = (self.read(settled_files).await?, patterns.clone());
-            let root = self.root().clone();
+            let Some(known) = self.read(move |engine| settled_files(engine, &tops)).await? else {
+                drop(turn);
+                sleep(POLL_EVERY).await;
+                continue;
+            };
+            let (root, patterns) = (self.root().clone(), patterns.clone());
             let found = off_runtime(move || {
                 let matches = known.into_iter().filter(|(path, _)| {
                     patterns.matches(path) && viewer.is_none_or(|it| it.may_read(&root, path))
                 });
                 matches.min_by_key(|(_, is_on_disk)| !is_on_disk)
-            });
-            match found.await {
+            })
+            .await;
+            drop(turn);
+            let pause = (began.elapsed() * LOOKING_SHARE).max(POLL_EVERY);
+            match found {
                 Some((path, true)) => {
                     self.settle_cache().await;
                     return Ok(Some(path));
@@ -159,11 +165,16 @@ impl Mirror {
                 }
                 None => {}
             }
-            let now = Instant::now();
-            if now >= deadline {
+            let news = async {
+                sleep(pause).await;
+                tokio::select! {
+                    _ = reports.changed() => {}
+                    _ = changes.changed() => {}
+                }
+            };
+            if Instant::now() >= deadline || timeout_at(deadline.into(), news).await.is_err() {
                 return Ok(None);
             }
-            sleep((began.elapsed() * LOOKING_SHARE).max(POLL_EVERY).min(deadline - now)).await;
         }
     }
 
@@ -204,10 +215,12 @@ fn left_of(patience: Patience, began: Instant) -> Patience {
     }
 }
 
-/// Every file but those that are still being written here, and whether it is on disk.
-fn settled_files(engine: &mut Engine) -> Vec<(RelPath, bool)> {
-    let (root, engine) = (RelPath::root(), &*engine);
-    let files = engine.rows(&root).filter_map(|(path, row)| {
+/// Every file in `tops` but those that are still being written here, and whether it is on disk.
+/// Nothing, until they are listed.
+fn settled_files(engine: &mut Engine, tops: &[RelPath]) -> Option<Vec<(RelPath, bool)>> {
+    tops.iter().all(|top| engine.open_up(top)).then_some(())?;
+    let engine = &*engine;
+    let files = tops.iter().flat_map(|top| engine.rows(top)).filter_map(|(path, row)| {
         let is_whole = || row.base.is_some() || engine.is_parked(path);
         match row.local.content() {
             Some(_) => is_whole().then(|| (path.clone(), true)),
@@ -216,5 +229,5 @@ fn settled_files(engine: &mut Engine) -> Vec<(RelPath, bool)> {
             }
         }
     });
-    files.collect()
+    Some(files.collect())
 }

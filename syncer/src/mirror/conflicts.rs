@@ -136,7 +136,7 @@ impl Mirror {
                     Unlinked::Gone => Ok(()),
                     Unlinked::NotKept => Err(error),
                     _ => Err(io::Error::other(format!(
-                        "{} may still be open for writing; run it again",
+                        "{} may still be open for writing; close it, and flush",
                         conflict.copy
                     ))),
                 }

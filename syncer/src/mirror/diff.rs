@@ -45,7 +45,7 @@ impl Mirror {
             for it in conflicts.filter(|it| tops.iter().any(|top| it.path.starts_with(top))) {
                 let reason =
                     format!("its local version is in {}; `resolve --diff` shows it", it.copy);
-                page.unshown.push(PathNote { path: it.path.to_string(), reason });
+                page.unshown.push(PathNote::new(&it.path, reason));
             }
         }
         let mut disk = self.directory().await?;
@@ -53,7 +53,7 @@ impl Mirror {
         for unsent in all.into_iter().filter(|it| Some(&it.path) > after.as_ref()) {
             if unsent.is_private {
                 let reason = unsent.obstacle.unwrap_or_else(|| "it stays local".into());
-                page.unshown.push(PathNote { path: unsent.path.to_string(), reason });
+                page.unshown.push(PathNote::new(&unsent.path, reason));
                 continue;
             }
             let (old, path) = (self.old_side(&unsent).await, unsent.path.clone());
@@ -70,9 +70,7 @@ impl Mirror {
             .await;
             match compared {
                 Ok(patch) => page.files.extend(patch.inspect(|patch| bytes += patch.patch.len())),
-                Err(reason) => {
-                    page.unshown.push(PathNote { path: unsent.path.to_string(), reason })
-                }
+                Err(reason) => page.unshown.push(PathNote::new(&unsent.path, reason)),
             }
             if bytes >= PAGE_BYTES {
                 page.more_after = Some(unsent.path);

@@ -12,7 +12,7 @@ use std::{
     time::Instant,
 };
 
-use relayfile_state::{RelPath, report::PathNote};
+use relayfile_state::{Code, RelPath, report::PathNote};
 use serde::{Deserialize, Serialize};
 
 use super::Mirror;
@@ -86,7 +86,7 @@ impl Mirror {
                 first.copy
             );
             let verdict = if *goal == Goal::Drain { Verdict::Unfinished } else { Verdict::Failed };
-            outcome.fail(verdict, message);
+            outcome.fail(verdict, Code::Conflict, message);
         }
     }
 
@@ -101,13 +101,20 @@ impl Mirror {
         match found.await {
             Ok(files) if !files.is_empty() => {
                 let first = &files[0];
-                outcome.fail(Verdict::Failed, format!("the service lacks {first}: {reason}"));
-                let note = |it: &RelPath| PathNote { path: it.to_string(), reason: reason.into() };
+                outcome.fail(
+                    Verdict::Failed,
+                    Code::Unsendable,
+                    format!("the service lacks {first}: {reason}"),
+                );
+                let note = |it: &RelPath| PathNote::new(it, reason).because(Code::Unsendable);
                 outcome.paths.extend(files.iter().map(note));
             }
             Ok(_) => {}
-            Err(error) => outcome
-                .fail(Verdict::Failed, format!("cannot read a volume in the mirror: {error}")),
+            Err(error) => outcome.fail(
+                Verdict::Failed,
+                Code::Disk,
+                format!("cannot read a volume in the mirror: {error}"),
+            ),
         }
     }
 

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use relayfile_state::RelPath;
+use relayfile_state::{Code, RelPath};
 use tokio::time::timeout;
 
 use super::{Mirror, Stopped, unfinished};
@@ -44,11 +44,12 @@ impl Mirror {
                 outcome = self.reach_in_engine(fetch, Patience { total, ..patience }).await;
             }
             Ok(Ok(_)) => {}
-            Ok(Err(failure)) => outcome.fail(failure.verdict, failure.message),
+            Ok(Err(failure)) => {
+                outcome.fail(failure.verdict, failure.code.unwrap_or(Code::Failed), failure.message)
+            }
             Err(_) => {
-                let message =
-                    "the deadline passed before .relay/outbox/pending was sent; run it again";
-                outcome.fail(Verdict::Unfinished, message.into());
+                let message = "the deadline passed before .relay/outbox/pending was sent; `flush` sends the rest";
+                outcome.fail(Verdict::Unfinished, Code::Unfinished, message.into());
             }
         }
         let is_last_look = !config.live && goal != Goal::Drain;

@@ -165,5 +165,7 @@ fn refused(what: &str, failure: &Failure) -> Delivered {
         FailureKind::Conflict | FailureKind::Changed => Verdict::Unfinished,
         _ => failure.verdict(),
     };
-    Delivered::Failed(Outcome::new(verdict, format!("{what}: {failure}")))
+    Delivered::Failed(
+        Outcome::new(verdict, format!("{what}: {failure}")).because(failure.kind.code()),
+    )
 }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use relayfile_state::{
-    RemoteRoot,
+    Code, RemoteRoot,
     report::{LIST_CAP, PathNote, Report, Status},
 };
 use tokio::time::{Instant, sleep, timeout};
@@ -38,7 +38,7 @@ impl Delivery {
 fn notes<'a>(root: &RemoteRoot, deliveries: impl Iterator<Item = &'a Delivery>) -> Vec<PathNote> {
     let note = |it: &Delivery| {
         let path = &it.record.remote_path;
-        PathNote { path: root.strip(path).unwrap_or(path).into(), reason: it.account() }
+        PathNote::new(root.strip(path).unwrap_or(path), it.account())
     };
     deliveries.take(LIST_CAP).map(note).collect()
 }
@@ -58,12 +58,11 @@ impl Deliveries {
             report.outbox.needs_attention += counts.needs_attention;
             report.skipped_paths_total += counts.needs_attention;
             let room = LIST_CAP.saturating_sub(report.skipped_paths.len());
-            report.skipped_paths.extend(
-                failures(ledger).take(room).map(|it| PathNote {
-                    path: it.record.remote_path.clone(),
-                    reason: it.account(),
-                }),
-            );
+            report.skipped_paths.extend(failures(ledger).take(room).map(|it| PathNote {
+                code: Some(Code::Undelivered),
+                path: it.record.remote_path.clone(),
+                reason: it.account(),
+            }));
             report.states.outbox_needs_attention |= counts.needs_attention > 0;
         });
         let is_graver = report.bootstrap.is_some() || report.status == Status::Offline;
@@ -187,5 +186,5 @@ fn judge(
     } else {
         (Verdict::Done, "the providers have taken every change".into())
     };
-    Outcome { paths, ..Outcome::new(verdict, message) }
+    Outcome { paths, ..Outcome::new(verdict, message).because(Code::Undelivered) }
 }

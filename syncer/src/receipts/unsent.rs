@@ -265,5 +265,5 @@ fn failed(name: &str, failure: &Failure) -> Outcome {
         "cannot send .relay/outbox/{}, which the relayfile command left: {failure}; remove it to give it up",
         name.escape_debug()
     );
-    Outcome::new(failure.verdict(), message)
+    failure.outcome(message)
 }

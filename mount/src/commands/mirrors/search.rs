@@ -15,7 +15,7 @@ pub const MAX_DIRECTORIES: usize = 10_000;
 /// The nearest mirror that holds `here`.
 pub fn enclosing(here: &Path) -> Result<PathBuf> {
     let missing = || {
-        Fault::failed(
+        Fault::setting(
             "local-dir is required outside a mirror: pass --local-dir or set RELAYFILE_LOCAL_DIR",
         )
     };

@@ -15,6 +15,7 @@ use nix::{
     errno::Errno,
     sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, raise, sigaction},
 };
+use relayfile_state::Code;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{descendants, inheritance};
@@ -56,7 +57,7 @@ pub async fn run(words: &[OsString], dir: &Path) -> Result<u8> {
     let child = match disk::blocking(move || command.spawn()).await {
         Ok(child) => child.id().cast_signed(),
         Err(error) => {
-            tracing::error!("cannot run {}: {error}; check its name and PATH", program.display());
+            tracing::error!(code = %Code::CannotRun, "cannot run {}: {error}; check its name and PATH", program.display());
             return Ok(if error.kind() == io::ErrorKind::NotFound {
                 NOT_FOUND
             } else {

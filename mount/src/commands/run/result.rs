@@ -8,19 +8,19 @@ use std::{
 
 use jiff::Timestamp;
 use relayfile_state::{
-    RelPath,
+    Code, RelPath,
     changes::{self, Origin, Verb},
     report::PathNote,
 };
-use relayfile_syncer::request::{Outcome, Verdict};
+use relayfile_syncer::request::Outcome;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::exit::Exit;
+use crate::exit::{Exit, Fault};
 
 const FORMAT_VERSION: u32 = 1;
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RunResult {
     version: u32,
@@ -28,16 +28,18 @@ pub struct RunResult {
     pub command_status: Option<u8>,
     exit_status: u8,
     stored: bool,
+    /// The first reason why it is not.
+    error: Option<Value>,
     /// Nothing, if the record of changes cannot be read, as beside another user's daemon.
     sent: Option<Sent>,
-    unsent: Vec<Unsent>,
+    unsent: Vec<PathNote>,
     local: Vec<RelPath>,
     /// The branch that the flush stored the work in.
     branch: Value,
     /// Milliseconds from the start to the end of each phase.
     timings: Map<String, Value>,
     #[serde(skip)]
-    began: (Instant, Timestamp),
+    began: Option<(Instant, Timestamp)>,
     #[serde(skip)]
     pub state_folders: Vec<PathBuf>,
 }
@@ -49,49 +51,28 @@ struct Sent {
     deleted: u64,
 }
 
-#[derive(Serialize)]
-struct Unsent {
-    #[serde(flatten)]
-    note: PathNote,
-    code: Verdict,
-}
-
 impl RunResult {
     pub fn begin() -> Self {
-        let began = (Instant::now(), Timestamp::now());
-        let (
-            command_status,
-            exit_status,
-            stored,
-            sent,
-            unsent,
-            local,
-            branch,
-            timings,
-            state_folders,
-        ) = Default::default();
-        let version = FORMAT_VERSION;
-        Self {
-            version,
-            command_status,
-            exit_status,
-            stored,
-            sent,
-            unsent,
-            local,
-            branch,
-            timings,
-            began,
-            state_folders,
-        }
+        let began = Some((Instant::now(), Timestamp::now()));
+        Self { version: FORMAT_VERSION, began, ..Self::default() }
     }
 
     pub fn end_phase(&mut self, name: &str) {
-        self.timings.insert(name.into(), (self.began.0.elapsed().as_millis() as u64).into());
+        self.timings.insert(name.into(), json!(self.began.map(|(at, _)| at.elapsed().as_millis())));
     }
 
-    pub fn note_flush(&mut self, Outcome { verdict, paths, ignored, branch, .. }: &Outcome) {
-        self.unsent.extend(paths.iter().map(|note| Unsent { note: note.clone(), code: *verdict }));
+    pub fn note_fault(&mut self, Fault { code, message, .. }: &Fault) {
+        self.error.get_or_insert(json!({ "code": code, "message": message }));
+    }
+
+    pub fn report(&mut self, fault: Fault) -> Exit {
+        self.note_fault(&fault);
+        fault.report()
+    }
+
+    pub fn note_flush(&mut self, Outcome { code, paths, ignored, branch, .. }: &Outcome) {
+        let coded = |note: &PathNote| PathNote { code: note.code.or(*code), ..note.clone() };
+        self.unsent.extend(paths.iter().map(coded));
         self.local.extend_from_slice(ignored);
         if branch.is_some() {
             self.branch = json!(branch);
@@ -101,6 +82,11 @@ impl RunResult {
     /// Makes the file appear whole. Blocks.
     pub fn write(mut self, file: &Path, exit: Exit) -> io::Result<()> {
         (self.exit_status, self.stored) = (exit.code(), matches!(exit, Exit::Command(_)));
+        if !self.stored {
+            let code = if exit == Exit::Unfinished { Code::Unfinished } else { Code::Failed };
+            let late = "what was written after the flush is not stored; `flush` sends it";
+            self.note_fault(&Fault::failed(late).because(code));
+        }
         self.sent = self.count_sent().ok();
         let mut new = tempfile::Builder::new()
             .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666))
@@ -111,8 +97,9 @@ impl RunResult {
 
     fn count_sent(&self) -> io::Result<Sent> {
         let mut sent = Sent::default();
+        let (_, began) = self.began.ok_or(io::ErrorKind::NotFound)?;
         for folder in &self.state_folders {
-            let entries = changes::read_since(folder, self.began.1)?.entries.into_iter();
+            let entries = changes::read_since(folder, began)?.entries.into_iter();
             for change in entries.filter_map(|it| it.change).filter(|it| it.from == Origin::Local) {
                 *match change.change {
                     Verb::Created => &mut sent.created,

@@ -194,9 +194,7 @@ impl Answering<'_> {
             .chain(remote)
             .chain(repos.into_iter().map(|repo| (repo, LAZY)));
         (
-            all.take(LIST_CAP)
-                .map(|(path, reason)| PathNote { path, reason: reason.into() })
-                .collect(),
+            all.take(LIST_CAP).map(|(path, reason)| PathNote::new(path, reason)).collect(),
             total as u64,
         )
     }

@@ -1,8 +1,8 @@
 //! How a goal ended, and which paths stood in its way.
 
-use relayfile_state::{RelPath, report::PathNote, row::Row};
+use relayfile_state::{Code, RelPath, report::PathNote, row::Row};
 
-use super::{Answering, Troubled, capped, note};
+use super::{Answering, Troubled, capped};
 use crate::{
     plan::same_bytes,
     problem::ProblemKind,
@@ -21,8 +21,11 @@ impl Answering<'_> {
     }
 
     pub fn unsent_paths(&self) -> Vec<PathNote> {
-        let waiting =
-            self.agenda.open(Way::Out).keys().map(|path| note(path.as_str(), "not sent yet"));
+        let waiting = self
+            .agenda
+            .open(Way::Out)
+            .keys()
+            .map(|path| PathNote::new(path.as_str(), "not sent yet"));
         let refused = self.problems().filter(|it| it.unsent).map(|it| it.note());
         capped(waiting.chain(refused))
     }
@@ -32,16 +35,16 @@ impl Answering<'_> {
             (self.agenda.open(Way::In).len(), self.agenda.open(Way::Out).len());
         let left = match goal {
             Goal::Flush { .. } | Goal::Drain => {
-                format!("{} unsent", counted(unsent, "local change"))
+                format!("{} unsent; `flush` sends the rest", counted(unsent, "local change"))
             }
-            _ => format!("{} to fetch and {unsent} to send", counted(unfetched, "file")),
+            _ => format!(
+                "{} to fetch and {unsent} to send; the next sync carries on",
+                counted(unfetched, "file")
+            ),
         };
-        let error = self.outlet.postscript();
-        Outcome {
-            paths: self.unsent_paths(),
-            ..self
-                .outcome(Verdict::Unfinished, format!("{cause}, with {left}; run it again{error}"))
-        }
+        let message = format!("{cause}, with {left}{}", self.outlet.postscript());
+        let outcome = self.outcome(Verdict::Unfinished, message).because(self.outlet.delay());
+        Outcome { paths: self.unsent_paths(), ..outcome }
     }
 
     /// The verdict on a goal that has nothing left to wait for.
@@ -81,20 +84,31 @@ impl Answering<'_> {
         let count = counted(blocking.len(), "path");
         let message = format!("{count} not in sync, such as {path}: {}", problem.reason);
         let paths = capped(blocking.iter().map(Troubled::note));
-        Some(Outcome { paths, ..self.outcome(verdict, message) })
+        let code = if verdict == Verdict::Denied { Some(Code::Forbidden) } else { problem.code() };
+        Some(Outcome {
+            paths,
+            ..self.outcome(verdict, message).because(code.unwrap_or(Code::Failed))
+        })
     }
 
     /// Conflict copies fail a strict flush, and are warnings to every other goal.
     fn judge_conflicts(&self, goal: &Goal) -> Outcome {
-        let copies =
-            capped(self.copies.open().iter().map(|it| note(it.path.as_str(), it.account())));
+        let copies = capped(
+            self.copies
+                .open()
+                .iter()
+                .map(|it| PathNote::new(it.path.as_str(), it.account()).because(Code::Conflict)),
+        );
         if let (Goal::Flush { strict: true }, Some(first)) = (goal, self.copies.open().first()) {
             let message = format!(
                 "the service lacks {}, such as {}; run `relayfile-mount resolve`",
                 counted(self.copies.open().len(), "conflict copy"),
                 first.copy
             );
-            return Outcome { paths: copies, ..self.outcome(Verdict::Failed, message) };
+            return Outcome {
+                paths: copies,
+                ..self.outcome(Verdict::Failed, message).because(Code::Conflict)
+            };
         }
         let staying = self.problems().filter(|it| it.problem.kind == ProblemKind::StaysLocal);
         let only_here: Vec<_> = staying
@@ -127,7 +141,7 @@ impl Answering<'_> {
 
     fn judge_paths(&self, paths: &[RelPath]) -> Outcome {
         let failures = capped(paths.iter().flat_map(|path| self.unfetched_within(path)));
-        let Some(PathNote { path, reason }) = failures.first() else {
+        let Some(PathNote { path, reason, .. }) = failures.first() else {
             return self.outcome(Verdict::Done, "the paths are fetched".into());
         };
         let message = format!("{path} is not fetched: {reason}");
@@ -136,12 +150,15 @@ impl Answering<'_> {
 
     fn unfetched_within(&self, top: &RelPath) -> Vec<PathNote> {
         if self.scope.excludes(top) || self.scope.excludes_dir(top) {
-            return vec![note(top.as_str(), "--exclude matches it")];
+            return vec![PathNote::new(top.as_str(), "--exclude matches it")];
         }
         let is_unknown =
             self.paths.row(top).is_spent() && self.paths.below(top).all(|(_, row)| row.is_spent());
         if is_unknown && !top.is_root() {
-            return vec![note(top.as_str(), "the workspace has no such file or directory")];
+            return vec![PathNote::new(
+                top.as_str(),
+                "the workspace has no such file or directory",
+            )];
         }
         let is_missing = |row: &Row| {
             let [remote, base, local] = row.trees();
@@ -149,7 +166,7 @@ impl Answering<'_> {
         };
         within(self.agenda.parked(), top)
             .filter(|(path, _)| is_missing(self.paths.row(path)))
-            .map(|(path, parked)| note(path.as_str(), &parked.problem.reason))
+            .map(|(path, parked)| PathNote::new(path.as_str(), &parked.problem.reason))
             .collect()
     }
 }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use crate::request::Verdict;
+use relayfile_state::Code;
+
+use crate::request::{Outcome, Verdict};
 
 pub const BREAKS_SCHEMA: &str = "schema_validation_failed";
 
@@ -48,6 +50,20 @@ pub enum FailureKind {
     Changed,
 }
 
+impl FailureKind {
+    pub fn code(self) -> Code {
+        use FailureKind::*;
+        match self {
+            Unauthorized => Code::Unauthorized,
+            Forbidden => Code::Forbidden,
+            Throttled | Unavailable | Unreachable | Deadline | Malformed => Code::Offline,
+            Conflict => Code::Conflict,
+            Changed => Code::Unfinished,
+            NotFound | TooLarge | CursorExpired | Unsupported | Rejected => Code::Rejected,
+        }
+    }
+}
+
 impl Failure {
     pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
         Self { kind, status: None, code: None, message: message.into(), retry_after: None }
@@ -67,6 +83,10 @@ impl Failure {
         }
     }
 
+    pub fn outcome(&self, message: String) -> Outcome {
+        Outcome::new(self.verdict(), message).because(self.kind.code())
+    }
+
     /// The service's own brake against a burst of deletes, which each refused try prolongs.
     pub fn brakes_deletes(&self) -> bool {
         self.code.as_deref() == Some("delete_storm_rejected")
@@ -79,8 +99,7 @@ impl Failure {
 
     /// Whether the same call may succeed later with nothing else changed.
     pub fn is_transient(&self) -> bool {
-        use FailureKind::*;
-        matches!(self.kind, Throttled | Unavailable | Unreachable | Deadline | Malformed)
+        self.kind.code() == Code::Offline
     }
 
     /// Whether a call about another path may well succeed.

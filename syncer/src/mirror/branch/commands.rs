@@ -269,7 +269,7 @@ impl Mirror {
 }
 
 fn note(path: &RelPath, reason: &str) -> PathNote {
-    PathNote { path: path.to_string(), reason: reason.into() }
+    PathNote::new(path, reason)
 }
 
 /// What `file` is without the envelope's change.

@@ -61,7 +61,7 @@ pub struct Round {
 pub type Outgoing = (RelPath, Option<Change>, Option<Revision>);
 
 fn note(path: &RelPath, reason: impl ToString) -> PathNote {
-    PathNote { path: path.to_string(), reason: reason.to_string() }
+    PathNote::new(path, reason)
 }
 
 impl Session<'_> {
@@ -116,7 +116,10 @@ impl Session<'_> {
                     let is_first = is_save && ours.as_ref().is_some_and(|it| it.version.is_some());
                     let refusal = memory.refused.get(&path).filter(|it| it.0 == ours);
                     if let Some((_, failure)) = refusal.filter(|_| aim == Aim::Saves) {
-                        round.refused.push((note(&path, failure), failure.verdict()));
+                        round.refused.push((
+                            note(&path, failure).because(failure.kind.code()),
+                            failure.verdict(),
+                        ));
                     } else if may_store && (is_save || aim == Aim::All) {
                         if is_first { &mut first } else { &mut then }.push((path, ours, revision));
                     }
@@ -279,7 +282,10 @@ impl Session<'_> {
                     if matches!(failure.kind, FailureKind::Conflict | FailureKind::NotFound) => {}
                 Err(failure) => {
                     round.again.remove(&parcel.path);
-                    round.refused.push((note(&parcel.path, &failure), failure.verdict()));
+                    round.refused.push((
+                        note(&parcel.path, &failure).because(failure.kind.code()),
+                        failure.verdict(),
+                    ));
                     if !failure.is_transient() {
                         tracing::warn!("{} is not stored in the branch: {failure}", parcel.path);
                         memory.refused.insert(parcel.path, (parcel.envelope.change, failure));

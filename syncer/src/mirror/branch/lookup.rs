@@ -68,7 +68,7 @@ impl Session<'_> {
                 }
             }
         }
-        let message = format!("other sandboxes keep changing branch {name}; run it again");
+        let message = format!("other sandboxes keep changing branch {name}; wait until they rest");
         Err(Failure::new(FailureKind::Unavailable, message))
     }
 

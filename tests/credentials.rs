@@ -34,6 +34,36 @@ fn a_replaced_credentials_file_heals_a_running_daemon() {
 }
 
 #[test]
+fn a_rewritten_token_file_heals_a_running_daemon() {
+    let scene = Scene::with(&[]);
+    let file = scene.outside("token");
+    fs::write(&file, &scene.token).unwrap();
+    let _daemon = scene.daemon(&["--token-file", file.to_str().unwrap()]);
+    fs::write(&file, format!("\u{feff}{}\r\n", scene.service.rotate_tokens())).unwrap();
+    scene.write("mine", "1");
+    scene.wait_remote("mine", "1");
+}
+
+#[test]
+fn a_refresh_waits_for_the_lock_of_upstreams_cli_and_takes_its_new_token() {
+    let scene = Scene::with(&[]);
+    let with = |token: String| {
+        let (refresh, url) = (scene.service.refresh_token(), scene.service.refresh_url());
+        save(&scene, json!({ "accessToken": token, "refreshToken": refresh, "refreshUrl": url }))
+    };
+    let path = with(scene.token.clone());
+    let lock = fs::File::create(format!("{path}.lock")).unwrap();
+    lock.lock().unwrap();
+    let fresh = scene.service.rotate_tokens();
+    let run = scene.spawn(&["--once", "--creds-file", &path]);
+    run.wait_for_log("waiting for another process");
+    with(fresh);
+    lock.unlock().unwrap();
+    run.wait().exits(0);
+    assert_eq!(scene.service.count(Route::Refresh), 0);
+}
+
+#[test]
 fn requests_that_are_refused_together_share_one_refresh() {
     let scene = Scene::seeded(Profile::Bare, workspace::tiny(60, 1));
     let (refresh_token, refresh_url) = (scene.service.refresh_token(), scene.service.refresh_url());

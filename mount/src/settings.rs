@@ -101,12 +101,13 @@ fn mirror_dir(top: &Path, root: &RemoteRoot, layout: Layout) -> PathBuf {
     }
 }
 
-/// The token and credentials files that lie in the mirror `dir`, and the symlinks there that name them.
+/// The token and credentials files that lie in the mirror `dir`, their locks, and the symlinks there that name them.
 fn credential_files(flags: &Flags, dir: &Path) -> BTreeSet<RelPath> {
     let files = [&flags.service.token_file, &flags.service.creds_file].into_iter().flatten();
     let names = files.flat_map(|file| disk::absolute(file)).flat_map(|file| {
         let link = file.parent().zip(file.file_name()).map(|(up, name)| disk::real(up).join(name));
-        link.into_iter().chain([disk::real(&file)])
+        let lock = link.as_ref().map(|it| it.with_added_extension("lock"));
+        link.into_iter().chain(lock).chain([disk::real(&file)])
     });
     names.filter_map(|name| RelPath::from_path(name.strip_prefix(dir).ok()?).ok()).collect()
 }

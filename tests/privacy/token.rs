@@ -12,7 +12,9 @@ fn a_credentials_file_in_the_mirror_neither_leaves_nor_is_replaced() {
     let scene = Scene::with(&[("auth.json", "{}")]);
     scene.sync();
     let ours = json!({ "token": scene.token }).to_string();
-    ["auth.json", "auth.json.tmp-1"].iter().for_each(|name| scene.write(name, &ours));
+    ["auth.json", "auth.json.tmp-1", "auth.json.lock"]
+        .iter()
+        .for_each(|name| scene.write(name, &ours));
     scene.once(&["--creds-file", scene.path("auth.json").to_str().unwrap()]).exits(0);
     scene.put("auth.json", r#"{"token": "a peer's"}"#);
     // A later run need not name it.

@@ -10,7 +10,7 @@ use crate::scene::Scene;
 
 pub struct Front {
     pub port: u16,
-    /// A connection carries bytes only in the era in which it was made.
+    /// A connection carries bytes only in the era in which it was made, and never in an odd one.
     era: Arc<AtomicUsize>,
 }
 
@@ -25,7 +25,9 @@ impl Front {
             let (service, born) = (TcpStream::connect(("127.0.0.1", port))?, era.load(SeqCst));
             for (from, to) in [(client.try_clone()?, service.try_clone()?), (service, client)] {
                 let era = era.clone();
-                thread::spawn(move || carry(from, to, || era.load(SeqCst) == born));
+                thread::spawn(move || {
+                    carry(from, to, || era.load(SeqCst) == born && born % 2 == 0)
+                });
             }
             Ok(())
         };
@@ -35,7 +37,12 @@ impl Front {
 
     /// The open connections take bytes from now on, and pass nothing. New ones work.
     pub fn fall_silent(&self) {
-        self.era.fetch_add(1, SeqCst);
+        self.era.store((self.era.load(SeqCst) | 1) + 1, SeqCst);
+    }
+
+    /// The same for new ones, until [`Self::fall_silent`].
+    pub fn drop_everything(&self) {
+        self.era.fetch_or(1, SeqCst);
     }
 }
 

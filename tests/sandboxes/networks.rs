@@ -88,7 +88,7 @@ fn greet_as_socks(client: &mut TcpStream) -> io::Result<()> {
 
 #[test]
 fn a_socks_proxy_carries_calls_and_the_socket_and_resolves_the_name() {
-    for (variable, scheme) in [("HTTP_PROXY", "socks5"), ("all_proxy", "socks5h")] {
+    for (variable, scheme) in [("HTTP_PROXY", "socks5"), ("http_proxy", "socks5h")] {
         let mut scene = Scene::with(&[("a", "1")]);
         let proxy = format!("{scheme}://127.0.0.1:{}", Front::start(&scene, greet_as_socks).port);
         scene.mirror.url = "http://relayfile.test".into();
@@ -96,6 +96,30 @@ fn a_socks_proxy_carries_calls_and_the_socket_and_resolves_the_name() {
         scene.wait_local("a", "1");
         scene.wait_state("the socket is open", |state| {
             state["eventListener"]["status"] == "listening"
+        });
+    }
+}
+
+#[test]
+fn a_proxy_that_is_not_meant_for_the_service_is_passed_by() {
+    let mut scene = Scene::with(&[("a", "1")]);
+    let refusing = Front::start(&scene, |_| Err(io::ErrorKind::ConnectionRefused.into()));
+    let proxy = format!("http://127.0.0.1:{}", refusing.port);
+    // It reaches this machine, and is no loopback address, which would never be proxied.
+    let host = format!("0.0.0.0:{}", scene.service.port());
+    scene.mirror.url = format!("http://{host}");
+    let start = |variables: &[(&str, &String)]| {
+        Process::spawn(scene.mount_command(&[]).envs(variables.iter().copied()))
+    };
+    start(&[("HTTP_PROXY", &proxy)]).wait_for_log("the network");
+    assert!(!scene.has("a"));
+    for variables in [&[("HTTP_PROXY", &proxy), ("NO_PROXY", &host)][..], &[("ALL_PROXY", &proxy)]]
+    {
+        let daemon = start(variables);
+        scene.wait_state("calls and the socket pass", |state| {
+            state["writer"]["pid"] == daemon.pid()
+                && state["status"] == "ready"
+                && state["eventListener"]["status"] == "listening"
         });
     }
 }

@@ -46,6 +46,36 @@ fn a_mount_with_no_socket_recovers_too() {
 }
 
 #[test]
+fn a_link_that_drops_everything_shows_before_any_call_has_failed() {
+    let (scene, front) = behind_a_front();
+    let _daemon = scene.daemon(&PATIENT);
+    scene.wait_state("a socket is open", |state| state["eventListener"]["status"] == "listening");
+    front.drop_everything();
+    scene.wait_state("the silence shows", |state| state["status"] == "offline");
+    scene.run(&["status"]).says("nothing comes from the service");
+    front.fall_silent();
+    scene.wait_state("the link is back", |state| state["status"] == "ready");
+}
+
+#[test]
+fn a_last_flush_leaves_the_connections_that_an_outage_has_killed() {
+    let scene = Scene::with(&[]);
+    let (mut is_lost, mut is_cut) = (false, false);
+    // The write's connection stays open and dead, while the witness is cut off and then has a successor.
+    scene.service.intercept(move |request| match request.route {
+        _ if writes(request) && !std::mem::replace(&mut is_lost, true) => {
+            Some(Fault::Hang(Gate::default()))
+        }
+        Route::Health if is_lost && !std::mem::replace(&mut is_cut, true) => {
+            Some(Fault::DropBefore)
+        }
+        _ => None,
+    });
+    scene.run_script(&[&PATIENT[..], &["--websocket=false"]].concat(), "echo 1 > a").exits(0);
+    assert_eq!(scene.remote("a").unwrap(), "1\n");
+}
+
+#[test]
 fn a_download_that_falls_silent_halfway_is_made_again() {
     let (scene, front) = behind_a_front();
     scene.service.fail_times(Route::Export, 1, Fault::Stall(Gate::default()));

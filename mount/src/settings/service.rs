@@ -1,10 +1,6 @@
 //! How to reach the service, and the one client that a process makes from that.
 
-use std::{
-    fs::File,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{path::PathBuf, time::Duration};
 
 use relayfile_syncer::remote::{Client, ClientConfig, CredentialSource, ShortFirstTries};
 use serde::{Deserialize, Serialize};
@@ -104,7 +100,7 @@ impl Service {
     }
 
     fn make_client(self) -> Result<Client> {
-        let defaults = ClientConfig::new(self.base_url, self.workspace, self.key.source()?);
+        let defaults = ClientConfig::new(self.base_url, self.workspace, self.key.source());
         let config = ClientConfig {
             provider: self.provider,
             timeout: self.timeout,
@@ -136,40 +132,18 @@ impl Key {
         })
     }
 
-    fn source(self) -> Result<CredentialSource> {
-        Ok(match self {
+    fn source(self) -> CredentialSource {
+        match self {
             Self::CredsFile(file) => CredentialSource::File(file),
-            Self::TokenFile(file) => CredentialSource::Token(read_token(&file)?),
+            Self::TokenFile(file) => CredentialSource::TokenFile(file),
             Self::Token(Some(Secret(token))) => CredentialSource::Token(token),
             Self::Token(None) | Self::Missing => CredentialSource::None,
-        })
+        }
     }
 }
 
 pub fn timeout(flags: &Flags) -> Duration {
     positive(flags.service.timeout).unwrap_or(TIMEOUT)
-}
-
-fn read_token(file: &Path) -> Result<String> {
-    let failed = |why: &dyn std::fmt::Display| {
-        Fault::setting(format!("cannot use --token-file {}: {why}", file.display()))
-    };
-    let text = File::open(file).and_then(disk::read_text).map_err(|error| failed(&error))?;
-    match text.trim() {
-        "" => Err(failed(&"it is empty; write the token into it")),
-        token if token.starts_with('{') => Err(failed(&"it holds JSON; pass it as --creds-file")),
-        token if token.starts_with(['"', '\'', '`']) => {
-            Err(failed(&"the token is in quotes; leave only the token"))
-        }
-        // Base64 has `=` only at its end.
-        token if token.trim_end_matches('=').contains('=') => {
-            Err(failed(&"it holds NAME=VALUE; leave only the token"))
-        }
-        token if token.contains(char::is_whitespace) => {
-            Err(failed(&"it holds more than one word; leave only the token"))
-        }
-        token => Ok(token.to_owned()),
-    }
 }
 
 fn check_correlation_id(id: &str) -> Result<String> {

@@ -9,9 +9,11 @@ use std::{
     time::Duration,
 };
 
+use jiff::Timestamp;
 use relayfile_state::RemoteRoot;
 use reqwest::Method;
 use serde_json::Value;
+use tokio::sync::watch;
 
 use super::{
     Call, CredentialSource, Failure, Fetched, Grants, Reply, Socket,
@@ -81,6 +83,8 @@ pub enum SetupError {
     Header(&'static str),
     #[error("cannot use the credentials file {path:?}: {cause}")]
     Credentials { path: PathBuf, cause: String },
+    #[error("cannot use --token-file {}: {cause}", path.display())]
+    TokenFile { path: PathBuf, cause: String },
     #[error(
         "cannot set up HTTP: {0}; install ca-certificates, or point SSL_CERT_FILE at a PEM bundle"
     )]
@@ -179,6 +183,11 @@ impl Client {
     /// What the answers so far have shown of the link.
     pub fn link(&self) -> Readings {
         self.transport.gauge.read()
+    }
+
+    /// When the link was found to drop everything, for as long as it does. No call need have failed yet.
+    pub fn silent_at(&self) -> watch::Receiver<Option<Timestamp>> {
+        self.transport.pools.silent_at.subscribe()
     }
 
     /// Whether the file has access rules of its own, beside those of its directories.

@@ -18,6 +18,8 @@ use super::{Failure, FailureKind, Grants, SetupError};
 pub enum CredentialSource {
     Token(String),
     File(PathBuf),
+    /// A file that holds nothing but the token.
+    TokenFile(PathBuf),
     /// Every call fails, saying how to give a token.
     None,
 }
@@ -26,7 +28,7 @@ impl fmt::Debug for CredentialSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Token(_) => f.write_str("Token(..)"),
-            Self::File(path) => f.debug_tuple("File").field(path).finish(),
+            Self::File(path) | Self::TokenFile(path) => f.debug_tuple("File").field(path).finish(),
             Self::None => f.write_str("None"),
         }
     }
@@ -113,9 +115,9 @@ impl Credentials {
             CredentialSource::Token(text) => {
                 (Some(Token::new(text).ok_or(SetupError::Header("token"))?), None)
             }
-            CredentialSource::File(path) => {
-                let (file, token) = CredentialsFile::open(path, user_agent)
-                    .map_err(|cause| SetupError::Credentials { path: path.clone(), cause })?;
+            CredentialSource::File(path) | CredentialSource::TokenFile(path) => {
+                let is_bare = matches!(source, CredentialSource::TokenFile(_));
+                let (file, token) = CredentialsFile::open(path, is_bare, user_agent)?;
                 (Some(token), Some(file.into()))
             }
         };

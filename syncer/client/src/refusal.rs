@@ -145,7 +145,7 @@ fn wording(kind: FailureKind, status: u16, route: &str) -> (&'static str, &'stat
         (_, REFRESH) => ("the token could not be refreshed", "replace the credentials file"),
         (Unauthorized, _) => (
             "unauthorized: the service refused the token",
-            "give a fresh one with --token or --creds-file",
+            "give a fresh one with --token, --token-file or --creds-file",
         ),
         (Forbidden, _) => {
             ("access is forbidden", "check the token's workspace and scopes, and the path's ACL")
@@ -220,7 +220,7 @@ pub fn unreachable(origin: &str, error: reqwest::Error) -> Failure {
     let remedy = if cause.contains("certificate") {
         "for a private authority, point SSL_CERT_FILE at its certificate"
     } else {
-        "check --base-url, the network and the proxy variables"
+        "check --base-url, the network, HTTPS_PROXY and HTTP_PROXY"
     };
     Failure::new(FailureKind::Unreachable, format!("cannot reach {origin}: {cause}; {remedy}"))
 }

@@ -107,6 +107,7 @@ impl Socket {
                 Err(_) => self.ping().await?,
             };
             let message = received.ok_or_else(|| closed("the service hung up"))?.map_err(closed)?;
+            self.line.note_answer();
             let json = match message {
                 Message::Text(_) | Message::Binary(_) => message.into_data(),
                 Message::Ping(_) | Message::Pong(_) | Message::Frame(_) => continue,
@@ -134,7 +135,7 @@ impl Socket {
             biased;
             received = exchange => return received,
             () = self.line.outrun() => {}
-            () = sleep(PONG_LIMIT) => self.line.retire(),
+            () = sleep(PONG_LIMIT) => self.line.lose_witness(),
         }
         Err(Failure {
             kind: FailureKind::Deadline,

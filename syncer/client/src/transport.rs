@@ -6,6 +6,7 @@ mod answer;
 mod gauge;
 mod http;
 mod pool;
+mod proxy;
 mod request;
 mod stall;
 mod trust;
@@ -54,7 +55,7 @@ pub struct Transport {
     base: Url,
     /// The service's name in messages: no path, query or password.
     origin: String,
-    pools: Arc<Pools>,
+    pub pools: Arc<Pools>,
     pub correlation_id: HeaderValue,
     limiter: Limiter,
     /// Locked by the one answer that may hold much memory.
@@ -190,6 +191,7 @@ impl<'a, S: Sink> Caller<'a, S> {
         let builder = client.request(request.method.clone(), url).headers(headers);
         let began = Instant::now();
         let response = self.transmit(builder, request, &line).await?;
+        line.note_answer();
         transport.gauge.note_head(began.elapsed());
         let silence = request.silence.unwrap_or(transport.config.timeout);
         let (route, sink) = (request.route, self.sink);

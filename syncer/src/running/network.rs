@@ -36,6 +36,14 @@ impl Network {
     pub(super) fn new(shared: Arc<Shared>, inbox: Inbox, runtime: Handle) -> Self {
         let mut tasks = JoinSet::new();
         tasks.spawn_on(shared.clone().keep_up(), &runtime);
+        // Each turn of the engine ends in a report, which is to say so.
+        let (mut silent_at, waker) = (shared.client.silent_at(), inbox.clone());
+        let report_silence = async move {
+            while silent_at.changed().await.is_ok() {
+                waker.tell(|_| ());
+            }
+        };
+        tasks.spawn_on(report_silence, &runtime);
         Self {
             shared,
             inbox,

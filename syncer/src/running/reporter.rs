@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use relayfile_state::{
     coverage::CoverageReport,
     ownership::Ownership,
-    report::{Report, Status},
+    report::{ErrorKind, LastError, Report, Status},
 };
 use tokio::sync::watch;
 
@@ -76,6 +76,9 @@ impl Reporter {
     ) -> io::Result<()> {
         if let Some(repository) = &self.shared.repository {
             repository.amend(&mut report);
+        }
+        if let Some(at) = *self.shared.client.silent_at().borrow() {
+            show_silence(&mut report, at);
         }
         if self.was_ready.take_if(|_| self.shared.is_fetching.load(Ordering::Acquire)).is_some() {
             self.forget();
@@ -141,6 +144,17 @@ impl Reporter {
             );
         }
         self.progress = Some((progress, now));
+    }
+}
+
+fn show_silence(report: &mut Report, at: Timestamp) {
+    let message =
+        "nothing comes from the service, even on new connections; check the network".into();
+    let error = LastError { kind: ErrorKind::Offline, status_code: None, code: None, message, at };
+    report.last_error.get_or_insert(error);
+    report.states.offline = true;
+    if report.bootstrap.is_none() {
+        report.status = Status::Offline;
     }
 }
 

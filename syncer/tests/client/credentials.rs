@@ -5,14 +5,20 @@ use std::os::unix::fs::PermissionsExt;
 use futures_util::future::join_all;
 use relayfile_fixtures::{Fault, Gate, Profile, Route};
 use serde_json::{Value, json};
-use tempfile::NamedTempFile;
 
 use super::*;
 
-fn client_with_file(service: &Service, content: impl ToString) -> (Client, NamedTempFile) {
-    let file = NamedTempFile::new().unwrap();
-    fs::write(&file, content.to_string()).unwrap();
-    (Client::new(config(service, CredentialSource::File(file.path().into()))).unwrap(), file)
+fn client_with_file(service: &Service, content: impl ToString) -> (Client, Saved) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("credentials");
+    fs::write(&path, content.to_string()).unwrap();
+    let client = Client::new(config(service, CredentialSource::File(path.clone()))).unwrap();
+    (client, Saved { path, _folder: folder })
+}
+
+struct Saved {
+    path: std::path::PathBuf,
+    _folder: tempfile::TempDir,
 }
 
 fn refreshable(service: &Service) -> Value {
@@ -31,7 +37,7 @@ async fn a_replaced_file_heals_a_refused_token() {
     service.rotate_tokens();
     assert_eq!(perform(&client, tree()).await.unwrap_err().kind, FailureKind::Unauthorized);
     assert_eq!(service.count(Route::Tree), 1);
-    fs::write(&file, json!({ "accessToken": service.scoped_token(&["fs:read"]) }).to_string())
+    fs::write(&file.path, json!({ "accessToken": service.scoped_token(&["fs:read"]) }).to_string())
         .unwrap();
     perform(&client, tree()).await.unwrap();
     assert!(!client.grants().may_write("/a"));
@@ -44,13 +50,13 @@ async fn one_refresh_serves_every_task_and_is_saved() {
     let token = service.rotate_tokens();
     assert_eq!(kinds(&join_all((0..20).map(|_| perform(&client, tree()))).await), [None; 20]);
     assert_eq!(service.count(Route::Refresh), 1);
-    let saved: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+    let saved: Value = serde_json::from_slice(&fs::read(&file.path).unwrap()).unwrap();
     assert_eq!(
         (&saved["accessToken"], &saved["refreshToken"]),
         (&json!(token), &json!(service.refresh_token()))
     );
     assert_eq!((&saved["token"], &saved["agentName"]), (&Value::Null, &json!("kept")));
-    assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(fs::metadata(&file.path).unwrap().permissions().mode() & 0o777, 0o600);
 }
 
 #[tokio::test]
@@ -101,7 +107,7 @@ async fn a_reread_prefers_the_access_token_to_a_leftover_alias() {
     let leftover = service.scoped_token(&["fs:read"]);
     let (client, file) = client_with_file(&service, service.token());
     let rotated = json!({ "token": leftover, "accessToken": service.rotate_tokens() });
-    fs::write(&file, rotated.to_string()).unwrap();
+    fs::write(&file.path, rotated.to_string()).unwrap();
     perform(&client, tree()).await.unwrap();
 }
 

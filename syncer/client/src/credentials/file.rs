@@ -4,6 +4,7 @@ use std::{
     collections::HashSet,
     fs::{self, File, TryLockError},
     io::{self, Read, Write},
+    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -14,13 +15,13 @@ use tokio::time::{Instant, sleep};
 
 use super::{Token, Unrenewed, refresh};
 use crate::{
-    SetupError,
+    Failure, FailureKind, SetupError,
     transport::{http_url, off_runtime},
 };
 
 /// A real file, or a refresh's answer, is a few kilobytes.
 pub const MAX_BYTES: usize = 1 << 20;
-/// Longer than another process's refresh can take.
+/// Then the call fails, and is tried again. Longer than another mount's refresh can take.
 const TURN_PATIENCE: Duration = Duration::from_secs(12);
 const TURN_POLL: Duration = Duration::from_millis(20);
 
@@ -47,6 +48,8 @@ pub type Fields = Map<String, Value>;
 
 pub struct CredentialsFile {
     path: PathBuf,
+    /// Whether it may hold only a token.
+    is_bare: bool,
     user_agent: String,
     /// The file as last read or written.
     on_disk: Fields,
@@ -57,11 +60,13 @@ pub struct CredentialsFile {
 }
 
 impl CredentialsFile {
-    pub fn open(path: &Path, user_agent: &str) -> Result<(Self, Token), String> {
-        let fields = read(path)?;
-        let token = tokens(&fields, &TOKEN_KEYS)?.swap_remove(0);
+    pub fn open(path: &Path, is_bare: bool, user_agent: &str) -> Result<(Self, Token), SetupError> {
+        let unusable = |cause| unusable(path, is_bare, cause);
+        let fields = read(path, is_bare).map_err(unusable)?;
+        let token = tokens(&fields, &TOKEN_KEYS).map_err(unusable)?.swap_remove(0);
         let file = Self {
             path: path.to_owned(),
+            is_bare,
             user_agent: user_agent.to_owned(),
             on_disk: fields.clone(),
             fields,
@@ -72,8 +77,13 @@ impl CredentialsFile {
 
     /// A token to use instead of `refused`: another from the file, or else a refreshed one.
     pub async fn successor(&mut self, refused: &str) -> Result<Token, Unrenewed> {
-        let _turn = self.take_turn().await;
         self.reread().await?;
+        let mut turn = None;
+        if first(&self.fields, &REFRESH_TOKEN_KEYS).is_some() {
+            turn = self.take_turn().await?;
+            self.reread().await?;
+        }
+        let _turn = turn;
         self.refused.insert(refused.to_owned());
         let mut others =
             tokens(&self.fields, &REREAD_TOKEN_KEYS).map_err(|cause| self.broken(&cause))?;
@@ -91,25 +101,36 @@ impl CredentialsFile {
         others.into_iter().min_by_key(is_expired).ok_or(Unrenewed::NothingNewer)
     }
 
-    /// A refresh token works once, so mounts that share the file renew one after another; the second
-    /// then finds the first's new pair. Without a lock, or with one that stays held, it goes ahead.
-    async fn take_turn(&self) -> Option<File> {
-        let path = self.path.clone();
-        let file = off_runtime(move || File::open(path)).await.ok()?;
+    /// A refresh token works once, so all who share the file renew one after another, under the lock
+    /// that upstream's CLI takes. The second then finds the first's new pair. Where no lock can be
+    /// made, no pair can be saved either.
+    async fn take_turn(&self) -> Result<Option<File>, Failure> {
+        let path = self.path.with_added_extension("lock");
+        let open = move || File::options().append(true).create(true).mode(0o600).open(path);
+        let Ok(file) = off_runtime(open).await else { return Ok(None) };
         let is_taken = || matches!(file.try_lock(), Err(TryLockError::WouldBlock));
         if is_taken() {
-            tracing::info!("waiting for another process to renew the token in {:?}", self.path);
+            let waiting =
+                format!("waiting for another process to renew the token in {:?}", self.path);
+            tracing::info!("{waiting}");
             let deadline = Instant::now() + TURN_PATIENCE;
-            while is_taken() && Instant::now() < deadline {
+            while is_taken() {
+                if Instant::now() >= deadline {
+                    return Err(Failure::new(FailureKind::Deadline, waiting));
+                }
                 sleep(TURN_POLL).await;
             }
         }
-        Some(file)
+        Ok(Some(file))
     }
 
     async fn reread(&mut self) -> Result<(), Unrenewed> {
-        let path = self.path.clone();
-        let fields = off_runtime(move || read(&path)).await.map_err(|cause| self.broken(&cause))?;
+        let (path, is_bare) = (self.path.clone(), self.is_bare);
+        // A pipe can be read only once, and opening it again may wait for ever.
+        let is_pipe = |path: &Path| path.metadata().is_ok_and(|it| !it.is_file());
+        let read = off_runtime(move || (!is_pipe(&path)).then(|| read(&path, is_bare))).await;
+        let Some(read) = read else { return Ok(()) };
+        let fields = read.map_err(|cause| self.broken(&cause))?;
         if fields != self.on_disk {
             (self.on_disk, self.fields) = (fields.clone(), fields);
             self.refused.clear();
@@ -145,10 +166,14 @@ impl CredentialsFile {
     }
 
     fn broken(&self, cause: &str) -> Unrenewed {
-        Unrenewed::Broken(
-            SetupError::Credentials { path: self.path.clone(), cause: cause.to_owned() }
-                .to_string(),
-        )
+        Unrenewed::Broken(unusable(&self.path, self.is_bare, cause.into()).to_string())
+    }
+}
+
+fn unusable(path: &Path, is_bare: bool, cause: String) -> SetupError {
+    match is_bare {
+        true => SetupError::TokenFile { path: path.into(), cause },
+        false => SetupError::Credentials { path: path.into(), cause },
     }
 }
 
@@ -190,17 +215,18 @@ fn tokens(fields: &Fields, keys: &[&str]) -> Result<Vec<Token>, String> {
     }
 }
 
-fn read(path: &Path) -> Result<Fields, String> {
+fn read(path: &Path, is_bare: bool) -> Result<Fields, String> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
         .map_err(|e| e.to_string())?;
     if bytes.len() > MAX_BYTES {
-        return Err(format!("it is larger than {MAX_BYTES} bytes"));
+        return Err(format!("it is larger than {} MiB", MAX_BYTES >> 20));
     }
     let text = str::from_utf8(&bytes).map_err(|_| "it is not UTF-8; save it in that encoding")?;
     match text.trim_start_matches('\u{feff}').trim() {
-        "" => Err("it is empty".to_owned()),
+        "" => Err("it is empty; write the token into it".to_owned()),
+        text if is_bare && let Some(mistake) = mistake_in_bare(text) => Err(mistake.to_owned()),
         json if json.starts_with(['{', '[', '"']) => match serde_json::from_str(json) {
             Ok(Value::Object(fields)) => Ok(fields),
             Ok(_) => Err(r#"it is not a JSON object like {"token": "..."}"#.to_owned()),
@@ -211,6 +237,21 @@ fn read(path: &Path) -> Result<Fields, String> {
         }
         _ => Err("it is neither a JSON object nor a bare token".to_owned()),
     }
+}
+
+fn mistake_in_bare(text: &str) -> Option<&'static str> {
+    Some(match text {
+        _ if text.starts_with('{') => "it holds JSON; pass it as --creds-file",
+        _ if text.starts_with(['"', '\'', '`']) => "the token is in quotes; leave only the token",
+        // Base64 has `=` only at its end.
+        _ if text.trim_end_matches('=').contains('=') => {
+            "it holds NAME=VALUE; leave only the token"
+        }
+        _ if text.contains(char::is_whitespace) => {
+            "it holds more than one word; leave only the token"
+        }
+        _ => return None,
+    })
 }
 
 /// Replaces the file whole, with mode 0600, through any symlink that names it.
@@ -234,7 +275,8 @@ mod tests {
     fn open(content: &[u8]) -> Result<String, String> {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, content).unwrap();
-        CredentialsFile::open(file.path(), "test").map(|(_, token)| token.secret)
+        let opened = CredentialsFile::open(file.path(), false, "test");
+        opened.map(|(_, token)| token.secret).map_err(|error| error.to_string())
     }
 
     #[test]

@@ -55,6 +55,7 @@ impl<S: Sink> Answer<'_, S> {
                     format!("broke off ({})", refusal::root_cause(error)),
                 )
             })?;
+        self.line.note_answer();
         if self.response.status().is_success() {
             self.sink.advanced();
         }

@@ -1,10 +1,10 @@
 //! Setting up HTTP for a host: certificates, proxies and connections.
 
-use std::{env, net::IpAddr, time::Duration};
+use std::{env, time::Duration};
 
-use reqwest::{Client, ClientBuilder, NoProxy, Proxy, Url};
+use reqwest::{Client, ClientBuilder, Proxy, Url};
 
-use super::trust::tls_config;
+use super::{proxy, trust::tls_config};
 use crate::refusal;
 
 /// After a resume, a connection that only waits for an answer learns from this that its peer is gone.
@@ -25,8 +25,7 @@ pub struct Dialer {
     user_agent: String,
     /// Certificates are slow to load and may be missing, so a connection without TLS takes none.
     tls: Option<rustls::ClientConfig>,
-    is_direct: bool,
-    socks: Option<Proxy>,
+    proxy: Option<Proxy>,
 }
 
 impl Dialer {
@@ -39,15 +38,13 @@ impl Dialer {
         let provider = rustls::crypto::ring::default_provider();
         // An error only says that a provider is installed already.
         provider.clone().install_default().ok();
-        let is_direct = url.scheme() == "http" && is_loopback(url);
-        let proxy = proxy_for(url).filter(|_| !is_direct);
+        let proxy = proxy::choose(url, |name| env::var(name).ok());
         let needs_tls =
             [Some(url), proxy.as_ref()].iter().flatten().any(|it| it.scheme() == "https");
         Ok(Self {
             user_agent: user_agent.into(),
             tls: needs_tls.then(|| tls_config(provider)).transpose()?,
-            is_direct,
-            socks: proxy.and_then(resolving_socks),
+            proxy: proxy.map(Proxy::all).transpose().map_err(refusal::root_cause)?,
         })
     }
 
@@ -68,10 +65,9 @@ impl Dialer {
             Some(tls) => builder.tls_backend_preconfigured(tls.clone()),
             None => builder.tls_certs_only([]),
         };
-        builder = match &self.socks {
-            Some(socks) => builder.proxy(socks.clone()),
-            None if self.is_direct => builder.no_proxy(),
-            None => builder,
+        builder = match &self.proxy {
+            Some(proxy) => builder.proxy(proxy.clone()),
+            None => builder.no_proxy(),
         };
         builder.build().map_err(refusal::root_cause)
     }
@@ -80,23 +76,4 @@ impl Dialer {
 /// A client for a single request to `url`'s host. Blocks, as [`Dialer::new`] does.
 pub fn http_client(url: &Url, user_agent: &str) -> Result<Client, String> {
     Dialer::new(url, user_agent)?.client(Duration::ZERO)
-}
-
-fn is_loopback(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default();
-    host == "localhost"
-        || host.trim_matches(['[', ']']).parse().is_ok_and(|address: IpAddr| address.is_loopback())
-}
-
-fn proxy_for(url: &Url) -> Option<Url> {
-    let names = [url.scheme(), "all"].map(|prefix| format!("{prefix}_proxy"));
-    let mut values =
-        names.iter().flat_map(|name| [name.to_uppercase(), name.clone()]).flat_map(env::var);
-    values.find(|value| !value.is_empty())?.parse().ok()
-}
-
-/// Like Go, leaves names to a `socks5://` proxy: a sandbox behind one often has no name server.
-fn resolving_socks(mut proxy: Url) -> Option<Proxy> {
-    (proxy.scheme() == "socks5").then(|| proxy.set_scheme("socks5h").ok())??;
-    Some(Proxy::all(proxy).ok()?.no_proxy(NoProxy::from_env()))
 }

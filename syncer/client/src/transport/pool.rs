@@ -4,10 +4,18 @@
 //! bytes and never answer. A slow service looks the same, and must not be sent its work twice. So
 //! the pool keeps a *witness*: an old connection that always gets a quick answer. One is kept for
 //! `/health`, and the event socket is another. The pool is given up only when a new connection is
-//! answered while a witness is not.
+//! answered while a witness is not. A witness that is lost vouches for nothing, however well its
+//! successor does: whatever cut it off may have left the other connections dead.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use reqwest::{Client, Url};
 use tokio::{
@@ -23,6 +31,8 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const ASK_EVERY: Duration = Duration::from_secs(2);
 /// A question that neither side has answered by then is dropped.
 const ASK_LIMIT: Duration = Duration::from_secs(60);
+/// With nothing heard for this long, on old connections or new ones, the link is called silent.
+const SILENCE: Duration = Duration::from_secs(4);
 /// Longer than the gap between polls.
 const IDLE_LIMIT: Duration = Duration::from_secs(40);
 /// The witness is used this often while the others are, so that it outlives them. The sum is below
@@ -36,6 +46,10 @@ pub struct Pools {
     dialer: Dialer,
     health: Url,
     current: Mutex<Option<Arc<Pool>>>,
+    /// When anything last came from the service.
+    answered_at: Mutex<Instant>,
+    /// When the link was found silent, for as long as it stays so.
+    pub silent_at: watch::Sender<Option<Timestamp>>,
 }
 
 pub struct Pool {
@@ -45,6 +59,7 @@ pub struct Pool {
     heard_at: Mutex<Option<Instant>>,
     /// Each open socket holds a clone.
     sockets: Arc<()>,
+    has_lost_witness: AtomicBool,
     silent: watch::Sender<bool>,
 }
 
@@ -57,17 +72,27 @@ pub struct Line {
 
 impl Pools {
     pub fn new(dialer: Dialer, health: Url) -> Result<Arc<Self>, String> {
-        let pools = Arc::new(Self { dialer, health, current: Mutex::new(None) });
-        pools.line().map(|_| pools)
+        let (current, silent_at) = Default::default();
+        let pools = Self { dialer, health, current, answered_at: Instant::now().into(), silent_at };
+        *pools.current.lock() = Some(pools.pool(pools.witness()?)?);
+        Ok(Arc::new(pools))
     }
 
     pub fn line(self: &Arc<Self>) -> Result<Line, String> {
         let mut current = self.current.lock();
-        let pool = match &*current {
-            Some(pool) => pool.clone(),
-            None => current.insert(self.pool(self.witness()?)?).clone(),
-        };
-        Ok(Line { pools: self.clone(), pool })
+        if let Some(pool) = current.clone() {
+            return Ok(Line { pools: self.clone(), pool });
+        }
+        let pool = current.insert(self.pool(self.witness()?)?).clone();
+        let line = Line { pools: self.clone(), pool };
+        // A witness must be as old as the connections that it speaks for.
+        line.ask_witness(Duration::ZERO);
+        Ok(line)
+    }
+
+    fn note_answer(&self) {
+        *self.answered_at.lock() = Instant::now();
+        self.silent_at.send_if_modified(|at| at.take().is_some());
     }
 
     fn witness(&self) -> Result<Client, String> {
@@ -80,6 +105,7 @@ impl Pools {
             witness,
             heard_at: Mutex::new(Some(Instant::now())),
             sockets: Arc::default(),
+            has_lost_witness: false.into(),
             silent: watch::Sender::new(false),
         }))
     }
@@ -87,6 +113,7 @@ impl Pools {
     /// Any status will do.
     async fn is_answered(&self, client: &Client) -> bool {
         let Ok(mut answer) = client.get(self.health.clone()).send().await else { return false };
+        self.note_answer();
         let mut read = 0;
         while read <= MAX_HEALTH_BYTES
             && let Ok(Some(chunk)) = answer.chunk().await
@@ -106,6 +133,10 @@ impl Line {
         }
     }
 
+    pub fn note_answer(&self) {
+        self.pools.note_answer();
+    }
+
     /// For a connection that will not return to the pool, and so should not be taken from it.
     pub fn single_use(&self) -> Result<Client, String> {
         self.pools.dialer.client(Duration::ZERO)
@@ -119,12 +150,13 @@ impl Line {
     /// To be raced against one wait for the service. Ends if that wait is in vain.
     pub async fn fallen_silent(&self) {
         sleep(PATIENCE).await;
-        loop {
+        while !self.pool.has_lost_witness.load(Relaxed) {
             self.ask_witness(PATIENCE);
             if timeout(ASK_EVERY, self.given_up()).await.is_ok() {
                 return;
             }
         }
+        self.outrun().await;
     }
 
     /// To be raced against the witness's answer. If it wins, the pool has been given up.
@@ -145,6 +177,12 @@ impl Line {
         self.replace(None);
     }
 
+    /// A witness has gone unanswered for too long.
+    pub fn lose_witness(&self) {
+        self.pool.has_lost_witness.store(true, Relaxed);
+        self.retire();
+    }
+
     fn replace(&self, successor: Option<Arc<Pool>>) {
         let mut current = self.pools.current.lock();
         if current.as_ref().is_some_and(|pool| Arc::ptr_eq(pool, &self.pool)) {
@@ -158,6 +196,7 @@ impl Line {
 
     /// Returns well after a new connection has been answered. The network may take a while to come back.
     async fn new_witness(&self) -> Client {
+        let first = Instant::now();
         loop {
             let began = Instant::now();
             if let Ok(client) = self.pools.witness()
@@ -167,6 +206,11 @@ impl Line {
                 return client;
             }
             sleep_until(began + ASK_EVERY).await;
+            if first.max(*self.pools.answered_at.lock()).elapsed() >= SILENCE {
+                let silent_at = &self.pools.silent_at;
+                silent_at
+                    .send_if_modified(|at| at.is_none() && at.replace(Timestamp::now()).is_none());
+            }
         }
     }
 
@@ -179,9 +223,14 @@ impl Line {
         tokio::spawn(async move {
             tokio::select! {
                 biased;
-                _ = line.pools.is_answered(&line.pool.witness) => {}
+                is_answered = line.pools.is_answered(&line.pool.witness) => match is_answered {
+                    true if line.pool.has_lost_witness.load(Relaxed) => line.retire(),
+                    true => {}
+                    // Not retired yet: each request in an outage would then make a pool.
+                    false => line.pool.has_lost_witness.store(true, Relaxed),
+                },
                 () = line.outrun() => {}
-                () = sleep(ASK_LIMIT) => line.retire(),
+                () = sleep(ASK_LIMIT) => line.lose_witness(),
             }
             *line.pool.heard_at.lock() = Some(Instant::now());
         });

@@ -2,30 +2,48 @@
 //!
 //! `registry` finds a branch's fork by its name, and `shelf` reads and writes the `envelope` that a fork
 //! holds for each changed path. `step` says what to do where this mirror and the fork differ, from what
-//! the two last agreed on, which is in `memory`. The mirror carries that out.
+//! the two last agreed on, which is in `memory`. A `session` reaches a goal by `lookup`s and `exchange`s,
+//! and `archive` keeps what a publication changed. All reach the outside only through a `host`.
 
+pub(crate) mod archive;
 pub(crate) mod envelope;
-pub(crate) mod memory;
-pub(crate) mod registry;
-pub(crate) mod shelf;
+mod exchange;
+mod host;
+mod lookup;
+mod memory;
+mod packing;
+mod registry;
+mod roster;
+mod session;
+mod shelf;
 pub(crate) mod step;
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use jiff::Timestamp;
-use relayfile_state::{
-    ownership::RelayDir,
-    report::{Bootstrap, BranchReport, Report, Status},
-};
+use relayfile_state::report::{Bootstrap, BranchReport, Report, Status};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
 
 use self::memory::Memory;
+pub use self::{
+    archive::deliver,
+    host::{Host, Service},
+    memory::FILE as MEMORY_FILE,
+    registry::Registry,
+    roster::{discard, summaries},
+    session::Session,
+};
 pub use crate::remote::is_branch_name;
-use crate::remote::{Failure, FailureKind};
+use crate::{
+    remote::{Failure, FailureKind},
+    request::Outcome,
+};
 
 /// Of a record and of an envelope.
 const FORMAT: u32 = 1;
+/// Each race that another sandbox on the branch wins costs one.
+const ROUNDS: usize = 16;
 
 /// What `branches` says of one.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -50,36 +68,50 @@ pub enum State {
 }
 
 /// The branch that a mirror is on.
-pub(crate) struct Branch {
+#[derive(Default)]
+pub struct Branch {
     pub name: String,
-    pub relay: RelayDir,
-    pub memory: Mutex<Memory>,
-    /// Whether the disk has had the branch's changes, so that the mirror may be called ready.
-    pub is_loaded: AtomicBool,
-    pub expires_at: parking_lot::Mutex<Option<Timestamp>>,
+    /// Held across each round.
+    memory: Mutex<Memory>,
+    /// What [`Memory::status`] was when it was last saved, for those who cannot wait for a round.
+    status: parking_lot::Mutex<(bool, Option<Timestamp>)>,
     /// The engine's count of changes, and what that was when all of them were last stored.
     pub reviews: watch::Sender<u64>,
-    pub stored: AtomicU64,
+    stored: AtomicU64,
 }
 
 impl Branch {
-    pub fn new(name: String, relay: RelayDir) -> Self {
-        let (memory, is_loaded, expires_at, reviews, stored) = Default::default();
-        Self { name, relay, memory, is_loaded, expires_at, reviews, stored }
+    pub fn new(name: String) -> Self {
+        Self { name, ..Self::default() }
     }
 
-    /// Takes up what an earlier run agreed on, unless the engine has had to start anew. Blocks.
-    pub fn recall(&self, is_bootstrapped: bool) -> Result<(), String> {
-        let memory = Memory::recall(&self.relay, &self.name, is_bootstrapped)?;
-        self.is_loaded.store(memory.is_loaded, Relaxed);
-        *self.expires_at.lock() = memory.record.as_ref().map(|it| it.fork.expires_at);
-        *self.memory.blocking_lock() = memory;
-        Ok(())
+    /// Takes up what an earlier run agreed on, unless the engine has had to start anew. Returns what
+    /// [`MEMORY_FILE`] must hold before the engine begins, if that is not `json`.
+    pub fn recall(&self, json: &[u8], is_bootstrapped: bool) -> Result<Option<Vec<u8>>, String> {
+        let recalled = Memory::recall(json, &self.name, is_bootstrapped)?;
+        let is_new = recalled.is_none();
+        let mut memory = self.memory.blocking_lock();
+        *memory = recalled.unwrap_or_else(|| Memory::new(&self.name));
+        *self.status.lock() = memory.status();
+        Ok(is_new.then(|| memory.to_json()))
+    }
+
+    /// Whether the disk has had the branch's changes, so that the mirror may be called ready.
+    pub fn is_loaded(&self) -> bool {
+        self.status.lock().0
+    }
+
+    fn report(&self) -> BranchReport {
+        BranchReport { name: self.name.clone(), expires_at: self.status.lock().1 }
+    }
+
+    /// How many changes it had at the last look, those that this token may not read included.
+    pub async fn changes(&self) -> usize {
+        shelf::count_changes(&self.memory.lock().await.markers)
     }
 
     pub fn amend(&self, report: &mut Report) {
-        let expires_at = *self.expires_at.lock();
-        report.branch = Some(BranchReport { name: self.name.clone(), expires_at });
+        report.branch = Some(self.report());
         if *self.reviews.borrow() > self.stored.load(Relaxed) {
             report.pending_writeback += 1;
             report.states.has_pending_writeback = true;
@@ -87,7 +119,7 @@ impl Branch {
                 report.status = Status::WritebackPending;
             }
         }
-        if report.is_ready() && !self.is_loaded.load(Relaxed) {
+        if report.is_ready() && !self.is_loaded() {
             let reason = Some(format!("the changes of branch {} are yet to arrive", self.name));
             let (files_synced, phase) = (report.tracked_files, Status::Bootstrapping);
             report.bootstrap =
@@ -97,8 +129,12 @@ impl Branch {
     }
 }
 
+pub(crate) fn outcome_of(failure: Failure) -> Outcome {
+    failure.outcome(failure.to_string())
+}
+
 /// A failure that no repeat will cure.
-pub(crate) fn refusal(message: impl Into<String>) -> Failure {
+fn refusal(message: impl Into<String>) -> Failure {
     Failure::new(FailureKind::Rejected, message)
 }
 

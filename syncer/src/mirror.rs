@@ -6,9 +6,11 @@ mod conflicts;
 mod diff;
 mod handover;
 pub(crate) mod kept;
+mod live;
 mod marks;
 mod providers;
 mod restore;
+mod revert;
 mod review;
 
 use std::{
@@ -25,7 +27,7 @@ use relayfile_state::{
     RelPath,
     changes::Verb,
     coverage::{Coverage, EvictedFile, Look},
-    ownership::Ownership,
+    ownership::{Ownership, RelayDir},
     report::Report,
 };
 use tokio::{
@@ -36,7 +38,7 @@ use tokio::{
 
 pub use self::{changes::Viewer, diff::Differences, handover::Conflicts};
 use crate::{
-    branch::{Branch, registry::Registry},
+    branch::{Branch, Registry},
     config::{Config, Safeguards},
     engine::{Engine, EvictedFiles, Ticket},
     history::History,
@@ -99,6 +101,7 @@ pub(crate) struct Shared {
     pub scope: Scope,
     pub client: Client,
     pub root: Root,
+    pub relay: RelayDir,
     pub history: Arc<History>,
     /// Held across a publication or a restore, so that no half of one is in the other.
     pub publishing: tokio::sync::Mutex<()>,

@@ -29,7 +29,7 @@ use tokio::{runtime::Handle, sync::watch};
 
 use self::{chores::Chores, identity_file::IdentityFile, network::Network, reporter::Reporter};
 use crate::{
-    branch::Branch,
+    branch::{Branch, MEMORY_FILE},
     config::{Config, Face, Safeguards, SyncMode},
     engine::{Effect, Engine, Now},
     history::History,
@@ -90,7 +90,8 @@ pub fn spawn(
         repository: Repository::of(&config, &client),
         exporter: Exporter::new(&client, &config.root, config.concurrency),
         history: Arc::new(History::new(&config, safeguards.history_bytes)),
-        branch: safeguards.branch.clone().map(|name| Branch::new(name, ownership.relay().clone())),
+        branch: safeguards.branch.clone().map(Branch::new),
+        relay: ownership.relay().clone(),
         registry: Default::default(),
         publishing: Default::default(),
         moved_copies: Default::default(),
@@ -160,7 +161,11 @@ impl Driver {
             open(&shared, ownership.relay(), &inbox)?;
         engine.set_grants(client.grants());
         if let Some(branch) = &shared.branch {
-            branch.recall(engine.is_bootstrapped()).map_err(StartError::Rules)?;
+            let unusable =
+                |error| StartError::Rules(format!("cannot use .relay/{MEMORY_FILE}: {error}"));
+            let json = shared.relay.read(MEMORY_FILE).map_err(unusable)?.unwrap_or_default();
+            let anew = branch.recall(&json, engine.is_bootstrapped()).map_err(StartError::Rules)?;
+            anew.map_or(Ok(()), |json| shared.relay.write(MEMORY_FILE, &json)).map_err(unusable)?;
             engine.set_branch();
         }
         let chores =

@@ -5,7 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use relayfile_state::{Hash, RelPath, ownership::RelayDir, row::Revision};
+use jiff::Timestamp;
+use relayfile_state::{Hash, RelPath, row::Revision};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -69,12 +70,13 @@ pub struct Shelved {
 }
 
 impl Memory {
-    /// Blocks.
-    pub fn recall(relay: &RelayDir, name: &str, is_trusted: bool) -> Result<Self, String> {
-        let unusable = |error| format!("cannot use .relay/{FILE}: {error}");
-        let json = relay.read(FILE).map_err(unusable)?;
-        match json.as_ref().and_then(|json| serde_json::from_slice::<Self>(json).ok()) {
-            Some(memory) if memory.name == name && is_trusted => Ok(memory),
+    pub fn new(name: &str) -> Self {
+        Self { name: name.into(), ..Self::default() }
+    }
+
+    pub fn recall(json: &[u8], name: &str, is_trusted: bool) -> Result<Option<Self>, String> {
+        match serde_json::from_slice::<Self>(json).ok() {
+            Some(memory) if memory.name == name && is_trusted => Ok(Some(memory)),
             Some(Self { name: other, paths, .. })
                 if other != name && paths.values().any(|it| it.agreed.is_some()) =>
             {
@@ -83,12 +85,13 @@ impl Memory {
                      another --local-dir"
                 ))
             }
-            _ => {
-                let memory = Self { name: name.into(), ..Self::default() };
-                relay.write(FILE, &memory.to_json()).map_err(unusable)?;
-                Ok(memory)
-            }
+            _ => Ok(None),
         }
+    }
+
+    /// Whether the branch is loaded, and when it expires.
+    pub fn status(&self) -> (bool, Option<Timestamp>) {
+        (self.is_loaded, self.record.as_ref().map(|it| it.fork.expires_at))
     }
 
     pub fn to_json(&self) -> Vec<u8> {

@@ -11,10 +11,7 @@ use jiff::Timestamp;
 use relayfile_state::{Hash, row::Revision};
 use serde::{Deserialize, Serialize};
 
-use super::{
-    FORMAT, is_branch_name, parse, refusal,
-    shelf::{Forks, Parcel, Shelf, Slot},
-};
+use super::{FORMAT, Service, is_branch_name, parse, refusal};
 use crate::remote::{Failure, FailureKind};
 
 const RECORDS: &str = ".relay/branches";
@@ -55,9 +52,9 @@ pub struct Found {
     revision: Option<Revision>,
 }
 
-/// The ids of the present registry and the one before, once they are known.
+/// The present registry and the one before, once they are known.
 #[derive(Default)]
-pub struct Registry(parking_lot::Mutex<Option<(i64, [String; 2])>>);
+pub struct Registry(parking_lot::Mutex<Option<(i64, [Fork; 2])>>);
 
 impl Record {
     pub fn new(agent: String, fork: Fork, publications: Vec<Fork>) -> Self {
@@ -79,18 +76,19 @@ impl Fork {
         let half = self.expires_at.duration_since(self.made) / 2;
         self.made.saturating_add(half).unwrap_or(self.expires_at)
     }
-}
 
-impl Forks<'_> {
-    pub async fn open(&self) -> Result<Fork, Failure> {
-        self.named(&format!("mount-{:032x}", fastrand::u128(..)), FORTNIGHT).await
+    pub async fn open(service: &impl Service) -> Result<Self, Failure> {
+        Self::named(service, None, FORTNIGHT).await
     }
 
-    async fn named(&self, name: &str, seconds: u32) -> Result<Fork, Failure> {
-        let made = Timestamp::now();
-        let open = || self.client.open_named_fork(name, seconds);
+    async fn named(
+        service: &impl Service,
+        name: Option<&str>,
+        seconds: u32,
+    ) -> Result<Self, Failure> {
+        let made = service.now();
         let lacking = |what| refusal(format!("{what}, and so there are no branches; use --review"));
-        match self.retries.repeat(open, |_| true).await {
+        match service.open(name, seconds).await {
             Ok((id, expires_at)) => Ok(Fork { id, made, expires_at }),
             Err(failure) => Err(match failure.kind {
                 FailureKind::Unsupported | FailureKind::NotFound => {
@@ -101,115 +99,92 @@ impl Forks<'_> {
             }),
         }
     }
+}
 
-    /// Copies to `successor` what it lacks of `fork`. Anybody may do that, and several at once.
-    pub async fn copy(&self, fork: &Fork, successor: &Fork) -> Result<(), Failure> {
-        let (old, new) = (self.shelf(&fork.id)?, self.shelf(&successor.id)?);
-        let mut parcels = Vec::new();
-        for (path, slot) in old.read(old.markers().await?.into_keys().collect()).await? {
-            match slot {
-                Slot::Envelope(envelope, ..) => {
-                    let base = envelope.change.as_ref().filter(|it| it.base.is_some());
-                    let replaces = [base.map(|it| it.revision.clone()), None];
-                    parcels.push(Parcel { path, envelope, replaces });
-                }
-                Slot::Empty(_) => {}
-                Slot::Hidden => {
-                    return Err(refusal(
-                        "the branch is being renewed, and has files that this token may not read; \
-                         run `flush` on it with one that may",
-                    ));
-                }
+/// The present registry, and the one before.
+async fn registries(service: &impl Service) -> Result<[Fork; 2], Failure> {
+    let (known, fortnight) =
+        (&service.registry().0, service.now().as_second() / i64::from(FORTNIGHT));
+    if let Some((_, forks)) = known.lock().as_ref().filter(|(number, _)| *number == fortnight) {
+        return Ok(forks.clone());
+    }
+    // Two workspaces may not use one name.
+    let place =
+        Hash::of_parts(&[service.workspace().as_bytes(), service.root().as_str().as_bytes()]);
+    let [present, earlier] =
+        [fortnight, fortnight - 1].map(|it| format!("mount-branches-{place}-{it}"));
+    let forks = tokio::try_join!(
+        Fork::named(service, Some(&present), REGISTRY_SECONDS),
+        Fork::named(service, Some(&earlier), REGISTRY_SECONDS)
+    )?;
+    Ok(known.lock().insert((fortnight, forks.into())).1.clone())
+}
+
+fn file_of(name: &str) -> String {
+    format!("{RECORDS}/{name}.json")
+}
+
+pub async fn find(service: &impl Service, name: &str) -> Result<Found, Failure> {
+    let file = file_of(name);
+    loop {
+        let was_known = service.registry().0.lock().is_some();
+        let [present, earlier] = registries(service).await?;
+        let (file, revision) = match present.shelf(service).get(&file).await? {
+            Some(file) => (Some(file.bytes), Some(file.version.revision)),
+            // The registry itself may have gone.
+            None if was_known => {
+                service.registry().0.lock().take();
+                continue;
             }
-        }
-        new.fill(parcels).await
+            None => (earlier.shelf(service).get(&file).await?.map(|file| file.bytes), None),
+        };
+        let what = format!("the record of branch {name}");
+        let record = file.map(|json| parse(&json, &what)).transpose()?;
+        return Ok(Found { record, revision });
     }
 }
 
-impl Registry {
-    async fn shelves<'a>(&self, forks: Forks<'a>) -> Result<[Shelf<'a>; 2], Failure> {
-        let fortnight = Timestamp::now().as_second() / i64::from(FORTNIGHT);
-        let known = self.0.lock().clone().filter(|(number, _)| *number == fortnight);
-        let [present, earlier] = match known {
-            Some((_, ids)) => ids,
-            None => {
-                // Two workspaces may not use one name.
-                let place = [forks.client.workspace().as_bytes(), forks.root.as_str().as_bytes()];
-                let name = |number| format!("mount-branches-{}-{number}", Hash::of_parts(&place));
-                let [present, earlier] = [fortnight, fortnight - 1].map(name);
-                let (present, earlier) = tokio::try_join!(
-                    forks.named(&present, REGISTRY_SECONDS),
-                    forks.named(&earlier, REGISTRY_SECONDS)
-                )?;
-                self.0.lock().insert((fortnight, [present.id, earlier.id])).1.clone()
-            }
-        };
-        Ok([forks.shelf(&present)?, forks.shelf(&earlier)?])
-    }
+/// The revision of a record that cannot be read, so that it can be replaced.
+pub async fn find_damaged(service: &impl Service, name: &str) -> Result<Found, Failure> {
+    let [present, _] = registries(service).await?;
+    let file = present.shelf(service).get(&file_of(name)).await?;
+    Ok(Found { record: None, revision: file.map(|file| file.version.revision) })
+}
 
-    pub async fn find(&self, forks: Forks<'_>, name: &str) -> Result<Found, Failure> {
-        let file = format!("{RECORDS}/{name}.json");
-        loop {
-            let was_known = self.0.lock().is_some();
-            let [present, earlier] = self.shelves(forks).await?;
-            let (file, revision) = match present.get(&file).await? {
-                Some(file) => (Some(file.bytes), Some(file.version.revision)),
-                // The registry itself may have gone.
-                None if was_known => {
-                    self.0.lock().take();
-                    continue;
-                }
-                None => (earlier.get(&file).await?.map(|file| file.bytes), None),
-            };
-            let what = format!("the record of branch {name}");
-            let record = file.map(|json| parse(&json, &what)).transpose()?;
-            return Ok(Found { record, revision });
-        }
+/// Returns whether it was written before anybody else's.
+pub async fn replace(
+    service: &impl Service,
+    (name, found): (&str, &Found),
+    record: &Record,
+) -> Result<bool, Failure> {
+    let [present, _] = registries(service).await?;
+    let file =
+        (file_of(name), found.revision.clone(), serde_json::json!(record).to_string().into());
+    match present.shelf(service).put(vec![file]).await.pop().ok_or_else(Failure::mismatched)? {
+        Err(failure) if failure.kind == FailureKind::Conflict => Ok(false),
+        written => written.map(|_| true),
     }
+}
 
-    /// The revision of a record that cannot be read, so that it can be replaced.
-    pub async fn find_damaged(&self, forks: Forks<'_>, name: &str) -> Result<Found, Failure> {
-        let [present, _] = self.shelves(forks).await?;
-        let file = present.get(&format!("{RECORDS}/{name}.json")).await?;
-        Ok(Found { record: None, revision: file.map(|file| file.version.revision) })
-    }
-
-    /// Returns whether it was written before anybody else's.
-    pub async fn replace(
-        &self,
-        forks: Forks<'_>,
-        (name, found): (&str, &Found),
-        record: &Record,
-    ) -> Result<bool, Failure> {
-        let [present, _] = self.shelves(forks).await?;
-        let json = serde_json::json!(record).to_string().into();
-        let file = (format!("{RECORDS}/{name}.json"), found.revision.clone(), json);
-        match present.put(vec![file]).await.pop().ok_or_else(Failure::mismatched)? {
-            Err(failure) if failure.kind == FailureKind::Conflict => Ok(false),
-            written => written.map(|_| true),
-        }
-    }
-
-    /// Each branch by its name, discarded ones too.
-    pub async fn all(
-        &self,
-        forks: Forks<'_>,
-    ) -> Result<BTreeMap<String, Result<Record, Failure>>, Failure> {
-        self.0.lock().take();
-        let [present, earlier] = self.shelves(forks).await?;
-        let (newer, older) = tokio::try_join!(present.list(RECORDS), earlier.list(RECORDS))?;
-        let mut homes: BTreeMap<_, _> = older.into_keys().map(|file| (file, &earlier)).collect();
-        homes.extend(newer.into_keys().map(|file| (file, &present)));
-        let read = homes.into_iter().filter_map(|(file, shelf)| {
-            let name = file.strip_suffix(".json").filter(|it| is_branch_name(it))?.to_owned();
-            Some(async move {
-                let json = shelf.get(&format!("{RECORDS}/{file}")).await?.map(|file| file.bytes);
-                let record = parse(&json.unwrap_or_default(), &format!("the record of {name}"));
-                Ok((name, record))
-            })
-        });
-        Ok(try_join_all(Vec::from_iter(read)).await?.into_iter().collect())
-    }
+/// Each branch by its name, discarded ones too.
+pub async fn all(
+    service: &impl Service,
+) -> Result<Vec<(String, Result<Record, Failure>)>, Failure> {
+    service.registry().0.lock().take();
+    let forks = registries(service).await?;
+    let [present, earlier] = forks.each_ref().map(|fork| fork.shelf(service));
+    let (newer, older) = tokio::try_join!(present.list(RECORDS), earlier.list(RECORDS))?;
+    let mut homes: BTreeMap<_, _> = older.into_keys().map(|file| (file, &earlier)).collect();
+    homes.extend(newer.into_keys().map(|file| (file, &present)));
+    let read = homes.into_iter().filter_map(|(file, shelf)| {
+        let name = file.strip_suffix(".json").filter(|it| is_branch_name(it))?.to_owned();
+        Some(async move {
+            let json = shelf.get(&file_of(&name)).await?.map(|file| file.bytes);
+            let record = parse(&json.unwrap_or_default(), &format!("the record of {name}"));
+            Ok((name, record))
+        })
+    });
+    try_join_all(Vec::from_iter(read)).await
 }
 
 #[cfg(test)]

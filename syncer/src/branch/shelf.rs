@@ -8,21 +8,14 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use relayfile_state::{
-    Hash, RelPath, RemoteRoot,
+    Hash, RelPath,
     row::{Revision, Version},
 };
 
-use super::{envelope::Envelope, refusal};
+use super::{Service, envelope::Envelope, refusal, registry::Fork};
 use crate::{
-    engine::{
-        bootstrap::Reach,
-        custody::{Waiver, waive},
-    },
-    publication::Retries,
-    remote::{
-        Body, Call, Client, ContentIdentity, Failure, FailureKind, Fetched, Reply, Upload,
-        off_runtime, quote, survey::Walk,
-    },
+    engine::custody::{Waiver, waive},
+    remote::{Body, ContentIdentity, Failure, FailureKind, Fetched, Upload, quote},
 };
 
 const MARKERS: &str = ".relay/branch";
@@ -35,17 +28,9 @@ const OWN_REVISION: &str = "fork:";
 const BATCH: usize = 512;
 const WIDTH: usize = 32;
 
-#[derive(Clone, Copy)]
-pub struct Forks<'a> {
-    pub client: &'a Client,
-    pub root: &'a RemoteRoot,
-    pub retries: &'a Retries,
-}
-
-#[derive(Clone)]
-pub struct Shelf<'a> {
-    forks: Forks<'a>,
-    client: Client,
+pub struct Shelf<'a, S> {
+    service: &'a S,
+    fork: &'a str,
 }
 
 pub type Markers = BTreeMap<RelPath, Version>;
@@ -66,43 +51,36 @@ pub struct Parcel {
     pub replaces: [Option<Revision>; 2],
 }
 
-impl<'a> Forks<'a> {
-    pub fn shelf(self, fork_id: &str) -> Result<Shelf<'a>, Failure> {
-        Ok(Shelf { client: self.client.in_fork(fork_id)?, forks: self })
+impl Fork {
+    pub fn shelf<'a, S>(&'a self, service: &'a S) -> Shelf<'a, S> {
+        Shelf { service, fork: &self.id }
     }
 }
 
-pub fn counts_as_a_change(marker: &Version) -> bool {
-    marker.size <= HASH_DIGITS
+pub fn count_changes(markers: &Markers) -> usize {
+    markers.values().filter(|marker| marker.size <= HASH_DIGITS).count()
 }
 
-/// On these routes the client takes a 404 for a wrong address, but in a fork it says that the fork is gone.
-fn or_gone(failure: Failure) -> Failure {
-    let is_gone =
-        matches!(failure.code.as_deref(), Some("not_found")) || failure.status == Some(410);
-    if is_gone { Failure { kind: FailureKind::NotFound, ..failure } } else { failure }
+fn gone() -> Failure {
+    Failure::new(FailureKind::NotFound, "the service has lost a fork; the next try makes another")
 }
 
 fn marker_text(envelope: &Envelope, sealed: &Bytes) -> String {
     format!("{}{}", Hash::of(sealed), if envelope.change.is_some() { "" } else { VOID })
 }
 
-impl Shelf<'_> {
+impl<S: Service> Shelf<'_, S> {
     /// The files below `dir`, by their paths from there. `NotFound` says that the fork is gone.
     pub async fn list(&self, dir: &str) -> Result<BTreeMap<String, Version>, Failure> {
-        let top = self.forks.root.join(dir);
-        let list = || async {
-            let mut files = Vec::new();
-            let walk = Walk { top: &top, reach: Reach::UnsplitTree, urgent: true, width: 1 };
-            walk.run(&self.client, &(), |page| files.extend(page)).await.map(|_| files)
-        };
-        let files = self.forks.retries.repeat(list, |_| true).await.map_err(or_gone)?.into_iter();
+        let top = self.service.root().join(dir);
+        let files = self.service.list(self.fork, &top).await?.into_iter();
         let below = |path: &str| Some(path.strip_prefix(&top)?.strip_prefix('/')?.to_owned());
         let own = files.filter(|(_, version)| version.revision.starts_with(OWN_REVISION));
         Ok(own.filter_map(|(path, version)| Some((below(&path)?, version))).collect())
     }
 
-    pub async fn markers(&self) -> Result<Markers, Failure> {
+    /// Nothing, if the fork is gone.
+    pub async fn markers(&self) -> Result<Option<Markers>, Failure> {
         let check = |(name, version): (String, Version)| match RelPath::new(&name) {
             Ok(path) if !path.is_root() => Ok((path, version)),
             _ => Err(refusal(format!(
@@ -110,19 +88,15 @@ impl Shelf<'_> {
                 quote(&name, "")
             ))),
         };
-        self.list(MARKERS).await?.into_iter().map(check).collect()
+        match self.list(MARKERS).await {
+            Err(failure) if failure.kind == FailureKind::NotFound => Ok(None),
+            files => files?.into_iter().map(check).collect::<Result<_, _>>().map(Some),
+        }
     }
 
     /// Nothing, if there is no such file, or no such fork.
     pub async fn get(&self, name: &str) -> Result<Option<Fetched>, Failure> {
-        let read = || async {
-            let call = Call::Read { path: self.forks.root.join(name) };
-            match self.client.perform(call, true, &()).await? {
-                Reply::Files(mut files) => files.pop().ok_or_else(Failure::mismatched)?,
-                _ => Err(Failure::mismatched()),
-            }
-        };
-        match self.forks.retries.repeat(read, |_| true).await {
+        match self.service.read(self.fork, &self.service.root().join(name)).await {
             Err(failure) if failure.kind == FailureKind::NotFound => Ok(None),
             found => found.map(Some),
         }
@@ -141,7 +115,7 @@ impl Shelf<'_> {
                         let mark = Hash::of(marker_text(&envelope, &bytes));
                         Ok(Slot::Envelope(envelope, revision, mark))
                     };
-                    off_runtime(open).await?
+                    self.service.compute(open).await?
                 }
                 other => Slot::Empty(other?.map(|file| file.version.revision)),
             };
@@ -156,7 +130,7 @@ impl Shelf<'_> {
         files: Vec<(String, Option<Revision>, Bytes)>,
     ) -> Vec<Result<Version, Failure>> {
         let upload = |(name, revision, bytes): &(String, Option<Revision>, Bytes)| {
-            let (path, key) = (self.forks.root.join(name), format!("{:x}", fastrand::u128(..)));
+            let (path, key) = (self.service.root().join(name), format!("{:x}", fastrand::u128(..)));
             Upload {
                 revision: revision.clone().map(|it| waive(&path, it, Waiver::Branch)),
                 path,
@@ -173,12 +147,11 @@ impl Shelf<'_> {
         for batch in files.chunks(BATCH) {
             let uploads: Vec<_> = batch.iter().map(upload).collect();
             let sent: Vec<_> = uploads.iter().map(|it| (Some(it.hash), it.body.size())).collect();
-            let perform = |call| self.client.perform(call, true, &());
-            let stored = self.forks.retries.write(Call::Write(uploads), perform).await;
+            let stored = self.service.write(self.fork, uploads).await;
             versions.extend(stored.into_iter().zip(sent).map(|(stored, (hash, size))| {
                 // A write whose revision is not known counts as overtaken, and so is read back.
                 let lost = || Failure::new(FailureKind::Conflict, "its reply was lost");
-                let revision = stored.map_err(or_gone)?.revision.ok_or_else(lost)?;
+                let revision = stored?.revision.ok_or_else(lost)?;
                 Ok(Version { revision, hash, size, symlink: false, mode: None })
             }));
         }
@@ -192,7 +165,8 @@ impl Shelf<'_> {
             let sealed = envelope.seal();
             [marker_text(envelope, &sealed).into(), sealed]
         };
-        let sealed: Vec<_> = off_runtime(move || envelopes.iter().map(seal).collect()).await;
+        let sealed: Vec<_> =
+            self.service.compute(move || envelopes.iter().map(seal).collect()).await;
         let files = parcels.iter().zip(sealed).flat_map(|(parcel, [marker, sealed])| {
             let (path, [envelope_was, marker_was]) = (&parcel.path, parcel.replaces.clone());
             [
@@ -226,6 +200,7 @@ impl Shelf<'_> {
             }
             let (markers, slots) =
                 tokio::try_join!(self.markers(), self.read(refused.keys().cloned().collect()))?;
+            let markers = markers.ok_or_else(gone)?;
             for (path, slot) in slots {
                 let marker = markers.get(&path);
                 let Some(mut parcel) = refused.remove(&path) else { continue };
@@ -249,15 +224,33 @@ impl Shelf<'_> {
         ))
     }
 
+    /// Copies to `successor` what it lacks of this one. Anybody may do that, and several at once.
+    pub async fn copy_to(&self, successor: Self) -> Result<(), Failure> {
+        let mut parcels = Vec::new();
+        for (path, slot) in
+            self.read(self.markers().await?.ok_or_else(gone)?.into_keys().collect()).await?
+        {
+            match slot {
+                Slot::Envelope(envelope, ..) => {
+                    let base = envelope.change.as_ref().filter(|it| it.base.is_some());
+                    let replaces = [base.map(|it| it.revision.clone()), None];
+                    parcels.push(Parcel { path, envelope, replaces });
+                }
+                Slot::Empty(_) => {}
+                Slot::Hidden => {
+                    return Err(refusal(
+                        "the branch is being renewed, and has files that this token may not read; \
+                         run `flush` on it with one that may",
+                    ));
+                }
+            }
+        }
+        successor.fill(parcels).await
+    }
+
     /// What is left behind expires by itself.
     pub async fn discard(&self) -> Result<(), Failure> {
-        match self
-            .forks
-            .retries
-            .repeat(|| self.client.discard_fork(), |_| true)
-            .await
-            .map_err(or_gone)
-        {
+        match self.service.discard(self.fork).await {
             Err(failure) if failure.kind == FailureKind::NotFound => Ok(()),
             ended => ended,
         }

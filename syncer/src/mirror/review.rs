@@ -1,16 +1,14 @@
 //! A publication's [`Channel`] to the running engine and the real service.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-};
+use std::collections::{HashMap, HashSet};
 
 use relayfile_state::RelPath;
 
-use super::{Mirror, unfinished};
+use super::{Mirror, live::Live, unfinished};
 use crate::{
+    branch,
     engine::Engine,
-    publication::{Channel, Delivered, Retries, deliver, publish},
+    publication::{Channel, Delivered, deliver, publish},
     remote::{Call, Client, Failure, FailureKind, Reply},
     request::{Goal, Outcome, Patience, Verdict},
 };
@@ -27,41 +25,12 @@ impl Mirror {
             return Outcome::new(Verdict::Failed, message.into());
         }
         let _turn = self.shared.publishing.lock().await;
-        let channel = Live { mirror: self.clone(), retries: Arc::new(Retries::new(patience)) };
+        let channel = Live::new(self, patience);
         let mut outcome = publish(&channel, &tops).await;
         if outcome.verdict == Verdict::Done {
             outcome.message.extend(self.rest_of_branch().await);
         }
         outcome
-    }
-}
-
-#[derive(Clone)]
-struct Live {
-    mirror: Mirror,
-    retries: Arc<Retries>,
-}
-
-impl Live {
-    /// What a branch publishes is first stored for `revert`.
-    async fn deliver_and_archive(&self, paths: Vec<RelPath>) -> Delivered {
-        let Self { mirror, retries } = self;
-        let Some(name) = &mirror.safeguards().branch else { return deliver(self, paths).await };
-        let archive = match mirror.archive(paths.clone(), retries).await {
-            Ok(archive) => archive,
-            Err(mut failed) => {
-                failed.message.insert_str(0, "nothing is published: ");
-                return Delivered::Failed(failed);
-            }
-        };
-        let delivered = deliver(self, paths).await;
-        let may_have_landed = !matches!(delivered, Delivered::Overtaken(_) | Delivered::Failed(_));
-        if let Err(failure) = mirror.close_archive((name, archive), may_have_landed, retries).await
-            && may_have_landed
-        {
-            tracing::warn!("`revert` will not know of this publication: {failure}");
-        }
-        delivered
     }
 }
 
@@ -81,9 +50,14 @@ impl Channel for Live {
     }
 
     async fn deliver(&self, paths: Vec<RelPath>) -> Delivered {
-        let channel = self.clone();
-        let delivered = tokio::spawn(async move { channel.deliver_and_archive(paths).await }).await;
-        delivered.unwrap_or_else(|error| Delivered::InDoubt(error.to_string()))
+        let live = self.clone();
+        let delivered = tokio::spawn(async move {
+            match &live.mirror.safeguards().branch {
+                Some(name) => branch::deliver(&live, name, &live, paths).await,
+                None => deliver(&live, paths).await,
+            }
+        });
+        delivered.await.unwrap_or_else(|error| Delivered::InDoubt(error.to_string()))
     }
 
     async fn open_fork(&self) -> Result<Result<Client, &'static str>, Failure> {

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::{
     engine::backoff::Backoff,
-    remote::{Call, Failure, FailureKind, Reply, Stored},
+    remote::{Call, Failure, FailureKind, Fetched, Reply, Stored},
     request::Patience,
 };
 
@@ -130,19 +130,27 @@ impl Retries {
         }
     }
 
+    pub async fn read<F: Future<Output = Result<Reply, Failure>>>(
+        &self,
+        path: &str,
+        perform: impl Fn(Call) -> F,
+    ) -> Result<Fetched, Failure> {
+        let read = || async {
+            match perform(Call::Read { path: path.into() }).await? {
+                Reply::Files(mut files) => files.pop().ok_or_else(Failure::mismatched)?,
+                _ => Err(Failure::mismatched()),
+            }
+        };
+        self.repeat(read, |_| true).await
+    }
+
     /// Whether the path has the bytes with this hash, or with none is absent.
     async fn shows<F: Future<Output = Result<Reply, Failure>>>(
         &self,
         (path, hash): &(String, Option<Hash>),
         perform: impl Fn(Call) -> F,
     ) -> bool {
-        let read = || async {
-            match perform(Call::Read { path: path.clone() }).await? {
-                Reply::Files(mut files) => files.pop().ok_or_else(Failure::mismatched)?,
-                _ => Err(Failure::mismatched()),
-            }
-        };
-        match self.repeat(read, |_| true).await {
+        match self.read(path, perform).await {
             Ok(file) => hash.is_some() && file.version.hash == *hash,
             Err(failure) => hash.is_none() && failure.kind == FailureKind::NotFound,
         }

@@ -16,14 +16,13 @@ const TTL_SECONDS: u32 = 6 * 3600;
 impl Client {
     /// A client whose calls are about a new fork.
     pub async fn open_fork(&self) -> Result<Self, Failure> {
-        let name = format!("mount-{:032x}", fastrand::u128(..));
-        self.in_fork(&self.open_named_fork(&name, TTL_SECONDS).await?.0)
+        self.in_fork(&self.open_named_fork(None, TTL_SECONDS).await?.0)
     }
 
-    /// The id and the expiry of the fork with this name, which is made if there is none.
+    /// The id and the expiry of the fork with this name, which is made if there is none, or of a new one.
     pub async fn open_named_fork(
         &self,
-        name: &str,
+        name: Option<&str>,
         seconds: u32,
     ) -> Result<(String, Timestamp), Failure> {
         #[derive(Deserialize)]
@@ -32,6 +31,7 @@ impl Client {
             fork_id: String,
             expires_at: Option<Timestamp>,
         }
+        let name = name.map_or_else(|| format!("mount-{:032x}", fastrand::u128(..)), String::from);
         let terms = Payload::json(&json!({ "proposalId": name, "ttlSeconds": seconds }));
         let request = Request::new(Method::POST, FORKS).json(terms);
         let Opened { fork_id, expires_at } = self.caller(true).json(&request).await?;

@@ -1,36 +1,26 @@
 //! One round between the mirror and its branch: each path's step is chosen, and carried out.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    io,
-    sync::atomic::Ordering::Relaxed,
-};
+use std::{collections::BTreeSet, sync::atomic::Ordering::Relaxed};
 
 use bytes::Bytes;
-use jiff::Timestamp;
-use relayfile_state::{
-    Hash, RelPath,
-    bases::MAX_BASE_BYTES,
-    report::PathNote,
-    row::{Content, Kind, Revision},
-};
+use relayfile_state::{Hash, RelPath, bases::MAX_BASE_BYTES, report::PathNote, row::Content};
 
-use super::{Session, outcome_of};
+use super::{
+    Host, Session,
+    envelope::Envelope,
+    memory::{Known, Memory, Sending, Shelved},
+    outcome_of,
+    packing::{Outgoing, kept_content, pack_some},
+    registry::Record,
+    shelf::Parcel,
+    step::{Step, edit_of, merge, step},
+};
 use crate::{
-    branch::{
-        envelope::Envelope,
-        memory::{Known, Memory, Sending, Shelved},
-        shelf::Parcel,
-        step::{Step, edit_of, merge, step},
-    },
     engine::{
         Engine,
         branch::{Adoption, Change, Sighting, Stand},
     },
-    local::{Disk, Reading},
-    mirror::{Mirror, unfinished},
-    policy::holds_private_key,
-    remote::{Body, FailureKind, off_runtime},
+    remote::FailureKind,
     request::{Outcome, Verdict},
 };
 
@@ -57,23 +47,16 @@ pub struct Round {
     pub changes: usize,
 }
 
-/// A change to store, and the workspace's revision of its path.
-pub type Outgoing = (RelPath, Option<Change>, Option<Revision>);
-
-fn note(path: &RelPath, reason: impl ToString) -> PathNote {
-    PathNote::new(path, reason)
-}
-
-impl Session<'_> {
+impl<H: Host> Session<'_, H> {
     pub(super) async fn exchange(self, aim: Aim) -> Result<Round, Outcome> {
         let memory = &mut *self.branch.memory.lock().await;
-        let is_due = memory.record.as_ref().is_some_and(|it| it.fork.renewal() <= Timestamp::now());
+        let is_due = memory.record.as_ref().is_some_and(|it| it.fork.renewal() <= self.host.now());
         if !memory.is_fresh || (is_due && memory.hidden.is_empty()) {
             self.pull(memory).await?;
         }
         let known = memory.paths.keys().cloned().collect();
         let look = |engine: &mut Engine| (engine.sightings(known), engine.reviews());
-        let (sightings, reviews) = self.mirror.read(look).await.map_err(unfinished)?;
+        let (sightings, reviews) = self.host.ask(look).await?;
         let mut round = Round::default();
         let (mut adoptions, mut first, mut then) = (Vec::new(), Vec::new(), Vec::new());
         for (path, Sighting { stand, revision }) in sightings {
@@ -84,7 +67,9 @@ impl Session<'_> {
             let is_hidden = memory.hidden.contains(&path);
             let (ours, may_store) = match stand {
                 Stand::Settled(Some(_)) if is_hidden => {
-                    round.refused.push((note(&path, "the token may not read it"), Verdict::Denied));
+                    round
+                        .refused
+                        .push((PathNote::new(&path, "the token may not read it"), Verdict::Denied));
                     continue;
                 }
                 _ if is_hidden => continue,
@@ -95,10 +80,10 @@ impl Session<'_> {
                     continue;
                 }
                 Stand::Blocked => {
-                    let is_lacking = theirs != agreed && !self.mirror.scope().excludes(&path);
+                    let is_lacking = theirs != agreed && !self.host.excludes(&path);
                     let reason =
                         "the branch has a change of it, but a file that stays local is there";
-                    round.left_out.extend(is_lacking.then(|| note(&path, reason)));
+                    round.left_out.extend(is_lacking.then(|| PathNote::new(&path, reason)));
                     continue;
                 }
             };
@@ -117,7 +102,7 @@ impl Session<'_> {
                     let refusal = memory.refused.get(&path).filter(|it| it.0 == ours);
                     if let Some((_, failure)) = refusal.filter(|_| aim == Aim::Saves) {
                         round.refused.push((
-                            note(&path, failure).because(failure.kind.code()),
+                            PathNote::new(&path, failure).because(failure.kind.code()),
                             failure.verdict(),
                         ));
                     } else if may_store && (is_save || aim == Aim::All) {
@@ -157,10 +142,9 @@ impl Session<'_> {
         Envelope { change: theirs, bytes, base_bytes }: Envelope,
         step: Step,
     ) -> Result<Option<Adoption>, Outcome> {
-        let mirror = self.mirror;
         let expected = match &ours {
             Some(ours) => ours.version,
-            None => mirror.content_at(&path).await?,
+            None => self.content_at(&path).await?,
         };
         let change = match (&step, theirs) {
             (Step::Rebase(change), _) => change.clone(),
@@ -175,18 +159,18 @@ impl Session<'_> {
             Adoption { path, expected, change, bytes, base_bytes, is_conflict: false };
         if let Step::Merge { ancestor, newer } = step {
             let path = adoption.path.clone();
-            let Ok((found, our_bytes)) = mirror.read_files([path.clone()]).await?.remove(0) else {
+            let Ok((found, our_bytes)) = self.host.read_file(&path).await else {
                 return Ok(None);
             };
             let ancestor_bytes =
                 match adoption.base_bytes.clone().filter(|it| has_base(it, ancestor)) {
                     Some(bytes) => Some(bytes),
-                    None => mirror.kept_content(&path, ancestor).await,
+                    None => kept_content(self.host, &path, ancestor).await,
                 };
             let ancestor = ancestor.map(|it| it.kind).zip(ancestor_bytes);
             let theirs = adoption.change.version.map(|it| (it.kind, adoption.bytes.clone()));
             let ours = (found.kind, our_bytes);
-            match off_runtime(move || merge(&path, ancestor?, ours, theirs?)).await {
+            match self.host.compute(move || merge(&path, ancestor?, ours, theirs?)).await {
                 _ if Some(found) != expected => return Ok(None),
                 Some((kind, bytes)) => {
                     let version = Some(Content { hash: Hash::of(&bytes), kind });
@@ -208,26 +192,26 @@ impl Session<'_> {
         if adoptions.is_empty() {
             return Ok(());
         }
-        let made = self.mirror.read(|engine| engine.adopt(adoptions)).await.map_err(unfinished)?;
+        let made = self.host.ask(|engine| engine.adopt(adoptions)).await?;
         for (path, made) in made {
             match made {
                 Ok(true) => {
                     let envelope = memory.envelopes.remove(&path).unwrap_or_default();
-                    self.mirror.keep_ancestor(&path, &envelope);
+                    self.keep_ancestor(&path, &envelope);
                     memory.paths.entry(path).or_default().agreed = envelope.change;
                     round.has_adopted = true;
                 }
                 Ok(false) => drop(round.again.insert(path)),
                 // It was to be merged with a change of ours.
                 Err(reason) if round.again.remove(&path) => {
-                    round.refused.push((note(&path, reason), Verdict::Failed))
+                    round.refused.push((PathNote::new(&path, reason), Verdict::Failed))
                 }
-                Err(reason) => {
-                    round.left_out.push(note(&path, format!("its change is left out: {reason}")))
-                }
+                Err(reason) => round
+                    .left_out
+                    .push(PathNote::new(&path, format!("its change is left out: {reason}"))),
             }
         }
-        self.mirror.settle_cache().await;
+        self.host.settle().await;
         Ok(())
     }
 
@@ -237,11 +221,25 @@ impl Session<'_> {
         outgoing: Vec<Outgoing>,
         round: &mut Round,
     ) -> Result<(), Outcome> {
-        let Some(record) = memory.record.clone().filter(|_| !outgoing.is_empty()) else {
-            return Ok(());
-        };
+        let Some(record) = memory.record.clone() else { return Ok(()) };
         round.again.extend(outgoing.iter().map(|(path, ..)| path.clone()));
-        let mut parcels = self.mirror.pack(outgoing).await?;
+        let mut outgoing = outgoing.into_iter();
+        while let Some(parcels) = pack_some(self.host, &mut outgoing).await {
+            if !self.store_batch(memory, &record, parcels, round).await? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether the fork is still the branch's.
+    async fn store_batch(
+        self,
+        memory: &mut Memory,
+        record: &Record,
+        mut parcels: Vec<Parcel>,
+        round: &mut Round,
+    ) -> Result<bool, Outcome> {
         for Parcel { path, envelope, replaces } in &mut parcels {
             let known = memory.paths.entry(path.clone()).or_default();
             known.sending = Some(Sending { change: envelope.change.clone() });
@@ -249,17 +247,17 @@ impl Session<'_> {
             let marker = memory.markers.get(path).map(|it| it.revision.clone());
             *replaces = [shelved.unwrap_or(replaces[0].take()), marker];
             envelope.base_bytes.take_if(|_| memory.too_large.contains(path));
-            self.mirror.keep_ancestor(path, envelope);
+            self.keep_ancestor(path, envelope);
         }
-        memory.is_fresh = false;
+        let was_fresh = std::mem::take(&mut memory.is_fresh);
         self.save(memory).await?;
         // A directory that was wiped has lost its files, and its user has deleted none.
-        self.mirror.ask(Engine::vouch).await.map_err(unfinished)?;
-        let written = self.forks.shelf(&record.fork.id).map_err(outcome_of)?.write(&parcels).await;
-        if !self.confirm(&record).await.map_err(outcome_of)? {
-            return Ok(());
+        self.host.vouch().await?;
+        let written = record.fork.shelf(self.host).write(&parcels).await;
+        if !self.confirm(record).await.map_err(outcome_of)? {
+            return Ok(false);
         }
-        memory.is_fresh = written.iter().all(Result::is_ok);
+        memory.is_fresh = was_fresh && written.iter().all(Result::is_ok);
         let mut stored = Vec::new();
         for (mut parcel, written) in parcels.into_iter().zip(written) {
             match written {
@@ -283,7 +281,7 @@ impl Session<'_> {
                 Err(failure) => {
                     round.again.remove(&parcel.path);
                     round.refused.push((
-                        note(&parcel.path, &failure).because(failure.kind.code()),
+                        PathNote::new(&parcel.path, &failure).because(failure.kind.code()),
                         failure.verdict(),
                     ));
                     if !failure.is_transient() {
@@ -293,79 +291,22 @@ impl Session<'_> {
                 }
             }
         }
-        self.mirror.inbox.tell(move |engine| engine.note_stored(&stored));
-        Ok(())
-    }
-}
-
-impl Mirror {
-    /// The envelopes of these changes, with the bases that are at hand. A file that has been saved again
-    /// goes as it is now, unless the policy must judge it anew, and is then left out.
-    pub(super) async fn pack(&self, outgoing: Vec<Outgoing>) -> Result<Vec<Parcel>, Outcome> {
-        let has_file =
-            |(_, change, _): &&Outgoing| change.as_ref().is_some_and(|it| it.version.is_some());
-        let paths: Vec<_> =
-            outgoing.iter().filter(has_file).map(|(path, ..)| path.clone()).collect();
-        let mut files: BTreeMap<_, _> =
-            paths.clone().into_iter().zip(self.read_files(paths).await?).collect();
-        let mut parcels = Vec::new();
-        for (path, mut change, revision) in outgoing {
-            let mut bytes = Bytes::new();
-            if let Some((file, change)) = files.remove(&path).zip(change.as_mut()) {
-                let Ok((found, read)) = file else { continue };
-                let is_plain = || {
-                    let kinds = [Some(found.kind), change.version.map(|it| it.kind)];
-                    !kinds.contains(&Some(Kind::Symlink))
-                        && !holds_private_key(&Body::Bytes(read.clone()))
-                        && Some(found) != change.base
-                };
-                if Some(found) != change.version && !is_plain() {
-                    continue;
-                }
-                (change.version, bytes) = (Some(found), read);
-            }
-            let base_bytes = self.kept_content(&path, change.as_ref().and_then(|it| it.base)).await;
-            let envelope = Envelope { change, bytes, base_bytes };
-            parcels.push(Parcel { path, envelope, replaces: [revision, None] });
-        }
-        Ok(parcels)
+        self.host.tell(move |engine| engine.note_stored(&stored));
+        Ok(true)
     }
 
-    pub(super) async fn read_files(
-        &self,
-        paths: impl IntoIterator<Item = RelPath> + Send + 'static,
-    ) -> Result<Vec<io::Result<(Content, Bytes)>>, Outcome> {
-        let (mut disk, limit) = (self.directory().await?, self.config().max_upload_bytes);
-        let read = move |path: RelPath| {
-            let Reading { content, body, .. } = disk.read(path.as_str())?;
-            let bytes = body.read(0..body.size().min(limit))?;
-            // A large file is hashed and read in two passes.
-            let hash = if body.held().is_some() { content.hash } else { Hash::of(&bytes) };
-            let is_whole = body.size() <= limit;
-            is_whole
-                .then_some((Content { hash, ..content }, bytes))
-                .ok_or(io::ErrorKind::FileTooLarge.into())
-        };
-        Ok(off_runtime(move || paths.into_iter().map(read).collect()).await)
-    }
-
-    async fn content_at(&self, path: &RelPath) -> Result<Option<Content>, Outcome> {
+    async fn content_at(self, path: &RelPath) -> Result<Option<Content>, Outcome> {
         let path = path.clone();
         let look = move |engine: &mut Engine| {
             engine.rows(&path).find(|(found, _)| **found == path)?.1.local.content()
         };
-        self.read(look).await.map_err(unfinished)
-    }
-
-    async fn kept_content(&self, path: &RelPath, content: Option<Content>) -> Option<Bytes> {
-        self.kept_version(path, content?.hash).await
+        self.host.ask(look).await
     }
 
     /// Two sandboxes that edit this version further are merged from it.
-    fn keep_ancestor(&self, path: &RelPath, Envelope { change, bytes, .. }: &Envelope) {
+    fn keep_ancestor(self, path: &RelPath, Envelope { change, bytes, .. }: &Envelope) {
         if change.as_ref().is_some_and(|it| it.version.is_some()) && bytes.len() <= MAX_BASE_BYTES {
-            let (history, path, bytes) = (self.shared.history.clone(), path.clone(), bytes.clone());
-            tokio::task::spawn_blocking(move || history.keep_bytes(&path, bytes));
+            self.host.keep(path, bytes.clone());
         }
     }
 }

@@ -1,41 +1,40 @@
 //! Finding the branch's fork, making or renewing it as needed, and reading what is new in it.
 
-use jiff::Timestamp;
 use relayfile_state::Hash;
 
-use super::{ROUNDS, Session, outcome_of};
+use super::{
+    Host, ROUNDS, Session,
+    memory::{self, Memory},
+    outcome_of, refusal,
+    registry::{self, Fork, Found, Record},
+    shelf::{Markers, Slot},
+};
 use crate::{
-    branch::{
-        memory::{self, Memory},
-        refusal,
-        registry::{Fork, Found, Record},
-        shelf::{Markers, Slot},
-    },
-    remote::{Failure, FailureKind, off_runtime},
+    remote::{Failure, FailureKind},
     request::{Outcome, Verdict},
 };
 
-impl Session<'_> {
+impl<H: Host> Session<'_, H> {
     /// Changes nothing in the mirror, and nothing in `memory` unless all that is read is sound.
     pub(super) async fn pull(self, memory: &mut Memory) -> Result<(), Outcome> {
         memory.is_fresh = false;
         let (record, markers) = self.locate(memory).await.map_err(outcome_of)?;
-        let shelf = self.forks.shelf(&record.fork.id).map_err(outcome_of)?;
-        *self.branch.expires_at.lock() = Some(record.fork.expires_at);
+        let fork = record.fork.clone();
         memory.follow(record);
-        let slots = shelf.read(memory.unread(&markers)).await.map_err(outcome_of)?;
+        let slots =
+            fork.shelf(self.host).read(memory.unread(&markers)).await.map_err(outcome_of)?;
         slots.into_iter().for_each(|(path, slot)| memory.take_in(path, slot));
         (memory.markers, memory.is_fresh) = (markers, true);
         Ok(())
     }
 
     async fn locate(self, memory: &Memory) -> Result<(Record, Markers), Failure> {
-        let (registry, name) = (&self.mirror.shared.registry, self.branch.name.as_str());
+        let (host, name) = (self.host, self.branch.name.as_str());
         for tries in 0..ROUNDS {
             // It is most likely still the fork that we know.
             let known = memory.record.as_ref();
-            let early = async { self.markers(known?).await.ok() };
-            let (found, early) = tokio::join!(registry.find(self.forks, name), early);
+            let early = async { known?.fork.shelf(host).markers().await.ok() };
+            let (found, early) = tokio::join!(registry::find(host, name), early);
             let found = found?;
             // A registry that has gone took no fork along.
             let record = found.record.as_ref().or(known).filter(|it| !it.is_discarded);
@@ -47,15 +46,17 @@ impl Session<'_> {
             };
             let markers = match early.filter(|_| known.is_some_and(|it| it.fork == record.fork)) {
                 Some(markers) => markers,
-                None => self.markers(record).await?,
+                None => record.fork.shelf(host).markers().await?,
             };
             match markers {
-                Some(markers) if !self.renew((&found, record), memory, tries == 0).await? => {
+                Some(markers)
+                    if !self.renew((&found, record, &markers), memory, tries == 0).await? =>
+                {
                     return Ok((record.clone(), markers));
                 }
                 Some(_) => {}
                 // A renewal drops the old fork last.
-                None if registry.find(self.forks, name).await?.record != found.record => {}
+                None if registry::find(host, name).await?.record != found.record => {}
                 None if known.is_some() => {
                     tracing::warn!("the service has lost branch {name}, so it is stored again");
                     self.begin(&found, record.publications.clone()).await?;
@@ -72,22 +73,13 @@ impl Session<'_> {
         Err(Failure::new(FailureKind::Unavailable, message))
     }
 
-    /// Nothing, if the fork has gone.
-    async fn markers(self, record: &Record) -> Result<Option<Markers>, Failure> {
-        match self.forks.shelf(&record.fork.id)?.markers().await {
-            Err(failure) if failure.kind == FailureKind::NotFound => Ok(None),
-            markers => markers.map(Some),
-        }
-    }
-
     /// Nothing, if another sandbox was quicker.
     async fn begin(
         self,
         found: &Found,
         publications: Vec<Fork>,
     ) -> Result<Option<Record>, Failure> {
-        let agent = self.forks.client.grants().agent().to_owned();
-        let record = Record::new(agent, self.forks.open().await?, publications);
+        let record = Record::new(self.host.agent(), Fork::open(self.host).await?, publications);
         Ok(self.replace(found, &record).await?.then_some(record))
     }
 
@@ -97,24 +89,24 @@ impl Session<'_> {
     /// without one afterwards. So the copy has every write that counted.
     async fn renew(
         self,
-        (found, record): (&Found, &Record),
+        (found, record, markers): (&Found, &Record, &Markers),
         memory: &Memory,
         may_begin: bool,
     ) -> Result<bool, Failure> {
         let is_due = may_begin
-            && record.fork.renewal() <= Timestamp::now()
-            && self.can_copy(record, memory).await?;
+            && record.fork.renewal() <= self.host.now()
+            && self.can_copy(&record.fork, markers, memory).await?;
         match &record.successor {
             _ if found.record.is_none() => drop(self.replace(found, record).await?),
             None if is_due => {
                 let mut renewed = record.clone();
-                renewed.successor = Some(self.forks.open().await?);
+                renewed.successor = Some(Fork::open(self.host).await?);
                 self.replace(found, &renewed).await?;
             }
             None => return Ok(false),
             Some(successor) => {
                 let mut renewed = record.clone();
-                match self.forks.copy(&record.fork, successor).await {
+                match record.fork.shelf(self.host).copy_to(successor.shelf(self.host)).await {
                     Ok(()) => (renewed.fork, renewed.successor) = (successor.clone(), None),
                     // One of the two has gone. If somebody else has finished, this write fails.
                     Err(failure) if failure.kind == FailureKind::NotFound => {
@@ -123,7 +115,7 @@ impl Session<'_> {
                     Err(failure) => return Err(failure),
                 }
                 if self.replace(found, &renewed).await? && renewed.fork != record.fork {
-                    self.forks.shelf(&record.fork.id)?.discard().await?;
+                    record.fork.shelf(self.host).discard().await?;
                 }
             }
         }
@@ -131,36 +123,41 @@ impl Session<'_> {
     }
 
     /// A token that may not read all of a branch leaves its renewal to others.
-    async fn can_copy(self, record: &Record, memory: &Memory) -> Result<bool, Failure> {
-        let shelf = self.forks.shelf(&record.fork.id)?;
-        let mut unread = self.markers(record).await?.unwrap_or_default();
-        unread.retain(|path, _| memory.paths.get(path).is_none_or(|it| it.shelved.is_none()));
-        let slots = shelf.read(unread.into_keys().collect()).await?;
+    async fn can_copy(
+        self,
+        fork: &Fork,
+        markers: &Markers,
+        memory: &Memory,
+    ) -> Result<bool, Failure> {
+        let is_unread = |path: &&_| memory.paths.get(*path).is_none_or(|it| it.shelved.is_none());
+        let unread = markers.keys().filter(is_unread).cloned().collect();
+        let slots = fork.shelf(self.host).read(unread).await?;
         Ok(!slots.iter().any(|(_, slot)| matches!(slot, Slot::Hidden)))
     }
 
     async fn replace(self, found: &Found, record: &Record) -> Result<bool, Failure> {
-        self.mirror.shared.registry.replace(self.forks, (&self.branch.name, found), record).await
+        registry::replace(self.host, (&self.branch.name, found), record).await
     }
 
     /// Whether what has been written to the fork by now is part of the branch.
     pub(super) async fn confirm(self, record: &Record) -> Result<bool, Failure> {
-        let found = self.mirror.shared.registry.find(self.forks, &self.branch.name).await?;
+        let found = registry::find(self.host, &self.branch.name).await?;
         let is_open = |it: &Record| it.successor.is_none() && !it.is_discarded;
         Ok(found.record.is_some_and(|it| it.fork == record.fork && is_open(&it)))
     }
 
     pub(super) async fn save(self, memory: &mut Memory) -> Result<(), Outcome> {
-        let (json, relay) = (memory.to_json(), self.branch.relay.clone());
+        let json = memory.to_json();
         let hash = Some(Hash::of(&json));
         if hash != memory.saved {
-            off_runtime(move || relay.write(memory::FILE, &json)).await.map_err(|error| {
+            self.host.remember(json).await.map_err(|error| {
                 let message =
                     format!("cannot write .relay/{}: {error}; free some room", memory::FILE);
                 Outcome::new(Verdict::Unfinished, message)
             })?;
             memory.saved = hash;
         }
+        *self.branch.status.lock() = memory.status();
         Ok(())
     }
 }

@@ -8,8 +8,10 @@
 //! |---|---|
 //! | `writes` | Each change that a mount makes, on the service and on its disk |
 //! | `claims` | Ready, the answers to goals, holds, and what the FUSE face shows |
+//! | `branches` | The same for a sandbox on a branch, and each change of its fork |
 //! | `convergence` | Whether a mirror and the service have come to agree |
 
+mod branches;
 mod claims;
 mod convergence;
 mod writes;
@@ -80,6 +82,7 @@ struct Record {
     /// When its first process started.
     born: Option<Mark>,
     is_clone: bool,
+    pending: Option<branches::Pending>,
     /// What its latest process was started with.
     cover: Cover,
     /// When the two last agreed on each path, and the file that was there.

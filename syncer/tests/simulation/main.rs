@@ -5,6 +5,7 @@
 //! saved in `traces/` is replayed from then on. `docs/simulation.md` has the variables that steer all this.
 
 mod annals;
+mod branches;
 mod campaign;
 mod cover;
 mod disk;
@@ -67,7 +68,9 @@ fn agents_review_publish_and_restore() {
 
 #[test]
 fn mounts_that_are_lazy_exclude_or_evict() {
-    check_seeds(PARTIAL_SEEDS..PARTIAL_SEEDS + 500, |branch| branch >= Branch::Evicted);
+    check_seeds(PARTIAL_SEEDS..PARTIAL_SEEDS + 500, |branch| {
+        (Branch::Evicted..Branch::Loaded).contains(&branch)
+    });
 }
 
 #[test]

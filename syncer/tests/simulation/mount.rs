@@ -42,6 +42,7 @@ pub struct Mount {
     pub next_cover: Cover,
     pub covered: Covered,
     pub is_under_review: bool,
+    pub is_on_branch: bool,
     pub annals: Rc<RefCell<Annals>>,
 }
 
@@ -113,6 +114,9 @@ impl Mount {
             engine.set_matching(|_| None);
         } else if setup.is(Given::FalsePairing) {
             engine.set_matching(|key| (key % 4 > 0).then_some(key % 3));
+        }
+        if self.is_on_branch {
+            engine.set_branch();
         }
         engine.begin();
         if setup.is(Given::AllChores) || setup.is(Given::SomeChores) {

@@ -58,6 +58,10 @@ impl Oracle {
         !self.lines[line].homes.is_empty()
     }
 
+    pub fn is_owed_at(&self, line: LineId, path: &str) -> bool {
+        self.lines[line].homes.contains_key(path)
+    }
+
     /// The paths at which users have put the line.
     pub fn paths(&self, line: LineId) -> impl Iterator<Item = &String> {
         self.lines[line].given.iter().map(|(_, path)| path)
@@ -93,7 +97,11 @@ impl Oracle {
             .map(|it| it.files.borrow())
             .collect();
         for line in text.lines() {
-            let files = scene.service.files().chain(disks.iter().flat_map(|it| it.within("")));
+            let files = scene
+                .service
+                .files()
+                .chain(scene.service.shelved())
+                .chain(disks.iter().flat_map(|it| it.within("")));
             let left: Vec<_> = files.filter(|it| it.1.has(*line)).map(|it| it.0).collect();
             let homes = &mut self.lines[*line].homes;
             // It is owed at the homes that still have it, unless it is on its way between two names.
@@ -106,7 +114,7 @@ impl Oracle {
     /// A text has lost one of its places, so each of its lines that is owed must have another.
     pub fn check_somewhere(&self, scene: Scene<'_>, dropped: &Text) -> Verdict {
         let is_somewhere = |line: LineId| {
-            scene.service.files().any(|(_, text)| text.has(line))
+            scene.service.files().chain(scene.service.shelved()).any(|(_, text)| text.has(line))
                 || scene.mounts.iter().any(|mount| mount.has_anywhere(line))
         };
         match dropped.lines().iter().find(|line| self.is_owed(**line) && !is_somewhere(**line)) {

@@ -4,6 +4,7 @@
 //! the judge, and is never cut.
 
 mod answers;
+mod forks;
 
 use std::collections::BTreeMap;
 
@@ -48,6 +49,7 @@ pub struct Service {
     identities: BTreeMap<String, usize>,
     /// Whether the next listing, and the next export, is wrongly empty.
     blank: (bool, bool),
+    pub forks: forks::Forks,
     pub refusals: Refusals,
     pub resets: u32,
     pub reached: Vec<Branch>,

@@ -41,6 +41,8 @@ pub enum Given {
     /// Mount 0 is under review until the faults stop.
     Review,
     NoForks,
+    /// All mounts but one share a branch until the faults stop.
+    Branch,
     /// Mounts keep a history, and may be restored.
     History,
     /// Mounts take no file for the new name of another, or take files for each other at random.
@@ -76,6 +78,12 @@ pub enum Safeguard {
     Lineage,
     /// It keeps the marks of the files that may be evicted.
     Marks,
+    /// These three are for runs with a branch. A fork refuses a write of a revision that has been replaced.
+    ForkPreconditions,
+    /// A read of a branch's record shows that its renewal has begun.
+    Fence,
+    /// A listing of a fork says that it is gone.
+    LostForks,
 }
 
 impl Safeguard {

@@ -131,6 +131,7 @@ pub enum Event {
     Publish(String),
     /// Decides what becomes of the next such request about a fork.
     SpoilFork(Fate, ForkCall),
+    Branch(BranchEvent),
     /// The mount looks at every file.
     Scan,
     /// Makes the path as it was so many steps ago, or as the service has it.
@@ -160,6 +161,25 @@ pub enum Event {
     Pass(usize),
     /// Lets its stalled messages, socket and worker go on.
     Release,
+}
+
+/// On a branch, `Ask` and `Publish` go through it too.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum BranchEvent {
+    /// A daemon begins a round of its own.
+    Keep,
+    /// The caller's deadline passes.
+    GiveUp,
+    /// Decides what becomes of the request about a fork that follows so many. `Throttle` stores half a batch.
+    Spoil(Fate, usize),
+    /// The branch's work goes so many small steps further, while all else stands still.
+    Advance(usize),
+    /// Each conflict copy gets a name of its own.
+    KeepBoth,
+    /// A user discards the branch, or the service loses its fork.
+    Discard,
+    Lose,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -302,7 +322,7 @@ fn read(words: &[&str]) -> Value {
         [who @ ("user" | "face" | "mount"), at, ref rest @ ..] => {
             json!({ who: [read(&[at]), read(rest)] })
         }
-        [verb @ ("service" | "cover"), ref rest @ ..] => json!({ verb: read(rest) }),
+        [verb @ ("service" | "cover" | "branch"), ref rest @ ..] => json!({ verb: read(rest) }),
         [verb, only] => json!({ verb: read(&[only]) }),
         [verb, ref rest @ ..] => json!({ verb: rest.chunks(1).map(read).collect::<Value>() }),
     }

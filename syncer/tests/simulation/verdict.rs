@@ -143,4 +143,10 @@ branches! {
     /// A process died between moving an evicted file aside and its next commit.
     DiedEvicting,
     Walked,
+    /// From here on, only in runs with a branch.
+    Loaded,
+    Renewed,
+    /// The old fork took a line after its renewal had begun.
+    WroteAmidRenewal,
+    ForkLost,
 }

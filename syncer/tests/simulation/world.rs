@@ -3,6 +3,7 @@
 //! A world takes steps, and has the judge look at everything that each leads to. The same steps
 //! always lead to the same things.
 
+mod branches;
 mod clock;
 mod covers;
 mod face;
@@ -22,7 +23,7 @@ use std::{
 
 use relayfile_syncer::engine::{Effect, Engine};
 
-use self::{face::Face, publications::Publications, wire::Wire};
+use self::{branches::Branches, face::Face, publications::Publications, wire::Wire};
 use crate::{
     judge::{Judge, Scene},
     mount::{Mount, Socket},
@@ -48,6 +49,7 @@ pub struct World {
     faces: [Face; MOUNTS],
     wire: Wire,
     publications: Publications,
+    branches: Branches,
     judge: Judge,
 }
 
@@ -114,10 +116,12 @@ impl World {
             elapsed: Duration::ZERO,
             starts: 0,
             service: Service::new(setup),
-            mounts: std::array::from_fn(|at| Mount {
-                is_under_review: at == 0 && setup.is(Given::Review),
-                ..Mount::default()
+            mounts: std::array::from_fn(|at| {
+                let is_on_branch = at != crate::branches::PEER && setup.is(Given::Branch);
+                let is_under_review = is_on_branch || (at == 0 && setup.is(Given::Review));
+                Mount { is_under_review, is_on_branch, ..Mount::default() }
             }),
+            branches: Branches::default(),
             publications: Publications::default(),
             faces: Default::default(),
             wire: Wire::default(),
@@ -225,7 +229,7 @@ impl World {
         let outcome = process.goal.as_mut().and_then(|(_, answered)| answered.try_recv().ok()?);
         let answered = process.goal.take_if(|_| outcome.is_some()).zip(outcome);
         self.judge.check_report(&self.service, at, &report);
-        if report.is_ready() && !was_ready {
+        if report.is_ready() && !was_ready && !self.mounts[at].is_on_branch {
             self.log(format_args!("mount {at} is ready"));
             self.judge.check_ready(scene!(self), at, started, &report)?;
         }

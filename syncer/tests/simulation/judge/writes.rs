@@ -92,6 +92,7 @@ impl Judge {
         mark: Mark,
         motives: &BTreeMap<String, Motive>,
     ) -> Verdict {
+        self.follow_pending(scene.service);
         for change in scene.service.since(mark) {
             if let Author::Mount(at) = change.by {
                 let motive = &motives[&change.path];

@@ -181,7 +181,7 @@ impl Service {
         self.below(dir).flat_map(|path| self.read(path)).collect()
     }
 
-    fn read(&self, path: &str) -> Answer<Fetched> {
+    pub(super) fn read(&self, path: &str) -> Answer<Fetched> {
         let Some((number, text)) = self.files.get(path) else {
             return refuse(FailureKind::NotFound, 404);
         };

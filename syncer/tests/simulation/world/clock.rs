@@ -42,6 +42,7 @@ impl World {
 
     pub(super) fn wait(&mut self, time: Duration) -> Verdict {
         self.elapsed += time;
+        self.expire_forks()?;
         (0..MOUNTS).try_for_each(|at| self.wake(at).map(drop))
     }
 
@@ -77,6 +78,7 @@ impl World {
                 is_busy |= self.deliver_hints(at)?
                     | self.serve_socket(at)?
                     | self.pass_message(at, 0)?
+                    | self.advance_branch(at)?
                     | self.advance_publication(at)?
                     | self.report_chore(at)?
                     | self.run_chore(at)?
@@ -157,6 +159,7 @@ impl World {
             }
         }
 
+        self.end_branch()?;
         self.used_mounts().into_iter().try_for_each(|at| self.end_review(at))?;
         if self.service.refusals.any() || self.mounts.iter().any(|mount| mount.has_narrow_token) {
             self.converge(true)?;
@@ -234,7 +237,7 @@ impl World {
         }
     }
 
-    fn used_mounts(&self) -> Vec<usize> {
+    pub(super) fn used_mounts(&self) -> Vec<usize> {
         (0..MOUNTS).filter(|at| self.mounts[*at].is_used).collect()
     }
 }

@@ -63,6 +63,7 @@ impl World {
 
     fn restore_service(&mut self, lost: usize) -> Verdict {
         let mark = self.service.mark();
+        self.change_forks(true, |world| world.service.forks.clear())?;
         self.service.restore(lost);
         self.judge.service_changed(scene!(self), mark, &BTreeMap::new())?;
         self.judge.service_was_reset(scene!(self), mark);

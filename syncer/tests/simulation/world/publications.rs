@@ -12,13 +12,14 @@ use std::{
 use futures_channel::oneshot;
 use relayfile_state::RelPath;
 use relayfile_syncer::{
+    branch,
     engine::{CallId, Engine},
     publication::{Channel, Delivered, deliver, publish},
     remote::{Call, Failure, FailureKind, Reply},
     request::{self, Goal, Outcome, Patience},
 };
 
-use super::{MOUNTS, World, restores::top_of, scene, wire::lost};
+use super::{MOUNTS, World, branches, restores::top_of, scene, wire::lost};
 use crate::{
     judge::{Asked, Motive},
     paths::is_within,
@@ -41,7 +42,7 @@ pub struct Publications {
     /// Those who await a call that goes the ordinary way, under an id that no engine reaches.
     callers: BTreeMap<CallId, oneshot::Sender<Answer>>,
     calls: CallId,
-    last: Option<Outcome>,
+    pub last: Option<Outcome>,
 }
 
 struct Publication {
@@ -57,6 +58,7 @@ struct Publication {
 struct Desk {
     requests: Rc<RefCell<VecDeque<Request>>>,
     has_forks: bool,
+    branch: Option<Rc<branches::Desk>>,
 }
 
 enum Request {
@@ -117,12 +119,18 @@ impl Channel for Desk {
 
     async fn reconcile(&self) -> Outcome {
         let goal = Goal::Reconcile { full: false };
+        if let Some(desk) = &self.branch {
+            return desk.session().reach(goal).await;
+        }
         self.request(|to| Request::Tell(Box::new(|it| it.reach(goal, Patience::default(), to))))
             .await
     }
 
     async fn deliver(&self, paths: Vec<RelPath>) -> Delivered {
-        deliver(self, paths).await
+        match &self.branch {
+            Some(desk) => branch::deliver(&**desk, branches::NAME, self, paths).await,
+            None => deliver(self, paths).await,
+        }
     }
 
     async fn open_fork(&self) -> Result<Result<Fork, &'static str>, Failure> {
@@ -201,7 +209,8 @@ impl World {
         if !is_able || self.publications.running[at].is_some() {
             return;
         }
-        let desk = Desk { requests: Rc::default(), has_forks: !self.setup.is(Given::NoForks) };
+        let (has_forks, branch) = (!self.setup.is(Given::NoForks), self.branches.desk(at));
+        let desk = Desk { requests: Rc::default(), has_forks, branch };
         let (top, channel) = (top_of(top), desk.clone());
         let (tops, asked) =
             ([top.clone()], self.judge.ask(scene!(self), at, Goal::Flush { strict: true }));

@@ -60,6 +60,10 @@ impl World {
                 return self.tell(at, |engine| engine.set_grants(grants));
             }
             Event::Ask(_) if self.mounts[at].mode() == Some(Mode::Fetch) => {}
+            Event::Ask(question) if self.mounts[at].is_on_branch => {
+                self.ask_on_branch(at, question.goal())
+            }
+            Event::Branch(event) => return self.befall_branch(at, event),
             Event::Ask(question) => return self.ask(at, question.goal()),
             Event::AskPath(path) => {
                 return self.ask(at, Goal::Paths(vec![RelPath::new(&path).unwrap()]));
@@ -109,6 +113,7 @@ impl World {
                 }
                 self.wire.release(at);
                 self.publications.release(at);
+                self.branches.release(at);
             }
         }
         Ok(())
@@ -126,6 +131,7 @@ impl World {
         self.judge.started(&self.service, at, self.mounts[at].next_cover);
         let now = self.now();
         self.mounts[at].start(mode, self.setup, now, self.service.mark(), self.starts);
+        self.join_branch(at);
         self.tell(at, |_| {})
     }
 
@@ -160,6 +166,7 @@ impl World {
         self.faces[at] = Default::default();
         self.wire.orphan(at);
         self.publications.orphan(at);
+        self.branches.orphan(at);
         let mut files = self.mounts[at].files.borrow_mut();
         files.unwatch();
         files.faults.life = None;

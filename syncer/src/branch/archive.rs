@@ -106,7 +106,7 @@ pub async fn published(
                 Slot::Envelope(envelope, ..) => published.entry(path).or_default().push(envelope),
                 Slot::Empty(_) => {}
                 Slot::Hidden => hidden.push(PathNote::new(
-                    &RelPath::root(),
+                    RelPath::root(),
                     "the token may not read one of its files",
                 )),
             }

@@ -236,3 +236,22 @@ fn a_conflict_in_a_directory_called_resolved_is_open_like_any_other() {
     scene.run(&["resolve", "--keep", "local", "resolved/a"]).exits(0);
     assert_eq!(scene.remote("resolved/a").unwrap(), "mine");
 }
+
+#[test]
+fn resolve_settles_more_conflicts_than_fit_one_call() {
+    for (side, text, files) in
+        [("local", "mine", 1), ("remote", "theirs", 1), ("both", "theirs", 2)]
+    {
+        let scene = Scene::with(&[]);
+        scene.sync();
+        for n in 0..210 {
+            scene.write(&format!("d/{n}"), "mine");
+            scene.put(&format!("d/{n}"), "theirs");
+        }
+        scene.sync();
+        scene.run(&["resolve", "--keep", side, "--all"]).exits(0).says("settled 210 conflicts");
+        scene.assert_mirrored();
+        assert_eq!(scene.remote("d/99").unwrap(), text);
+        assert_eq!((scene.files().len(), scene.conflict_copies()), (210 * files, vec![]));
+    }
+}

@@ -60,7 +60,7 @@ pub enum Request {
     FlushBoth(Patience),
     /// A flush before the sandbox goes.
     Teardown(Goal, Patience),
-    KeepBoth(Conflict),
+    KeepBoth(Vec<Conflict>),
     Publish(Vec<RelPath>, Patience),
     /// Answered by a list of `Summary`, or the `Outcome` that prevented it.
     Branches(Patience),

@@ -27,6 +27,8 @@ use crate::{
 
 /// A diff's time can grow with the square of its input.
 const MAX_DIFF_BYTES: u64 = 1 << 20;
+/// So many fit a call on the control socket, even with the longest paths.
+const CONFLICTS_PER_CALL: usize = 200;
 /// How many held deletes are named; `--json` names them all.
 const DELETES_SHOWN: usize = 20;
 
@@ -124,12 +126,12 @@ fn keep(side: Side, conflicts: Vec<Conflict>) -> Result<Vec<Request>> {
             "{path} has several local copies; name the one to keep, such as {copy}"
         )));
     }
-    let request = |conflict| match side {
-        Side::Local => Request::Resolve(Resolution::KeepLocal(conflict)),
-        Side::Remote | Side::Merged => Request::Resolve(Resolution::KeepRemote(conflict)),
-        Side::Both => Request::KeepBoth(conflict),
+    let request = |conflicts: &[Conflict]| match side {
+        Side::Local => Request::Resolve(Resolution::KeepLocal(conflicts.into())),
+        Side::Remote | Side::Merged => Request::Resolve(Resolution::KeepRemote(conflicts.into())),
+        Side::Both => Request::KeepBoth(conflicts.into()),
     };
-    Ok(conflicts.into_iter().map(request).collect())
+    Ok(conflicts.chunks(CONFLICTS_PER_CALL).map(request).collect())
 }
 
 fn print_list(dir: &Path, found: &Unresolved) -> Result<()> {

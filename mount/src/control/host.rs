@@ -102,7 +102,7 @@ impl Host {
             Request::Teardown(goal, patience) => {
                 json!(mirror.reach_with(goal, Conflicts::Teardown, patience).await)
             }
-            Request::KeepBoth(conflict) => json!(mirror.keep_both(conflict).await),
+            Request::KeepBoth(conflicts) => json!(mirror.keep_both(conflicts).await),
             Request::Publish(paths, patience) => json!(mirror.publish(paths, patience).await),
             Request::Branches(patience) => json!(mirror.branches(patience).await),
             Request::Discard(name, patience) => json!(mirror.discard_branch(&name, patience).await),

@@ -138,10 +138,10 @@ pub struct Conflict {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Resolution {
-    /// The copy takes the path, to be sent.
-    KeepLocal(Conflict),
-    /// The path stays as it is, and the copy moves to `.relay/conflicts/resolved/`.
-    KeepRemote(Conflict),
+    /// Each copy takes its path, to be sent.
+    KeepLocal(Vec<Conflict>),
+    /// Each path stays as it is, and its copy moves to `.relay/conflicts/resolved/`.
+    KeepRemote(Vec<Conflict>),
     /// Held deletes go ahead.
     ConfirmDeletes,
     /// Held deletes are undone, from the side that still has the files.

@@ -24,7 +24,9 @@ use crate::{
     bootstrap::Reach,
     local::Node,
     policy::{self, Subject},
-    request::{Explanation, Goal, Outcome, Patience, Resolution, Unresolved, Verdict, counted},
+    request::{
+        Conflict, Explanation, Goal, Outcome, Patience, Resolution, Unresolved, Verdict, counted,
+    },
 };
 
 impl Engine {
@@ -292,44 +294,40 @@ impl Engine {
     }
 
     pub fn resolve(&mut self, resolution: &Resolution, answer: oneshot::Sender<Outcome>) {
-        let (verdict, message) = match resolution {
+        let settled = match resolution {
             Resolution::ConfirmDeletes => {
-                (Verdict::Done, format!("{} held deletes go ahead", self.settle_held(true)))
+                Ok(format!("{} held deletes go ahead", self.settle_held(true)))
             }
             Resolution::RestoreDeletes => {
-                (Verdict::Done, format!("{} files are being restored", self.settle_held(false)))
+                Ok(format!("{} files are being restored", self.settle_held(false)))
             }
-            Resolution::KeepLocal(conflict) | Resolution::KeepRemote(conflict) => {
-                let (path, local) =
-                    (&conflict.path, matches!(resolution, Resolution::KeepLocal(_)));
-                let settled = match self.placer.is_busy_with(path) {
-                    true => Err(io::Error::other("a newer version is being placed; run it again")),
-                    false => {
-                        self.copies.settle(self.disk.as_mut(), conflict, local, &mut self.outlet)
-                    }
-                };
-                if local && settled.is_ok() {
-                    self.paths.chosen(path);
-                    self.outlet.changed(path);
-                    self.agenda.push(path);
-                    self.work();
-                }
-                match settled {
-                    Ok(()) => (
-                        Verdict::Done,
-                        format!(
-                            "{path} has its {} version",
-                            if local { "local" } else { "remote" }
-                        ),
-                    ),
-                    Err(error) => {
-                        (Verdict::Failed, format!("cannot settle the conflict on {path}: {error}"))
-                    }
-                }
-            }
+            Resolution::KeepLocal(conflicts) => self.settle_conflicts(conflicts, true),
+            Resolution::KeepRemote(conflicts) => self.settle_conflicts(conflicts, false),
         };
+        self.work();
         self.request_commit();
-        self.outlet.emit(Effect::Answer(answer, Outcome::new(verdict, message)));
+        let outcome = match settled {
+            Ok(message) => Outcome::new(Verdict::Done, message),
+            Err(message) => Outcome::new(Verdict::Failed, message),
+        };
+        self.outlet.emit(Effect::Answer(answer, outcome));
+    }
+
+    /// Stops at the first that cannot be settled.
+    fn settle_conflicts(&mut self, conflicts: &[Conflict], local: bool) -> Result<String, String> {
+        for conflict @ Conflict { path, .. } in conflicts {
+            let settled = match self.placer.is_busy_with(path) {
+                true => Err(io::Error::other("a newer version is being placed; run it again")),
+                false => self.copies.settle(self.disk.as_mut(), conflict, local, &mut self.outlet),
+            };
+            settled.map_err(|error| format!("cannot settle the conflict on {path}: {error}"))?;
+            if local {
+                self.paths.chosen(path);
+                self.outlet.changed(path);
+                self.agenda.push(path);
+            }
+        }
+        Ok(format!("settled {}", counted(conflicts.len(), "conflict")))
     }
 
     /// Has every file looked at, whatever the service does. Returns a mark for [`Engine::has_scanned`].

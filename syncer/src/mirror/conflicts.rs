@@ -20,18 +20,21 @@ const HASH_DIGITS: usize = 8;
 const MAX_EXTENSION_BYTES: usize = 16;
 
 impl Mirror {
-    /// Settles it on this side, like [`Mirror::resolve`].
-    pub async fn keep_both(&self, conflict: Conflict) -> Outcome {
+    /// Settles them on this side, like [`Mirror::resolve`].
+    pub async fn keep_both(&self, conflicts: Vec<Conflict>) -> Outcome {
         let _turn = self.shared.moved_copies.lock().await;
         let open = match self.unresolved().await {
             Ok(unresolved) => unresolved.conflicts,
             Err(why) => return unfinished(why),
         };
-        // Somebody else has just settled it.
-        if !open.contains(&conflict) {
-            return Outcome::new(Verdict::Done, format!("{} is settled", conflict.path));
+        // Somebody else may have just settled some.
+        for conflict in conflicts.into_iter().filter(|it| open.binary_search(it).is_ok()) {
+            let moved = self.move_beside(conflict).await;
+            if moved.verdict != Verdict::Done {
+                return moved;
+            }
         }
-        self.move_beside(conflict).await
+        Outcome::new(Verdict::Done, "both versions are kept".into())
     }
 
     /// For every conflict with a peer. Returns how many copies this run has moved.

@@ -160,7 +160,8 @@ impl Copies {
         keep_local: bool,
         outlet: &mut Outlet,
     ) -> io::Result<()> {
-        if !self.open.contains(conflict) || disk.stat(&conflict.copy)? == Node::Absent {
+        let node = disk.stat(&conflict.copy)?;
+        if !self.open.contains(conflict) || node == Node::Absent {
             self.recount(disk, outlet);
         }
         if !self.open.contains(conflict) {
@@ -182,7 +183,7 @@ impl Copies {
             disk.rename(copy, path.as_str())?;
         }
         self.settled += usize::from(self.open.remove(conflict));
-        self.recount(disk, outlet);
+        inode_of(node).map(|inode| self.inodes.remove(&inode));
         Ok(())
     }
 }

@@ -252,12 +252,12 @@ impl World {
                     files.text(&conflict.copy),
                 );
                 self.judge.reached.insert(Branch::ConflictSettled);
-                Resolution::KeepLocal(conflict)
+                Resolution::KeepLocal(vec![conflict])
             }
             (Choice::KeepRemote, Some(conflict)) => {
                 let (files, path) = (files.borrow(), conflict.path.as_str());
                 self.judge.kept_remote(at, path, files.text(&conflict.copy), files.text(path));
-                Resolution::KeepRemote(conflict)
+                Resolution::KeepRemote(vec![conflict])
             }
             (Choice::KeepLocal | Choice::KeepRemote, None) => return self.tell(at, |_| {}),
             (Choice::ConfirmDeletes, _) => Resolution::ConfirmDeletes,

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
-use relayfile_fixtures::{Config, Fault, Profile};
+use relayfile_fixtures::{Config, Fault, Profile, Route};
 
 use crate::scene::{Finished, Process, Scene, fetches, files_below, is_root, wait_until};
 
@@ -188,6 +188,22 @@ fn an_oversized_file_is_named_left_alone_and_sent_once_it_shrinks() {
     scene.write("large", "no longer");
     scene.wait_remote("large", "no longer");
     wait_until("it is no longer named", || scene.skipped().is_empty());
+}
+
+#[test]
+fn a_revision_that_is_too_large_to_read_is_asked_for_once() {
+    let scene = Scene::on(Profile::Bare);
+    scene.put("large", "stands for 100 MiB");
+    scene.service.fail(Route::Read, Fault::refuse(413, "too large"));
+    let _daemon = scene.daemon(&["--websocket=false"]);
+    scene.run(&["flush"]).exits(0).says("large");
+    scene.run(&["flush"]).exits(0);
+    assert_eq!(scene.service.count(Route::Read), 1);
+
+    scene.service.clear_faults();
+    scene.put("large", "no longer");
+    scene.run(&["ready", "--current"]).exits(0);
+    assert_eq!(scene.read("large").unwrap(), "no longer");
 }
 
 #[test]

@@ -4,8 +4,9 @@ use std::io::Write;
 use std::time::Duration;
 
 use relayfile_fixtures::{Config, Fault, Gate, Profile, Request, Route, workspace};
+use relayfile_state::Hash;
 
-use crate::scene::{Scene, numbered, wait_until, writes};
+use crate::scene::{Scene, fetches, numbered, wait_until, writes};
 
 /// Files of 9 KB that compress well.
 fn repetitive(count: usize) -> impl Iterator<Item = (String, Vec<u8>)> {
@@ -195,4 +196,46 @@ fn a_budget_holds_with_the_tar_and_the_next_run_fetches_only_the_rest() {
     scene.assert_mirrored();
     assert!(formats(&scene).iter().all(|format| format == "tar"));
     assert!(scene.service.sent_paths().len() <= 180 + 40);
+}
+
+#[test]
+fn a_peers_edit_of_every_other_file_comes_as_an_export() {
+    let scene = Scene::seeded(Profile::Go, repetitive(150));
+    scene.sync();
+    repetitive(150).step_by(2).for_each(|(name, _)| scene.put(&name, "edited"));
+    scene.service.clear_journal();
+    scene.sync();
+    scene.assert_mirrored();
+    assert_eq!([Route::Export, Route::Read].map(|route| scene.service.count(route)), [1, 0]);
+}
+
+#[test]
+fn a_peers_revert_or_rename_downloads_nothing() {
+    let large = "first ".repeat(20_000);
+    let scene = Scene::with(&[("a", &large)]);
+    let _daemon = scene.daemon(&["--websocket=false"]);
+    let catch_up = || scene.run(&["ready", "--current"]).exits(0);
+    scene.put("a", "second");
+    catch_up();
+    wait_until("the first version is kept", || {
+        scene.run(&["restore", "--list", "a"]).output().contains(&Hash::of(&large).to_string()[..8])
+    });
+
+    scene.service.fail_when(fetches, Fault::Hang(Gate::default()));
+    scene.put("a", &large);
+    catch_up();
+    scene.put("b", &large);
+    scene.delete_remote("a");
+    catch_up();
+    assert_eq!((scene.files(), scene.read("b")), (vec!["b".into()], Some(large)));
+}
+
+#[test]
+fn kept_bytes_are_not_put_where_the_token_may_not_read() {
+    let scene = Scene::seeded(Profile::Go, repetitive(20));
+    scene.service.restrict(&scene.remote_path("closed"), &["agent:another"]);
+    scene.sync();
+    repetitive(20).for_each(|(name, bytes)| scene.put(&format!("closed/{name}"), bytes));
+    scene.sync();
+    assert!(!scene.files().iter().any(|name| name.starts_with("closed/d")));
 }

@@ -142,7 +142,7 @@ pub(crate) fn open(
     let announce = Box::new(move |path: &_, change| {
         face.cache.get().inspect(|cache| cache.announce(path, change));
     });
-    let Meta { epoch, bootstrapped, .. } = past.snapshot.meta;
+    let epoch = past.snapshot.meta.epoch;
     let mirror = shared.clone();
     // All that a mirror on a branch sends is a publication of it.
     let attribute = Box::new(move |path: &RelPath, change: &Change| match change.from {
@@ -152,7 +152,7 @@ pub(crate) fn open(
         }
     });
     let archive = FolderArchive::new(shared.history.clone(), root.clone(), announce, attribute);
-    let recorder = Recorder::new(Box::new(archive), &shared.scope, bootstrapped);
+    let recorder = Recorder::new(Box::new(archive), &shared.scope, &past.snapshot.meta);
     let mut ledger =
         FolderLedger::start(committer, epoch, recorder, &shared.history, &shared.scope)
             .map_err(&in_state)?;

@@ -259,10 +259,9 @@ impl Departures {
         !self.renames.old_names(path).is_empty()
     }
 
-    /// Whether the file at `path` is a new name that the service is yet to be sure to have.
-    pub fn is_unsent_name(&self, path: &RelPath, trust: Trust) -> bool {
-        let is_unsent = self.renames.is_unsent(path) || trust == Trust::EarlierHistory;
-        self.renames.must_write(path) || (is_unsent && self.is_new_name(path))
+    /// Whether the file at `path` is a new name that we have yet to write.
+    pub fn is_unsent_name(&self, path: &RelPath) -> bool {
+        self.renames.must_write(path) || (self.renames.is_unsent(path) && self.is_new_name(path))
     }
 
     /// Whether the file that had `base` at `path` has been renamed.
@@ -279,11 +278,6 @@ impl Departures {
     /// A remote version has taken the place of the file at `path`. Returns its old names.
     pub fn note_replaced(&mut self, path: &RelPath) -> BTreeSet<RelPath> {
         self.renames.displace(path)
-    }
-
-    /// The service may have lost every new name.
-    pub fn on_reset(&mut self) {
-        self.renames.forget_stored();
     }
 
     /// Starts or ends the path's departure, as its row now has it. `withdrawn` says that the service
@@ -404,7 +398,7 @@ impl Departures {
             Local::Absent => {
                 self.renames.awaited(path).is_some() || (row.renamed && self.is_departing(path))
             }
-            _ => self.is_unsent_name(path, Trust::Agreed),
+            _ => self.is_unsent_name(path),
         };
         paths.set_renamed(path, is_renamed);
         self.renames.waiting_for(path).cloned().collect()

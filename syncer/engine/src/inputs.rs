@@ -154,7 +154,6 @@ impl Engine {
                 Finding::Reset => {
                     self.ledger.note(&Note::Reset);
                     self.goals.observe_again(self.clock.tick());
-                    self.departures.on_reset();
                     self.placer.on_reset(now);
                 }
                 Finding::Unannounced(paths) => self.placer.on_unannounced(paths.as_deref()),
@@ -176,7 +175,7 @@ impl Engine {
                     self.fetcher.listing_ended(now, self.config.face);
                     self.readiness.time("listing", now);
                 }
-                Finding::ListingEnded => {}
+                Finding::ListingEnded => self.fetcher.listing_ended(now, Face::Plain),
                 Finding::Created(path) => self.ledger.witness(&path, Passage::Created),
                 Finding::GapDeleted(path) if self.config.face == Face::Fuse => {
                     self.remove_dirs_above(&path)
@@ -265,7 +264,10 @@ impl Engine {
     /// Whether every file is to be fetched, so that no listing is needed to choose the transport.
     fn wants_everything(&self) -> bool {
         let whole = self.config.max_cycles.is_none() && !self.scope.is_partial();
-        self.scanner.found_nothing() && whole && self.config.face == Face::Plain
+        self.scanner.found_nothing()
+            && whole
+            && self.config.face == Face::Plain
+            && !self.ledger.has_cache()
     }
 
     pub(super) fn review_departures(&mut self) {
@@ -381,10 +383,10 @@ impl Engine {
                 }
                 // The service has just answered, so a refusal that is repeated now is the path's own.
                 Phase::CatchingUp(_) => self.expedite(),
-                Phase::Committing(None) => {
+                Phase::Committing(None, mark) => {
                     self.note_reconciled();
                     let generation = self.request_commit();
-                    self.readiness.await_commit(generation);
+                    self.readiness.await_commit(generation, mark);
                 }
                 _ => {}
             }

@@ -43,6 +43,13 @@ pub trait Ledger: Store {
     /// Any kept bytes with this hash, such as the base of `path`.
     fn load_base(&mut self, path: &RelPath, hash: Hash) -> Option<Vec<u8>>;
 
+    /// The bytes with this hash, if they are on this machine. Each file that a listing names is asked for
+    /// once, before it is fetched.
+    fn recall(&mut self, path: &RelPath, hash: Hash) -> Option<Bytes>;
+
+    /// Whether even an empty mirror may find bytes that way, and so should list before it fetches.
+    fn has_cache(&self) -> bool;
+
     /// Whether the directory has lost its identity since this was last asked.
     fn was_uprooted(&mut self) -> bool;
 

@@ -223,7 +223,12 @@ impl Engine {
             Goal::Reconcile { .. } => {
                 self.has_bootstrapped() && self.agenda.is_clear(Way::In, mark)
             }
-            Goal::Flush { .. } | Goal::Drain => true,
+            // Where a file has changed on the service with no event, ours may turn out to be the only copy.
+            Goal::Flush { .. } => {
+                let mut open = self.agenda.open(Way::In).iter();
+                open.all(|(path, since)| *since > mark || !self.paths.sight(path).unannounced)
+            }
+            Goal::Drain => true,
         };
         if !fetched || !self.agenda.is_clear(Way::Out, mark) || self.service.awaits_first_cursor() {
             return false;

@@ -74,7 +74,7 @@ impl Viewing<'_> {
     ) -> Facts {
         let (now, sight, retries) =
             (self.clock.instant(), self.paths.sight(path), self.agenda.retries());
-        let is_unsent_name = self.departures.is_unsent_name(path, case.trust);
+        let is_unsent_name = self.departures.is_unsent_name(path);
         let is_changed = case.local != case.base || is_unsent_name;
         let gap = self.departures.moved_gaps().get(path);
         Facts {
@@ -180,7 +180,7 @@ impl Viewing<'_> {
                     || trust != Trust::Agreed
                     || is_sending
                     || is_unseen
-                    || self.departures.is_unsent_name(path, trust)
+                    || self.departures.is_unsent_name(path)
             }
         };
         let unapplied = match standing {

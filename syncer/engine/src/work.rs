@@ -3,7 +3,7 @@
 use std::{io, task::Poll, time::Duration};
 
 use bytes::Bytes;
-use relayfile_state::{RelPath, row::Local};
+use relayfile_state::{Hash, RelPath, row::Local};
 
 use crate::{
     Engine, Passage,
@@ -48,6 +48,7 @@ impl Engine {
         if is_being_sent || self.placer.is_busy_with(path) {
             return self.scanning().put_off(path, is_being_sent);
         }
+        self.agenda.retries_mut().forgive_revision(path, self.paths.row(path).remote.revision());
         let mut steps = (0..MAX_STEPS).map(|_| {
             let standing =
                 self.step(path, news).unwrap_or_else(|error| self.on_disk_error(path, &error));
@@ -100,7 +101,11 @@ impl Engine {
                 Some(problem) => Decision::Park(problem, Some(self.clock.after(scan::WRITER_POLL))),
                 None => decision,
             };
-        let remote = news.bytes_for(&case.row);
+        tracing::trace!("{path}: {decision:?}, by {:?} trust in {:?}", case.trust, case.row);
+        let lacks_bytes = matches!(decision, Decision::Download | Decision::Merge)
+            && news.bytes_for(&case.row).is_none();
+        let recalled = lacks_bytes.then(|| self.recall(path)).flatten();
+        let remote = news.bytes_for(&case.row).or(recalled.as_ref());
         // An edit does not follow a rename.
         let is_edit =
             decision == Decision::Upload || (decision == Decision::Download && remote.is_some());
@@ -111,6 +116,27 @@ impl Engine {
         }
         self.tell_policy((path, &case), (&decision, &verdict), remote)?;
         self.execute(path, &case, decision, remote)
+    }
+
+    /// The remote side's bytes, if they are on this machine. Only a listing's word will do for that: an
+    /// event also names files that this token may not read, and need not say which are executable.
+    fn recall(&mut self, path: &RelPath) -> Option<Bytes> {
+        let hash = self.recallable(path).filter(|_| self.paths.take_listed(path))?;
+        self.ledger.recall(path, hash)
+    }
+
+    /// After a failure, a read must show whether the file may be had.
+    fn recallable(&self, path: &RelPath) -> Option<Hash> {
+        let has_failed = self.agenda.retries().failing_since(path, Way::In).is_some();
+        self.paths.row(path).remote.version().filter(|_| !has_failed)?.hash
+    }
+
+    /// The size of a peer's change that is about to be read, if the store has its bytes.
+    fn size_in_store(&mut self, path: &RelPath) -> Option<usize> {
+        let base = self.paths.row(path).base.map(|base| base.hash);
+        let is_peers = self.readiness.is_done() && !self.fetcher.is_wanted(path);
+        let hash = self.recallable(path).filter(|hash| is_peers && Some(*hash) != base)?;
+        Some(self.ledger.load_base(path, hash)?.len())
     }
 
     fn tell_policy(
@@ -292,6 +318,9 @@ impl Engine {
         match &standing {
             Standing::Queued(Queue::Read) if !self.agenda.queue(Queue::Read).contains(path) => {
                 self.fetcher.note_wanted(path, differences.unsent);
+                if let Some(size) = self.size_in_store(path) {
+                    self.fetching().note_recallable(size as u64);
+                }
             }
             Standing::Queued(Queue::Upload) if !self.agenda.queue(Queue::Upload).contains(path) => {
                 self.sender.note_queued(path);

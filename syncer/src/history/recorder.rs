@@ -11,6 +11,7 @@ use relayfile_state::{
     Hash, RelPath,
     bases::MAX_BASE_BYTES,
     changes::{Change, Entry, Origin, Verb},
+    meta::{Meta, Suspicion},
     row::Content,
     store::Edit,
 };
@@ -58,6 +59,8 @@ pub struct Recorder {
     scope: Scope,
     started: Timestamp,
     is_bootstrapped: bool,
+    /// Whether a commit was lost. The bootstrap that follows is not that of a new mirror.
+    is_recovering: bool,
     /// The files that an event has called new, and that are yet to arrive.
     created: HashSet<RelPath>,
     /// The content of the files that this run created on the service, and has not changed since.
@@ -69,10 +72,25 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(archive: Box<dyn Archive>, scope: &Scope, is_bootstrapped: bool) -> Self {
-        let (scope, started) = (scope.clone(), archive.now());
-        let (created, new_names, inherited, gone) = Default::default();
-        Self { archive, scope, started, is_bootstrapped, created, new_names, inherited, gone }
+    pub fn new(archive: Box<dyn Archive>, scope: &Scope, meta: &Meta) -> Self {
+        Self {
+            scope: scope.clone(),
+            started: archive.now(),
+            archive,
+            is_bootstrapped: meta.bootstrapped,
+            is_recovering: matches!(
+                meta.suspicion,
+                Some(Suspicion::OldIndex { synced_until: 0.. })
+            ),
+            created: HashSet::new(),
+            new_names: HashSet::new(),
+            inherited: None,
+            gone: None,
+        }
+    }
+
+    pub fn is_bootstrapped(&self) -> bool {
+        self.is_bootstrapped
     }
 
     /// What the newest entries say that the disk has. Lazy files come and go with no entry, and are left out.
@@ -145,7 +163,8 @@ impl Recorder {
     fn record_seen(&mut self, path: &RelPath, Shown { before, after }: Shown) {
         let (made, time) = (self.archive.changed_at(path, before.is_none()), self.archive.now());
         // What the directory held when it became a mirror is no change of it.
-        if before.is_some() || self.is_bootstrapped || made > self.started + START_MARGIN {
+        let was_mirror = self.is_bootstrapped || self.is_recovering;
+        if before.is_some() || was_mirror || made > self.started + START_MARGIN {
             let made = Some(made.min(time));
             self.append(Entry { made, before, after, ..Entry::blank(path.clone(), time) });
         }

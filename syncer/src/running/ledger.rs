@@ -163,6 +163,15 @@ impl Ledger for FolderLedger {
         self.history.get(path, hash).map(Vec::from)
     }
 
+    fn recall(&mut self, path: &RelPath, hash: Hash) -> Option<Bytes> {
+        // A new mirror's store has only what has just been fetched.
+        self.recorder.is_bootstrapped().then(|| self.history.get(path, hash))?
+    }
+
+    fn has_cache(&self) -> bool {
+        false
+    }
+
     fn witness(&mut self, path: &RelPath, passage: Passage) {
         self.recorder.witness(path, passage, |hash| self.history.get(path, hash).map(Vec::from));
     }

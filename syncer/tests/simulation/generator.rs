@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// With how many runs of a hundred have each.
-const GIVENS: [(Given, u8); 18] = [
+const GIVENS: [(Given, u8); 19] = [
     (Given::NoExport, 50),
     (Given::NoBulkRead, 30),
     (Given::Hashless, 20),
@@ -42,6 +42,7 @@ const GIVENS: [(Given, u8); 18] = [
     (Given::Emptied, 10),
     (Given::Audits, 10),
     (Given::Restoring, 50),
+    (Given::Recalls, 30),
 ];
 const PATHS: [&str; 8] = ["a", "d/b", "c", "d/e", "k/l", "d/f/g/h", "k/m", "o"];
 const EDITS: [Edit; 8] = {

@@ -30,7 +30,7 @@ use relayfile_syncer::{
 use crate::{
     disk::{Files, News},
     service::Service,
-    setup::{Safeguard, Setup},
+    setup::{Given, Safeguard, Setup},
     text::Text,
 };
 
@@ -285,6 +285,16 @@ impl Ledger for MemoryLedger {
 
     fn load_base(&mut self, path: &RelPath, hash: Hash) -> Option<Vec<u8>> {
         self.stored.borrow().base(path, hash)
+    }
+
+    fn recall(&mut self, _: &RelPath, hash: Hash) -> Option<Bytes> {
+        let stored = self.has_cache().then(|| self.stored.borrow())?;
+        let mut texts = stored.versions().map(Text::bytes).chain(stored.bases.values().flatten());
+        texts.find(|bytes| Hash::of(bytes) == hash).cloned()
+    }
+
+    fn has_cache(&self) -> bool {
+        self.setup.is(Given::Recalls)
     }
 
     fn witness(&mut self, path: &RelPath, passage: Passage) {

@@ -32,6 +32,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use tracing::Level;
 
 use crate::{
     campaign::{Ceiling, in_parallel},
@@ -129,6 +130,8 @@ fn kept_traces_hold() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/simulation/traces");
     let kept = || fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
     let files: Vec<_> = chosen.clone().map_or_else(kept, |file| vec![file]);
+    let decisions = tracing_subscriber::fmt().with_max_level(Level::TRACE).without_time();
+    let _log = chosen.is_some().then(|| tracing::subscriber::set_default(decisions.finish()));
     let failure = |file: &PathBuf| {
         let trace: Trace = fs::read_to_string(file).unwrap().parse().unwrap();
         let faults = World::replay(&trace.0, chosen.is_some()).faults;
@@ -157,9 +160,10 @@ fn the_text_of_a_run_replays_it_exactly() {
 fn removing_any_safeguard_is_noticed() {
     let unnoticed = Mutex::new(Vec::new());
     in_parallel(Safeguard::ALL.len(), |number| {
-        let safeguard = Safeguard::ALL[number];
+        let (safeguard, likely) = Safeguard::ALL[number];
         let first = if safeguard == Safeguard::Marks { PARTIAL_SEEDS } else { 0 };
-        let noticed = DEFAULT_SEEDS.map(|seed| first + seed).find_map(|seed| {
+        let seeds = (likely..DEFAULT_SEEDS.end).chain(0..likely);
+        let noticed = seeds.map(|seed| first + seed).find_map(|seed| {
             let mut run = generator::run(seed, Some(safeguard), false);
             let fault = run.faults.pop()?;
             run.trace.0.retain(|step| *step != Step::Without(safeguard));

@@ -92,7 +92,7 @@ impl Mount {
         let past = self.stored.borrow_mut().reopen();
         let recorder = setup.is(Given::History).then(|| {
             let archive = MemoryArchive::new(self.annals.clone(), self.files.clone());
-            Recorder::new(Box::new(archive), &scope, past.snapshot.meta.bootstrapped)
+            Recorder::new(Box::new(archive), &scope, &past.snapshot.meta)
         });
         let ledger = Box::new(MemoryLedger {
             recorder,

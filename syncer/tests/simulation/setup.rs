@@ -32,6 +32,8 @@ pub enum Given {
     /// Files of any size, or of three lines or more, are read, placed and merged off the engine's thread.
     AllChores,
     SomeChores,
+    /// A listed file whose bytes are in the store is taken from there.
+    Recalls,
     /// At the end every file is removed, and the engines must forget them all.
     Emptied,
     /// Mounts list the whole tree every few seconds.
@@ -87,19 +89,20 @@ pub enum Safeguard {
 }
 
 impl Safeguard {
-    pub const ALL: [Self; 12] = [
-        Self::WritePreconditions,
-        Self::DeletePreconditions,
-        Self::Identities,
-        Self::Timestamps,
-        Self::Paging,
-        Self::Leases,
-        Self::Exchange,
-        Self::NoReplace,
-        Self::Journal,
-        Self::FlushFirst,
-        Self::Lineage,
-        Self::Marks,
+    /// Each with the seed at which the search for a run that needs it begins, which only saves time.
+    pub const ALL: [(Self, u64); 12] = [
+        (Self::WritePreconditions, 5),
+        (Self::DeletePreconditions, 53),
+        (Self::Identities, 349),
+        (Self::Timestamps, 100),
+        (Self::Paging, 575),
+        (Self::Leases, 274),
+        (Self::Exchange, 0),
+        (Self::NoReplace, 47),
+        (Self::Journal, 85),
+        (Self::FlushFirst, 121),
+        (Self::Lineage, 24),
+        (Self::Marks, 119),
     ];
 }
 

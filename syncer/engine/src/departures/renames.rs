@@ -265,11 +265,6 @@ impl Renames {
         }
     }
 
-    /// The service may have lost every new name.
-    pub fn forget_stored(&mut self) {
-        self.arrivals.values_mut().for_each(|it| it.stored = None);
-    }
-
     /// The path has been decided on, and since `settled_at` has needed no more work.
     pub fn note_decided(&mut self, path: &RelPath, settled_at: Option<Instant>) {
         let has_old_name = !self.old_names(path).is_empty();

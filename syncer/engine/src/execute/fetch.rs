@@ -35,6 +35,9 @@ const DEMAND_HEAD_START: Duration = Duration::from_millis(250);
 const EXPORTS_BEFORE_READS: usize = 2;
 /// Fetching rests this long after a write has failed.
 const FULL_DISK_PAUSE: Duration = Duration::from_secs(1);
+/// What a listing takes for each file, and the least download that is worth its round trips.
+const LISTED_BYTES: u64 = 256;
+const MIN_RECALLED_BYTES: u64 = 64 << 10;
 /// After so many failures in a row, the route is given up.
 const MAX_EXPORT_FAILURES: u32 = 8;
 /// A 429 counts for more, since each holds up every other call.
@@ -52,6 +55,8 @@ pub struct Fetcher {
     exports_are_limited: bool,
     /// Files that became wanted since exports were last chosen.
     newly_wanted: usize,
+    /// Of the files that events have named since the last listing, and whose bytes the store has.
+    recallable_bytes: u64,
     /// Missing until the route has been tried.
     bulk_read: Option<bool>,
     /// Paths that spoiled a bulk read.
@@ -116,6 +121,7 @@ impl Fetcher {
         let exports_follow =
             face == Face::Fuse && self.exports_work() && self.newly_wanted > BULK_READ_PATHS;
         self.paused_until = exports_follow.then_some(now + DEMAND_HEAD_START);
+        self.recallable_bytes = 0;
     }
 
     pub fn is_demanded(&self, path: &RelPath) -> bool {
@@ -175,6 +181,18 @@ impl Fetching<'_> {
     pub fn want_ahead(&mut self, paths: Vec<RelPath>) {
         self.fetcher.ahead.extend(paths.iter().cloned());
         self.agenda.push_all(paths);
+    }
+
+    /// A peer has renamed or reverted a file of this size. Where a listing costs less than such files do,
+    /// reads give it a head start, since they can then be taken from the store.
+    pub fn note_recallable(&mut self, size: u64) {
+        self.fetcher.recallable_bytes += size;
+        let cost = MIN_RECALLED_BYTES.max(self.paths.totals().all.remote * LISTED_BYTES);
+        if self.fetcher.recallable_bytes > cost {
+            self.service.want_listing();
+            self.fetcher.recallable_bytes = 0;
+            self.fetcher.paused_until = Some(self.clock.after(LISTING_HEAD_START));
+        }
     }
 
     /// Has a demanded path read next, and alone: a batch that it is in may be waiting for another file.

@@ -141,7 +141,7 @@ impl Engine {
         let succession = Succession {
             is_unannounced: self.paths.sight(path).unannounced,
             awaited: Some(self.clock.tick()).filter(|now| self.paths.awaits_event(path, *now)),
-            is_unsent_name: self.departures.is_unsent_name(path, case.trust),
+            is_unsent_name: self.departures.is_unsent_name(path),
         };
         steps::keep_for(case, succession, new)
     }

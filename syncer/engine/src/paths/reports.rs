@@ -149,6 +149,7 @@ impl Paths {
                 let vouched = same
                     || (!sight.rechecked && ((announced && vantage.unbroken) || expects_event));
                 adopt(row, sight, remote, vouched || origin.is_own());
+                sight.is_listed |= matches!(origin, Origin::Listing { .. });
             }
             newest || same
         })
@@ -187,6 +188,11 @@ impl Paths {
     /// Counts the path for listing `number`. Returns whether that had not named it before.
     pub fn mark_listed(&mut self, path: &RelPath, number: u32) -> bool {
         self.table.update(path, |_, sight| std::mem::replace(&mut sight.listing, number) != number)
+    }
+
+    /// Whether a listing has given the remote side since this was last asked.
+    pub fn take_listed(&mut self, path: &RelPath) -> bool {
+        self.table.update(path, |_, sight| std::mem::take(&mut sight.is_listed))
     }
 
     /// Presumes gone, and returns, the files that listing `number` lacks. One that was reported
@@ -345,6 +351,7 @@ fn went_back(row: &Row, reported: &Remote) -> bool {
 /// A report of the same revision keeps the details that it leaves out. `vouched` says that an event
 /// in an unbroken history stands behind the report, or will.
 fn adopt(row: &mut Row, sight: &mut Sight, mut reported: Remote, vouched: bool) {
+    sight.is_listed &= is_same(&row.remote, &reported);
     if is_same(&row.remote, &reported)
         && let (Remote::File(known), Remote::File(reported)) = (&row.remote, &mut reported)
     {

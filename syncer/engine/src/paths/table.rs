@@ -38,6 +38,8 @@ pub struct Sight {
     pub size: u32,
     /// The last listing that named it.
     pub listing: u32,
+    /// Whether a listing has given `remote`, and its bytes are yet to be looked for on this machine.
+    pub is_listed: bool,
     /// Whether the disk has been looked at since the start.
     pub examined: bool,
     /// Whether there is reason to look at it again.

@@ -84,6 +84,8 @@ impl Scanning<'_> {
     /// The file has been examined, and stays local with no row.
     pub fn leave_local(&mut self, path: &RelPath, verdict: &Verdict) {
         self.paths.ignore(path);
+        self.scanner.open_files.remove(path);
+        self.scanner.half_made.remove(path);
         let Some(stray) = verdict.reason().and_then(|it| self.note_kept(path, it)) else { return };
         let strays = self.scanner.strays.entry(path.parent()).or_default();
         if strays.iter().all(|known| known.path != stray.path) {

@@ -38,8 +38,8 @@ pub enum Phase {
     CatchingUp(Tick),
     /// Everything is done but for files that the disk will not take.
     Refused(Tick),
-    /// Waiting for this generation of the index, once it has been asked for.
-    Committing(Option<u64>),
+    /// Waiting for this generation of the index, once it has been asked for, with that work done.
+    Committing(Option<u64>, Tick),
     Done,
 }
 
@@ -63,7 +63,7 @@ impl Readiness {
 
     /// Whether every file has been placed, though that may not be committed yet.
     pub fn is_bootstrapped(&self) -> bool {
-        matches!(self.phase, Phase::Committing(_) | Phase::Done)
+        matches!(self.phase, Phase::Committing(..) | Phase::Done)
     }
 
     pub fn is_refused(&self) -> bool {
@@ -103,12 +103,16 @@ impl Readiness {
             }
             Phase::CatchingUp(mark) if agenda.is_clear(Way::In, mark) => match is_refused() {
                 true => (Phase::Refused(mark), None),
-                false => (Phase::Committing(None), Some("drain")),
+                false => (Phase::Committing(None, mark), Some("drain")),
             },
             Phase::Refused(mark) if !is_refused() || !agenda.is_clear(Way::In, mark) => {
                 (Phase::Listing, None)
             }
-            Phase::Committing(Some(generation)) if checkpoint.is_committed(generation) => {
+            // A path that was parked has moved again, so it is no longer named as left out.
+            Phase::Committing(_, mark) if !agenda.is_clear(Way::In, mark) => {
+                (Phase::CatchingUp(mark), None)
+            }
+            Phase::Committing(Some(generation), _) if checkpoint.is_committed(generation) => {
                 tracing::info!("initial sync: bootstrap complete");
                 (Phase::Done, Some("flush"))
             }
@@ -119,8 +123,8 @@ impl Readiness {
         Some(next)
     }
 
-    pub fn await_commit(&mut self, generation: u64) {
-        self.phase = Phase::Committing(Some(generation));
+    pub fn await_commit(&mut self, generation: u64, mark: Tick) {
+        self.phase = Phase::Committing(Some(generation), mark);
     }
 
     pub fn time(&mut self, phase: &str, now: Instant) {

@@ -6,7 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use relayfile_state::{RelPath, row::Local};
+use relayfile_state::{
+    RelPath,
+    row::{Local, Revision},
+};
 
 use crate::{
     Effect,
@@ -50,6 +53,8 @@ struct Retry {
     problem: Option<Problem>,
     /// The size at which the service found the file too large.
     too_large: Option<u64>,
+    /// The revision that was too large to read.
+    unreadable: Option<Revision>,
 }
 
 /// By [`Way`].
@@ -62,8 +67,8 @@ impl Retries {
     }
 
     fn entry(&mut self, path: &RelPath, way: Way, now: Instant) -> &mut Retry {
-        let fresh =
-            Retry { backoff: Backoff::default(), first: now, problem: None, too_large: None };
+        let (backoff, problem, too_large, unreadable) = Default::default();
+        let fresh = Retry { backoff, first: now, problem, too_large, unreadable };
         self.0[way as usize].entry(path.clone()).or_insert(fresh)
     }
 
@@ -115,6 +120,21 @@ impl Retries {
         retry.backoff.reschedule(Some(clock.after(TOO_LARGE_REST)));
     }
 
+    /// The refusal was of the size of this revision, which no other try would change.
+    pub fn refuse_revision(&mut self, path: &RelPath, revision: Revision, clock: &Clock) {
+        let retry = self.entry(path, Way::In, clock.instant());
+        retry.unreadable = Some(revision);
+        retry.backoff.reschedule(Some(clock.after(TOO_LARGE_REST)));
+    }
+
+    /// The service has `revision` now, which ends the refusal of any other.
+    pub fn forgive_revision(&mut self, path: &RelPath, revision: Option<&Revision>) {
+        let refused = self.get(path, Way::In).and_then(|retry| retry.unreadable.as_ref());
+        if refused.is_some_and(|refused| Some(refused) != revision) {
+            self.forgive(path, Way::In);
+        }
+    }
+
     /// The file has `size` other bytes now. That ends a refusal of the old ones, but no denial of the path.
     pub fn forgive_bytes(&mut self, path: &RelPath, size: u64) {
         let is_moot = |retry: &Retry| {
@@ -160,9 +180,10 @@ impl Retries {
         self.0.iter().flatten().filter(|(_, retry)| retry.problem.is_none()).map(|(path, _)| path)
     }
 
-    /// Makes every try due, and returns their paths.
+    /// Makes every try due that could end otherwise, and returns their paths.
     pub fn expedite(&mut self) -> impl Iterator<Item = &RelPath> {
-        self.0.iter_mut().flatten().for_each(|(_, retry)| retry.backoff.reschedule(None));
+        let retries = self.0.iter_mut().flatten().filter(|(_, it)| it.unreadable.is_none());
+        retries.for_each(|(_, retry)| retry.backoff.reschedule(None));
         self.0.iter().flat_map(BTreeMap::keys)
     }
 

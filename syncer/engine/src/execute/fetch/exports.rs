@@ -21,6 +21,8 @@ const LIMITED_EXPORT_BYTES: u64 = 100 << 20;
 const LIMITED_EXPORT_FILES: usize = 40_000;
 /// An export that sends nothing for this long may be hanging, so listings and reads go on beside it.
 const SILENCE: Duration = Duration::from_secs(3);
+/// A read of its own takes about as long as so many bytes more in an export.
+const READ_COST_BYTES: u64 = 16 << 10;
 const MIN_EXPORT_FILES: usize = 8;
 
 impl Fetching<'_> {
@@ -50,7 +52,8 @@ impl Fetching<'_> {
         if !self.service.is_listed()
             || hanging
             || !fetcher.exports_work()
-            || fetcher.newly_wanted < min_files
+            // Choosing takes a look at every wanted file, so the queue must have grown by a share.
+            || fetcher.newly_wanted < min_files.max(self.agenda.queue(Queue::Read).len() / 8)
         {
             return;
         }
@@ -65,9 +68,13 @@ impl Fetching<'_> {
             .queue(Queue::Read)
             .iter()
             .filter(|path| fetcher.export_over(path, now).is_none());
-        let wanted: Vec<_> = open
-            .filter_map(|path| Some((path.clone(), self.paths.row(path).remote.version()?.size)))
-            .collect();
+        // A peer's edits lie among files that are current, which an export may bring to spare reads.
+        let worth = |path: &RelPath| {
+            let row = self.paths.row(path);
+            let credit = if row.base.is_some() && !has_bulk_read { READ_COST_BYTES } else { 0 };
+            Some((path.clone(), row.remote.version()?.size.saturating_add(credit)))
+        };
+        let wanted: Vec<_> = open.filter_map(worth).collect();
         // What is excluded, or lazy and not asked for, makes any export too large.
         let size = |(path, row): (&RelPath, &Row)| {
             let is_unwanted = is_left_for_demand(self.scope, path, row) && !fetcher.is_wanted(path);

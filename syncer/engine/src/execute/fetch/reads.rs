@@ -216,6 +216,12 @@ impl Fetching<'_> {
             _ => {
                 let retries = self.agenda.retries_mut();
                 retries.on_failure((path, Way::In), failure, self.names, self.clock, self.outlet);
+                if failure.kind == FailureKind::TooLarge
+                    && self.paths.sight(path).seen < sent
+                    && let Some(revision) = row.remote.revision()
+                {
+                    retries.refuse_revision(path, revision.clone(), self.clock);
+                }
             }
         }
         false

@@ -55,7 +55,7 @@ impl Engine {
         let sight = self.paths.sight(path);
         let may_be_stored = case.row.sending().is_some()
             || sight.inherited
-            || self.departures.is_unsent_name(path, case.trust)
+            || self.departures.is_unsent_name(path)
             || sight.reply_lost > LOADED;
         merged.take_if(|merged| is_broken_by_merge(path, [&local, remote], merged));
         merged.take_if(|merged| may_be_stored && repeats_a_line(&local, remote, merged));

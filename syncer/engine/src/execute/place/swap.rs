@@ -166,9 +166,9 @@ impl Engine {
             }
         } else if local.is_some()
             && case.local != case.base
-            && matches!(case.node, Node::File(stamp) if stamp.size == 0)
+            && matches!(case.node, Node::Absent | Node::File(Stamp { size: 0, .. }))
         {
-            // A power cut has emptied the new file, which is nobody's edit of the old one.
+            // A crash between two renames has left no file, or a power cut an empty one. No user did that.
             self.paths.drop_base(path);
         }
         Ok(Standing::Again)

@@ -26,6 +26,7 @@ mod resets;
 mod rollbacks;
 mod sandboxes;
 mod scene;
+mod shared_cache;
 mod shared_maps;
 mod teardown;
 mod up;

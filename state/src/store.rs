@@ -9,6 +9,7 @@ mod import;
 mod marks;
 mod packs;
 mod room;
+mod shared;
 #[cfg(test)]
 mod tests;
 
@@ -25,11 +26,14 @@ use nix::sys::statvfs::statvfs;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-pub use self::marks::{Mark, MarkedFile, MarkedFiles};
 use self::{
     catalog::Catalog,
     packs::{PACK_BYTES, Packs, Place},
     room::footprint,
+};
+pub use self::{
+    marks::{Mark, MarkedFile, MarkedFiles},
+    shared::SharedCache,
 };
 use crate::{Body, Hash, RelPath, bases::is_mergeable};
 
@@ -137,12 +141,7 @@ impl Store {
 
     /// The room that is left on its disk.
     pub fn free_bytes(&self) -> io::Result<u64> {
-        let disk = statvfs(&self.folder)?;
-        // Some file systems give no figures.
-        Ok(match disk.blocks() {
-            0 => u64::MAX,
-            _ => disk.blocks_available().saturating_mul(disk.fragment_size()),
-        })
+        free_bytes(&self.folder)
     }
 
     /// The bytes with this hash, whatever they are kept for.
@@ -297,6 +296,15 @@ impl Store {
             Err(error) => Err(catalog.give_up(error, &self.packs)),
         }
     }
+}
+
+fn free_bytes(dir: &Path) -> io::Result<u64> {
+    let disk = statvfs(dir)?;
+    // Some file systems give no figures.
+    Ok(match disk.blocks() {
+        0 => u64::MAX,
+        _ => disk.blocks_available().saturating_mul(disk.fragment_size()),
+    })
 }
 
 /// Runs of items whose sizes add up to no more than `limit`, or single larger items.

@@ -32,7 +32,7 @@ use relayfile_state::{
     Hash, RelPath,
     changes::{self, Entry, Span, Writer},
     row::Kind,
-    store::{Pin, Store, Version},
+    store::{Pin, SharedCache, Store, Version},
 };
 use tokio::sync::watch;
 
@@ -60,6 +60,7 @@ pub(crate) struct History {
     /// Opened once the state folder is in place.
     writer: Mutex<Option<Writer>>,
     pub queue: Queue,
+    pub shared_cache: Option<SharedCache>,
     /// The number of the newest change.
     newest: watch::Sender<u64>,
     /// By remote path.
@@ -82,6 +83,10 @@ impl History {
         let folder = config.state_folder();
         Self {
             queue: Queue::new(Store::new(&folder, max_bytes)),
+            shared_cache: config
+                .shared_cache
+                .as_ref()
+                .map(|(dir, max)| SharedCache::new(dir, *max)),
             folder,
             writer: Mutex::new(None),
             newest: watch::Sender::new(0),

@@ -125,6 +125,12 @@ pub struct PlaceFlags {
     /// Rewritten while work advances and never while it does not, for a launcher's watchdog
     #[arg(long, env = "RELAYFILE_MOUNT_STATE_FILE", value_name = "FILE")]
     pub state_file: Option<PathBuf>,
+    /// Take files from this directory, which several mirrors may share, and keep fetched ones there
+    #[arg(long, env = "RELAYFILE_MOUNT_SHARED_CACHE", value_name = "DIR")]
+    pub shared_cache: Option<PathBuf>,
+    /// The most that the shared cache may take
+    #[arg(long, env = "RELAYFILE_MOUNT_SHARED_CACHE_MAX_SIZE", value_name = "SIZE", value_parser = values::size, default_value = "1GiB")]
+    pub shared_cache_max_size: u64,
 }
 
 #[derive(Debug, Args)]

@@ -16,6 +16,9 @@ pub struct Config {
     pub state_dir: PathBuf,
     /// Receives a progress record while work advances, for launchers that watch its mtime.
     pub state_file: Option<PathBuf>,
+    /// A cache that mirrors share, and the most that it may take.
+    #[serde(default)]
+    pub shared_cache: Option<(PathBuf, u64)>,
     pub writer: Writer,
     pub face: Face,
     pub sync_mode: SyncMode,
@@ -153,6 +156,7 @@ impl Config {
             local_dir,
             state_dir,
             state_file: None,
+            shared_cache: None,
             writer: Writer::default(),
             face: Face::Plain,
             sync_mode: SyncMode::Mirror,

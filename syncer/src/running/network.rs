@@ -11,8 +11,11 @@ use tokio::{runtime::Handle, sync::Semaphore, task::JoinSet};
 use super::Inbox;
 use crate::{
     engine::{CallId, SocketNews},
+    history::History,
     mirror::Shared,
-    remote::{Call, Event, Failure, Fetched, Sink, Socket, repository::Listener},
+    remote::{
+        Call, Event, Failure, Fetched, Reply, Sink, Socket, off_runtime, repository::Listener,
+    },
 };
 
 /// Exported content that may wait for the disk, in KiB. Beyond it, the stream waits instead.
@@ -57,12 +60,16 @@ impl Network {
         let shared = self.shared.clone();
         let transfer = Transfer {
             id,
+            history: shared.history.clone(),
             inbox: self.inbox.clone(),
             backlog: self.backlog.clone(),
             counted_at: Mutex::new(None),
         };
         self.spawn(async move {
             let reply = shared.perform(call, urgent, &transfer).await;
+            if let Ok(Reply::Files(files)) = &reply {
+                transfer.share(files.iter().flatten()).await;
+            }
             transfer.inbox.tell(move |engine| engine.on_reply(id, reply));
         });
     }
@@ -123,13 +130,28 @@ impl Source<'_> {
 
 struct Transfer {
     id: CallId,
+    history: Arc<History>,
     inbox: Inbox,
     backlog: Arc<Semaphore>,
     counted_at: Mutex<Option<Instant>>,
 }
 
+impl Transfer {
+    /// Awaited before the engine hears of the files, so that a run which ends with them has shared them.
+    async fn share(&self, files: impl Iterator<Item = &Fetched>) {
+        if self.history.shared_cache.is_none() {
+            return;
+        }
+        let files: Vec<_> =
+            files.filter_map(|it| Some((it.version.hash?, it.bytes.clone()))).collect();
+        let history = self.history.clone();
+        off_runtime(move || history.shared_cache.iter().for_each(|cache| cache.fill(&files))).await;
+    }
+}
+
 impl Sink for Transfer {
     async fn files(&self, files: Vec<Fetched>) {
+        self.share(files.iter()).await;
         // A KiB a file stands for its name and the rest.
         let kib: usize = files.iter().map(|file| file.bytes.len() / 1024 + 1).sum();
         let place =

@@ -76,6 +76,8 @@ fn run_async(invocation: Invocation) -> Result<Exit> {
         .enable_all()
         .build()
         .map_err(|error| Fault::failed(format!("cannot start threads: {error}")))?;
+    #[cfg(target_env = "gnu")]
+    runtime.spawn(return_free_pages());
     let ended = runtime.block_on(dispatch(invocation));
     // Whatever had to be finished was awaited; a name lookup still under way must not delay the exit.
     runtime.shutdown_background();
@@ -121,6 +123,16 @@ fn return_large_buffers() {
     {
         // SAFETY: it takes two integers, and no other thread has started yet.
         unsafe { libc::mallopt(setting, bytes) };
+    }
+}
+
+/// By itself glibc returns only the end of a heap, so a daemon would stay as large as its bulkiest work.
+#[cfg(target_env = "gnu")]
+async fn return_free_pages() {
+    loop {
+        tokio::time::sleep(std::time::Duration::from_secs(10)).await;
+        // SAFETY: it takes an integer, and locks each heap that it looks at.
+        disk::blocking(|| unsafe { libc::malloc_trim(0) }).await;
     }
 }
 

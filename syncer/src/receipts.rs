@@ -59,6 +59,8 @@ pub(crate) struct Deliveries {
     /// The follower has taken it in.
     heard: watch::Sender<()>,
     thrift: Mutex<Thrift>,
+    /// Shared by those who await every delivery, so that none is shelved meanwhile.
+    attention: tokio::sync::RwLock<()>,
     /// Locked while the command's records are being sent.
     passed: tokio::sync::Mutex<Passed>,
 }
@@ -76,6 +78,7 @@ impl Receipts {
             news: Notify::new(),
             heard: watch::Sender::default(),
             thrift: Mutex::default(),
+            attention: Default::default(),
             passed: Default::default(),
         });
         let weak = Arc::downgrade(&deliveries);

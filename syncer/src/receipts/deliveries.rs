@@ -107,8 +107,19 @@ impl Deliveries {
         root: RemoteRoot,
         patience: Patience,
     ) -> Outcome {
-        let mut paths: Vec<_> =
-            self.ask(|ledger| ledger.all().map(|it| it.record.remote_path.clone()).collect()).await;
+        let _attention = self.attention.read().await;
+        let all = |ledger: &mut Ledger| {
+            ledger
+                .unshelve()
+                .map(|()| ledger.all().map(|it| it.record.remote_path.clone()).collect())
+        };
+        let mut paths: Vec<_> = match self.ask(all).await {
+            Ok(paths) => paths,
+            Err(error) => {
+                let message = format!("cannot use .relay/deliveries: {error}");
+                return Outcome::new(Verdict::Failed, message).because(Code::Disk);
+            }
+        };
         paths.dedup();
         let (began, mut pause, mut trouble) = (Instant::now(), FIRST_WAIT, None);
         let mut advanced = began;

@@ -97,8 +97,7 @@ type Answers = Vec<(Question, Option<Arc<Operation>>)>;
 fn questions(ledger: &Ledger, scope: Scope, now: Instant) -> Vec<Question> {
     let mut open: Vec<_> = ledger.all().filter(|it| it.stage != Stage::Seen).collect();
     open.sort_by_key(|it| {
-        let is_record = it.record.remote_path.ends_with(".json");
-        (it.wait, !it.has_receipt, !is_record, Reverse(it.record.first_seen_at))
+        (it.wait, !it.has_receipt, !it.is_record(), Reverse(it.record.first_seen_at))
     });
     let questions = open.into_iter().map(|it| Question {
         path: it.record.remote_path.clone(),
@@ -119,6 +118,9 @@ fn questions(ledger: &Ledger, scope: Scope, now: Instant) -> Vec<Question> {
 impl Deliveries {
     pub(super) async fn follow(self: Arc<Self>) {
         loop {
+            if let Ok(_unattended) = self.attention.try_write() {
+                warn_on(self.ask(Ledger::shelve).await);
+            }
             let due = self.ask(|ledger| {
                 warn_on(ledger.save());
                 ledger.all().filter(|it| it.stage != Stage::Seen).map(|it| it.due).min()

@@ -3,6 +3,7 @@
 //! A path's latest write and latest delete stand for the earlier ones, unless those have receipts.
 
 mod delivery;
+mod shelf;
 #[cfg(test)]
 mod tests;
 mod upkeep;
@@ -59,6 +60,10 @@ pub struct Ledger {
     /// Lines of the ledger's file that later ones stand for.
     superseded: usize,
     unsaved: bool,
+    /// The weight of the deliveries that are only on the [`shelf`].
+    shelved: usize,
+    /// When a provider was last seen to end an operation, ours or not.
+    ended_at: Option<Instant>,
 }
 
 impl Ledger {
@@ -76,6 +81,8 @@ impl Ledger {
             weight: 0,
             superseded: 0,
             unsaved: false,
+            shelved: 0,
+            ended_at: None,
         }
     }
 
@@ -137,7 +144,11 @@ impl Ledger {
         let mut delivery = Delivery::new(Record { op_id, revision, ..record }, Stage::Waiting);
         (delivery.is_delete, delivery.has_receipt) = (is_delete, has_receipt);
         delivery.rest(Instant::now(), FIRST_WAIT);
-        let written = self.write_receipt(&mut delivery).and(delivery.append(&self.root));
+        let written = self.write_receipt(&mut delivery).and(delivery::append(
+            &self.root,
+            delivery::FILE,
+            &[&delivery],
+        ));
         self.insert(delivery);
         written.and(early.map_or(Ok(()), |operation| self.overhear(operation)))
     }
@@ -200,6 +211,7 @@ impl Ledger {
 
     /// Takes an event's word.
     pub fn overhear(&mut self, operation: Arc<Operation>) -> io::Result<()> {
+        self.notice_end(&operation)?;
         let Some(path) = &operation.path else { return Ok(()) };
         if let Some(index) = self.at(path).iter().rposition(|it| it.is_about(&operation)) {
             return self.take_word(path, index, &operation);
@@ -220,6 +232,7 @@ impl Ledger {
         operation: Option<&Operation>,
         now: Instant,
     ) -> io::Result<()> {
+        operation.into_iter().try_for_each(|it| self.notice_end(it))?;
         let Some((index, delivery)) = self.find_mut(path, key) else { return Ok(()) };
         let operation = operation.filter(|operation| delivery.is_about(operation));
         let age = Timestamp::now().duration_since(delivery.record.first_seen_at).unsigned_abs();

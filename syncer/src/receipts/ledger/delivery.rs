@@ -11,7 +11,9 @@ use serde::{Deserialize, Serialize};
 use crate::{local::Root, receipts::outbox::Record, remote::Operation};
 
 /// A line of JSON for each delivery. New ones are appended, and the rest is rewritten now and then.
-const FILE: &str = ".relay/deliveries/v1.jsonl";
+pub const FILE: &str = ".relay/deliveries/v1.jsonl";
+/// The same, for those that are not held in memory.
+pub const SHELF: &str = ".relay/deliveries/shelved-v1.jsonl";
 const MAX_FILE_BYTES: u64 = 256 << 20;
 /// An operation is asked about at doubling intervals. On a service with no worker it never ends.
 pub const FIRST_WAIT: Duration = Duration::from_millis(250);
@@ -60,6 +62,10 @@ impl Delivery {
         self.stage == Stage::Waiting && !self.has_receipt
     }
 
+    pub fn is_record(&self) -> bool {
+        self.record.remote_path.ends_with(".json")
+    }
+
     pub fn rest(&mut self, now: Instant, wait: Duration) {
         self.wait = wait.clamp(FIRST_WAIT, LONGEST_WAIT);
         self.due = now + self.wait;
@@ -74,17 +80,17 @@ impl Delivery {
         let by_revision = agrees(&self.record.revision, operation.revision.as_deref());
         by_id != Some(false) && by_revision != Some(false)
     }
+}
 
-    pub fn append(&self, root: &Root) -> io::Result<()> {
-        let mut line = Vec::new();
-        lines::encode(&mut line, [self])?;
-        root.append_file(FILE.as_ref(), &line, u64::MAX)
-    }
+pub fn append(root: &Root, file: &str, deliveries: &[&Delivery]) -> io::Result<()> {
+    let mut text = Vec::new();
+    lines::encode(&mut text, deliveries.iter().copied())?;
+    root.append_file(file.as_ref(), &text, u64::MAX)
 }
 
 /// Oldest first for each path.
-pub fn load(root: &Root) -> io::Result<Vec<Delivery>> {
-    let bytes = match root.read_file(FILE.as_ref(), MAX_FILE_BYTES) {
+pub fn load(root: &Root, file: &str) -> io::Result<Vec<Delivery>> {
+    let bytes = match root.read_file(file.as_ref(), MAX_FILE_BYTES) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
         read => read?,
     };

@@ -34,7 +34,7 @@ impl Ledger {
     /// Takes up what earlier runs were following, upstream's included. Where the outbox and the
     /// ledger's own file differ, the outbox is newer.
     pub fn resume(&mut self) -> io::Result<()> {
-        let saved = delivery::load(&self.root);
+        let saved = delivery::load(&self.root, delivery::FILE);
         outbox::prepare(&self.root)?;
         let (mut all, loaded) = match saved {
             Ok(all) => (all, Ok(())),
@@ -57,7 +57,7 @@ impl Ledger {
         all.sort_by_key(|it| it.record.first_seen_at);
         all.into_iter().for_each(|delivery| self.insert(delivery));
         self.markers = self.notable().filter(|it| it.stage == Stage::Marked).count();
-        loaded
+        loaded.and(self.unshelve())
     }
 
     /// Follows a pending record that another program has stored.
@@ -107,6 +107,9 @@ impl Ledger {
     }
 
     pub fn tidy(&mut self) -> io::Result<()> {
+        if self.shelved > 0 && self.weight + self.shelved > MAX_PATHS {
+            self.unshelve()?;
+        }
         if self.weight > MAX_PATHS {
             self.weight = self.paths.keys().map(|path| weight(path)).sum();
         }

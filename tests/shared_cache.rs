@@ -20,8 +20,9 @@ fn bootstrap(scene: &Scene, name: &str) -> (Mirror, usize) {
     scene.service.clear_journal();
     let mirror = scene.peer(name);
     mirror.once(&[&flag(scene)]).exits(0);
-    mirror.assert_mirrored();
-    (mirror, scene.service.requests().iter().filter(|it| fetches(it)).count())
+    let fetched = scene.service.requests().iter().filter(|it| fetches(it)).count();
+    mirror.run(&["verify"]).exits(0);
+    (mirror, fetched)
 }
 
 #[test]

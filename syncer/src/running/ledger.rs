@@ -164,12 +164,13 @@ impl Ledger for FolderLedger {
     }
 
     fn recall(&mut self, path: &RelPath, hash: Hash) -> Option<Bytes> {
+        let shared = self.history.shared_cache.as_ref().and_then(|cache| cache.get(hash));
         // A new mirror's store has only what has just been fetched.
-        self.recorder.is_bootstrapped().then(|| self.history.get(path, hash))?
+        shared.or_else(|| self.recorder.is_bootstrapped().then(|| self.history.get(path, hash))?)
     }
 
     fn has_cache(&self) -> bool {
-        false
+        self.history.shared_cache.as_ref().is_some_and(|cache| !cache.is_empty())
     }
 
     fn witness(&mut self, path: &RelPath, passage: Passage) {

@@ -4,6 +4,7 @@ mod coherence;
 mod gaps;
 mod life;
 mod model;
+mod outliving;
 mod posix;
 mod providers;
 mod users;
@@ -13,6 +14,10 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use relayfile_fixtures::{Fault, Gate, Profile};
 
 use crate::scene::{Process, Scene, wait_until};
@@ -44,6 +49,26 @@ pub fn mount_ready(scene: &Scene, arguments: &[&str]) -> Process {
     let daemon = mount(scene, arguments);
     scene.wait_ready();
     daemon
+}
+
+/// The process that serves the scene's mount, as the mount table names it.
+pub fn face_of(scene: &Scene) -> Pid {
+    let table = std::fs::read_to_string("/proc/self/mounts").unwrap();
+    let mount = table.lines().rfind(|line| line.split(' ').nth(1) == scene.dir.to_str());
+    Pid::from_raw(mount.unwrap().split(':').nth(1).unwrap().parse().unwrap())
+}
+
+pub fn is_alive(process: Pid) -> bool {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status"));
+    status.is_ok_and(|status| !status.contains("zombie"))
+}
+
+/// Kills the daemon and then its face, which leaves a dead mount.
+pub fn crash_whole(scene: &Scene, daemon: Process) {
+    let face = face_of(scene);
+    daemon.crash();
+    kill(face, Signal::SIGKILL).unwrap();
+    wait_until("the mount is dead", || nix::sys::statvfs::statvfs(&scene.dir).is_err());
 }
 
 /// A scene whose files stay gaps until the gate opens.

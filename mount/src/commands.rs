@@ -15,6 +15,7 @@ mod wait;
 mod work;
 
 use std::{
+    ffi::OsString,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -27,7 +28,7 @@ use serde::Serialize;
 use tokio::time::sleep;
 
 use self::mirrors::{Mirrors, Target};
-pub use self::run::inheritance::remember as remember_inheritance;
+pub use self::run::{engine as run_engine, inheritance::remember as remember_inheritance};
 use crate::{
     args::{Command, Flags, Format},
     control::Request,
@@ -47,6 +48,8 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 
 struct Context {
     flags: Arc<Flags>,
+    /// The whole command line.
+    words: Vec<OsString>,
     /// The mount's flags that stood on the command line.
     typed: Vec<String>,
     /// What it means that there is no mirror.
@@ -55,12 +58,17 @@ struct Context {
     board: Board,
 }
 
-pub async fn run(command: Command, flags: Flags, typed: Vec<String>, stop: Stop) -> Result<Exit> {
+pub async fn run(
+    command: Command,
+    flags: Flags,
+    (words, typed): (Vec<OsString>, Vec<String>),
+    stop: Stop,
+) -> Result<Exit> {
     // To one who waits, a missing mirror is one that may be about to start.
     let awaits_mirror = matches!(command, Command::Ready(_) | Command::Wait(_));
     let absent = if awaits_mirror { Exit::Unfinished } else { Exit::Failed };
     let context =
-        Context { flags: Arc::new(flags), typed, absent, stop, board: Board::shown(None) };
+        Context { flags: Arc::new(flags), words, typed, absent, stop, board: Board::shown(None) };
     // A signal is for the command that `run` runs, which takes its own time over it.
     if matches!(command, Command::Run(_)) {
         return dispatch(command, &context).await;

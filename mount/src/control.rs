@@ -23,7 +23,7 @@ use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWr
 pub use self::{
     guest::{Guest, Handover},
     host::Host,
-    server::{AFTER_FAILED_ACCEPT, Door, Server},
+    server::{AFTER_FAILED_ACCEPT, Server},
 };
 use crate::{log, progress::Pulse, settings::Choices};
 
@@ -44,6 +44,9 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(10);
 pub enum Request {
     /// Answered by a [`Tenure`].
     Tenure,
+    /// Has a daemon leave the directory to its guest, with any mount up and without a drain. A guest
+    /// that reports to a service manager gives its pid. Answered by a [`Tenure`].
+    StepAside(Option<u32>),
     /// Answered by an `Outcome`, as are `Resolve` and `Verify`.
     Reach(Goal, Patience),
     /// Answered by an `Outcome`, once the service's changes up to now are on disk and any mount is up.
@@ -118,7 +121,7 @@ pub enum Tenure {
 }
 
 /// The mirror that a guest's flags describe. An owner that keeps a different one refuses.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Expectation {
     pub workspace: String,

@@ -4,7 +4,7 @@ mod metrics;
 mod root;
 mod systemd;
 
-use std::time::Duration;
+use std::{convert::Infallible, time::Duration};
 
 use futures_util::future::join_all;
 use relayfile_syncer::config::Face;
@@ -54,15 +54,21 @@ pub async fn run_and_tell(flags: &Flags, stop: &Stop, on_start: impl FnOnce(Face
         if started.is_ok() {
             tracing::info!("mount sync stopping");
         }
+        std::future::pending::<Infallible>().await
     };
-    let ((), ends) = tokio::join!(biased; announce, ends);
+    // Roots that a successor has taken end with no stop.
+    let ends = tokio::select! {
+        biased;
+        never = announce => match never {},
+        ends = ends => ends,
+    };
     started.map(|()| ends.into_iter().max().unwrap_or_default())
 }
 
 async fn start(roots: &mut [Root<'_>], flags: &Flags, board: &Board, stop: &Stop) -> Result<()> {
     join_all(roots.iter_mut().map(Root::start)).await.into_iter().collect::<Result<()>>()?;
     if let Some(address) = flags.watch.metrics_addr {
-        metrics::serve(address, board.subscribe()).await?;
+        metrics::serve(address, flags.face.replace, board.subscribe()).await?;
     }
     if let Some(gap) = settings::positive(flags.watch.memlog_interval) {
         tokio::spawn(metrics::log_memory(gap));

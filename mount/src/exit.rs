@@ -4,9 +4,10 @@ use std::{fmt, process::ExitCode};
 
 use relayfile_state::Code;
 use relayfile_syncer::request::{Outcome, Verdict};
+use serde::{Deserialize, Serialize};
 
 /// In rising order of gravity, so that `max` sums up several mirrors.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Exit {
     #[default]
     Done,
@@ -51,7 +52,7 @@ impl Exit {
 }
 
 /// Why the process cannot go on.
-#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, thiserror::Error, Serialize, Deserialize)]
 #[error("{message}")]
 pub struct Fault {
     pub exit: Exit,

@@ -28,7 +28,8 @@ use relayfile_fuse as fuse;
 
 pub use crate::exit::Exit;
 use crate::{
-    args::Invocation,
+    args::{Invocation, values::Secret},
+    commands::run_engine::{self, Parent},
     exit::{Fault, Result},
     signals::Stop,
 };
@@ -43,8 +44,25 @@ const MAX_WORKERS: usize = 2;
 /// Runs the program with `words`, which follow its name.
 pub fn run(words: impl IntoIterator<Item = OsString>) -> Exit {
     let words: Vec<_> = words.into_iter().collect();
-    head_start::publish(&words);
-    let invocation = match args::parse(words, |name| env::var_os(name)) {
+    match words.first().and_then(|word| word.to_str()) {
+        Some(fuse::FACE_ARGUMENT) => {
+            raise_descriptor_limit();
+            // It has no output, and its engine reports that it ended.
+            fuse::serve().map_or(Exit::Failed, |()| Exit::Done)
+        }
+        Some(run_engine::ARGUMENT) => Parent::listen().map_or(Exit::Usage, |(parent, orders)| {
+            run_with(orders.words, Some((parent, orders.token)))
+        }),
+        _ => {
+            head_start::publish(&words);
+            run_with(words, None)
+        }
+    }
+}
+
+/// With a `parent` and its token, this is the daemon of the `run` that was given `words`.
+fn run_with(words: Vec<OsString>, parent: Option<(Parent, Option<String>)>) -> Exit {
+    let mut invocation = match args::parse(words.clone(), |name| env::var_os(name)) {
         Ok(invocation) => invocation,
         Err(answer) => {
             // Probes pipe the help into `grep -q`, which may hang up before the end.
@@ -54,16 +72,20 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> Exit {
     };
     secrecy::wipe_token(invocation.flags.service.token.as_ref());
     log::install(&invocation);
+    let parent = parent.map(|(parent, token)| {
+        invocation.flags.service.token = token.map(Secret);
+        parent
+    });
     let is_json = invocation.is_json;
     let ended = if invocation.flags.version {
         output::line(VERSION).map(|()| Exit::Done)
     } else {
-        run_async(invocation)
+        run_async(dispatch(invocation, words, parent))
     };
     ended.unwrap_or_else(|fault| output::fault(fault, is_json))
 }
 
-fn run_async(invocation: Invocation) -> Result<Exit> {
+fn run_async(work: impl Future<Output = Result<Exit>>) -> Result<Exit> {
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     use_built_in_name_services();
     #[cfg(target_env = "gnu")]
@@ -78,21 +100,28 @@ fn run_async(invocation: Invocation) -> Result<Exit> {
         .map_err(|error| Fault::failed(format!("cannot start threads: {error}")))?;
     #[cfg(target_env = "gnu")]
     runtime.spawn(return_free_pages());
-    let ended = runtime.block_on(dispatch(invocation));
+    let ended = runtime.block_on(work);
     // Whatever had to be finished was awaited; a name lookup still under way must not delay the exit.
     runtime.shutdown_background();
     progress::bar::erase();
     ended
 }
 
-async fn dispatch(invocation: Invocation) -> Result<Exit> {
+async fn dispatch(
+    invocation: Invocation,
+    words: Vec<OsString>,
+    parent: Option<Parent>,
+) -> Result<Exit> {
     let stop = Stop::on_signals()?;
+    if let Some(parent) = parent {
+        return parent.serve(&invocation.flags).await;
+    }
     for warning in &invocation.warnings {
         tracing::warn!("{warning}");
     }
     let Invocation { flags, command, typed, .. } = invocation;
     if let Some(command) = command {
-        return commands::run(command, flags, typed, stop).await;
+        return commands::run(command, flags, (words, typed), stop).await;
     }
     let idle = flags.without_effect();
     if !idle.is_empty() {

@@ -94,10 +94,10 @@ impl Link {
         let permissions = self.settings().map(|it| it.config.permissions).unwrap_or_default();
         loop {
             if self.owner.is_none()
-                && let Some(ownership) = owner::claim(self.dir(), permissions).await?
+                && let Some(claim) = owner::claim(self.dir(), permissions).await?
             {
                 let (settings, slot) = (self.settings()?.clone(), self.guest.slot.clone());
-                self.starting = Some(Box::pin(Owner::start(settings, ownership, self.role, slot)));
+                self.starting = Some(Box::pin(Owner::start(settings, claim, self.role, slot)));
                 self.finish_starting().await?;
             }
             let request = shortened(request.clone(), began.elapsed());

@@ -31,6 +31,8 @@ use crate::{
 const SHARED_LINES: usize = 256;
 
 static PRINTER: OnceLock<Printer> = OnceLock::new();
+/// By process, the last line that has been relayed.
+static NEWEST: Mutex<BTreeMap<u32, u64>> = Mutex::new(BTreeMap::new());
 static SHARED: LazyLock<broadcast::Sender<Line>> =
     LazyLock::new(|| broadcast::Sender::new(SHARED_LINES));
 
@@ -105,17 +107,17 @@ pub fn subscribe() -> broadcast::Receiver<Line> {
 
 /// Shows a line of an owner's, once, however many of its roots this process is waiting on.
 pub fn relay(line: &Line) {
-    static NEWEST: Mutex<BTreeMap<u32, u64>> = Mutex::new(BTreeMap::new());
     let (process, serial) = line.serial;
-    // `run` is a guest of its own daemon.
-    if process == process::id() {
-        return;
-    }
     let mut newest = NEWEST.lock();
     if let Some(printer) = PRINTER.get().filter(|_| newest.get(&process) < Some(&serial)) {
         newest.insert(process, serial);
         printer.print(line);
     }
+}
+
+/// For an owner that writes to our standard error itself.
+pub fn never_relay(process: u32) {
+    NEWEST.lock().insert(process, u64::MAX);
 }
 
 /// Writes a sentence that scripts look for, bare in the text formats.

@@ -71,13 +71,14 @@ pub fn name(variant: impl Serialize) -> String {
     serde_json::json!(variant).as_str().unwrap_or_default().to_owned()
 }
 
+/// Is not logged twice running. `run` hands it to its daemon, whose drain meets what the flush has met.
+pub static LAST_TROUBLE: Mutex<Option<Outcome>> = Mutex::new(None);
+
 /// Logs the paths that an outcome names and then, since launchers quote the last lines, its failure.
 pub fn log_trouble(outcome: &Outcome) {
-    // Under `run`, the daemon's last drain meets again what the flush has just reported.
-    static LAST: Mutex<Option<Outcome>> = Mutex::new(None);
     let verdict = outcome.verdict.min(Verdict::Unfinished);
     let told = Outcome { verdict, code: None, ..outcome.clone() };
-    if LAST.lock().replace(told.clone()) == Some(told) {
+    if LAST_TROUBLE.lock().replace(told.clone()) == Some(told) {
         return;
     }
     for line in summarise(outcome.warnings.iter().chain(&outcome.paths)) {

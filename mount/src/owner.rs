@@ -13,14 +13,18 @@ use relayfile_state::{
     RELAY_DIR,
     ownership::{AcquireError, Ownership, RelayDir},
 };
-use relayfile_syncer::{Mirror, config::Permissions, local::make_mirror};
+use relayfile_syncer::{
+    Mirror,
+    config::{Face, Permissions},
+    local::make_mirror,
+};
 use tokio::{runtime::Handle, task::JoinHandle, time::timeout};
 
 use crate::{
     control::{Host, Server, Tenure},
     disk,
     exit::{Fault, Result},
-    fuse::{self, Covering},
+    fuse::{self, Attachment, Covering, Door},
     lease::Lease,
     progress::Slot,
     settings::{Settings, stored},
@@ -43,19 +47,26 @@ pub struct Owner {
     pub host: Arc<Host>,
     pub server: Server,
     follower: JoinHandle<()>,
-    // Dropped in this order, so that a successor who gets the directory finds the lease free.
+    // Dropped in this order, so that a successor who gets the directory finds the others free.
+    pub face: Option<Attachment>,
     _lease: Option<File>,
     _lock: RelayDir,
 }
 
+/// The lock on a directory, and the way to the face that is mounted over it.
+pub struct Claim {
+    pub ownership: Ownership,
+    pub face: Option<Door>,
+}
+
 /// Locks `dir`, a path without symlinks. Nothing, if another process of ours has it.
 /// If it is missing, it is made with `permissions`.
-pub async fn claim(dir: &Path, permissions: Permissions) -> Result<Option<Ownership>> {
+pub async fn claim(dir: &Path, permissions: Permissions) -> Result<Option<Claim>> {
     let dir = dir.to_owned();
     disk::blocking(move || {
         let failed = |error| Fault::failed(format!("cannot take {}: {error}", dir.display()));
         if is_mounted(&dir).map_err(failed)? {
-            return Ok(None);
+            return claim_beneath(&dir).map_err(failed);
         }
         refuse_redirection(&dir, &disk::real(&dir))?;
         make_mirror(&dir, permissions)
@@ -74,9 +85,23 @@ pub async fn claim(dir: &Path, permissions: Permissions) -> Result<Option<Owners
         {
             refuse_redirection(&dir, &opened)?;
         }
-        Ok(Some(ownership))
+        Ok(Some(Claim { ownership, face: None }))
     })
     .await
+}
+
+/// Takes the directory that a live mount hides, if that has no engine.
+fn claim_beneath(dir: &Path) -> io::Result<Option<Claim>> {
+    let Some(door) = Door::find(dir)? else { return Ok(None) };
+    let ownership = match Ownership::acquire(&door.beneath()) {
+        Err(AcquireError::Held(_)) => return Ok(None),
+        acquired => acquired.map_err(io::Error::other)?,
+    };
+    let face = match door.check_version() {
+        Err(_) if door.unmount_if_idle(dir) => None,
+        checked => checked.map(|()| Some(door))?,
+    };
+    Ok(Some(Claim { ownership, face }))
 }
 
 /// Marks the place of each of several roots before any starts, so that the first to be ready cannot
@@ -134,7 +159,7 @@ fn refuse_redirection(dir: &Path, reached: &Path) -> Result<()> {
 impl Owner {
     pub async fn start(
         settings: Settings,
-        ownership: Ownership,
+        Claim { ownership, face }: Claim,
         role: Role,
         slot: Slot,
     ) -> Result<Self> {
@@ -143,14 +168,21 @@ impl Owner {
         }
         let client = settings.service.client().await?;
         let runtime = Handle::current();
-        disk::blocking(move || {
-            let settings = stored::inherit(settings)?;
+        let owner = disk::blocking(move || {
+            let mut settings = stored::inherit(settings)?;
+            settings.config.face = if face.is_some() { Face::Fuse } else { Face::Plain };
             let lock = ownership.relay().clone();
             let lease = Lease::of(&settings).map(|lease| lease.take()).transpose()?.flatten();
             let (config, safeguards) = (settings.config.clone(), settings.safeguards.clone());
+            let attach = |door| Attachment::new(door, &config, &settings.coverage);
+            let face = face.map(attach).transpose().map_err(|error| {
+                Fault::failed(format!("cannot attach to {}: {error}", settings.dir.display()))
+            })?;
+            let (coverage, mount) = (&settings.coverage, face.as_ref().map(Attachment::for_mirror));
             let mirror =
-                Mirror::start(config, safeguards, &settings.coverage, ownership, client, runtime)
+                Mirror::start(config, safeguards, coverage, ownership, client, mount, runtime)
                     .map_err(Fault::failed)?;
+            face.iter().for_each(|face| face.serve(mirror.clone()));
             if role != Role::Command {
                 stored::save(&settings)?;
             }
@@ -161,11 +193,23 @@ impl Owner {
                 server: Server::listen(host.clone()),
                 host,
                 follower,
+                face,
                 _lease: lease,
                 _lock: lock,
             })
-        })
-        .await
+        });
+        let mut owner = owner.await?;
+        // A daemon has yet to mount, or to tell the mount its options.
+        if role != Role::Daemon && owner.face.is_some() {
+            owner.open_over_mount().await;
+        }
+        Ok(owner)
+    }
+
+    /// Lets in the guests that come by way of the mount, which is up.
+    pub async fn open_over_mount(&mut self) {
+        self.server.listen_over_mount().await;
+        self.host.announce_mount();
     }
 
     pub fn mirror(&self) -> &Mirror {

@@ -139,6 +139,11 @@ impl RelayDir {
         Ok(Self { mirror: Arc::new(nix::fcntl::open(mirror, flags, Mode::empty())?.into()) })
     }
 
+    /// The same folder, by a handle that does not keep its lock alive.
+    pub fn without_lock(&self) -> io::Result<Self> {
+        Ok(Self { mirror: Arc::new(open_dir(self.mirror(), ".")?.into()) })
+    }
+
     /// The mirror directory as it was opened, beneath any later mount.
     pub fn mirror(&self) -> BorrowedFd<'_> {
         self.mirror.as_fd()

@@ -185,6 +185,12 @@ impl fmt::Debug for RelPath {
 #[serde(try_from = "String")]
 pub struct RemoteRoot(String);
 
+impl Default for RemoteRoot {
+    fn default() -> Self {
+        Self("/".into())
+    }
+}
+
 impl RemoteRoot {
     /// Forgives missing and repeated slashes.
     pub fn new(text: &str) -> Result<Self, InvalidPath> {

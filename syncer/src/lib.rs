@@ -15,7 +15,7 @@ pub mod seal;
 pub mod upstream;
 mod verify;
 
-pub use mirror::{Cache, Conflicts, Differences, Mirror, Stopped, Viewer};
+pub use mirror::{Conflicts, Differences, Mirror, Mount, Stopped, Viewer};
 pub use opening::StartError;
 pub use relayfile_client as remote;
 pub use relayfile_client::providers;

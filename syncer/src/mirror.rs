@@ -8,6 +8,7 @@ mod handover;
 pub(crate) mod kept;
 mod live;
 mod marks;
+mod mount;
 mod providers;
 mod restore;
 mod revert;
@@ -25,8 +26,7 @@ use std::{
 use futures_channel::oneshot;
 use relayfile_state::{
     RelPath,
-    changes::Verb,
-    coverage::{Coverage, EvictedFile, Look},
+    coverage::Coverage,
     ownership::{Ownership, RelayDir},
     report::Report,
 };
@@ -36,11 +36,11 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-pub use self::{changes::Viewer, diff::Differences, handover::Conflicts};
+pub use self::{changes::Viewer, diff::Differences, handover::Conflicts, mount::Mount};
 use crate::{
     branch::{Branch, Registry},
     config::{Config, Safeguards},
-    engine::{Engine, EvictedFiles, Ticket},
+    engine::{Engine, Ticket},
     history::History,
     local::Root,
     opening::StartError,
@@ -66,25 +66,6 @@ pub enum Stopped {
 /// A write-back goes only to the local disk, so one that takes longer than this is stuck.
 const WRITE_BACK_LIMIT: Duration = Duration::from_secs(10);
 const PLACING_POLL: Duration = Duration::from_millis(5);
-
-/// What stands between the mirror's users and its directory: the kernel's caches of a FUSE mount.
-/// No call may block.
-pub trait Cache: Send + Sync {
-    /// `path` has changed on disk or as a gap.
-    fn invalidate(&self, path: &RelPath);
-    /// Starts handing the disk what only the cache holds, and answers once all of that is there.
-    fn write_back(&self, done: oneshot::Sender<()>);
-
-    /// Like `invalidate`, for a change that the mirror's users did not make and may be watching for.
-    fn announce(&self, path: &RelPath, change: Verb);
-
-    /// Drops `done` once the users see every change that it has been told of.
-    fn settle(&self, done: oneshot::Sender<()>);
-
-    /// Unless the file is in use, runs `remove` while no user can reach it, with how it looks to them.
-    /// Returns whether it has gone.
-    fn evict(&self, path: &RelPath, remove: &mut dyn FnMut(Look) -> bool) -> bool;
-}
 
 #[derive(Clone)]
 pub struct Mirror {
@@ -115,11 +96,9 @@ pub(crate) struct Shared {
     pub exporter: Exporter,
     /// Whether a goal has been set that does more than send.
     pub is_fetching: AtomicBool,
-    pub has_gaps: AtomicBool,
-    pub cache: OnceLock<Box<dyn Cache>>,
+    pub mount: Option<Arc<dyn Mount>>,
     /// Set before [`Mirror::start`] returns.
     pub deliveries: OnceLock<Arc<Deliveries>>,
-    pub evicted_files: OnceLock<EvictedFiles>,
 }
 
 impl Mirror {
@@ -130,12 +109,13 @@ impl Mirror {
         coverage: &Coverage,
         ownership: Ownership,
         client: Client,
+        mount: Option<Arc<dyn Mount>>,
         runtime: Handle,
     ) -> Result<Self, StartError> {
         let scope = Scope::new(&config, coverage, crate::providers::CONVENTIONS)
             .map_err(StartError::Rules)?;
         let mirror =
-            running::spawn((config, safeguards, scope), ownership, client, runtime.clone())?;
+            running::spawn((config, safeguards, scope), ownership, client, mount, runtime.clone())?;
         if mirror.safeguards().keep_both && mirror.config().live {
             runtime.spawn(mirror.clone().keep_both_from_now());
         }
@@ -160,9 +140,9 @@ impl Mirror {
 
     /// Must come before any claim that the service has what the mirror's users wrote.
     pub async fn write_back(&self, patience: Patience) -> Result<(), Outcome> {
-        let Some(cache) = self.shared.cache.get() else { return Ok(()) };
+        let Some(mount) = &self.shared.mount else { return Ok(()) };
         let (done, finished) = oneshot::channel();
-        cache.write_back(done);
+        mount.write_back(done);
         let limit = patience.total.map_or(WRITE_BACK_LIMIT, |total| total.min(WRITE_BACK_LIMIT));
         let message = "files that are open in the mount were not written back in time; \
                        close them, and flush";
@@ -239,11 +219,7 @@ impl Mirror {
         &self.shared.root
     }
 
-    /// Whether the service may have files that the disk lacks. If not, the calls below are not needed.
-    /// None of them times out; dropping its future ends the wait.
-    pub fn has_gaps(&self) -> bool {
-        self.shared.has_gaps.load(Ordering::Acquire)
-    }
+    // What a mount asks. None of it times out; dropping a future ends its wait.
 
     /// The unfetched files in `dir`, whose subdirectories are on disk when this returns. Ask before
     /// reading the directory, so that a file which arrives in between is in one of the two.
@@ -264,11 +240,6 @@ impl Mirror {
     /// A lazy file has been opened, which counts for eviction and for reading ahead.
     pub fn note_open(&self, path: RelPath) {
         self.inbox.tell(move |engine| engine.note_open(&path));
-    }
-
-    /// How the file looked, if it has been evicted and is still to look so.
-    pub fn evicted_file(&self, path: &RelPath) -> Option<EvictedFile> {
-        self.shared.evicted_files.get()?.of(path)
     }
 
     /// Has these files and subtrees kept on disk and current, even where they are lazy.
@@ -312,17 +283,6 @@ impl Mirror {
                 changed => return changed,
             }
         }
-    }
-
-    /// By the sync mode and the token's scopes.
-    pub fn may_write(&self, path: &RelPath) -> bool {
-        let Shared { config, client, .. } = &*self.shared;
-        config.sync_mode.pushes() && client.grants().may_write(&config.root.join(path.as_str()))
-    }
-
-    /// A mirror has one face, so only the first is kept.
-    pub fn set_cache(&self, cache: Box<dyn Cache>) {
-        self.shared.cache.get_or_init(|| cache);
     }
 
     async fn read<T: Send + 'static>(

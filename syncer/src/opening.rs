@@ -140,7 +140,7 @@ pub(crate) fn open(
     };
     let face = shared.clone();
     let announce = Box::new(move |path: &_, change| {
-        face.cache.get().inspect(|cache| cache.announce(path, change));
+        face.mount.as_ref().inspect(|mount| mount.announce(path, change));
     });
     let epoch = past.snapshot.meta.epoch;
     let mirror = shared.clone();
@@ -153,9 +153,7 @@ pub(crate) fn open(
     });
     let archive = FolderArchive::new(shared.history.clone(), root.clone(), announce, attribute);
     let recorder = Recorder::new(Box::new(archive), &shared.scope, &past.snapshot.meta);
-    let mut ledger =
-        FolderLedger::start(committer, epoch, recorder, &shared.history, &shared.scope)
-            .map_err(&in_state)?;
+    let mut ledger = FolderLedger::start(committer, epoch, recorder, shared).map_err(&in_state)?;
     for (path, bytes) in bases {
         ledger.save_base(&path, Some(bytes));
     }

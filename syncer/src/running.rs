@@ -13,11 +13,7 @@ mod reporter;
 
 use std::{
     io,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering},
-        mpsc,
-    },
+    sync::{Arc, OnceLock, atomic::AtomicBool, mpsc},
     thread,
     time::{Duration, Instant},
 };
@@ -30,11 +26,11 @@ use tokio::{runtime::Handle, sync::watch};
 use self::{chores::Chores, identity_file::IdentityFile, network::Network, reporter::Reporter};
 use crate::{
     branch::{Branch, MEMORY_FILE},
-    config::{Config, Face, Safeguards, SyncMode},
+    config::{Config, Safeguards, SyncMode},
     engine::{Effect, Engine, Now},
     history::History,
     local::Root,
-    mirror::{Mirror, Shared, Stopped},
+    mirror::{Mirror, Mount, Shared, Stopped},
     opening::{Opened, StartError, open},
     receipts::Receipts,
     remote::{Call, Client, exporter::Exporter, repository::Repository},
@@ -76,6 +72,7 @@ pub fn spawn(
     (config, safeguards, scope): (Config, Safeguards, Scope),
     ownership: Ownership,
     client: Client,
+    mount: Option<Arc<dyn Mount>>,
     runtime: Handle,
 ) -> Result<Mirror, StartError> {
     let dir = config.local_dir.clone();
@@ -91,7 +88,7 @@ pub fn spawn(
         exporter: Exporter::new(&client, &config.root, config.concurrency),
         history: Arc::new(History::new(&config, safeguards.history_bytes)),
         branch: safeguards.branch.clone().map(Branch::new),
-        relay: ownership.relay().clone(),
+        relay: ownership.relay().without_lock().map_err(StartError::at(&dir))?,
         registry: Default::default(),
         publishing: Default::default(),
         moved_copies: Default::default(),
@@ -100,10 +97,8 @@ pub fn spawn(
         client,
         root,
         is_fetching: AtomicBool::new(false),
-        has_gaps: AtomicBool::new(true),
-        cache: OnceLock::new(),
+        mount,
         deliveries: OnceLock::new(),
-        evicted_files: OnceLock::new(),
         scope,
     });
     let (sender, messages) = mpsc::channel();
@@ -125,6 +120,16 @@ pub fn spawn(
     thread::Builder::new().name("engine".into()).spawn(run).map_err(StartError::at(&dir))?;
     start.recv().map_err(|_| StartError::at(&dir)(Stopped::Crashed.into()))??;
     Ok(mirror)
+}
+
+/// Lets the engine evict through the mount, and keeps that told how the evicted files look.
+fn connect(engine: &mut Engine, mount: &Arc<dyn Mount>) {
+    let (evicting, told) = (Arc::clone(mount), Arc::clone(mount));
+    let evicted_files =
+        engine.set_eviction_hook(Box::new(move |path, remove| evicting.evict(path, remove)));
+    engine.set_gap_time(Timestamp::try_from(mount.began_at()).unwrap_or_default());
+    let all = evicted_files.watch(Box::new(move |path, file| told.set_evicted_file(path, file)));
+    mount.set_evicted_files(all);
 }
 
 struct Driver {
@@ -171,12 +176,9 @@ impl Driver {
         let chores =
             Chores::start(&shared, inbox.clone()).map_err(StartError::at(&config.local_dir))?;
         engine.delegate(chores::MIN_BYTES);
-        if config.face == Face::Fuse {
-            let face = shared.clone();
-            let evicted_files = engine.set_eviction_hook(Box::new(move |path, remove| {
-                face.cache.get().is_some_and(|cache| cache.evict(path, remove))
-            }));
-            shared.evicted_files.get_or_init(|| evicted_files);
+        if let Some(mount) = &shared.mount {
+            connect(&mut engine, mount);
+            mount.set_standing(engine.has_gaps(), client.grants().scopes());
         }
         engine.begin();
         let receipts =
@@ -227,7 +229,9 @@ impl Driver {
                 let reviews = self.engine.reviews();
                 branch.reviews.send_if_modified(|it| std::mem::replace(it, reviews) != reviews);
             }
-            self.shared.has_gaps.store(self.engine.has_gaps(), Ordering::Release);
+            if let Some(mount) = &self.shared.mount {
+                mount.set_standing(self.engine.has_gaps(), self.shared.client.grants().scopes());
+            }
             self.engine.take_chores().into_iter().for_each(|chore| self.chores.hand_over(chore));
             let answers = self.carry_out(effects);
             let must_publish = finished || !answers.is_empty() || self.is_publishing_due();
@@ -288,8 +292,8 @@ impl Driver {
                 Effect::Listen { cursor } => self.network.listen(cursor),
                 Effect::Answer(to, outcome) => answers.push((to, outcome)),
                 Effect::Changed(path) => {
-                    if let Some(cache) = self.shared.cache.get() {
-                        cache.invalidate(&path);
+                    if let Some(mount) = &self.shared.mount {
+                        mount.invalidate(&path);
                     }
                 }
                 Effect::Denied { action, remote_path, reason } => {

@@ -157,7 +157,7 @@ fn a_flush_reaches_the_writes_beneath_a_dead_mount() {
     wait_until("it is mounted", || scene.is_mounted());
     scene.service.set_online(false);
     scene.shell("echo unsent > a");
-    daemon.crash();
+    crate::fuse::crash_whole(&scene, daemon);
     scene.service.set_online(true);
     scene.run(&["ready"]).exits(75).says("FUSE daemon died");
     scene.run(&["flush"]).exits(0);

@@ -5,7 +5,7 @@ use std::io::Write;
 
 use relayfile_fixtures::{Profile, workspace};
 
-use super::{FUSE, mount, mount_ready, needs_fuse};
+use super::{FUSE, crash_whole, mount, mount_ready, needs_fuse};
 use crate::scene::{Scene, mount_points};
 
 #[test]
@@ -43,7 +43,7 @@ fn a_restart_replaces_a_dead_mount_that_is_in_use_and_sends_what_was_unsent() {
     scene.service.set_online(false);
     let mut still_open = File::create(scene.path("unsent.md")).unwrap();
     still_open.write_all(b"unsent").unwrap();
-    daemon.crash();
+    crash_whole(&scene, daemon);
     scene.service.set_online(true);
     let _daemon = mount(&scene, &[]);
     scene.wait_remote("unsent.md", "unsent");

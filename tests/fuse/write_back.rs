@@ -1,12 +1,22 @@
 //! Bytes that only the kernel has, against the claim that the service has everything.
 
-use std::{process::Command, time::Duration};
+use std::{
+    collections::BTreeMap,
+    process::Command,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use futures_channel::oneshot;
 use parking_lot::Mutex;
-use relayfile_state::{RelPath, RemoteRoot, changes::Verb, coverage::Look, ownership::Ownership};
+use relayfile_state::{
+    RelPath, RemoteRoot,
+    changes::Verb,
+    coverage::{EvictedFile, Look},
+    ownership::Ownership,
+};
 use relayfile_syncer::{
-    Cache, Mirror,
+    Mirror, Mount,
     config::Config,
     remote::{Client, ClientConfig, CredentialSource},
     request::{Goal, Patience, Verdict},
@@ -17,7 +27,7 @@ use super::{mount_ready, needs_fuse};
 use crate::scene::{Process, ROOT, Scene, require_program};
 
 #[test]
-fn a_flush_or_a_sync_sends_what_is_only_in_a_shared_map() {
+fn a_flush_or_a_sync_sends_what_is_only_in_a_shared_map_with_or_without_a_daemon() {
     needs_fuse!();
     if !require_program("python3") {
         return;
@@ -27,8 +37,8 @@ shared = mmap.mmap(os.open(sys.argv[1], os.O_RDWR), 0)
 shared[:] = b'new'
 print('stored', file=sys.stderr)
 signal.pause()";
-    let scene = Scene::with(&[("flushed", "old"), ("synced", "old")]);
-    let _daemon = mount_ready(&scene, &[]);
+    let scene = Scene::with(&[("flushed", "old"), ("synced", "old"), ("alone", "old")]);
+    let daemon = mount_ready(&scene, &[]);
     let store = |name| {
         let writer =
             Process::spawn(Command::new("python3").args(["-c", STORE]).arg(scene.path(name)));
@@ -41,13 +51,31 @@ signal.pause()";
     let _writer = store("synced");
     scene.sync();
     assert_eq!(scene.remote("synced").unwrap(), "new");
+    daemon.crash();
+    let _writer = store("alone");
+    scene.run(&["flush"]).exits(0);
+    assert_eq!(scene.remote("alone").unwrap(), "new");
 }
 
 /// Takes each request to write back, and never answers it.
 #[derive(Default)]
 struct Stuck(Mutex<Vec<oneshot::Sender<()>>>);
 
-impl Cache for Stuck {
+impl Mount for Stuck {
+    fn began_at(&self) -> SystemTime {
+        SystemTime::now()
+    }
+
+    fn set_standing(&self, _: bool, _: &[String]) {}
+
+    fn set_evicted_files(&self, _: BTreeMap<RelPath, EvictedFile>) {}
+
+    fn set_evicted_file(&self, _: &RelPath, _: Option<&EvictedFile>) {}
+
+    fn has_removed(&self, _: &RelPath) -> bool {
+        false
+    }
+
     fn invalidate(&self, _: &RelPath) {}
 
     fn announce(&self, _: &RelPath, _: Verb) {}
@@ -79,10 +107,10 @@ fn nothing_that_sends_succeeds_while_the_write_back_is_stuck() {
         &Default::default(),
         ownership,
         client.unwrap(),
+        Some(Arc::<Stuck>::default()),
         runtime.handle().clone(),
     )
     .unwrap();
-    mirror.set_cache(Box::<Stuck>::default());
     for goal in [Goal::Flush { strict: true }, Goal::Reconcile { full: false }] {
         let outcome =
             runtime.block_on(mirror.reach(goal, Patience::at_most(Duration::from_millis(50))));

@@ -100,7 +100,8 @@ fn an_evicted_file_looks_the_same_until_it_changes() {
     let (scene, beneath) = scene();
     let arguments = ["--lazy", "data/", "--cache-max-size", "1"];
     let daemon = mount_ready(&scene, &arguments);
-    scene.shell("echo new > data/new; chmod 640 data/new; cat data/00 > /dev/null").exits(0);
+    // A `chmod` after the upload would look like a rename for a while, and keep the file that long.
+    scene.shell("umask 027; echo new > data/new; cat data/00 > /dev/null").exits(0);
     let look = || scene.shell("stat -c '%i %s %a %u %y %z' data/00 data/new").exits(0).stdout;
     let before = look();
     let is_same_once_evicted = || {

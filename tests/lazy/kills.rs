@@ -14,7 +14,7 @@ use relayfile_fixtures::Profile;
 
 use super::files;
 use crate::{
-    fuse::{mount, needs_fuse},
+    fuse::{crash_whole, mount, needs_fuse},
     scene::{Scene, detach, wait_until},
 };
 
@@ -48,7 +48,7 @@ fn trial(seed: u64) -> usize {
             });
             wait_until("some files have been read", || reads.load(Ordering::Relaxed) >= enough);
             thread::sleep(Duration::from_micros(rng.u64(..20_000)));
-            daemon.crash();
+            crash_whole(&scene, daemon);
         });
         detach(&scene.dir);
         evicted += usize::from(scene.files().len() < reads.into_inner().min(workspace.len()));

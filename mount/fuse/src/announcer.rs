@@ -32,7 +32,7 @@ use nix::{
 use parking_lot::Mutex;
 use relayfile_syncer::local::Root;
 
-use super::inward::drop_descriptors;
+use super::host::drop_descriptors;
 
 /// As many as inotify itself queues by default. Further ones are not announced.
 const BACKLOG: usize = 16_384;

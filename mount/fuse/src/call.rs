@@ -26,7 +26,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::status::Status;
+use super::{engine::Engine, status::Status};
 
 /// A retry that ends before it reaches us leaves its mark behind; past this many, all are dropped.
 const MAX_RETRY_MARKS: usize = 1024;
@@ -100,7 +100,8 @@ struct Wait {
 
 impl Call {
     pub fn new(request: &Request, calls: &Calls) -> Self {
-        let (id, thread, timeout) = (request.request_id(), request.pid(), calls.timeout);
+        let (id, thread, timeout) =
+            (request.request_id(), request.pid(), calls.engine.options.read().timeout);
         Self {
             id,
             thread,
@@ -227,7 +228,7 @@ fn failed(path: &RelPath, error: io::Error) -> Fault {
 /// The calls that wait, and the threads whose call the kernel is about to repeat.
 pub struct Calls {
     runtime: Handle,
-    timeout: Duration,
+    engine: Arc<Engine>,
     waiting: Mutex<Waiting>,
     retrying: Mutex<HashSet<u32>>,
     reruns: Arc<Semaphore>,
@@ -256,9 +257,9 @@ impl Drop for Parked {
 }
 
 impl Calls {
-    pub fn new(runtime: Handle, timeout: Duration) -> Self {
+    pub fn new(runtime: Handle, engine: Arc<Engine>) -> Self {
         let reruns = Arc::new(Semaphore::new(RERUNS));
-        Self { runtime, timeout, waiting: Mutex::default(), retrying: Mutex::default(), reruns }
+        Self { runtime, engine, waiting: Mutex::default(), retrying: Mutex::default(), reruns }
     }
 
     /// Has `rerun` go on with the call once its question is answered.
@@ -292,7 +293,7 @@ impl Calls {
             .insert(call.id, Waiter { thread: call.thread, locks: locks.to_vec(), cancel });
         call.wait = Some(Wait {
             runtime: self.runtime.clone(),
-            deadline: Instant::now() + self.timeout,
+            deadline: Instant::now() + call.timeout,
             cancelled,
         });
         Parked(Arc::clone(self), call.id)

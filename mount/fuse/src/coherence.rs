@@ -6,23 +6,17 @@ use std::{
     io,
     path::PathBuf,
     sync::{
-        Arc, Weak,
+        Arc,
         mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender},
     },
     thread,
     time::Duration,
 };
 
-use futures_channel::oneshot;
-use relayfile_state::{RelPath, changes::Verb, coverage::Look};
-use relayfile_syncer::{Cache, Mirror};
+use relayfile_state::{RelPath, changes::Verb};
+use tokio::sync::oneshot;
 
-use super::{
-    announcer::{Announcer, News},
-    call::Calls,
-    nodes::Name,
-    tree::Tree,
-};
+use super::{announcer::News, call::Calls, nodes::Name, tree::Tree};
 
 /// How soon a name is tried again whose directory a waiting call had locked.
 const RETRY_DELAY: Duration = Duration::from_millis(5);
@@ -30,67 +24,47 @@ const RETRY_DELAY: Duration = Duration::from_millis(5);
 const STOP_WAIT: Duration = Duration::from_secs(2);
 
 enum Message {
-    Changed(RelPath),
-    /// Also to be told to those who watch the mount.
-    Announced(RelPath, Verb),
-    /// Dropping the sender says that the changes before it show.
+    /// With a verb, it is also to be told to those who watch the mount.
+    Changed(RelPath, Option<Verb>),
     Settle(oneshot::Sender<()>),
     WriteBack(oneshot::Sender<()>),
     /// Dropping the sender says that it is done.
     Stop(Sender<()>),
 }
 
-/// The mirror's way to the thread. What is sent after an unmount is dropped.
-struct KernelCache {
-    messages: Sender<Message>,
-    /// Weak, since the tree holds the mirror.
-    tree: Weak<Tree>,
-}
-
-impl Cache for KernelCache {
-    fn invalidate(&self, path: &RelPath) {
-        self.messages.send(Message::Changed(path.clone())).ok();
-    }
-
-    fn announce(&self, path: &RelPath, change: Verb) {
-        self.messages.send(Message::Announced(path.clone(), change)).ok();
-    }
-
-    fn settle(&self, done: oneshot::Sender<()>) {
-        self.messages.send(Message::Settle(done)).ok();
-    }
-
-    fn evict(&self, path: &RelPath, remove: &mut dyn FnMut(Look) -> bool) -> bool {
-        self.tree.upgrade().is_some_and(|tree| tree.evict(path, remove))
-    }
-
-    fn write_back(&self, done: oneshot::Sender<()>) {
-        // With nothing open the answer needs no thread, which may be busy or have stopped.
-        if self.tree.upgrade().is_some_and(|tree| tree.has_open_files()) {
-            self.messages.send(Message::WriteBack(done)).ok();
-        } else {
-            done.send(()).ok();
-        }
-    }
-}
-
+/// The way to the thread. What is sent after it has stopped is dropped.
 pub struct Coherence(Sender<Message>);
 
 impl Coherence {
     pub fn start(
-        mirror: &Mirror,
         tree: Arc<Tree>,
         calls: Arc<Calls>,
-        announcer: Arc<Announcer>,
+        watchers: SyncSender<(PathBuf, News)>,
     ) -> io::Result<Self> {
-        let watchers = announcer.start(mirror.config().local_dir.clone(), mirror.root())?;
         let (sender, messages) = mpsc::channel();
-        let cache = KernelCache { messages: sender.clone(), tree: Arc::downgrade(&tree) };
         thread::Builder::new()
             .name("fuse-coherence".into())
             .spawn(move || run(&tree, &calls, &messages, &watchers))?;
-        mirror.set_cache(Box::new(cache));
         Ok(Self(sender))
+    }
+
+    pub fn note_change(&self, path: RelPath, change: Option<Verb>) {
+        self.0.send(Message::Changed(path, change)).ok();
+    }
+
+    /// Answers once the changes before it show.
+    pub fn settle(&self) -> oneshot::Receiver<()> {
+        self.ask(Message::Settle)
+    }
+
+    pub fn write_back(&self) -> oneshot::Receiver<()> {
+        self.ask(Message::WriteBack)
+    }
+
+    fn ask(&self, question: fn(oneshot::Sender<()>) -> Message) -> oneshot::Receiver<()> {
+        let (done, answer) = oneshot::channel();
+        self.0.send(question(done)).ok();
+        answer
     }
 
     /// The process must not exit amid a notification: that can wait for a call that nobody serves.
@@ -121,11 +95,8 @@ fn run(
         let mut changed = HashSet::new();
         for message in first.into_iter().chain(messages.try_iter()) {
             match message {
-                Message::Changed(path) => {
-                    changed.insert(path);
-                }
-                Message::Announced(path, change) => {
-                    announced.push((path.clone(), change));
+                Message::Changed(path, change) => {
+                    announced.extend(change.map(|change| (path.clone(), change)));
                     changed.insert(path);
                 }
                 Message::Settle(done) => settling.push(done),
@@ -144,7 +115,7 @@ fn run(
         // Queueing for a locked directory would hold up every lookup in it, and this thread too.
         names.extract_if(|at| !calls.is_locked(at.parent)).for_each(|at| tree.drop_name(&at));
         if names.is_empty() {
-            settling.clear();
+            settling.drain(..).for_each(|done| _ = done.send(()));
             let mut news: Vec<_> = announced
                 .drain(..)
                 .filter_map(|(path, change)| tree.news_of(&path, change))

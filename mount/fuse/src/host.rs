@@ -22,7 +22,7 @@ use super::{backing::magic_link, status::Status};
 const DEVICE: &str = "/dev/fuse";
 const HELPERS: [&str; 2] = ["fusermount3", "fusermount"];
 const CAP_SYS_ADMIN: u64 = 1 << 21;
-/// In the mount table, this and the daemon's pid name our mounts.
+/// In the mount table, our mounts are named by this, the face's pid and a random number.
 const SOURCE_PREFIX: &str = "relayfile:";
 /// A dead mount answers at once, and a live one in well under this.
 const ANSWER_WAIT: Duration = Duration::from_secs(1);
@@ -62,16 +62,33 @@ fn helper() -> Option<PathBuf> {
     dirs.flat_map(|dir| HELPERS.map(|name| dir.join(name))).find(|file| file.is_file())
 }
 
-pub(super) fn source() -> String {
-    format!("{SOURCE_PREFIX}{}", process::id())
+pub(super) fn new_source() -> String {
+    format!("{SOURCE_PREFIX}{}:{:016x}", process::id(), fastrand::u64(..))
+}
+
+/// The name of our mount over `dir`, if there is one.
+pub(super) fn source_over(dir: &Path) -> io::Result<Option<String>> {
+    Ok(Mount::over(dir)?.map(|mount| mount.source))
+}
+
+/// For a new thread, which from then on may use only descriptors that it opens itself.
+///
+/// Any thread of the face that looks into the mount must do this. It cannot be killed while it waits
+/// for a reply, so if it shared the descriptor of `/dev/fuse`, SIGKILL would take the threads that
+/// answer but leave the connection open, and the mount would hang for ever.
+pub(super) fn drop_descriptors() {
+    // A kernel before 5.9 refuses this, and the look is then worth its brief risk.
+    // SAFETY: `CLOSE_RANGE_UNSHARE` first gives this thread a table of its own, so no other thread
+    // loses a descriptor. This one owns none yet.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_UNSHARE) };
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Covering {
     Nothing,
-    /// Another process owns the directory.
+    /// A face serves it, with or without an engine.
     Live,
-    /// Its daemon is gone, and it hides the files until it is detached.
+    /// Its face is gone, and it hides the files until it is detached.
     Dead,
 }
 
@@ -79,12 +96,13 @@ pub enum Covering {
 pub fn covering(dir: &Path) -> io::Result<Covering> {
     let Some(mount) = Mount::over(dir)? else { return Ok(Covering::Nothing) };
     let (answer, answered) = mpsc::channel();
+    let pid = mount.source.split(':').nth(1).unwrap_or_default().to_owned();
     thread::Builder::new().spawn(move || answer.send(fstatvfs(&mount.root).err()))?;
     let dead = match answered.recv_timeout(ANSWER_WAIT) {
         Ok(error) => matches!(error, Some(Errno::ENOTCONN | Errno::ECONNABORTED)),
-        // A daemon killed amid an invalidation can leave a thread in the kernel, which keeps the
+        // A face killed amid an invalidation can leave a thread in the kernel, which keeps the
         // connection open with nobody to serve it.
-        Err(_) => Status::of(&mount.pid).is_ok_and(|status| status.is_zombie()),
+        Err(_) => Status::of(&pid).is_ok_and(|status| status.is_zombie()),
     };
     Ok(if dead { Covering::Dead } else { Covering::Live })
 }
@@ -100,14 +118,14 @@ pub fn detach(dir: &Path) -> io::Result<()> {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Use {
+pub enum Use {
     Over,
     Busy,
 }
 
-/// Removes this process's mount, unless some process has a file open or its working directory there.
-pub(super) fn unmount_if_idle(dir: &Path) -> Use {
-    let is_ours = |mount: &Mount| mount.pid == process::id().to_string();
+/// Removes the mount named `source`, unless some process has a file open or its working directory there.
+pub(super) fn unmount_if_idle(dir: &Path, source: &str) -> Use {
+    let is_ours = |mount: &Mount| mount.source == source;
     // Our own descriptor would keep it busy.
     let point = Mount::over(dir).ok().flatten().filter(is_ours).map(|mount| mount.point);
     let is_busy = point.is_some_and(|point| match umount2(&point, MntFlags::empty()) {
@@ -130,7 +148,7 @@ fn unmount_with_helper(point: &Path, flags: &[&str]) -> io::Result<()> {
 struct Mount {
     root: OwnedFd,
     point: PathBuf,
-    pid: String,
+    source: String,
 }
 
 impl Mount {
@@ -146,19 +164,19 @@ impl Mount {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             point => (point?, fs::read("/proc/self/mounts")?),
         };
-        Ok(daemon_at(&table, &point).map(|pid| Self { root, point, pid }))
+        Ok(source_at(&table, &point).map(|source| Self { root, point, source }))
     }
 }
 
-/// The pid that the topmost mount at `point` names, if that mount is ours.
-fn daemon_at(table: &[u8], point: &Path) -> Option<String> {
+/// The name of the topmost mount at `point`, if that mount is ours.
+fn source_at(table: &[u8], point: &Path) -> Option<String> {
     let point = escaped(point);
     let source = table.rsplit(|&byte| byte == b'\n').find_map(|line| {
         let mut fields = line.split(|&byte| byte == b' ');
         let source = fields.next()?;
         (fields.next()? == point).then_some(source)
     })?;
-    Some(str::from_utf8(source).ok()?.strip_prefix(SOURCE_PREFIX)?.to_owned())
+    str::from_utf8(source).ok().filter(|it| it.starts_with(SOURCE_PREFIX)).map(String::from)
 }
 
 /// A path as the mount table spells it.
@@ -178,9 +196,9 @@ mod tests {
         let table = b"relayfile:7 /w/my\\040files fuse rw 0 0\n\
                       relayfile:8 /w/hidden fuse rw 0 0\n\
                       tmpfs /w/hidden tmpfs rw 0 0\n";
-        let daemon = |point: &str| daemon_at(table, point.as_ref());
-        assert_eq!(daemon("/w/my files").as_deref(), Some("7"));
-        assert_eq!(daemon("/w/my files/below"), None);
-        assert_eq!(daemon("/w/hidden"), None);
+        let source = |point: &str| source_at(table, point.as_ref());
+        assert_eq!(source("/w/my files").as_deref(), Some("relayfile:7"));
+        assert_eq!(source("/w/my files/below"), None);
+        assert_eq!(source("/w/hidden"), None);
     }
 }

@@ -33,7 +33,8 @@ use nix::{
 };
 use parking_lot::{Mutex, RwLock};
 use relayfile_state::RelPath;
-use relayfile_syncer::{Mirror, request::Gap};
+use relayfile_syncer::request::Gap;
+use serde::de::DeserializeOwned;
 
 pub use self::{
     files::{Opened, Placement},
@@ -42,7 +43,9 @@ pub use self::{
 use super::{
     backing::{self, Found, Stat},
     call::{Call, Fault, Result},
+    engine::Engine,
     nodes::{Name, Node, Nodes},
+    protocol::ToEngine,
 };
 
 /// How long the kernel keeps the name and attributes of a directory in `.relay/`, though never its
@@ -57,8 +60,7 @@ pub struct Entry {
 }
 
 pub struct Tree {
-    mirror: Mirror,
-    ttl: Duration,
+    engine: Arc<Engine>,
     nodes: Mutex<Nodes>,
     /// Read from working out a path until what was found there is recorded; written by a rename.
     /// Taken before `nodes`, and never twice.
@@ -74,16 +76,15 @@ pub struct Tree {
 }
 
 impl Tree {
-    pub fn new(mirror: Mirror, ttl: Duration) -> io::Result<Self> {
-        let root = Stat::of(&backing::open_dir(mirror.root(), Path::new(""))?)?;
+    pub fn new(engine: Arc<Engine>, mounted_at: SystemTime) -> io::Result<Self> {
+        let root = Stat::of(&backing::open_dir(&engine.root, Path::new(""))?)?;
         let nodes = Mutex::new(Nodes::new(&root));
         Ok(Self {
-            mirror,
-            ttl,
+            engine,
             nodes,
             paths: RwLock::new(()),
             notifier: OnceLock::new(),
-            mounted_at: SystemTime::now(),
+            mounted_at,
             lazy_repos: Default::default(),
             vacancies: Default::default(),
             size_waits: Default::default(),
@@ -102,14 +103,14 @@ impl Tree {
         }
 
         // Recorded before the last look, so that whatever comes after that look corrects it.
-        let ttl = self.nodes.lock().miss(at, self.ttl);
+        let ttl = self.nodes.lock().miss(at, self.ttl());
         let path = self.gap_path(&self.path_at(at)?);
         let evictions = self.evictions.load(Ordering::Acquire);
         let (gap, evictions) = match &path {
             Some(path) => {
                 self.fill_repo(call, at.parent)?;
-                let (mirror, asked) = (self.mirror.clone(), path.clone());
-                call.wait_for(path, async move { Ok((mirror.gap(asked).await?, evictions)) })?
+                let gap = self.engine.ask::<Option<Gap>>(ToEngine::Gap(path.clone()));
+                call.wait_for(path, async move { Ok((gap.await?, evictions)) })?
             }
             None => (None, evictions),
         };
@@ -118,7 +119,7 @@ impl Tree {
         }
         // It may have arrived before the engine's answer, and have been evicted after it.
         if self.evictions.load(Ordering::Acquire) != evictions
-            && path.is_some_and(|path| self.mirror.evicted_file(&path).is_some())
+            && path.is_some_and(|path| self.engine.evicted_file(&path).is_some())
         {
             call.forget_answers();
             return self.lookup(call, at);
@@ -156,14 +157,14 @@ impl Tree {
     }
 
     pub fn space(&self) -> Result<Statvfs> {
-        Ok(fstatvfs(self.mirror.root())?)
+        Ok(fstatvfs(&self.engine.root)?)
     }
 
     /// Counts a lookup of what the disk has at a name, or else of the gap there.
     fn enter(&self, at: &Name, gap: Option<&Gap>) -> Result<Option<Entry>> {
         let _paths = self.paths.read();
         let path = self.path_at(at)?;
-        let found = backing::find(self.mirror.root(), &path)?;
+        let found = backing::find(&self.engine.root, &path)?;
         let stat = found.map(|found| found.stat).or_else(|| gap.map(|gap| self.gap_stat(gap)));
         let Some(mut stat) = stat else { return Ok(None) };
         let former = self.lazy_path(&path).and_then(|path| self.recall(&path, &mut stat));
@@ -186,7 +187,7 @@ impl Tree {
         let _paths = self.paths.read();
         let places = self.nodes.lock().places(ino);
         for path in places {
-            let found = backing::find_as(self.mirror.root(), &path, flags)?;
+            let found = backing::find_as(&self.engine.root, &path, flags)?;
             if let Some(found) = found.filter(|found| self.nodes.lock().claim(ino, &found.stat)) {
                 return Ok(Some(found));
             }
@@ -208,7 +209,7 @@ impl Tree {
     fn successor(&self, ino: INodeNo) -> Result<Arc<File>> {
         let _paths = self.paths.read();
         let path = self.nodes.lock().last_places(ino).pop().ok_or(Errno::ENOENT)?;
-        let found = backing::find(self.mirror.root(), &path)?.ok_or(Errno::ENOENT)?;
+        let found = backing::find(&self.engine.root, &path)?.ok_or(Errno::ENOENT)?;
         let mut nodes = self.nodes.lock();
         let node = nodes.get(ino).ok_or(Errno::ESTALE)?;
         if let Some(opened_meanwhile) = node.files.first() {
@@ -244,8 +245,7 @@ impl Tree {
         self.occupy(call, ino);
         let mut fetched = None;
         while let Some(path) = self.unfetched(ino)?.filter(|path| Some(path) != fetched.as_ref()) {
-            let (mirror, asked) = (self.mirror.clone(), path.clone());
-            call.wait_for(&path, async move { mirror.fetch(asked).await })?;
+            call.wait_for(&path, self.engine.ask::<()>(ToEngine::Fetch(path.clone())))?;
             fetched = Some(path);
         }
         Ok(())
@@ -253,12 +253,12 @@ impl Tree {
 
     /// The engine's name for a path, if a gap could be there.
     fn gap_path(&self, path: &Path) -> Option<RelPath> {
-        self.mirror.has_gaps().then(|| RelPath::from_path(path).ok()).flatten()
+        self.engine.has_gaps().then(|| RelPath::from_path(path).ok()).flatten()
     }
 
     /// Refuses a change that could never be saved. What the service cannot name stays local.
     fn check_writable(&self, path: &Path) -> Result<()> {
-        let refused = RelPath::from_path(path).is_ok_and(|path| !self.mirror.may_write(&path));
+        let refused = RelPath::from_path(path).is_ok_and(|path| !self.engine.may_write(&path));
         match (refused, self.is_read_only()) {
             (false, _) => Ok(()),
             (true, false) => Err(Errno::EACCES.into()),
@@ -267,7 +267,22 @@ impl Tree {
     }
 
     fn is_read_only(&self) -> bool {
-        !self.mirror.config().sync_mode.pushes()
+        self.engine.rules().is_read_only
+    }
+
+    fn ttl(&self) -> Duration {
+        self.engine.options.read().ttl
+    }
+
+    /// Has the engine change the gap at `path`. Only the wait for an engine can be interrupted.
+    fn change_gap<T: DeserializeOwned>(
+        &self,
+        call: &Call,
+        path: RelPath,
+        change: fn(RelPath) -> ToEngine,
+    ) -> Result<T> {
+        call.ask(&path, self.engine.attached())?;
+        call.commit(&path, self.engine.ask(change(path.clone())))
     }
 
     fn path_at(&self, at: &Name) -> Result<PathBuf> {
@@ -294,12 +309,12 @@ impl Tree {
     fn entry(&self, node: &Node) -> Entry {
         let ttl = match (node.uncached, &node.directory) {
             _ if node.stand_in.is_some() || sizes::has_doubtful_size(node) => Duration::ZERO,
-            (false, _) => self.ttl,
-            (true, Some(_)) => self.ttl.min(RELAY_DIR_TTL),
+            (false, _) => self.ttl(),
+            (true, Some(_)) => self.ttl().min(RELAY_DIR_TTL),
             (true, None) => Duration::ZERO,
         };
         let attr = match node.directory.as_ref().filter(|_| !node.uncached) {
-            Some(directory) => directory.times.show(node.attr, self.mirror.has_gaps()),
+            Some(directory) => directory.times.show(node.attr, self.engine.has_gaps()),
             None => eviction::shown(node),
         };
         Entry { attr, ttl }

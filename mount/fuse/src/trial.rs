@@ -1,12 +1,20 @@
 //! Whether a mount that the kernel has accepted also works. gVisor accepts one, and then refuses
 //! every invalidation, so that no remote change would ever show.
 
-use std::{io, path::Path, sync::mpsc, thread, time::Duration};
+use std::{
+    fs::File,
+    io::{self, Read},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+    sync::mpsc,
+    thread,
+    time::Duration,
+};
 
 use fuser::{Filesystem, INodeNo, Notifier, Session};
 use relayfile_state::{RELAY_DIR, identity};
 
-use super::inward::read_inward;
+use super::host::drop_descriptors;
 
 /// A read takes well under a millisecond, and no service is involved.
 const READ_LIMIT: Duration = Duration::from_secs(10);
@@ -24,7 +32,13 @@ pub(super) fn invalidate(notifier: &Notifier) -> io::Result<()> {
 pub(super) fn read(dir: &Path) -> io::Result<()> {
     let file = dir.join(RELAY_DIR).join(identity::FILE_NAME);
     let (answer, answered) = mpsc::channel();
-    thread::Builder::new().spawn(move || answer.send(read_inward(&file)))?;
+    thread::Builder::new().spawn(move || {
+        drop_descriptors();
+        // Without O_NONBLOCK, a FIFO planted here would hang the open.
+        let flags = libc::O_NONBLOCK | libc::O_NOFOLLOW;
+        let opened = File::options().read(true).custom_flags(flags).open(file);
+        answer.send(opened.and_then(|mut file| file.read(&mut [0])))
+    })?;
     match answered.recv_timeout(READ_LIMIT).unwrap_or(Err(io::ErrorKind::TimedOut.into())) {
         // Somebody has removed it, which the mount has shown.
         Err(error) if error.kind() != io::ErrorKind::NotFound => {

@@ -252,6 +252,9 @@ pub struct FaceFlags {
     /// The same as --mode fuse
     #[arg(long, env = "RELAYFILE_MOUNT_FUSE")]
     pub fuse: bool,
+    /// Take over from the daemon that is running, which exits 0; a FUSE mount stays up throughout
+    #[arg(long, env = "RELAYFILE_MOUNT_REPLACE")]
+    pub replace: bool,
     /// Open a FUSE mount to other users, with file permissions enforced
     #[arg(long, env = "RELAYFILE_MOUNT_ALLOW_OTHER")]
     pub allow_other: bool,
@@ -426,6 +429,7 @@ impl Flags {
             ("--cache-max-size", plain && self.coverage.cache_max_size.is_some()),
             ("--allow-other", plain && self.face.allow_other),
             ("--fuse-content-ttl", plain && self.face.fuse_content_ttl.is_some()),
+            ("--replace", one_shot.is_some() && self.face.replace),
             ("--metrics-addr", one_shot.is_some() && watch.metrics_addr.is_some()),
             (
                 "--memlog-interval",

@@ -2,6 +2,7 @@
 
 mod child;
 mod descendants;
+pub mod engine;
 pub mod inheritance;
 mod leftovers;
 mod result;
@@ -28,7 +29,7 @@ use super::{Context, mirrors::Target};
 use crate::{
     args::{Flags, Mode, RunArgs},
     control::{Expectation, Handover, Request, Tenure, Wanted},
-    daemon, disk,
+    disk,
     exit::{Exit, Fault, Result},
     link::Link,
     one_shot::tear_down,
@@ -67,13 +68,15 @@ async fn mount_and_run(context: &Context, args: RunArgs, result: &mut RunResult)
     }
     let roots = Settings::from_flags(flags)?;
     result.state_folders = roots.iter().map(|root| root.config.state_folder()).collect();
+    secrecy::close_memory();
     if has_daemon(context, &roots).await? {
-        secrecy::close_memory();
         return session(context, &args, &roots, true, result).await;
     }
     // Signals are the command's, so only the end of the session stops the daemon.
     let (stop, (started, has_started)) = (Stop::manual(), oneshot::channel());
-    let daemon = daemon::run_and_tell(flags, &stop, |face| {
+    let token = flags.service.token.clone().map(|secret| secret.0);
+    let orders = engine::Orders { words: context.words.clone(), token };
+    let daemon = engine::keep(&orders, &stop, |face| {
         // The session has gone only if a signal has ended it.
         started.send(face).ok();
     });
@@ -145,7 +148,14 @@ async fn session(
 
     // The signals so far were meant for the command; only a further one cuts the flush short.
     let (flags, stop) = (context.flags.clone(), Stop::on_signals_after(SIGNAL_LAG)?);
-    let context = Context { flags, typed: Vec::new(), stop, board: Board::default(), ..*context };
+    let context = Context {
+        flags,
+        words: Vec::new(),
+        typed: Vec::new(),
+        stop,
+        board: Board::default(),
+        ..*context
+    };
     let ordinary = context.patience(None);
     let stall = ordinary.idle.map_or(STALL, |idle| idle.min(STALL));
     let (patience, conflicts) =

@@ -18,7 +18,7 @@ use relayfile_syncer::{
 use serde_json::{Value, json};
 use tokio::{
     net::{UnixStream, unix::UCred},
-    sync::watch,
+    sync::{SetOnce, watch},
 };
 
 use super::{Call, Expectation, Request, SealTerms, Tenure, Wanted};
@@ -41,13 +41,23 @@ pub struct Host {
     tenure: Mutex<Tenure>,
     /// Whether the directory shows what its users are meant to see.
     is_up: watch::Sender<bool>,
+    /// As [`Request::StepAside`] gives it.
+    pub successor: SetOnce<Option<u32>>,
 }
 
 impl Host {
     pub fn new(mirror: Mirror, settings: &Settings, tenure: Tenure, slot: Slot) -> Self {
         let (dir, server) = (settings.dir.clone(), lease::server(&settings.service.base_url));
         let is_up = watch::Sender::new(mirror.config().face == Face::Plain);
-        Self { mirror, dir, slot, server, tenure: Mutex::new(tenure), is_up }
+        Self {
+            mirror,
+            dir,
+            slot,
+            server,
+            tenure: Mutex::new(tenure),
+            is_up,
+            successor: SetOnce::new(),
+        }
     }
 
     pub fn announce_mount(&self) {
@@ -73,6 +83,12 @@ impl Host {
         let mirror = &self.mirror;
         Ok(match request {
             Request::Tenure => json!(*self.tenure.lock()),
+            Request::StepAside(pid) => {
+                self.announce_leaving();
+                // Of two that ask at once, the first to take the directory replaces this one.
+                self.successor.set(pid).ok();
+                json!(Tenure::Passing)
+            }
             Request::Reach(goal, patience) => {
                 if let Goal::Paths(tops) = &goal {
                     mirror.pin(tops.clone());
@@ -204,7 +220,8 @@ impl Host {
         match request {
             Request::Tenure => true,
             Request::FlushBoth(_) if !self.mirror.safeguards().keep_both => peer.is_trusted(),
-            Request::Resolve(_)
+            Request::StepAside(_)
+            | Request::Resolve(_)
             | Request::KeepBoth(_)
             | Request::Publish(..)
             | Request::Branches(_)

@@ -47,7 +47,7 @@ pub struct Server {
 }
 
 /// One listening socket. Dropping it hangs up on the guests that came through it.
-pub struct Door {
+struct Door {
     _open: watch::Sender<()>,
 }
 
@@ -69,8 +69,9 @@ impl Server {
     }
 
     /// A mount gives the directory another id, and so its guests look for another name.
-    pub async fn listen_over_mount(&self) -> Option<Door> {
-        self.listen_by_name(address::dir_id(&self.host.dir).await)
+    pub async fn listen_over_mount(&mut self) {
+        let door = self.listen_by_name(address::dir_id(&self.host.dir).await);
+        self.doors.extend(door);
     }
 
     fn listen_in(&mut self, folder: &Path) -> io::Result<()> {

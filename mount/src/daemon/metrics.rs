@@ -7,12 +7,13 @@ use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{TcpListener, TcpStream},
     sync::{Semaphore, watch},
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use crate::{
     control::AFTER_FAILED_ACCEPT,
     exit::{Fault, Result},
+    link::RETRY_EVERY,
     progress::Pulse,
 };
 
@@ -20,6 +21,7 @@ use crate::{
 const MAX_REQUEST_BYTES: u64 = 16 << 10;
 const MAX_SCRAPERS: usize = 8;
 const SCRAPE_LIMIT: Duration = Duration::from_secs(5);
+const PREDECESSOR_LIMIT: Duration = Duration::from_secs(6);
 
 /// A name, its help and its value. By Prometheus's convention, the names that end in `_total` are counters.
 type Metric = (&'static str, &'static str, fn(&Report) -> u64);
@@ -51,13 +53,24 @@ const METRICS: [Metric; 19] = [
 ];
 
 /// Starts answering `GET /metrics`.
-pub async fn serve(address: SocketAddr, board: watch::Receiver<Vec<Pulse>>) -> Result<()> {
+/// A daemon that `replaces` another gives that a moment to exit, and so to free the address.
+pub async fn serve(
+    address: SocketAddr,
+    replaces: bool,
+    board: watch::Receiver<Vec<Pulse>>,
+) -> Result<()> {
     let failed = |error| {
         Fault::failed(format!(
             "cannot serve metrics on {address}: {error}; choose another --metrics-addr"
         ))
     };
-    let listener = TcpListener::bind(address).await.map_err(failed)?;
+    let began = Instant::now();
+    let listener = loop {
+        match TcpListener::bind(address).await {
+            Err(_) if replaces && began.elapsed() < PREDECESSOR_LIMIT => sleep(RETRY_EVERY).await,
+            bound => break bound.map_err(failed)?,
+        }
+    };
     tracing::info!("serving metrics at http://{}/metrics", listener.local_addr().map_err(failed)?);
     tokio::spawn(accept(listener, board));
     Ok(())

@@ -1,33 +1,36 @@
-//! The life of one of a daemon's roots: start, start again if its directory is replaced, and drain.
+//! The life of one of a daemon's roots: start, start again if its directory is replaced or its face is
+//! killed, and at last drain or step aside.
 
-use std::{convert::Infallible, time::Duration};
-
-use relayfile_state::{
-    Code,
-    ownership::{AcquireError, Ownership},
+use std::{
+    convert::Infallible,
+    io,
+    path::{Path, PathBuf},
+    time::Duration,
 };
+
+use futures_util::future::OptionFuture;
+use relayfile_state::{Code, ownership::AcquireError};
 use relayfile_syncer::{
     Conflicts, Mirror, Stopped,
     config::Face,
     request::{Goal, Outcome, Patience, Verdict},
 };
 use tokio::{
-    runtime::Handle,
     signal::unix::Signal,
     time::{Instant, sleep, timeout_at},
 };
 
-use super::{do_without_fuse, fuse_options};
+use super::{do_without_fuse, fuse_options, systemd};
 use crate::{
     args::Flags,
-    control::{Door, Guest, Handover, Request, Tenure},
+    control::{Expectation, Guest, Handover, Request, Tenure},
     disk,
     exit::{Exit, Fault, Result},
-    fuse::{self, Mounted},
+    fuse::{BUSY_LIMIT, Door, Ending},
     lease::Lease,
     link::RETRY_EVERY,
     output,
-    owner::{self, Owner, Role},
+    owner::{self, Claim, Owner, Role},
     progress::{Pulse, Slot},
     settings::{self, Settings},
     signals::{self, Stop},
@@ -36,8 +39,6 @@ use crate::{
 /// Launchers follow SIGTERM with SIGKILL after 10 s. The drain gets most of that, and the exit the rest.
 const DRAIN_LIMIT: Duration = Duration::from_secs(8);
 const EXIT_LIMIT: Duration = Duration::from_millis(9500);
-/// An agent that got the same signal has this much of that time for its last writes through the mount.
-const BUSY_LIMIT: Duration = Duration::from_secs(5);
 /// How long a holder of the lock may go without saying what it is.
 const SILENT_OWNER_LIMIT: Duration = Duration::from_secs(5);
 const WAIT_FOR_OWNER_EVERY: Duration = Duration::from_millis(50);
@@ -51,7 +52,15 @@ pub struct Root<'a> {
     stop: &'a Stop,
     flush_requests: Signal,
     owner: Option<Owner>,
-    mounted: Option<(Mounted, Option<Door>)>,
+    has_crashed: bool,
+}
+
+/// Why a root is no longer kept.
+#[derive(PartialEq)]
+enum Parting {
+    Stopped,
+    /// Another daemon has it, and sends what is unsent.
+    Succeeded,
 }
 
 impl<'a> Root<'a> {
@@ -63,45 +72,68 @@ impl<'a> Root<'a> {
             stop,
             flush_requests: signals::flush_requests()?,
             owner: None,
-            mounted: None,
+            has_crashed: false,
         })
     }
 
     /// Must be awaited to its end, or a mount could be left behind.
     pub async fn start(&mut self) -> Result<()> {
-        self.start_engine().await?;
-        if self.settings.config.face == Face::Fuse
-            && let Err(why) = self.mount().await
-        {
-            self.close().await;
-            do_without_fuse(self.flags, why)?;
-            self.settings.config.face = Face::Plain;
-            self.start_engine().await?;
-        }
-        Ok(())
+        let Err(why) = self.try_start().await? else { return Ok(()) };
+        self.unmount(Duration::ZERO).await;
+        self.close().await;
+        let (dir, why) = (self.settings.dir.display(), why.to_string());
+        let remedy = "`doctor` checks what FUSE needs, and --mode poll needs none";
+        do_without_fuse(
+            self.flags,
+            format!("cannot mount FUSE over {dir}: {}; {remedy}", why.trim()),
+        )?;
+        self.settings.config.face = Face::Plain;
+        self.try_start().await?.map_err(Fault::failed)
     }
 
-    async fn start_engine(&mut self) -> Result<()> {
-        let ownership = self.stop.unless_requested(self.wait_for_directory()).await;
-        let ownership = ownership.ok_or_else(|| {
+    /// The inner error says why there is no mount.
+    async fn try_start(&mut self) -> Result<io::Result<()>> {
+        let claim = self.stop.unless_requested(self.wait_for_directory()).await;
+        let claim = claim.ok_or_else(|| {
             Fault::unfinished("stopped before the mirror was taken; nothing was sent")
                 .because(Code::Interrupted)
         })??;
-        let (settings, slot) = (self.settings.clone(), self.slot.clone());
-        self.owner = Some(Owner::start(settings, ownership, Role::Daemon, slot).await?);
-        Ok(())
+        let (settings, mut options) =
+            (self.settings.clone(), fuse_options(self.flags, &self.settings));
+        let wanted = (settings.config.face == Face::Fuse).then_some(options.allow_other);
+        let dir = settings.dir.clone();
+        let claim = match disk::blocking(move || with_face(claim, &dir, wanted)).await {
+            Ok(claim) => claim,
+            Err(why) => return Ok(Err(why)),
+        };
+        // It cannot change while a mount is up.
+        if let Some(allows_others) = claim.face.as_ref().and_then(Door::allows_others) {
+            options.allow_other = allows_others;
+        }
+        let owner = Owner::start(settings, claim, Role::Daemon, self.slot.clone()).await?;
+        let owner = self.owner.insert(owner);
+        let Some(face) = &owner.face else { return Ok(Ok(())) };
+        let mounted = face.mount(&self.settings.dir, options).await;
+        if mounted.is_ok() {
+            owner.open_over_mount().await;
+        }
+        Ok(mounted)
     }
 
     /// Launchers start a daemon and a `--once` together, so an owner that will leave is waited for.
-    async fn wait_for_directory(&self) -> Result<Ownership> {
+    async fn wait_for_directory(&self) -> Result<Claim> {
         let dir = &self.settings.dir;
         let guest = Guest { dir: dir.clone(), expects: None, slot: self.slot.clone() };
         let (mut last_heard, mut announced) = (Instant::now(), false);
         loop {
-            if let Some(ownership) = owner::claim(dir, self.settings.config.permissions).await? {
-                return Ok(ownership);
+            if let Some(claim) = owner::claim(dir, self.settings.config.permissions).await? {
+                return Ok(claim);
             }
             match guest.ask(Request::Tenure).await {
+                Ok(Handover::Answered(Tenure::Lasting)) if self.flags.face.replace => {
+                    self.ask_to_step_aside().await?;
+                    (last_heard, announced) = (Instant::now(), true);
+                }
                 Ok(Handover::Answered(Tenure::Passing)) => {
                     if !std::mem::replace(&mut announced, true) {
                         tracing::info!("waiting for another run to finish with {}", dir.display());
@@ -121,18 +153,32 @@ impl<'a> Root<'a> {
         }
     }
 
-    async fn mount(&mut self) -> Result<(), fuse::MountError> {
-        let Some(owner) = &self.owner else { return Ok(()) };
-        let (mirror, options) = (owner.mirror().clone(), fuse_options(self.flags, &self.settings));
-        let mounted =
-            disk::blocking(move || fuse::mount(mirror, options, Handle::current())).await?;
-        self.mounted = Some((mounted, owner.server.listen_over_mount().await));
-        owner.host.announce_mount();
-        Ok(())
+    /// Whatever would keep this daemon from taking over must show before the other is stopped.
+    async fn ask_to_step_aside(&self) -> Result<()> {
+        let (dir, slot) = (self.settings.dir.clone(), self.slot.clone());
+        self.settings.service.client().await?;
+        let check = |dir: PathBuf| {
+            move || match Door::find(&dir)? {
+                Some(door) => door.check_version(),
+                None if owner::is_mounted(&dir)? => Err(io::Error::other(
+                    "its FUSE mount is another user's or an earlier version's; stop its daemon",
+                )),
+                None => Ok(()),
+            }
+        };
+        disk::blocking(check(dir.clone())).await.map_err(|why| {
+            let message = format!("cannot replace the daemon of {}: {why}", dir.display());
+            Fault::failed(message).because(Code::Owned)
+        })?;
+        // The new daemon's safeguards and patterns may well be others.
+        let Expectation { workspace, root, server, .. } = Expectation::of(&self.settings);
+        let expects = Some(Expectation { workspace, root, server, ..Expectation::default() });
+        let request = Request::StepAside(systemd::managed_id());
+        Guest { dir, expects, slot }.ask::<Tenure>(request).await.map(drop)
     }
 
     pub fn is_mounted(&self) -> bool {
-        self.mounted.is_some()
+        self.owner.as_ref().is_some_and(|owner| owner.face.is_some())
     }
 
     fn mirror(&self) -> Option<Mirror> {
@@ -142,12 +188,18 @@ impl<'a> Root<'a> {
     /// Runs until a stop is requested, which it does itself if it cannot go on.
     pub async fn keep(mut self) -> Exit {
         let kept = self.supervise().await;
+        if kept.as_ref().is_ok_and(|parting| *parting == Parting::Succeeded) {
+            tracing::info!("another daemon takes over {}", self.settings.dir.display());
+            self.close().await;
+            return Exit::Done;
+        }
         self.stop.request();
         let began = Instant::now();
         let ending = async {
-            let written_back = self.leave().await;
+            // An engine that has failed leaves the mount to the next.
+            let written_back = self.has_crashed || self.leave().await;
             let exit = match kept {
-                Ok(()) => match self.drain(began + DRAIN_LIMIT).await {
+                Ok(_) => match self.drain(began + DRAIN_LIMIT).await {
                     Exit::Done if !written_back => Exit::Unfinished,
                     exit => exit,
                 },
@@ -164,26 +216,40 @@ impl<'a> Root<'a> {
         timeout_at(began + EXIT_LIMIT, ending).await.map_err(overdue).unwrap_or_else(Fault::report)
     }
 
-    async fn supervise(&mut self) -> Result<()> {
+    async fn supervise(&mut self) -> Result<Parting> {
         let stop = self.stop;
-        while let Some(mirror) = self.mirror() {
-            let stopped = tokio::select! {
+        while let Some(owner) = &self.owner {
+            let (host, face) = (owner.host.clone(), owner.face.as_ref().map(|face| face.ended()));
+            let mirror = &host.mirror;
+            let why = tokio::select! {
+                biased;
+                successor = host.successor.wait() => {
+                    successor.iter().copied().for_each(systemd::hand_over);
+                    return Ok(Parting::Succeeded);
+                }
                 () = stop.requested() => break,
-                stopped = mirror.stopped() => stopped,
+                Some(ending) = OptionFuture::from(face) => match ending {
+                    Ending::Left { .. } => break,
+                    Ending::Killed => "the process that served the FUSE mount has died".into(),
+                },
+                stopped = mirror.stopped() => {
+                    self.has_crashed = stopped == Stopped::Crashed;
+                    if stopped != Stopped::Replaced {
+                        return Err(Fault::failed(stopped));
+                    }
+                    stopped.to_string()
+                }
                 failed = mirror.keep_branch() => return Err(Fault::of(failed)),
-                never = self.serve_signals(&mirror) => match never {},
+                never = self.serve_signals(mirror) => match never {},
             };
-            if !matches!(stopped, Stopped::Replaced) {
-                return Err(Fault::failed(stopped));
-            }
-            tracing::warn!("{stopped}; starting again in {}", self.settings.dir.display());
+            tracing::warn!("{why}; starting again in {}", self.settings.dir.display());
             self.unmount(Duration::ZERO).await;
             self.close().await;
             self.slot.update(|pulse| *pulse = Pulse { beats: pulse.beats, ..Pulse::default() });
             sleep(RESTART_DELAY).await;
             self.start().await?;
         }
-        Ok(())
+        Ok(Parting::Stopped)
     }
 
     /// Does the comparison that `--full-reconcile` asks for, and a sync for each SIGUSR1.
@@ -207,7 +273,7 @@ impl<'a> Root<'a> {
 
     /// Comes before the drain, so that its scan follows the last write through the mount.
     /// Returns what [`Self::unmount`] does.
-    async fn leave(&mut self) -> bool {
+    async fn leave(&self) -> bool {
         if let Some(owner) = &self.owner {
             owner.host.announce_leaving();
         }
@@ -225,19 +291,21 @@ impl<'a> Root<'a> {
 
     /// Serves a busy mount for up to `grace` first. Returns whether the disk has all that was written
     /// through it.
-    async fn unmount(&mut self, grace: Duration) -> bool {
-        let Some((mounted, _door)) = self.mounted.take() else { return true };
-        let (written_back, unmounted) = disk::blocking(move || mounted.leave(grace)).await;
-        let dir = self.settings.dir.display();
-        if !written_back {
+    async fn unmount(&self, grace: Duration) -> bool {
+        let Some(face) = self.owner.as_ref().and_then(|it| it.face.as_ref()) else { return true };
+        let dir = self.settings.dir.clone();
+        let Ending::Left { is_written_back } = face.leave(grace).await else {
+            // Looking detaches a dead mount. If that fails, so does the next start, and says why.
+            disk::blocking(move || owner::is_mounted(&dir)).await.ok();
+            return false;
+        };
+        if !is_written_back {
             tracing::warn!(
-                "unmounted {dir} before every mapped file was written back; close files before stopping"
+                "unmounted {} before every mapped file was written back; close files before stopping",
+                dir.display()
             );
         }
-        if let Err(error) = unmounted {
-            tracing::warn!("cannot unmount {dir}: {error}; the next run detaches it");
-        }
-        written_back
+        is_written_back
     }
 
     async fn close(&mut self) {
@@ -245,6 +313,23 @@ impl<'a> Root<'a> {
             owner.close(Duration::ZERO).await;
         }
     }
+}
+
+/// Gives `claim` the face that is `wanted`: none, or one that does or does not let other users in.
+/// A mount of another kind is kept for as long as it is in use. Blocking.
+fn with_face(mut claim: Claim, dir: &Path, wanted: Option<bool>) -> io::Result<Claim> {
+    let is_unwanted = |door: &Door| door.allows_others() != wanted;
+    claim.face.take_if(|door| is_unwanted(door) && door.unmount_if_idle(dir));
+    if claim.face.as_ref().is_some_and(is_unwanted) {
+        let dir = dir.display();
+        tracing::warn!(
+            "the FUSE mount on {dir} is in use, so it stays as it is until the next stop"
+        );
+    }
+    if claim.face.is_none() && wanted.is_some() {
+        claim.face = Some(Door::start(dir, claim.ownership.relay().mirror())?);
+    }
+    Ok(claim)
 }
 
 async fn acknowledge(settings: Settings, outcome: Outcome) {

@@ -26,11 +26,8 @@ use crate::{
 const START_EXTENSION: Duration = Duration::from_secs(90);
 
 pub async fn notify(mut board: watch::Receiver<Vec<Pulse>>, stop: Stop) {
-    let Some(address) = env::var_os("NOTIFY_SOCKET").filter(|address| !address.is_empty()) else {
-        return;
-    };
+    let Some(mut manager) = Manager::find() else { return };
     let mut told = Told::default();
-    let mut manager = Manager { address, reachable: true };
     board.mark_changed();
     while let Some(Ok(())) = stop.unless_requested(board.changed()).await {
         let (message, now_told) = told.news(&board.borrow_and_update());
@@ -41,6 +38,16 @@ pub async fn notify(mut board: watch::Receiver<Vec<Pulse>>, stop: Stop) {
     manager.tell("STOPPING=1\nSTATUS=sending the last changes\n");
 }
 
+/// This process's id, if it reports to a service manager.
+pub fn managed_id() -> Option<u32> {
+    Manager::find().map(|_| std::process::id())
+}
+
+/// Has the manager watch `successor` from now on, and not take this process's exit for the unit's.
+pub fn hand_over(successor: u32) {
+    Manager::find().map(|mut manager| manager.tell(&format!("MAINPID={successor}\n")));
+}
+
 struct Manager {
     address: OsString,
     /// Whether the last message arrived, so that a run of failures costs one warning.
@@ -48,6 +55,11 @@ struct Manager {
 }
 
 impl Manager {
+    fn find() -> Option<Self> {
+        let address = env::var_os("NOTIFY_SOCKET").filter(|address| !address.is_empty())?;
+        Some(Self { address, reachable: true })
+    }
+
     /// Says whether the message arrived.
     fn tell(&mut self, message: &str) -> bool {
         let sent = send(&self.address, message);

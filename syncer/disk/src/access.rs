@@ -18,7 +18,8 @@ use nix::{
     unistd::{Gid, Uid, UnlinkatFlags, close, symlinkat, unlinkat},
 };
 use relayfile_engine::config::Permissions;
-use relayfile_state::{RelPath, coverage::Look, row::Stamp};
+use relayfile_engine::local::Semblance;
+use relayfile_state::{RelPath, row::Stamp};
 
 use super::{
     NewMode, Root,
@@ -155,7 +156,11 @@ impl Access {
         Self { mode: stat.st_mode & 0o777, owner, ..Self::default() }
     }
 
-    pub fn resemble(&mut self, look: &Look) {
+    pub fn resemble(&mut self, look: &Semblance) {
+        let look = match look {
+            Semblance::Listed(mtime) => return self.modified = Some(*mtime),
+            Semblance::Evicted(look) => look,
+        };
         (self.mode, self.inherits, self.modified) = (look.mode & 0o777, false, Some(look.mtime));
         (self.owner.uid, self.owner.gid) = (Some(look.uid), Some(look.gid));
     }

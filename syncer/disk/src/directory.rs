@@ -19,10 +19,10 @@ use nix::{
     unistd::{UnlinkatFlags, fdatasync, unlinkat},
 };
 use relayfile_engine::custody::Unlink;
+use relayfile_engine::local::Semblance;
 use relayfile_engine::{config::Permissions, remote::Body};
 use relayfile_state::{
     Hash, Hasher, RelPath,
-    coverage::Look,
     row::{Content, Kind, Stamp},
 };
 
@@ -199,7 +199,7 @@ impl Disk for Directory {
         &mut self,
         path: &str,
         file: &NewFile<'_>,
-        look: &Look,
+        look: &Semblance,
     ) -> io::Result<Option<Stamp>> {
         self.staging.create(path, file, Some(look))
     }

@@ -17,7 +17,8 @@ use nix::{
     sys::stat::{Mode, fchmod},
 };
 use relayfile_engine::config::Permissions;
-use relayfile_state::{RELAY_DIR, coverage::Look, row::Stamp};
+use relayfile_engine::local::Semblance;
+use relayfile_state::{RELAY_DIR, row::Stamp};
 
 use super::{
     Abilities, NewFile, NewMode, Root, TEMPORARY_DIR,
@@ -69,7 +70,7 @@ impl Staging {
         &mut self,
         path: &str,
         file: &NewFile<'_>,
-        look: Option<&Look>,
+        look: Option<&Semblance>,
     ) -> io::Result<Option<Stamp>> {
         let to = Place { dir: self.make_dirs(split(path).0)?, path };
         let mut access = self.policy.for_new_file(&to.dir, file.mode)?;

@@ -131,7 +131,7 @@ impl Cache {
             if is_binary && cache.files.contains_key(&path) {
                 cache.update(&path, |file| file.is_binary = true);
             }
-            let is_kept = scope.is_cached(&path);
+            let is_kept = scope.is_lazy(&path);
             cache.evicted_files.set(&path, evicted_file.filter(|_| is_kept));
             if cache.evicted_files.follow(&path, paths.row(&path), now) || may_go || !is_kept {
                 cache.changed.insert(path);
@@ -189,12 +189,15 @@ impl Cache {
         progress: Progress,
         now: Now,
     ) -> bool {
-        if !scope.is_cached(path) {
+        if !scope.is_lazy(path) {
             return false;
         }
         let row = paths.row(path);
         if self.evicted_files.follow(path, row, now) {
             self.changed.insert(path.clone());
+        }
+        if !scope.is_cached(path) {
+            return false;
         }
         let listed = row.remote.version().map_or(0, |version| version.size);
         self.expect(path, (progress == Progress::Fetching).then(|| self.estimate(listed)));
@@ -230,6 +233,13 @@ impl Cache {
         self.update(path, |file| (file.is_binary, file.spare) = (is_binary, None));
         let size = self.files.get(path).map_or(0, |file| file.size);
         cost(content.len() as u64, is_binary).saturating_sub(cost(size, is_binary))
+    }
+
+    /// A peer has changed a lazy file that is not on disk.
+    pub fn note_gap_change(&mut self, path: &RelPath, row: &Row, now: Now) {
+        if self.evicted_files.note_change(path, row, now) {
+            self.changed.insert(path.clone());
+        }
     }
 
     pub fn note_use(&mut self, path: &RelPath, now: Instant) {

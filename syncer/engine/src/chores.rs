@@ -10,13 +10,14 @@ use std::{
 };
 
 use bytes::Bytes;
-use relayfile_state::{Hash, RelPath, coverage::Look, row::Stamp};
+use relayfile_state::{Hash, RelPath, row::Stamp};
 
 use super::{
     clock::{Clock, Tick},
     schedule::agenda::{Agenda, Queue},
 };
 use crate::{
+    local::Semblance,
     local::{Disk, NewFile, NewMode, Reading},
     merge::merge,
 };
@@ -61,8 +62,8 @@ pub struct Put {
     pub symlink: bool,
     pub mode: NewMode,
     pub aside: Option<String>,
-    /// How it looked, if it was evicted.
-    pub look: Option<Look>,
+    /// How it looked as a gap, if it is lazy.
+    pub look: Option<Semblance>,
 }
 
 #[derive(Debug, Clone, PartialEq)]

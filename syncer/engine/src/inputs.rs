@@ -180,7 +180,10 @@ impl Engine {
                 Finding::GapDeleted(path) if self.config.face == Face::Fuse => {
                     self.remove_dirs_above(&path)
                 }
-                Finding::GapDeleted(_) => {}
+                Finding::GapChanged(path) if self.config.face == Face::Fuse => {
+                    self.cache.note_gap_change(&path, self.paths.row(&path), self.clock.now());
+                }
+                Finding::GapDeleted(_) | Finding::GapChanged(_) => {}
                 Finding::Discovered(files) => self.departures.note_discovered(files),
                 Finding::Unfollowed(name, content) => {
                     self.departures.note_unfollowed(name, content, now)

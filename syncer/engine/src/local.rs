@@ -5,6 +5,6 @@ mod hint;
 
 pub use disk::{
     Database, Disk, Entries, GitReading, NewFile, NewMode, Node, Reading, SYMLINK_IN_THE_WAY,
-    TEMPORARY_DIR, Witness,
+    Semblance, TEMPORARY_DIR, Witness,
 };
 pub use hint::{Hint, Touch};

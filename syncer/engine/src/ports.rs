@@ -68,6 +68,10 @@ pub trait Ledger: Store {
     /// The same number as in an earlier run says that all of that run's notes are there.
     fn boot(&self) -> Option<u32>;
 
+    /// Whether a FUSE mount that has outlived the last run saw a user remove the file, which is missing
+    /// and could have been evicted.
+    fn was_removed(&self, path: &RelPath) -> bool;
+
     /// Hears what a history needs to know of the path.
     fn witness(&mut self, path: &RelPath, passage: Passage);
 

@@ -149,7 +149,7 @@ pub enum Resolution {
 }
 
 /// A file that the service has and the disk does not have yet.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Gap {
     pub name: String,
     /// As listed, which can be wrong.

@@ -88,6 +88,8 @@ pub enum Finding {
     Created(RelPath),
     /// A file that was never fetched has left the service.
     GapDeleted(RelPath),
+    /// A peer has written a lazy file that is not on disk.
+    GapChanged(RelPath),
     /// So many files have come out of directories that were unlisted.
     Discovered(u64),
     /// A file was written where no row is kept: the hashes of its name and of its content.

@@ -83,7 +83,7 @@ impl Engine {
         let noted = journal::replay(&mut past.snapshot, past.notes);
         let (amendments, has_new_terms) = Amendments::adopt(
             (&config, &mut scope),
-            boot,
+            ledger.as_ref(),
             (&mut past.snapshot, &noted),
             disk.as_mut(),
         );
@@ -184,6 +184,11 @@ impl Engine {
             self.cache.set_eviction_hook(hook);
         }
         self.cache.evicted_files().clone()
+    }
+
+    /// The time that gaps show, which a lazy file keeps when it is fetched.
+    pub fn set_gap_time(&mut self, time: jiff::Timestamp) {
+        self.placer.gap_time = Some(time.as_nanosecond() as i64);
     }
 
     /// Has work on `min_bytes` or more come out of [`Engine::take_chores`], to be run elsewhere.

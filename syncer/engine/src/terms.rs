@@ -14,6 +14,7 @@ use relayfile_state::{
 
 use super::{execute::place::eviction, scan::is_unchanged};
 use crate::{
+    Ledger,
     config::Config,
     local::{Disk, Node},
     patterns::Patterns,
@@ -32,11 +33,11 @@ impl Amendments {
     /// Fits the snapshot to the scope, which gets its pins back. Returns also whether the patterns are others.
     pub fn adopt(
         (config, scope): (&Config, &mut Scope),
-        boot: Option<u32>,
+        ledger: &dyn Ledger,
         (snapshot, noted): (&mut Snapshot, &BTreeSet<RelPath>),
         disk: &mut dyn Disk,
     ) -> (Self, bool) {
-        let old = snapshot.terms.clone();
+        let (old, boot) = (snapshot.terms.clone(), ledger.boot());
         if old.lazy == scope.coverage().lazy {
             for pin in &old.pins {
                 scope.pin(pin);
@@ -73,6 +74,7 @@ impl Amendments {
                         row.base = None;
                     }
                 }
+                _ if !is_let_in && ledger.was_removed(path) => {}
                 _ => {
                     **row = Row {
                         remote: row.remote.clone(),

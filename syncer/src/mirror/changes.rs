@@ -200,9 +200,9 @@ impl Mirror {
 
     /// Waits until a FUSE mount shows the changes that it has been told of.
     pub(super) async fn settle_cache(&self) {
-        if let Some(cache) = self.shared.cache.get() {
+        if let Some(mount) = &self.shared.mount {
             let (done, settled) = oneshot::channel();
-            cache.settle(done);
+            mount.settle(done);
             timeout(SETTLE_LIMIT, settled).await.ok();
         }
     }

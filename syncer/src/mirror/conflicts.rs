@@ -147,7 +147,7 @@ impl Mirror {
             moved => moved,
         })
         .await?;
-        self.shared.cache.get().inspect(|cache| cache.announce(&beside, Verb::Created));
+        self.shared.mount.as_ref().inspect(|mount| mount.announce(&beside, Verb::Created));
         Ok(beside)
     }
 }

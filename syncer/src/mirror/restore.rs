@@ -259,6 +259,6 @@ impl Sources for Supplier {
         let (shared, path) = (&self.mirror.shared, entry.path.clone());
         let change = Verb::between(entry.before, entry.after).unwrap_or(Verb::Created);
         shared.history.append(entry);
-        shared.cache.get().inspect(|cache| cache.announce(&path, change));
+        shared.mount.as_ref().inspect(|mount| mount.announce(&path, change));
     }
 }

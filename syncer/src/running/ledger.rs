@@ -29,6 +29,7 @@ use crate::{
     },
     history::{History, Recorder, Running},
     local::Reading,
+    mirror::{Mount, Shared},
     scope::Scope,
 };
 
@@ -44,6 +45,7 @@ pub struct FolderLedger {
     commits: Worker<Batch>,
     history: Arc<History>,
     scope: Scope,
+    mount: Option<Arc<dyn Mount>>,
     recorder: Recorder,
     _store: Running,
 }
@@ -54,8 +56,7 @@ impl FolderLedger {
         committer: Committer,
         epoch: Epoch,
         recorder: Recorder,
-        history: &Arc<History>,
-        scope: &Scope,
+        Shared { history, scope, mount, .. }: &Shared,
     ) -> io::Result<Self> {
         Ok(Self {
             journal: Journal::new(&committer.folder, epoch.generation),
@@ -68,6 +69,7 @@ impl FolderLedger {
             commits: Worker::start("commits", 1, move |batches| committer.run(&batches))?,
             history: history.clone(),
             scope: scope.clone(),
+            mount: mount.clone(),
             _store: history.start()?,
             recorder,
         })
@@ -138,6 +140,10 @@ impl Ledger for FolderLedger {
 
     fn boot(&self) -> Option<u32> {
         journal::boot()
+    }
+
+    fn was_removed(&self, path: &RelPath) -> bool {
+        self.mount.as_ref().is_some_and(|mount| mount.has_removed(path))
     }
 
     fn commit(&mut self, batch: Batch) {

@@ -271,6 +271,11 @@ impl Ledger for MemoryLedger {
         Some(self.stored.borrow().power_cuts)
     }
 
+    /// A simulated mount ends with its engine.
+    fn was_removed(&self, _: &RelPath) -> bool {
+        false
+    }
+
     fn save_base(&mut self, path: &RelPath, bytes: Option<Bytes>) {
         if self.files.borrow_mut().faults.lives_on() {
             self.stored.borrow_mut().bases.insert(path.clone(), vec![bytes.unwrap_or_default()]);

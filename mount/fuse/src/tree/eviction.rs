@@ -20,6 +20,7 @@ use crate::{
     backing::Stat,
     call::Call,
     nodes::{Name, Node},
+    protocol::ToEngine,
 };
 
 /// Lazy files are numbered from here by their paths, so that a fetch, an eviction or a remount changes
@@ -29,7 +30,7 @@ const FIRST_LAZY_NUMBER: u64 = 1 << 52;
 impl Tree {
     /// Keeps the node's file, or the files of a directory, from being evicted until the call has ended.
     pub(super) fn occupy(&self, call: &Call, ino: INodeNo) {
-        if self.mirror.scope().coverage().cache_max_bytes.is_some() {
+        if self.engine.rules().scope.coverage().cache_max_bytes.is_some() {
             // An eviction that is under way ends first.
             let _paths = self.paths.read();
             if let Some(node) = self.nodes.lock().get(ino) {
@@ -40,14 +41,15 @@ impl Tree {
 
     /// Tells the engine of an open, if the file is lazy.
     pub(super) fn note_open(&self, ino: INodeNo) {
-        let path = self.mirror.scope().has_lazy().then(|| self.nodes.lock().path(ino)).flatten();
+        let path =
+            self.engine.rules().scope.has_lazy().then(|| self.nodes.lock().path(ino)).flatten();
         if let Some(path) = path.and_then(|path| self.lazy_path(&path)) {
-            self.mirror.note_open(path);
+            self.engine.tell(ToEngine::Opened(path));
         }
     }
 
     pub(super) fn lazy_path(&self, path: &Path) -> Option<RelPath> {
-        let scope = self.mirror.scope();
+        let scope = &self.engine.rules().scope;
         scope.has_lazy().then(|| RelPath::from_path(path).ok())?.filter(|path| scope.is_lazy(path))
     }
 
@@ -60,7 +62,7 @@ impl Tree {
         let by_path =
             Hash::of(path.as_str()).0[..7].iter().fold(0, |sum, &it| sum << 8 | u64::from(it));
         stat.attr.ino = INodeNo(FIRST_LAZY_NUMBER + by_path % FIRST_LAZY_NUMBER);
-        let evicted_file = self.mirror.evicted_file(path)?;
+        let evicted_file = self.engine.evicted_file(path)?;
         let (look, attr) = (evicted_file.look, &mut stat.attr);
         if stat.identity.is_none() {
             (attr.mtime, attr.ctime) = (time(look.mtime), time(look.ctime));
@@ -74,10 +76,26 @@ impl Tree {
         Some(look)
     }
 
-    /// As [`relayfile_syncer::Cache::evict`].
-    pub fn evict(&self, path: &RelPath, remove: &mut dyn FnMut(Look) -> bool) -> bool {
+    /// A user has taken the name from its file. Call it under the lock on paths.
+    pub(super) fn note_removal(&self, at: &Name) {
+        if self.engine.rules().scope.coverage().cache_max_bytes.is_some()
+            && let Some(path) = self.path_at(at).ok().and_then(|path| self.lazy_path(&path))
+        {
+            self.engine.note_removal(path);
+        }
+    }
+
+    /// As [`relayfile_syncer::Mount::has_removed`].
+    pub fn has_removed(&self, path: &RelPath) -> bool {
+        // A file that was missing before this was asked has been noted once the lock is ours.
         let _paths = self.paths.write();
-        let Ok(Some(found)) = backing::find(self.mirror.root(), path.as_path()) else {
+        self.engine.has_removed(path)
+    }
+
+    /// As [`relayfile_syncer::Mount::evict`].
+    pub fn evict(&self, path: &RelPath, remove: impl FnOnce(Look) -> bool) -> bool {
+        let _paths = self.paths.write();
+        let Ok(Some(found)) = backing::find(&self.engine.root, path.as_path()) else {
             return false;
         };
         let mut stat = found.stat;
@@ -111,6 +129,7 @@ impl Tree {
             former.as_ref(),
         );
         let look = look_of(&attr);
+        self.engine.forget_removal(path);
         if !remove(look) {
             return false;
         }

@@ -21,6 +21,7 @@ use crate::{
     backing::{Attributes, Found, Stat},
     call::{Call, Fault, Result},
     nodes::{Node, StandIn},
+    protocol::ToEngine,
 };
 
 pub struct Opened {
@@ -217,7 +218,7 @@ impl Tree {
         }
         self.occupy(call, ino);
         let Some(path) = self.unfetched(ino)? else { return Ok(()) };
-        call.commit(&path, self.mirror.empty(path.clone()))
+        self.change_gap(call, path, ToEngine::Empty)
     }
 
     /// The kernel leaves the privilege bits of a truncating open to us, and root would keep them.

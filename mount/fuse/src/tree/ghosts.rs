@@ -54,7 +54,7 @@ impl Tree {
     /// Refuses if the name has come back.
     pub fn remove_ghost(&self, at: &Name) -> Result<()> {
         let _paths = self.paths.read();
-        if backing::find(self.mirror.root(), &self.path_at(at)?)?.is_some() {
+        if backing::find(&self.engine.root, &self.path_at(at)?)?.is_some() {
             return Err(Errno::EBUSY.into());
         }
         self.nodes.lock().remove(at);

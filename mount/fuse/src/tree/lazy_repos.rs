@@ -9,7 +9,10 @@ use relayfile_syncer::providers::github;
 use tokio::sync::OnceCell;
 
 use super::Tree;
-use crate::call::{Call, Result};
+use crate::{
+    call::{Call, Result},
+    protocol::ToEngine,
+};
 
 /// Each repository that somebody has looked into, and whether the service has filled it.
 #[derive(Default)]
@@ -19,15 +22,14 @@ impl Tree {
     /// Comes before the engine is asked what `dir` holds. Calls that come together share one request,
     /// and the call after a failure asks again.
     pub(super) fn fill_repo(&self, call: &Call, dir: INodeNo) -> Result<()> {
-        let dir = self.mirror.config().lazy_repos.then(|| self.workspace_dir(dir)).flatten();
+        let dir = self.engine.rules().lazy_repos.then(|| self.workspace_dir(dir)).flatten();
         let Some(repo) = dir.as_ref().and_then(github::repo_around) else { return Ok(()) };
         let filled = Arc::clone(self.lazy_repos.0.lock().entry(repo.clone()).or_default());
         if filled.initialized() {
             return Ok(());
         }
-        let (mirror, asked) = (self.mirror.clone(), repo.clone());
-        let fill =
-            async move { filled.get_or_try_init(|| mirror.materialize(&asked)).await.copied() };
+        let fill = self.engine.ask(ToEngine::Materialize(repo.clone()));
+        let fill = async move { filled.get_or_try_init(|| fill).await.copied() };
         call.wait_for(&repo, fill)
     }
 }

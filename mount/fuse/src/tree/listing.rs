@@ -17,6 +17,7 @@ use crate::{
     backing,
     call::{Call, Result},
     nodes::{Name, Reading},
+    protocol::ToEngine,
 };
 
 pub struct Listed {
@@ -34,7 +35,7 @@ impl Tree {
             return Ok(entries);
         }
         self.occupy(call, dir);
-        let had_gaps = self.mirror.has_gaps();
+        let had_gaps = self.engine.has_gaps();
         // Gaps first: one that is fetched in between is then in both lists, and never in neither.
         let mut names: BTreeMap<_, _> = self
             .gaps(call, dir)?
@@ -98,8 +99,7 @@ impl Tree {
         match self.gap_path(&self.path(dir)?) {
             Some(path) => {
                 self.fill_repo(call, dir)?;
-                let (mirror, asked) = (self.mirror.clone(), path.clone());
-                call.wait_for(&path, async move { mirror.gaps(asked).await })
+                call.wait_for(&path, self.engine.ask(ToEngine::Gaps(path.clone())))
             }
             None => Ok(Vec::new()),
         }
@@ -110,7 +110,7 @@ impl Tree {
             return Ok(Vec::new());
         }
         let _paths = self.paths.read();
-        Ok(backing::names(self.mirror.root(), &self.path(dir)?)?)
+        Ok(backing::names(&self.engine.root, &self.path(dir)?)?)
     }
 
     /// `.` and `..`, with their cookies. The kernel reads only their numbers and kind.

@@ -15,6 +15,7 @@ use crate::{
     backing::{Blueprint, Found, Shape, Stat, magic_link},
     call::{Call, Fault, Result},
     nodes::Name,
+    protocol::ToEngine,
 };
 
 impl Tree {
@@ -43,7 +44,7 @@ impl Tree {
         self.make_parent(at)?;
         let file = self.reach(call, ino)?;
         let _paths = self.paths.read();
-        let dir = self.mirror.root().dir(&self.path(at.parent)?)?;
+        let dir = self.engine.root.dir(&self.path(at.parent)?)?;
         linkat(AT_FDCWD, &magic_link(&file), dir, &*at.name, AtFlags::AT_SYMLINK_FOLLOW)?;
         let stat = Stat::of(&file)?;
         self.nodes.lock().touch(at.parent);
@@ -53,11 +54,16 @@ impl Tree {
     pub fn unlink(&self, call: &Call, at: &Name) -> Result<()> {
         self.check_writable(&self.path_at(at)?)?;
         self.check_real_at(at)?;
-        if self.discard(call, at)? {
-            self.nodes.lock().remove(at);
-            return Ok(());
+        let discarded = self.discard(call, at)?;
+        if discarded != Some(true) {
+            match self.remove(at, UnlinkatFlags::NoRemoveDir) {
+                // An engine has dropped the gap, and died before it could say so.
+                Err(Fault::Errno(Errno::ENOENT)) if discarded.is_some() => {}
+                removed => return removed,
+            }
         }
-        self.remove(at, UnlinkatFlags::NoRemoveDir)
+        self.nodes.lock().remove(at);
+        Ok(())
     }
 
     pub fn remove_dir(&self, call: &Call, at: &Name) -> Result<()> {
@@ -82,23 +88,23 @@ impl Tree {
         if !matches!(blueprint.shape, Shape::Directory) || self.is_read_only() {
             self.check_writable(&path)?;
         }
-        let made = blueprint.build(self.mirror.root(), &path)?;
+        let made = blueprint.build(&self.engine.root, &path)?;
         self.nodes.lock().touch(at.parent);
         Ok((self.entry(self.nodes.lock().enter_as(None, at, &made.stat)), made))
     }
 
     pub(super) fn remove(&self, at: &Name, kind: UnlinkatFlags) -> Result<()> {
         let _paths = self.paths.read();
-        unlinkat(self.mirror.root().dir(&self.path(at.parent)?)?, &*at.name, kind)?;
+        unlinkat(self.engine.root.dir(&self.path(at.parent)?)?, &*at.name, kind)?;
+        self.note_removal(at);
         self.nodes.lock().remove(at);
         Ok(())
     }
 
-    /// Drops the gap at a name; false if there is none.
-    pub(super) fn discard(&self, call: &Call, at: &Name) -> Result<bool> {
-        let Some(ino) = self.nodes.lock().child(at) else { return Ok(false) };
+    /// If the name was a gap, whether the engine has dropped that.
+    fn discard(&self, call: &Call, at: &Name) -> Result<Option<bool>> {
+        let Some(ino) = self.nodes.lock().child(at) else { return Ok(None) };
         self.occupy(call, ino);
-        let Some(path) = self.unfetched(ino)? else { return Ok(false) };
-        call.commit(&path, self.mirror.discard(path.clone()))
+        self.unfetched(ino)?.map(|path| self.change_gap(call, path, ToEngine::Discard)).transpose()
     }
 }

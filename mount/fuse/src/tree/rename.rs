@@ -91,13 +91,13 @@ impl Tree {
         call: &Call,
         Move { from, to, source, target, flags }: Move,
     ) -> Result<()> {
-        let ticket = call.ask(&source, self.mirror.prepare_move(source.clone(), target))?;
-        if ticket.is_gap() {
+        let ticket = call.ask(&source, self.engine.prepare_move(source.clone(), target))?;
+        if ticket.is_gap {
             self.rename_gap(from, to, flags)?;
         } else {
             self.rename_on_disk(from, to, flags)?;
         }
-        call.commit(&source, self.mirror.commit_move(ticket)).map(drop)
+        call.commit(&source, self.engine.commit_move(ticket))
     }
 
     /// A gap is not on the disk, but what it replaces may be.
@@ -124,10 +124,11 @@ impl Tree {
 
     fn rename_on_disk(&self, from: &Name, to: &Name, flags: RenameFlags) -> Result<()> {
         let _paths = self.paths.write();
-        let root = self.mirror.root();
+        let root = &self.engine.root;
         let (source, target) =
             (root.dir(&self.path(from.parent)?)?, root.dir(&self.path(to.parent)?)?);
         renameat2(source, &*from.name, target, &*to.name, flags)?;
+        self.note_removal(from);
         self.nodes.lock().rename(from, to, flags.contains(RenameFlags::RENAME_EXCHANGE));
         Ok(())
     }

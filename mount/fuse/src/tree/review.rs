@@ -57,7 +57,7 @@ impl Tree {
             if let Some(directory) = nodes.directory(dir) {
                 directory.ids.note(name);
                 if child.is_none() {
-                    directory.times.note_change(listing_position(name), self.mirror.has_gaps());
+                    directory.times.note_change(listing_position(name), self.engine.has_gaps());
                 }
             }
             // The kernel may take a new record's id for absent.
@@ -84,7 +84,7 @@ impl Tree {
         let Some((ino, path)) = known else { return Vec::new() };
         let was_gap = self.with_node(ino, |node| node.is_gap()).unwrap_or(true);
         // What cannot be examined is dropped, and the next call meets the error.
-        let found = backing::find(self.mirror.root(), &path).ok().flatten();
+        let found = backing::find(&self.engine.root, &path).ok().flatten();
         let mut nodes = self.nodes.lock();
         outdated
             .gone_dirs

@@ -14,6 +14,7 @@ use super::{Entry, Tree};
 use crate::{
     call::{Call, Result},
     nodes::Node,
+    protocol::ToEngine,
 };
 
 /// `stat` also comes before calls that need no bytes, so it waits only as long as a sound service takes.
@@ -45,9 +46,9 @@ impl Tree {
         {
             let patience = PATIENCE + Duration::from_secs(listed / SLOW_DOWNLINK);
             // If it cannot be fetched, the open that follows says why.
-            let (mirror, asked, patience) =
-                (self.mirror.clone(), path.clone(), patience.min(call.time_left()));
-            let fetch = async move { Ok(timeout(patience, mirror.fetch(asked)).await.is_ok()) };
+            let fetch = self.engine.ask::<()>(ToEngine::Fetch(path.clone()));
+            let patience = patience.min(call.time_left());
+            let fetch = async move { Ok(timeout(patience, fetch).await.is_ok()) };
             self.occupy(call, ino);
             if !call.wait_for(&path, fetch)? {
                 *self.size_waits.0.lock() = Some(Instant::now());

@@ -21,7 +21,7 @@ use nix::{
 };
 use parking_lot::Mutex;
 use relayfile_state::RelPath;
-use relayfile_syncer::providers;
+use relayfile_syncer::{providers, request::Gap};
 
 use super::{Entry, Opened, Tree};
 use crate::{
@@ -31,6 +31,7 @@ use crate::{
     guides,
     guides::SKILLS_DIR,
     nodes::{Name, StandIn},
+    protocol::ToEngine,
 };
 
 /// Ample for the kernel to look a name up again and create it.
@@ -93,7 +94,7 @@ impl Tree {
         let mut names = self.names_on_disk(at.parent)?;
         names.sort();
         let is_dir = |name: &String| {
-            let found = backing::find(self.mirror.root(), &dir.as_path().join(name));
+            let found = backing::find(&self.engine.root, &dir.as_path().join(name));
             found
                 .is_ok_and(|found| found.is_some_and(|it| it.stat.attr.kind == FileType::Directory))
         };
@@ -116,12 +117,14 @@ impl Tree {
     ) -> Result<Option<Entry>> {
         for name in self.names_by_id(call, at.parent, short)? {
             let Ok(path) = dir.join(&name) else { continue };
-            let find = || backing::find(self.mirror.root(), path.as_path());
-            if self.mirror.has_gaps()
+            let find = || backing::find(&self.engine.root, path.as_path());
+            if self.engine.has_gaps()
                 && find()?.is_none()
-                && call.ask(&path, self.mirror.gap(path.clone()))?.is_some()
+                && call
+                    .ask(&path, self.engine.ask::<Option<Gap>>(ToEngine::Gap(path.clone())))?
+                    .is_some()
             {
-                call.ask(&path, self.mirror.fetch(path.clone()))?;
+                call.ask(&path, self.engine.ask::<()>(ToEngine::Fetch(path.clone())))?;
             }
             let Some(Stat { attr, identity }) = find()?.map(|found| found.stat) else { continue };
             let (attr, stand_in) = match attr.kind {
@@ -178,7 +181,7 @@ impl Tree {
                 }
                 let path = self.path(at.parent)?.join(&**name);
                 let flags = OFlag::O_RDONLY | OFlag::O_NONBLOCK;
-                let found = backing::find_as(self.mirror.root(), &path, flags)?;
+                let found = backing::find_as(&self.engine.root, &path, flags)?;
                 // The kernel has judged the caller by the file that the lookup found.
                 found.filter(|it| it.stat.identity == *identity).ok_or(Errno::ESTALE)?.file
             }
@@ -216,19 +219,19 @@ impl Tree {
         let FileAttr { perm, uid, gid, .. } = self.with_node(at.parent, |node| node.attr)?;
         let owner = Owner { uid, gid };
         let blueprint = Blueprint { shape: Shape::Directory, mode: perm.into(), owner };
-        blueprint.build(self.mirror.root(), Path::new(SKILLS_DIR))?;
+        blueprint.build(&self.engine.root, Path::new(SKILLS_DIR))?;
         Ok(())
     }
 
     pub(super) fn is_absent_skills_dir(&self, ino: INodeNo) -> Result<bool> {
         let is_skills_dir = self.is_directory(ino)
             && self.workspace_dir(ino).is_some_and(|dir| dir.as_str() == SKILLS_DIR);
-        Ok(is_skills_dir && backing::find(self.mirror.root(), Path::new(SKILLS_DIR))?.is_none())
+        Ok(is_skills_dir && backing::find(&self.engine.root, Path::new(SKILLS_DIR))?.is_none())
     }
 
     /// The directory's path, in a mount of the whole workspace.
     pub(super) fn workspace_dir(&self, dir: INodeNo) -> Option<RelPath> {
-        if self.mirror.config().root.as_str() != "/" {
+        if self.engine.rules().root.as_str() != "/" {
             return None;
         }
         RelPath::from_path(&self.nodes.lock().path(dir)?).ok()

@@ -12,24 +12,56 @@ use relayfile_state::{
 
 use crate::Now;
 
-/// The engine writes it. The FUSE face reads it, and must not wait for the engine to describe a file.
-#[derive(Debug, Clone, Default)]
-pub struct EvictedFiles(Arc<Mutex<BTreeMap<RelPath, EvictedFile>>>);
+/// Is told of each change.
+type Watcher = Box<dyn Fn(&RelPath, Option<&EvictedFile>) + Send>;
+
+#[derive(Clone, Default)]
+pub struct EvictedFiles(Arc<Mutex<Entries>>);
+
+#[derive(Default)]
+struct Entries {
+    files: BTreeMap<RelPath, EvictedFile>,
+    watcher: Option<Watcher>,
+}
 
 impl EvictedFiles {
     pub fn of(&self, path: &RelPath) -> Option<EvictedFile> {
-        self.0.lock().get(path).cloned()
+        self.0.lock().files.get(path).cloned()
+    }
+
+    /// For the FUSE face, which must describe a file with no engine. Returns them all as they are now.
+    pub fn watch(&self, watcher: Watcher) -> BTreeMap<RelPath, EvictedFile> {
+        let mut entries = self.0.lock();
+        entries.watcher = Some(watcher);
+        entries.files.clone()
     }
 
     pub(super) fn len(&self) -> usize {
-        self.0.lock().len()
+        self.0.lock().files.len()
     }
 
     pub(super) fn set(&self, path: &RelPath, evicted_file: Option<EvictedFile>) {
+        let Entries { files, watcher } = &mut *self.0.lock();
+        if files.get(path) == evicted_file.as_ref() {
+            return;
+        }
+        watcher.iter().for_each(|watcher| watcher(path, evicted_file.as_ref()));
         match evicted_file {
-            Some(evicted_file) => self.0.lock().insert(path.clone(), evicted_file),
-            None => self.0.lock().remove(path),
+            Some(evicted_file) => files.insert(path.clone(), evicted_file),
+            None => files.remove(path),
         };
+    }
+
+    /// A peer has changed a gap, which from now on shows the time of that. Returns whether that is news.
+    pub(super) fn note_change(&self, path: &RelPath, row: &Row, now: Now) -> bool {
+        let Some(revision) = row.remote.revision().cloned().filter(|_| self.of(path).is_none())
+        else {
+            return false;
+        };
+        let time = now.wall.as_nanosecond() as i64;
+        let look = Look { mtime: time, ctime: time, ..Look::default() };
+        self.set(path, Some(EvictedFile { revision, hash: None, look }));
+        true
     }
 
     /// Brings the path's entry in step with its row. Returns whether that changed it.

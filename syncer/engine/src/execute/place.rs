@@ -40,7 +40,7 @@ use crate::{
     },
 };
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Placer {
     /// Since when a replacement has been waiting for each file's writer.
     writers: BTreeMap<RelPath, Instant>,
@@ -50,6 +50,8 @@ pub struct Placer {
     /// The paths that have been given a remote version, or with `false` been removed.
     done: Vec<(RelPath, bool)>,
     evicted_files: EvictedFiles,
+    /// What the FUSE face shows for a gap, in nanoseconds.
+    pub gap_time: Option<i64>,
 }
 
 impl Placer {

@@ -66,12 +66,12 @@ pub trait Disk {
     /// The stamp is missing if somebody has written to it already.
     fn create(&mut self, path: &str, file: &NewFile<'_>) -> io::Result<Option<Stamp>>;
 
-    /// Like `create`, for a file that was evicted: it gets back its mode, owner and time of modification.
+    /// Like `create`, for a lazy file, which is to look as it did before it was on disk.
     fn recreate(
         &mut self,
         path: &str,
         file: &NewFile<'_>,
-        look: &Look,
+        look: &Semblance,
     ) -> io::Result<Option<Stamp>>;
 
     /// Like `create`, but moves what is at `path` to `displaced`, and the new file takes its owner
@@ -148,6 +148,15 @@ pub enum Database {
     Whole,
     /// Its journal holds commits that it lacks, or undoes some of it. A read takes the two together.
     Unfinished,
+}
+
+/// How a file has looked while it was a gap.
+#[derive(Debug, Clone, Copy)]
+pub enum Semblance {
+    /// It gets back its mode, owner and time of modification.
+    Evicted(Look),
+    /// It has never been here, and showed this time of modification, in nanoseconds.
+    Listed(i64),
 }
 
 /// One of git's files, and how it looked when it was read.

@@ -331,6 +331,9 @@ impl Intake<'_> {
         self.paths.take_event(&path, (remote, revision), self.service.vantage(), self.clock.tick());
         self.agenda.retries_mut().forgive(&path, Way::In);
         track_announced(self.scope, self.paths, &path);
+        if is_left_for_demand(self.scope, &path, self.paths.row(&path)) {
+            self.service.findings.push(Finding::GapChanged(path.clone()));
+        }
         Some((path, news))
     }
 

@@ -9,9 +9,9 @@ use std::{
 
 use relayfile_state::{
     RelPath,
-    coverage::Look,
     row::{Content, Kind, Stamp},
 };
+use relayfile_syncer::engine::local::Semblance;
 use relayfile_syncer::{
     engine::custody::Unlink,
     local::{Database, Disk, Entries, GitReading, NewFile, NewMode, Node, Reading, Witness},
@@ -307,7 +307,12 @@ impl Disk for MemoryDisk {
         self.has_watcher && !self.files.borrow().is_watcher_blind
     }
 
-    fn recreate(&mut self, path: &str, file: &NewFile<'_>, _: &Look) -> io::Result<Option<Stamp>> {
+    fn recreate(
+        &mut self,
+        path: &str,
+        file: &NewFile<'_>,
+        _: &Semblance,
+    ) -> io::Result<Option<Stamp>> {
         self.create(path, file)
     }
 

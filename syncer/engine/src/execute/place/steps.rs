@@ -5,7 +5,6 @@ use std::io;
 use bytes::Bytes;
 use relayfile_state::{
     Hash, RelPath,
-    coverage::EvictedFile,
     row::{Content, Intent, Kind, Revision},
 };
 
@@ -16,6 +15,7 @@ use super::{
 use crate::{
     chores::Put,
     clock::Tick,
+    local::Semblance,
     local::{NewMode, Node, SYMLINK_IN_THE_WAY},
     paths::{Case, Trust},
 };
@@ -127,16 +127,20 @@ impl Swap {
         Self { case, new, aside, keep, outlived_history: false }
     }
 
-    /// The write that makes it, unless it is a removal. The same bytes look as they did when `evicted`.
-    pub fn put(&self, path: &RelPath, evicted: Option<EvictedFile>) -> Option<Put> {
-        let Replacement { bytes, mode, local, .. } = self.new.as_ref()?;
+    /// The write that makes it, unless it is a removal.
+    pub fn put(
+        &self,
+        path: &RelPath,
+        look: impl FnOnce(&Replacement) -> Option<Semblance>,
+    ) -> Option<Put> {
+        let new @ Replacement { bytes, mode, local, .. } = self.new.as_ref()?;
         Some(Put {
             path: path.clone(),
             bytes: bytes.clone(),
             symlink: local.kind == Kind::Symlink,
             mode: *mode,
             aside: self.aside.clone(),
-            look: evicted.filter(|it| it.hash == Some(local.hash)).map(|it| it.look),
+            look: look(new),
         })
     }
 

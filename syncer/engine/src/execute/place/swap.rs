@@ -10,7 +10,7 @@ use relayfile_state::{
 use super::{Copy, Keep, Replacement, Swap};
 use crate::{
     Engine, Passage,
-    local::Node,
+    local::{Node, Semblance},
     merge::leading_lines,
     paths::Case,
     plan::same_bytes,
@@ -22,6 +22,22 @@ use crate::{
 const MAX_BACKLOG: usize = 32 << 20;
 
 impl Engine {
+    /// A read must not look like a change, to an editor or to `make`.
+    fn look_of_gap(&self, path: &RelPath, new: &Replacement) -> Option<Semblance> {
+        match self.placer.evicted_files.of(path) {
+            Some(evicted) if evicted.hash == Some(new.local.hash) => {
+                Some(Semblance::Evicted(evicted.look))
+            }
+            // Other bytes have come than the gap stood for.
+            Some(evicted) if evicted.hash.is_some() || evicted.revision != new.revision => None,
+            Some(changed) => Some(Semblance::Listed(changed.look.mtime)),
+            None if self.scope.is_lazy(path) && self.paths.row(path).base.is_none() => {
+                self.placer.gap_time.map(Semblance::Listed)
+            }
+            None => None,
+        }
+    }
+
     /// Puts `new`, or nothing, at the path.
     pub(super) fn swap(
         &mut self,
@@ -35,7 +51,8 @@ impl Engine {
             row.intent = Some(Box::new(swap.intent(false)));
         }));
         let is_behind = self.placer.swaps.values().map(Swap::size).sum::<usize>() > MAX_BACKLOG;
-        let outcome = match (swap.put(path, self.placer.evicted_files.of(path)), &swap.aside) {
+        let put = swap.put(path, |new| self.look_of_gap(path, new));
+        let outcome = match (put, &swap.aside) {
             (Some(put), _) if is_behind => Poll::Ready(put.run(self.disk.as_mut())),
             (Some(put), _) => self.chores.put(self.disk.as_mut(), put),
             (None, Some(aside)) => {

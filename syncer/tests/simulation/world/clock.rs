@@ -132,7 +132,9 @@ impl World {
     /// What a rule has once kept stays local until its user releases it, as do edits of a peer's file of that name.
     fn add_kept(&mut self, at: usize) -> Verdict {
         let files = self.mounts[at].files.borrow();
-        let is_owed = |path: &&str| path.ends_with(".log") || self.service.text(path).is_some();
+        let is_owed = |path: &&str| {
+            path.ends_with(".log") || self.service.changes_of(path, 0).next().is_some()
+        };
         let kept = files.mirrored().map(|it| it.0).filter(|it| crate::paths::is_ignored(it, true));
         let kept = kept.filter(is_owed);
         let kept: Vec<_> = kept.map(|path| relayfile_state::RelPath::new(path).unwrap()).collect();

@@ -230,9 +230,12 @@ let former =
         self.table.update(path, |row, _| (row.local, row.unvouched) = (Local::Absent, false));
     }
 
-    /// A person has chosen the bytes that are now at the path.
+    /// A person has chosen the bytes that are now at the path. An earlier run may have sent them.
     pub fn chosen(&mut self, path: &RelPath) {
-        self.table.update(path, |row, _| row.unvouched &= row.base.is_some());
+        self.table.update(path, |row, sight| {
+            row.unvouched &= row.base.is_some();
+            sight.inherited = true;
+        });
         self.witness(path);
         self.forget_stamp(path);
     }

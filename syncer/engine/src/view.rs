@@ -184,7 +184,8 @@ impl Viewing<'_> {
             }
         };
         let unapplied = match standing {
-            Standing::Queued(queue) => *queue == Queue::Read,
+            // Only a guessed rename has unchanged bytes written over a peer's change.
+            Standing::Queued(queue) => *queue == Queue::Read || (local == base && remote != base),
             _ => {
                 let is_known = remote.is_some() || row.remote == Remote::Absent;
                 remote != base || row.unconfirmed || !is_known

@@ -8,7 +8,7 @@ mod covers;
 mod lone;
 mod themes;
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, env, sync::LazyLock};
 
 use fastrand::Rng;
 
@@ -52,6 +52,12 @@ const EDITS: [Edit; 8] = {
 /// Just enough files for the brake against mass deletes, and their directory.
 const CROWD: usize = 23;
 const CROWDED_DIR: &str = "m";
+
+/// Most failures take several rare things at once. A dense run has each more often, and so finds them sooner.
+fn densely(odds: u8) -> u8 {
+    static IS_DENSE: LazyLock<bool> = LazyLock::new(|| env::var_os("SIMULATION_DENSE").is_some());
+    if *IS_DENSE && odds < 25 { odds * 5 / 2 } else { odds }
+}
 
 pub struct Generator {
     rng: Rng,
@@ -112,7 +118,7 @@ impl Generator {
     /// The givens, the service's first files, and the mounts' first start.
     fn open(&mut self) {
         for (given, odds) in GIVENS {
-            if self.chance(odds) {
+            if self.chance(densely(odds)) {
                 self.steps.push_back(Step::Given(given));
             }
         }

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use super::{CROWD, CROWDED_DIR, EDITS, Generator};
+use super::{CROWD, CROWDED_DIR, EDITS, Generator, densely};
 use crate::{
     judge::Scene,
     paths::RULES_FILE,
@@ -26,7 +26,7 @@ const fn theme(odds: u8, weight: usize, draw: fn(&mut Generator, Scene<'_>)) -> 
 pub fn draw_themes(all: &'static [Theme], rng: &mut Rng) -> Vec<&'static Theme> {
     let mut themes = Vec::new();
     for theme in all {
-        if rng.u8(..100) < theme.odds {
+        if rng.u8(..100) < densely(theme.odds) {
             themes.extend(std::iter::repeat_n(theme, rng.usize(1..=theme.weight)));
         }
     }

@@ -229,6 +229,7 @@ impl World {
                 let difference = self.judge.difference(scene!(self), at, &report, has_refusals);
                 first_difference = first_difference.or(difference.or(waiting).map(|it| (at, it)));
                 if report.held_deletes != Default::default() {
+                    first_difference.get_or_insert((at, "deletes are held".into()));
                     self.befall(at, Event::Resolve(ruling))?;
                 }
             }

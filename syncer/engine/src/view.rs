@@ -172,6 +172,12 @@ impl Viewing<'_> {
                 ..
             }) => false,
             Standing::Parked(Problem { kind: ProblemKind::Unsendable, .. }) => true,
+            // No event has shown a peer deleting it, so the service may have lost it.
+            Standing::Parked(Problem { kind: ProblemKind::HeldRemote, .. })
+                if self.paths.sight(path).unannounced && !row.unconfirmed =>
+            {
+                true
+            }
             // A write in doubt may have landed, even if the disk has since gone back to the base.
             _ => {
                 let is_unseen = row.local == Local::Opaque || self.scanner.is_reading(path);

@@ -123,6 +123,8 @@ impl Paths {
         if origin.is_own() {
             let awaited = revision.clone().filter(|_| !announced);
             self.trails.entry(path.clone()).or_default().note_own(awaited, &remote, now);
+        } else if !same {
+            self.trails.get_mut(path).into_iter().for_each(Trail::forget_own);
         }
         let trail = self.trails.get_mut(path);
         self.table.update(path, |row, sight| {

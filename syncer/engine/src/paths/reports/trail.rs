@@ -168,7 +168,7 @@ impl Trail {
         self.touched = now;
     }
 
-    /// The service has lost the file, and may give our revisions to a peer's writes of the same bytes.
+    /// The service has something else than we wrote. If it was restored, it may give our revisions to a peer.
     pub fn forget_own(&mut self) {
         self.own.clear();
     }

@@ -25,6 +25,8 @@ use crate::{
 const MAX_NEW_NAMES: usize = 50_000;
 /// A file that was written just before a start can be dated this long after it.
 const START_MARGIN: SignedDuration = SignedDuration::from_millis(10);
+/// What a start suspects when the state folder is new, and so the record too.
+const NO_INDEX: Suspicion = Suspicion::OldIndex { synced_until: i64::MIN };
 
 /// Where history is kept, and what it needs to know of the mirror.
 pub trait Archive {
@@ -59,7 +61,7 @@ pub struct Recorder {
     scope: Scope,
     started: Timestamp,
     is_bootstrapped: bool,
-    /// Whether a commit was lost. The bootstrap that follows is not that of a new mirror.
+    /// Whether the directory was wiped, or a commit lost. The bootstrap that follows is not that of a new mirror.
     is_recovering: bool,
     /// The files that an event has called new, and that are yet to arrive.
     created: HashSet<RelPath>,
@@ -78,10 +80,7 @@ impl Recorder {
             started: archive.now(),
             archive,
             is_bootstrapped: meta.bootstrapped,
-            is_recovering: matches!(
-                meta.suspicion,
-                Some(Suspicion::OldIndex { synced_until: 0.. })
-            ),
+            is_recovering: meta.suspicion.is_some_and(|it| it != NO_INDEX),
             created: HashSet::new(),
             new_names: HashSet::new(),
             inherited: None,

@@ -48,7 +48,8 @@ impl DisplacedFiles {
     }
 
     pub fn on_reset(&mut self, now: Instant) {
-        let waiting = self.files.extract_if(.., |_, it| matches!(it.keep, Keep::Until(_)));
+        let waiting =
+            self.files.extract_if(.., |_, it| matches!(it.keep, Keep::Until(_) | Keep::Denied));
         for ((_, file), displaced) in waiting.collect::<Vec<_>>() {
             self.files.insert((now, file), displaced.keeping(Keep::As(Copy::Conflict)));
         }

@@ -7,6 +7,7 @@ mod model;
 mod outliving;
 mod posix;
 mod providers;
+mod tools;
 mod users;
 mod write_back;
 

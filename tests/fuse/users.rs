@@ -74,11 +74,11 @@ fn another_users_change_clears_setuid_and_setgid() {
     let _daemon = mount_ready(&scene, &["--allow-other"]);
     let modes = scene.shell(&format!(
         "{AS}
-        for name in appended emptied resized; do echo x > $name; chmod 6777 $name; done
-        as 2000 'echo y >> appended; : > emptied; truncate -s 1 resized'
-        stat -c %a appended emptied resized"
+        for name in appended emptied resized grown; do echo x > $name; chmod 6777 $name; done
+        as 2000 'echo y >> appended; : > emptied; truncate -s 1 resized; fallocate -l 9 grown'
+        stat -c %a appended emptied resized grown"
     ));
-    assert_eq!(modes.stdout, "777\n777\n777\n");
+    assert_eq!(modes.stdout, "777\n777\n777\n777\n");
 }
 
 #[test]

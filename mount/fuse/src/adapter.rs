@@ -7,8 +7,8 @@ use std::{cell::RefCell, ffi::OsStr, io, path::Path, sync::Arc, time::SystemTime
 use fuser::{
     BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, InitFlags, KernelConfig,
     LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory,
-    ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, Request,
-    RequestId, TimeOrNow, WriteFlags,
+    ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr,
+    Request, RequestId, TimeOrNow, WriteFlags,
 };
 use nix::fcntl::OFlag;
 
@@ -18,7 +18,7 @@ use super::{
     call::{Call, Calls},
     dispatch::Dispatch,
     nodes::Name,
-    reply::{Reply, attr, created, done, entry, opened, space, target},
+    reply::{Reply, attr, created, done, entry, fitted, opened, space, target},
     standby::Standby,
     tree::{Placement, Tree},
 };
@@ -29,6 +29,8 @@ const CAPABILITIES: InitFlags = InitFlags::FUSE_DO_READDIRPLUS
     .union(InitFlags::FUSE_ATOMIC_O_TRUNC)
     // Or one lookup that waits would hold up all others in its directory.
     .union(InitFlags::FUSE_PARALLEL_DIROPS)
+    // Or each write would first ask for the file's capabilities.
+    .union(InitFlags::FUSE_HANDLE_KILLPRIV_V2)
     .union(InitFlags::FUSE_NO_OPENDIR_SUPPORT);
 /// Releases count against the kernel's limit on background requests, and must not hold up reads.
 const MAX_BACKGROUND: u16 = 256;
@@ -84,6 +86,9 @@ impl Filesystem for Adapter {
             Some(Pretence::Ghost(kind)) => {
                 return self.dispatch(request, reply).answer(self.tree.ghost(&at, kind), entry);
             }
+            Some(Pretence::Alias(ino)) => {
+                return self.dispatch(request, reply).answer(self.tree.alias(ino), entry);
+            }
             None => {}
         }
         let lookup = move |tree: &Tree, call: &Call| tree.lookup(call, &at);
@@ -115,13 +120,16 @@ impl Filesystem for Adapter {
         _chgtime: Option<SystemTime>,
         _bkuptime: Option<SystemTime>,
         _flags: Option<BsdFileFlags>,
-        _kill_suid_gid: bool,
+        kill_suid_gid: bool,
         reply: ReplyAttr,
     ) {
         if self.announcer.is_caller(request) {
             return self.dispatch(request, reply).answer(self.tree.attributes(ino), attr);
         }
-        let attributes = Attributes { mode, uid, gid, size, atime, mtime };
+        // Before it writes to a file that has such bits, the kernel sets nothing.
+        let is_empty = (mode, uid, gid, size, atime, mtime) == Default::default();
+        let drops_privileges = kill_suid_gid || is_empty;
+        let attributes = Attributes { mode, uid, gid, size, atime, mtime, drops_privileges };
         let set =
             move |tree: &Tree, call: &Call| tree.set_attributes(call, ino, handle, attributes);
         self.dispatch(request, reply).maybe_retry().serve(set, attr);
@@ -207,6 +215,22 @@ impl Filesystem for Adapter {
         let made =
             self.tree.create(&Name::new(parent, name), &blueprint, flags.contains(OFlag::O_EXCL));
         self.dispatch(request, reply).answer(made, created);
+    }
+
+    fn tmpfile(
+        &self,
+        request: &Request,
+        dir: INodeNo,
+        mode: u32,
+        _umask: u32,
+        flags: i32,
+        _kill_suid_gid: bool,
+        owner: Owner,
+        reply: ReplyCreate,
+    ) {
+        let flags = OFlag::from_bits_retain(flags) & (OFlag::O_ACCMODE | OFlag::O_EXCL);
+        let blueprint = Blueprint { shape: Shape::Nameless { flags }, mode, owner };
+        self.dispatch(request, reply).answer(self.tree.create_nameless(dir, &blueprint), created);
     }
 
     fn link(
@@ -393,6 +417,43 @@ impl Filesystem for Adapter {
         reply: ReplyDirectoryPlus,
     ) {
         self.dispatch(request, reply).locking(&[dir]).list(dir, offset);
+    }
+
+    fn getxattr(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        name: &OsStr,
+        room: u32,
+        reply: ReplyXattr,
+    ) {
+        self.dispatch(request, reply).answer(self.tree.xattr(ino, name), fitted(room));
+    }
+
+    fn listxattr(&self, request: &Request, ino: INodeNo, room: u32, reply: ReplyXattr) {
+        self.dispatch(request, reply).answer(self.tree.xattr_names(ino), fitted(room));
+    }
+
+    fn setxattr(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        name: &OsStr,
+        value: &[u8],
+        flags: i32,
+        _position: u32,
+        reply: ReplyEmpty,
+    ) {
+        let (name, value) = (name.to_owned(), value.to_owned());
+        let set =
+            move |tree: &Tree, call: &Call| tree.set_xattr(call, ino, &name, Some((&value, flags)));
+        self.dispatch(request, reply).maybe_retry().serve(set, done);
+    }
+
+    fn removexattr(&self, request: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let name = name.to_owned();
+        let remove = move |tree: &Tree, call: &Call| tree.set_xattr(call, ino, &name, None);
+        self.dispatch(request, reply).maybe_retry().serve(remove, done);
     }
 
     fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {

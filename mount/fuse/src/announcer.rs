@@ -21,7 +21,7 @@ use std::{
     thread,
 };
 
-use fuser::{FileType, Request};
+use fuser::{FileType, INodeNo, Request};
 use nix::{
     sys::{
         stat::{Mode, SFlag, UtimensatFlags, fstat, mkdirat, mknodat, utimensat},
@@ -44,6 +44,8 @@ pub enum News {
     Edit,
     GoneFile,
     GoneDirectory,
+    /// For those who watch the file itself.
+    Superseded(INodeNo),
 }
 
 /// What the thread's lookups must find, for the kernel to go on with its call.
@@ -52,6 +54,8 @@ pub enum Pretence {
     Free,
     /// Where the disk has nothing.
     Ghost(FileType),
+    /// This file, which has no name of its own any more.
+    Alias(INodeNo),
 }
 
 /// Shared with the adapter.
@@ -108,6 +112,14 @@ impl Announcer {
         let (kind, how) = match news {
             News::GoneFile => (FileType::RegularFile, UnlinkatFlags::NoRemoveDir),
             News::GoneDirectory => (FileType::Directory, UnlinkatFlags::RemoveDir),
+            News::Superseded(ino) => {
+                let (dir, name) = mount.parent(path)?;
+                let remove = || unlinkat(&dir, name, UnlinkatFlags::NoRemoveDir);
+                return match self.pretend(Pretence::Alias(ino), remove) {
+                    Err(nix::Error::ENOENT) => Ok(()),
+                    removed => removed,
+                };
+            }
             News::Directory => {
                 let (dir, name) = mount.parent(path)?;
                 return self.pretend(Pretence::Free, || mkdirat(&dir, name, Mode::empty()));

@@ -144,6 +144,8 @@ pub struct Attributes {
     pub size: Option<u64>,
     pub atime: Option<TimeOrNow>,
     pub mtime: Option<TimeOrNow>,
+    /// Whether the setuid and setgid bits go. The kernel leaves that to us, and root would keep them.
+    pub drops_privileges: bool,
 }
 
 impl Attributes {
@@ -161,6 +163,15 @@ impl Attributes {
         if let Some(mode) = self.mode {
             fs::set_permissions(magic_link(file), Permissions::from_mode(mode & 0o7777))?;
         }
+        if self.drops_privileges {
+            let mode = file.metadata()?.mode();
+            if mode & libc::S_IFMT == libc::S_IFREG && without_privileges(mode) != mode {
+                let kept = Permissions::from_mode(without_privileges(mode) & 0o7777);
+                // A face that may not do this is not privileged either, and its change clears them.
+                fs::set_permissions(magic_link(file), kept)
+                    .or_else(|error| if geteuid().is_root() { Err(error) } else { Ok(()) })?;
+            }
+        }
         if let Some(size) = self.size {
             resize(file, size)?;
         }
@@ -170,6 +181,12 @@ impl Attributes {
         }
         Ok(())
     }
+}
+
+/// The setgid bit grants nothing on a file that its group may not run, and then stays.
+fn without_privileges(mode: u32) -> u32 {
+    let setgid = if mode & libc::S_IXGRP == 0 { 0 } else { libc::S_ISGID };
+    mode & !(libc::S_ISUID | setgid)
 }
 
 /// A descriptor that is open for writing may resize its file whatever the mode has become.
@@ -205,6 +222,10 @@ pub enum Shape {
     File {
         access: OFlag,
     },
+    /// A file with no name, in the directory.
+    Nameless {
+        flags: OFlag,
+    },
     Directory,
     Symlink {
         target: PathBuf,
@@ -227,7 +248,10 @@ pub struct Blueprint {
 impl Blueprint {
     /// Creates it as its owner would have, whatever this process's ids and umask. A file is open.
     pub fn build(&self, root: &Root, path: &Path) -> io::Result<Found> {
-        let (dir, name) = root.parent(path)?;
+        let (dir, name) = match self.shape {
+            Shape::Nameless { .. } => (root.dir(path)?, ".".as_ref()),
+            _ => root.parent(path)?,
+        };
         let made = Found::new(self.make(&dir, name)?)?;
         let attr = made.stat.attr;
         let is_dir = attr.kind == FileType::Directory;
@@ -258,6 +282,9 @@ impl Blueprint {
         match &self.shape {
             Shape::File { access } => {
                 return openat(dir, name, flags | *access | OFlag::O_CREAT | OFlag::O_EXCL, mode);
+            }
+            Shape::Nameless { flags: given } => {
+                return openat(dir, name, flags | *given | OFlag::O_TMPFILE, mode);
             }
             Shape::Directory => mkdirat(dir, name, mode),
             Shape::Symlink { target } => symlinkat(target, dir, name),

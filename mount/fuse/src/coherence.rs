@@ -128,6 +128,7 @@ fn run(
                     .rev()
                     .map(|dir| (dir, News::GoneDirectory)),
             );
+            news.extend(tree.news_of_superseded());
             // Waiting for the announcer would delay the invalidations that come next.
             news.into_iter().try_for_each(|news| watchers.try_send(news)).ok();
         }

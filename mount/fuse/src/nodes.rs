@@ -48,6 +48,7 @@ pub struct Nodes {
     nodes: HashMap<INodeNo, Node>,
     by_identity: HashMap<Identity, INodeNo>,
     next_spare: u64,
+    superseded: Vec<INodeNo>,
 }
 
 impl Nodes {
@@ -58,6 +59,7 @@ impl Nodes {
             nodes: [(INodeNo::ROOT, node)].into(),
             by_identity: HashMap::new(),
             next_spare: FIRST_SPARE_NUMBER,
+            superseded: Vec::new(),
         }
     }
 
@@ -182,6 +184,13 @@ impl Nodes {
 
     /// Counts one lookup of a node: the given one, or else a new one.
     pub fn enter_as(&mut self, known: Option<INodeNo>, at: &Name, stat: &Stat) -> &Node {
+        let ino = self.enter_nameless(known, stat).attr.ino;
+        self.place(ino, at);
+        &self.nodes[&ino]
+    }
+
+    /// Like [`Self::enter_as`], but gives it no name.
+    pub fn enter_nameless(&mut self, known: Option<INodeNo>, stat: &Stat) -> &mut Node {
         let ino = known.unwrap_or_else(|| self.free_number(stat));
         if known.is_none() && stat.attr.kind != FileType::Directory {
             self.by_identity.extend(stat.identity.map(|identity| (identity, ino)));
@@ -189,8 +198,22 @@ impl Nodes {
         let node = self.nodes.entry(ino).or_insert_with(|| Node::new(stat));
         node.lookups += 1;
         node.attr = FileAttr { ino, ..stat.attr };
-        self.place(ino, at);
-        &self.nodes[&ino]
+        node
+    }
+
+    /// The node's file has lost its name past the mount, which those who watch that file are to be told.
+    pub fn supersede(&mut self, ino: INodeNo) {
+        let is_file =
+            |it: &&mut Node| it.identity.is_some() && it.directory.is_none() && !it.uncached;
+        if let Some(node) = self.nodes.get_mut(&ino).filter(is_file)
+            && !std::mem::replace(&mut node.is_superseded, true)
+        {
+            self.superseded.push(ino);
+        }
+    }
+
+    pub fn take_superseded(&mut self) -> Vec<INodeNo> {
+        std::mem::take(&mut self.superseded)
     }
 
     /// Counts one lookup of a stand-in. Its node lasts for as long as it stands for the same.
@@ -233,8 +256,10 @@ impl Nodes {
         let Some(directory) = &mut parent.directory else { return };
         directory.misses.remove(&at.name);
         directory.ids.note(&at.name);
-        if directory.children.insert(Arc::clone(&at.name), ino) == Some(ino) {
-            return;
+        match directory.children.insert(Arc::clone(&at.name), ino) {
+            Some(former) if former == ino => return,
+            Some(former) => self.supersede(former),
+            None => {}
         }
         let Some(mut names) = self.get(ino).map(|node| std::mem::take(&mut node.names)) else {
             return;
@@ -244,7 +269,7 @@ impl Nodes {
         names.reserve_exact(1);
         names.push(at.clone());
         if let Some(node) = self.get(ino) {
-            (node.names, node.uncached) = (names, uncached);
+            (node.names, node.uncached, node.is_superseded) = (names, uncached, false);
         }
     }
 

@@ -7,7 +7,7 @@ use std::{
 
 use fuser::{
     Errno, Generation, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus,
-    ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite,
+    ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr,
 };
 use nix::sys::statvfs::Statvfs;
 
@@ -31,7 +31,7 @@ macro_rules! replies {
 }
 
 replies!(ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus);
-replies!(ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite);
+replies!(ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr);
 
 pub fn done(reply: ReplyEmpty, (): ()) {
     reply.ok();
@@ -55,6 +55,15 @@ pub fn created(reply: ReplyCreate, (entry, opened): (Entry, Opened)) {
 
 pub fn target(reply: ReplyData, target: OsString) {
     reply.data(target.as_bytes());
+}
+
+/// A caller with no `room` asks only for the length.
+pub fn fitted(room: u32) -> impl FnOnce(ReplyXattr, Vec<u8>) {
+    move |reply, bytes| match room {
+        0 => reply.size(bytes.len() as u32),
+        _ if bytes.len() > room as usize => reply.error(Errno::ERANGE),
+        _ => reply.data(&bytes),
+    }
 }
 
 pub fn space(reply: ReplyStatfs, space: Statvfs) {

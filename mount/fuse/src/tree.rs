@@ -13,6 +13,7 @@ mod rename;
 mod review;
 mod sizes;
 mod stand_ins;
+mod xattrs;
 
 use std::{
     fs::File,

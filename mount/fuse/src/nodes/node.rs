@@ -40,6 +40,8 @@ pub struct Node {
     pub attr: FileAttr,
     /// Whether it is in `.relay/`, where no file, listing or absent name is cached.
     pub uncached: bool,
+    /// Whether its file has lost its name past the mount.
+    pub is_superseded: bool,
     /// One for each open handle.
     pub files: Vec<Arc<File>>,
     pub directory: Option<Box<Directory>>,
@@ -83,6 +85,7 @@ impl Node {
         Self {
             attr: stat.attr,
             uncached: false,
+            is_superseded: false,
             files: Vec::new(),
             directory: (stat.attr.kind == FileType::Directory).then(Box::default),
             stand_in: None,

@@ -14,7 +14,7 @@ use fuser::{FileAttr, FileType, INodeNo};
 use relayfile_state::{Hash, RelPath, coverage::Look};
 use relayfile_syncer::request::Gap;
 
-use super::Tree;
+use super::{Tree, xattrs};
 use crate::{
     backing,
     backing::Stat,
@@ -100,8 +100,9 @@ impl Tree {
         };
         let mut stat = found.stat;
         let former = self.recall(path, &mut stat);
-        // Another name, or a bit that a fetch would not bring back, would be lost with it.
-        if stat.attr.nlink > 1 || stat.attr.perm > 0o777 {
+        // Another name, or a bit or attribute that a fetch would not bring back, would be lost with it.
+        let has_xattrs = !xattrs::names(&found.file).is_ok_and(|names| names.is_empty());
+        if stat.attr.nlink > 1 || stat.attr.perm > 0o777 || has_xattrs {
             return false;
         }
         let (dir, ino, former) = {

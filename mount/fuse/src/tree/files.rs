@@ -53,7 +53,7 @@ pub enum Placement {
 }
 
 impl Tree {
-    /// A caller that is not `privileged` clears the setuid and setgid bits of a file it truncates.
+    /// A caller that is not `privileged` clears the setuid and setgid bits of a file that it changes.
     pub fn open(
         &self,
         call: &Call,
@@ -80,7 +80,10 @@ impl Tree {
         };
         if truncates {
             self.empty(ino, &file, privileged)?;
-            now = Stat::of(&file)?;
+            let mode = std::mem::replace(&mut now, Stat::of(&file)?).attr.perm;
+            if mode != now.attr.perm {
+                self.drop_attributes(ino);
+            }
         }
         let (opened, outdated) = {
             let mut nodes = self.nodes.lock();
@@ -221,18 +224,14 @@ impl Tree {
         self.change_gap(call, path, ToEngine::Empty)
     }
 
-    /// The kernel leaves the privilege bits of a truncating open to us, and root would keep them.
     fn empty(&self, ino: INodeNo, file: &File, privileged: bool) -> Result<()> {
-        self.change(ino, file, || {
-            Attributes { size: Some(0), ..Attributes::default() }.apply(file)?;
-            let mode = u32::from(Stat::of(file)?.attr.perm);
-            let kept = if privileged { mode } else { without_privileges(mode) };
-            Attributes { mode: (kept != mode).then_some(kept), ..Attributes::default() }.apply(file)
-        })
+        let attributes =
+            Attributes { size: Some(0), drops_privileges: !privileged, ..Attributes::default() };
+        self.change(ino, file, || attributes.apply(file))
     }
 
     /// Makes a change that the kernel knows of, so that it is not taken for one past the mount.
-    fn change<T>(
+    pub(super) fn change<T>(
         &self,
         ino: INodeNo,
         file: &File,
@@ -244,10 +243,4 @@ impl Tree {
         self.with_node(ino, |node| node.end_change(&after.as_ref().unwrap_or(&before).attr))?;
         Ok(after.and(outcome)?)
     }
-}
-
-/// The setgid bit grants nothing on a file that its group may not run, and then stays.
-fn without_privileges(mode: u32) -> u32 {
-    let setgid = if mode & libc::S_IXGRP == 0 { 0 } else { libc::S_ISGID };
-    mode & !(libc::S_ISUID | setgid)
 }

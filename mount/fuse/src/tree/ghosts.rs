@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use fuser::{FileAttr, FileType, INodeNo};
 use nix::{errno::Errno, unistd::geteuid};
-use relayfile_state::{RelPath, changes::Verb};
+use relayfile_state::{RELAY_DIR, RelPath, changes::Verb};
 
 use super::{Entry, Tree};
 use crate::{announcer::News, backing, backing::Stat, call::Result, nodes::Name};
@@ -34,6 +34,22 @@ impl Tree {
             Verb::Created | Verb::Updated => News::Edit,
         };
         Some((path.as_path().into(), news))
+    }
+
+    /// A watch on a file holds its inode, which a peer's change leaves with no name to tell it by. So it
+    /// is given one, where nobody watches, and loses that: as on a disk, the watch hears of the loss.
+    pub fn news_of_superseded(&self) -> impl Iterator<Item = (PathBuf, News)> {
+        let news = |ino| ([RELAY_DIR, "superseded"].iter().collect(), News::Superseded(ino));
+        self.nodes.lock().take_superseded().into_iter().map(news)
+    }
+
+    /// Counts a lookup of a superseded file, unless the kernel has forgotten it, as it has if nobody watches.
+    pub fn alias(&self, ino: INodeNo) -> Result<Entry> {
+        let mut nodes = self.nodes.lock();
+        let attr = nodes.get(ino).filter(|node| node.is_superseded).ok_or(Errno::ENOENT)?.attr;
+        let attr = FileAttr { nlink: attr.nlink.max(1), ..attr };
+        nodes.enter_nameless(Some(ino), &Stat { identity: None, attr });
+        Ok(Entry { attr, ttl: Default::default() })
     }
 
     /// Counts a lookup of what the disk has at a name, or else of an entry that nobody may cache.

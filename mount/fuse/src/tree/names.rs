@@ -37,12 +37,26 @@ impl Tree {
         self.with_node(entry.attr.ino, |node| (entry, Opened::new(node, made.file, true)))
     }
 
+    /// For `O_TMPFILE`. Whether its path may be written is judged when it gets one.
+    pub fn create_nameless(&self, dir: INodeNo, blueprint: &Blueprint) -> Result<(Entry, Opened)> {
+        if self.is_read_only() {
+            return Err(Errno::EROFS.into());
+        }
+        let _paths = self.paths.read();
+        let made = blueprint.build(&self.engine.root, &self.path(dir)?)?;
+        let mut nodes = self.nodes.lock();
+        let node = nodes.enter_nameless(None, &made.stat);
+        Ok((self.entry(node), Opened::new(node, made.file, true)))
+    }
+
     pub fn link(&self, call: &Call, ino: INodeNo, at: &Name) -> Result<Entry> {
         self.check_writable(&self.path_at(at)?)?;
         self.check_real(ino)?;
         self.hydrate(call, ino)?;
         self.make_parent(at)?;
-        let file = self.reach(call, ino)?;
+        let is_nameless = self.nodes.lock().last_places(ino).is_empty();
+        let nameless = self.held(ino)?.filter(|_| is_nameless);
+        let file = nameless.map_or_else(|| self.reach(call, ino), Ok)?;
         let _paths = self.paths.read();
         let dir = self.engine.root.dir(&self.path(at.parent)?)?;
         linkat(AT_FDCWD, &magic_link(&file), dir, &*at.name, AtFlags::AT_SYMLINK_FOLLOW)?;

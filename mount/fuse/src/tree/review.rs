@@ -92,6 +92,7 @@ impl Tree {
         let Some(stat) = found.map(|found| found.stat).filter(|stat| nodes.claim(ino, stat)) else {
             if !was_gap {
                 nodes.touch(at.parent);
+                nodes.supersede(ino);
             }
             outdated.names.insert(at.clone());
             outdated.inodes.insert(at.parent);

@@ -33,6 +33,8 @@ pub struct Walk {
     /// The directory that all its looks were in.
     top: RelPath,
     until: Instant,
+    /// Whether they were in more than one.
+    has_spread: bool,
     last_dir: Option<RelPath>,
     last_file: Option<RelPath>,
     listings: usize,
@@ -78,6 +80,7 @@ impl Walk {
         let walk = walk.get_or_insert_with(|| Self {
             top: dir.clone(),
             until: now,
+            has_spread: false,
             last_dir: None,
             last_file: None,
             listings: 0,
@@ -89,6 +92,7 @@ impl Walk {
             foreseen: BTreeSet::new(),
             next_plan: 0,
         });
+        walk.has_spread |= walk.top != *dir;
         walk.top = around(&walk.top, dir);
         walk.go_on(now);
         walk
@@ -181,7 +185,9 @@ impl Showing<'_> {
         (walk.hits, walk.misses) =
             (walk.hits + usize::from(is_hit), walk.misses + usize::from(!is_hit));
         // A reader who has skipped about may have begun to read in order since.
-        let is_foreseeable = walk.misses <= 8 + 2 * walk.hits || walk.misses.is_multiple_of(16);
+        let is_foreseeable = walk.only_measures()
+            || walk.misses <= 8 + 2 * walk.hits
+            || walk.misses.is_multiple_of(16);
         let is_due = if is_hit { walk.hits >= walk.next_plan } else { walk.misses >= 3 };
         if is_due && is_foreseeable {
             self.list_ahead(&file.parent());
@@ -240,6 +246,15 @@ impl Showing<'_> {
             && all().all(window(earned.saturating_mul(32).min(MAX_WINDOW)));
         let next: Vec<_> = match takes_all {
             true => all().cloned().collect(),
+            // Such a tool takes files and directories in different orders, so every need counts.
+            false if only_measures => {
+                let is_near = |it: &RelPath| walk.has_spread || it.split().0 == top.as_str();
+                let next = following(paths, (file, &top), walk.order()).chain(all().cloned());
+                let needs = walk.hits + walk.misses;
+                (next.filter(|it| is_near(it) && is_needed(it)))
+                    .take_while(window((needs.saturating_pow(3) / 2).min(MAX_WINDOW)))
+                    .collect()
+            }
             false => following(paths, (file, &top), walk.order())
                 .take_while(window((FIRST_WINDOW + earned / 2).min(MAX_WINDOW)))
                 .collect(),

@@ -42,11 +42,11 @@ fn a_restart_replaces_a_dead_mount_that_is_in_use_and_sends_what_was_unsent() {
     let daemon = mount_ready(&scene, &[]);
     scene.service.set_online(false);
     let mut still_open = File::create(scene.path("unsent.md")).unwrap();
-    still_open.write_all(b"unsent").unwrap();
+    still_open.write_all(b"unsent\n").unwrap();
     crash_whole(&scene, daemon);
     scene.service.set_online(true);
     let _daemon = mount(&scene, &[]);
-    scene.wait_remote("unsent.md", "unsent");
+    scene.wait_remote("unsent.md", "unsent\n");
     assert_eq!(mount_points().iter().filter(|point| **point == scene.dir).count(), 1);
 }
 

@@ -2,7 +2,14 @@
 //!
 //! What is missing here the kernel does by itself: locks, permission checks, seeking and copying.
 
-use std::{cell::RefCell, ffi::OsStr, io, path::Path, sync::Arc, time::SystemTime};
+use std::{
+    cell::RefCell,
+    ffi::OsStr,
+    io,
+    path::Path,
+    sync::{Arc, atomic::Ordering},
+    time::SystemTime,
+};
 
 use fuser::{
     BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, InitFlags, KernelConfig,
@@ -18,6 +25,7 @@ use super::{
     call::{Call, Calls},
     dispatch::Dispatch,
     nodes::Name,
+    passthrough,
     reply::{Reply, attr, created, done, entry, fitted, opened, space, target},
     standby::Standby,
     tree::{Placement, Tree},
@@ -31,6 +39,7 @@ const CAPABILITIES: InitFlags = InitFlags::FUSE_DO_READDIRPLUS
     .union(InitFlags::FUSE_PARALLEL_DIROPS)
     // Or each write would first ask for the file's capabilities.
     .union(InitFlags::FUSE_HANDLE_KILLPRIV_V2)
+    .union(InitFlags::FUSE_PASSTHROUGH)
     .union(InitFlags::FUSE_NO_OPENDIR_SUPPORT);
 /// Releases count against the kernel's limit on background requests, and must not hold up reads.
 const MAX_BACKGROUND: u16 = 256;
@@ -65,7 +74,11 @@ impl Adapter {
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
         self.capabilities = CAPABILITIES & config.capabilities();
+        let passes_through = self.capabilities.contains(InitFlags::FUSE_PASSTHROUGH);
+        passthrough::IS_ALLOWED.store(passes_through, Ordering::Relaxed);
+        // A depth of one leaves room for an overlay on top of the mount.
         let accepted = config.add_capabilities(self.capabilities).is_ok()
+            && config.set_max_stack_depth(passes_through.into()).is_ok()
             && config.set_max_background(MAX_BACKGROUND).is_ok();
         if accepted {
             Ok(())

@@ -246,6 +246,14 @@ pub struct Blueprint {
 }
 
 impl Blueprint {
+    /// How the file is open once it is built.
+    pub fn access(&self) -> OFlag {
+        match self.shape {
+            Shape::File { access: flags } | Shape::Nameless { flags } => flags & OFlag::O_ACCMODE,
+            _ => OFlag::O_PATH,
+        }
+    }
+
     /// Creates it as its owner would have, whatever this process's ids and umask. A file is open.
     pub fn build(&self, root: &Root, path: &Path) -> io::Result<Found> {
         let (dir, name) = match self.shape {

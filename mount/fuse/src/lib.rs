@@ -19,6 +19,7 @@ mod face;
 mod guides;
 mod host;
 mod nodes;
+mod passthrough;
 mod protocol;
 mod reply;
 mod standby;

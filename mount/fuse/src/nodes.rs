@@ -148,7 +148,7 @@ impl Nodes {
     /// Makes a node stand for another file than it did. Only for one that nobody has open.
     pub fn succeed(&mut self, ino: INodeNo, successor: &Stat) {
         let Some(node) = self.get(ino) else { return };
-        node.cached = None;
+        (node.cached, node.passthrough) = (None, None);
         let former = std::mem::replace(&mut node.identity, successor.identity);
         self.drop_identity(ino, former);
     }

@@ -6,8 +6,8 @@ use std::{
 };
 
 use fuser::{
-    Errno, Generation, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus,
-    ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr,
+    Errno, FopenFlags, Generation, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory,
+    ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr,
 };
 use nix::sys::statvfs::Statvfs;
 
@@ -45,12 +45,21 @@ pub fn attr(reply: ReplyAttr, entry: Entry) {
     reply.attr(&entry.ttl, &entry.attr);
 }
 
-pub fn opened(reply: ReplyOpen, opened: Opened) {
-    reply.opened(opened.handle, opened.flags);
+pub fn opened(reply: ReplyOpen, Opened { handle, flags, passthrough }: Opened) {
+    match passthrough.as_ref().and_then(|(it, file)| it.id(file, |file| reply.open_backing(file))) {
+        Some(id) => reply.opened_passthrough(handle, FopenFlags::empty(), id),
+        None => reply.opened(handle, flags),
+    }
 }
 
-pub fn created(reply: ReplyCreate, (entry, opened): (Entry, Opened)) {
-    reply.created(&entry.ttl, &entry.attr, GENERATION, opened.handle, opened.flags);
+pub fn created(reply: ReplyCreate, (Entry { attr, ttl }, opened): (Entry, Opened)) {
+    let Opened { handle, flags, passthrough } = opened;
+    match passthrough.as_ref().and_then(|(it, file)| it.id(file, |file| reply.open_backing(file))) {
+        Some(id) => {
+            reply.created_passthrough(&ttl, &attr, GENERATION, handle, FopenFlags::empty(), id)
+        }
+        None => reply.created(&ttl, &attr, GENERATION, handle, flags),
+    }
 }
 
 pub fn target(reply: ReplyData, target: OsString) {

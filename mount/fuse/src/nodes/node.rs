@@ -15,6 +15,7 @@ use relayfile_syncer::request::Gap;
 use super::{Name, ids::Ids, times::Times};
 use crate::{
     backing::{Identity, Stat},
+    passthrough::Passthrough,
     tree::Listed,
 };
 
@@ -44,6 +45,7 @@ pub struct Node {
     pub is_superseded: bool,
     /// One for each open handle.
     pub files: Vec<Arc<File>>,
+    pub passthrough: Option<Arc<Passthrough>>,
     pub directory: Option<Box<Directory>>,
     pub stand_in: Option<Arc<StandIn>>,
     /// How its file looked when it was evicted, unless it has been changed since.
@@ -87,6 +89,7 @@ impl Node {
             uncached: false,
             is_superseded: false,
             files: Vec::new(),
+            passthrough: None,
             directory: (stat.attr.kind == FileType::Directory).then(Box::default),
             stand_in: None,
             former: None,
@@ -110,6 +113,7 @@ impl Node {
 
     pub fn is_busy(&self) -> bool {
         !self.files.is_empty()
+            || self.passthrough.is_some()
             || self.occupants.as_ref().is_some_and(|it| Arc::strong_count(it) > 1)
     }
 
@@ -124,7 +128,7 @@ impl Node {
     }
 
     pub fn has_wrong_size(&self, now: &FileAttr) -> bool {
-        self.changing == 0 && self.attr.size != now.size
+        self.changing == 0 && self.passthrough.is_none() && self.attr.size != now.size
     }
 
     pub fn begin_change(&mut self, before: &FileAttr) {

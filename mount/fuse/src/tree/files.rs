@@ -21,23 +21,27 @@ use crate::{
     backing::{Attributes, Found, Stat},
     call::{Call, Fault, Result},
     nodes::{Node, StandIn},
+    passthrough::Passthrough,
     protocol::ToEngine,
 };
 
 pub struct Opened {
     pub handle: FileHandle,
     pub flags: FopenFlags,
+    pub passthrough: Option<(Arc<Passthrough>, Arc<File>)>,
 }
 
 impl Opened {
-    pub(super) fn new(node: &mut Node, file: File, keep_cache: bool) -> Self {
-        let handle = handle_of(&file);
-        node.files.push(Arc::new(file));
-        let keep_cache = keep_cache && !node.uncached;
-        Self {
-            handle,
-            flags: if keep_cache { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::empty() },
+    pub(super) fn new(node: &mut Node, file: File, access: OFlag, keep_cache: bool) -> Self {
+        let (handle, file) = (handle_of(&file), Arc::new(file));
+        if node.files.is_empty() && !node.uncached && Passthrough::suits(access, node.attr.size) {
+            node.passthrough.get_or_insert_default();
         }
+        let passthrough = node.passthrough.as_ref().map(|it| (it.join(access), Arc::clone(&file)));
+        node.files.push(file);
+        let keep_cache = keep_cache && !node.uncached;
+        let flags = if keep_cache { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::empty() };
+        Self { handle, flags, passthrough }
     }
 }
 
@@ -94,7 +98,7 @@ impl Tree {
                 return Err(Fault::Outdated);
             }
             let outdated = node.take_outdated(&now.attr);
-            (Opened::new(node, file, !outdated), outdated)
+            (Opened::new(node, file, access, !outdated), outdated)
         };
         if outdated {
             self.drop_attributes(ino);
@@ -105,11 +109,19 @@ impl Tree {
 
     pub fn release(&self, ino: INodeNo, handle: FileHandle) -> Result<()> {
         // Closed outside the lock: the last close of a removed file frees all its blocks.
-        let closing = self.with_node(ino, |node| {
+        let (file, passthrough) = self.with_node(ino, |node| {
             let index = node.files.iter().position(|file| handle_of(file) == handle);
-            index.map(|index| node.files.swap_remove(index))
+            let (file, is_last) =
+                (index.map(|it| node.files.swap_remove(it)), node.files.is_empty());
+            (file, node.passthrough.take_if(|it| is_last && !it.is_lasting()))
         })?;
-        Ok(closing.map(drop).ok_or(Errno::EBADF)?)
+        let file = file.ok_or(Errno::EBADF)?;
+        if passthrough.is_some() {
+            // The kernel has followed the writes that it made itself.
+            let now = Stat::of(&file)?.attr;
+            self.with_node(ino, |node| node.attr.size = now.size)?;
+        }
+        Ok(())
     }
 
     pub fn read(

@@ -34,7 +34,9 @@ impl Tree {
             Err(Fault::Errno(Errno::EEXIST)) if !exclusive => return Err(Errno::ESTALE.into()),
             built => built?,
         };
-        self.with_node(entry.attr.ino, |node| (entry, Opened::new(node, made.file, true)))
+        self.with_node(entry.attr.ino, |node| {
+            (entry, Opened::new(node, made.file, blueprint.access(), true))
+        })
     }
 
     /// For `O_TMPFILE`. Whether its path may be written is judged when it gets one.
@@ -46,7 +48,7 @@ impl Tree {
         let made = blueprint.build(&self.engine.root, &self.path(dir)?)?;
         let mut nodes = self.nodes.lock();
         let node = nodes.enter_nameless(None, &made.stat);
-        Ok((self.entry(node), Opened::new(node, made.file, true)))
+        Ok((self.entry(node), Opened::new(node, made.file, blueprint.access(), true)))
     }
 
     pub fn link(&self, call: &Call, ino: INodeNo, at: &Name) -> Result<Entry> {

@@ -187,7 +187,7 @@ impl Tree {
             }
             _ => return Err(Errno::EACCES.into()),
         };
-        self.with_node(ino, |node| Opened::new(node, file, false))
+        self.with_node(ino, |node| Opened::new(node, file, OFlag::O_RDONLY, false))
     }
 
     /// Refuses a change to a stand-in, or to the guides' directory while it is not on the disk.

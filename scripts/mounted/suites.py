@@ -10,6 +10,7 @@ import subprocess
 from pathlib import Path
 
 from mounted.mount import ask, attempt, mounted, run
+from mounted.succession import under_succession
 from support import binaries
 from support.mirror import Mirror, sha256_of, temporary_mirror
 from support.process import Failure, running
@@ -20,6 +21,8 @@ EXCEPTIONS_PAGE = binaries.REPOSITORY / "docs/fuse.md"
 MAX_EXCEPTION_SHARE = 0.01
 FULL_OPERATIONS = 100_000
 SHORT_OPERATIONS = 5_000
+FULL_SUCCESSIONS = 200
+SHORT_SUCCESSIONS = 10
 EVICTED_FILES = 60
 # Together they cover creating, opening, renaming and removing, with and without permission.
 SHORT_GROUPS = ["::open::", "::rename::", "::unlink::", "::mkdir::", "::chmod::", "::truncate::"]
@@ -49,7 +52,8 @@ copy_file_range = 1
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        description="Runs pjdfstest on a plain directory and on a mount, and fsx, also amid evictions. Needs root."
+        description="Runs pjdfstest on a plain directory and on a mount, and fsx, also amid evictions and while "
+        "the daemon is killed and replaced. Needs root."
     )
     parser.add_argument("--short", action="store_true", help=f"part of pjdfstest, and {SHORT_OPERATIONS} of fsx")
     parser.add_argument("--seed", type=int, default=1, help="for fsx (default: %(default)s)")
@@ -114,10 +118,15 @@ def _pjdfstest(program: Path, mirror: Mirror, groups: list[str]) -> str:
     return judge(next(passes), next(passes), documented_exceptions(EXCEPTIONS_PAGE.read_text()))
 
 
-def _fsx(program: Path, mirror: Mirror, binary: Path, operations: int, seed: int) -> str:
-    settings, file = mirror.home / "fsx.toml", mirror.directory / "fsx.bin"
+def _fsx_command(program: Path, home: Path, operations: int, seed: int) -> list[str | Path]:
+    settings = home / "fsx.toml"
     settings.write_text(FSX_SETTINGS)
-    run(program, "-f", settings, "-N", str(operations), "-S", str(seed), "-P", mirror.home, file)
+    return [program, "-f", settings, "-N", str(operations), "-S", str(seed)]
+
+
+def _fsx(program: Path, mirror: Mirror, binary: Path, operations: int, seed: int) -> str:
+    file = mirror.directory / "fsx.bin"
+    run(*_fsx_command(program, mirror.home, operations, seed), "-P", mirror.home, file)
     ask(mirror, binary, "flush")
     if mirror.service.manifest().get(file.name) != sha256_of(file):
         raise mirror.failure("after fsx and a flush, the service has other bytes than the mount")
@@ -155,5 +164,9 @@ def main() -> int:
         with mounted(mirror, built.mount, "--allow-other"):
             ask(mirror, built.mount, "ready", "--wait")
             print(_fsx(fsx, mirror, built.mount, operations, options.seed), flush=True)
-            print(_pjdfstest(pjdfstest, mirror, groups))
+            print(_pjdfstest(pjdfstest, mirror, groups), flush=True)
+        command = _fsx_command(fsx, mirror.home, operations, options.seed)
+        count = SHORT_SUCCESSIONS if options.short else FULL_SUCCESSIONS
+        for has_small_cache in (False, True):
+            print(under_succession(command, built, count, options.seed, has_small_cache=has_small_cache), flush=True)
     return 0

@@ -7,7 +7,7 @@ use relayfile_fixtures::{Config, Fault, Gate, Profile};
 use super::{ALL_LAZY, fetch_count, tree};
 use crate::{
     fuse::{mount_ready, needs_fuse},
-    scene::{fetches, wait_until},
+    scene::{Scene, fetches, wait_until},
 };
 
 #[test]
@@ -37,10 +37,22 @@ fn listing_and_scattered_reads_fetch_little() {
 }
 
 #[test]
+fn a_tool_that_asks_only_for_sizes_does_not_wait_for_each_file() {
+    needs_fuse!();
+    // Every fourth size could be that of base64.
+    let file = |n: usize| (format!("d{}/e{}/{n}", n % 7, n % 50), vec![b'a'; 1 + n / 7 % 4]);
+    let scene = Scene::seeded(Profile::Go, (0..1000).map(file));
+    let _daemon = mount_ready(&scene, &["--lazy", "**"]);
+    scene.shell("find . > /dev/null; ls -lR > /dev/null");
+    assert!(fetch_count(&scene) < 80, "{} requests", fetch_count(&scene));
+    assert!(scene.state()["counters"]["filesDownloaded"].as_u64() <= Some(250));
+}
+
+#[test]
 fn callers_that_wait_take_no_threads() {
     needs_fuse!();
     let (scene, gate) = (tree(Profile::Bare), Gate::default());
-    let daemon = mount_ready(&scene, &["--lazy", "**", "--timeout", "2m"]);
+    let _daemon = mount_ready(&scene, &["--lazy", "**", "--timeout", "2m"]);
     scene.shell("ls -R").exits(0);
     scene.service.fail_when(fetches, Fault::Hang(gate.clone()));
     std::thread::scope(|threads| {
@@ -50,7 +62,8 @@ fn callers_that_wait_take_no_threads() {
         }
         let is_full = || scene.state()["pendingDownloads"].as_u64() >= Some(200);
         wait_until("they all wait", is_full);
-        let running = fs::read_dir(format!("/proc/{}/task", daemon.pid())).unwrap().count();
+        let running =
+            fs::read_dir(format!("/proc/{}/task", crate::fuse::face_of(&scene))).unwrap().count();
         gate.open();
         assert!(running < 50, "{running} threads");
     });

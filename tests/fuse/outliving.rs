@@ -55,8 +55,9 @@ fn a_gap_waits_for_the_next_daemon_and_fails_at_the_timeout() {
     needs_fuse!();
     let scene = Scene::with(&[("late", "bytes"), ("never", "bytes")]);
     let daemon = mount_ready(&scene, &LAZY);
-    scene.shell("ls -l").exits(0);
+    scene.shell("ls -l; mkdir .git").exits(0);
     daemon.crash();
+    assert_eq!(scene.shell("cd .git; touch lock; mv lock index; ls").stdout, "index\n");
     let reader = cat(&scene, "late");
     wait_until("the reader waits", || waits_on_mount(&reader));
     let daemon = mount(&scene, &LAZY);

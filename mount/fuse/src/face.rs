@@ -79,7 +79,8 @@ pub fn serve() -> io::Result<()> {
 
 impl Face {
     async fn run(self: Arc<Self>, first: net::UnixStream) -> io::Result<()> {
-        let mut stops = signal(SignalKind::terminate())?;
+        let (mut stops, mut interrupts) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         // Signals for the daemon that were sent by the program's name.
         drop([SignalKind::hangup(), SignalKind::user_defined1()].map(signal));
         first.set_nonblocking(true)?;
@@ -93,6 +94,7 @@ impl Face {
         tokio::select! {
             _ = self.leaving.wait() => {}
             _ = stops.recv() => self.leave(BUSY_LIMIT),
+            _ = interrupts.recv() => self.leave(BUSY_LIMIT),
             never = self.unmount_when_abandoned() => match never {},
         }
         let (face, grace) = (Arc::clone(&self), *self.leaving.wait().await);

@@ -34,7 +34,7 @@ use nix::{
 };
 use parking_lot::{Mutex, RwLock};
 use relayfile_state::RelPath;
-use relayfile_syncer::request::Gap;
+use relayfile_syncer::{policy::refusal, request::Gap};
 use serde::de::DeserializeOwned;
 
 pub use self::{
@@ -254,7 +254,7 @@ impl Tree {
 
     /// The engine's name for a path, if a gap could be there.
     fn gap_path(&self, path: &Path) -> Option<RelPath> {
-        self.engine.has_gaps().then(|| RelPath::from_path(path).ok()).flatten()
+        self.engine.has_gaps().then(|| synced_name(path)).flatten()
     }
 
     /// Refuses a change that could never be saved. What the service cannot name stays local.
@@ -355,4 +355,9 @@ impl Tree {
             flags: 0,
         }
     }
+}
+
+/// Nothing, where no file ever arrives. So git's own files need no engine.
+fn synced_name(path: &Path) -> Option<RelPath> {
+    RelPath::from_path(path).ok().filter(|path| refusal(path, &Default::default()).is_none())
 }

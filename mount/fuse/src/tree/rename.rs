@@ -12,7 +12,7 @@ use nix::{
 };
 use relayfile_state::RelPath;
 
-use super::Tree;
+use super::{Tree, synced_name};
 use crate::{
     call::{Call, Fault, Result},
     nodes::Name,
@@ -61,17 +61,17 @@ impl Tree {
         let Some(source) = self.gaps_at(from)? else {
             return self.move_file(call, from, to, flags);
         };
-        match (RelPath::from_path(&self.path_at(to)?), self.is_directory(ino)) {
-            (Ok(target), true) => {
+        match (synced_name(&self.path_at(to)?), self.is_directory(ino)) {
+            (Some(target), true) => {
                 self.check_empty(call, to)?;
                 self.move_with_gaps(call, Move { from, to, source, target, flags })
             }
-            (Ok(target), false) => {
+            (Some(target), false) => {
                 self.move_with_gaps(call, Move { from, to, source, target, flags })
             }
             // No gap can be where the service has no name. On EXDEV, `mv` copies and so fetches.
-            (Err(_), true) => Err(Errno::EXDEV.into()),
-            (Err(_), false) => {
+            (None, true) => Err(Errno::EXDEV.into()),
+            (None, false) => {
                 self.hydrate(call, ino)?;
                 self.move_file(call, from, to, flags)
             }

@@ -105,6 +105,11 @@ impl Amendments {
         }
     }
 
+    /// Among them are the excluded paths that an earlier run was at work on.
+    pub fn paths(&self) -> impl Iterator<Item = &RelPath> {
+        self.rows.iter().map(|(path, _)| path)
+    }
+
     pub fn set_terms(&mut self, terms: Terms) {
         self.terms = Some(terms);
     }

@@ -141,9 +141,10 @@ impl Engine {
             names.map(|name| format!("{TEMPORARY_DIR}/{}", name.to_string_lossy())).collect();
         files.retain(|file| Label::of(file).is_some() && !known.contains(file));
         let root = RelPath::root();
-        let rows = self.paths.below(&root).filter(|_| !files.is_empty());
-        let origins: BTreeMap<_, _> =
-            rows.map(|(path, _)| (Hash::of(path.as_str()).short(), path.clone())).collect();
+        let paths = self.paths.below(&root).map(|(path, _)| path).chain(self.amendments.paths());
+        let origins: BTreeMap<_, _> = (paths.filter(|_| !files.is_empty()))
+            .map(|path| (Hash::of(path.as_str()).short(), path.clone()))
+            .collect();
         for file in files {
             let Some(label) = Label::of(&file) else { continue };
             let path = origins

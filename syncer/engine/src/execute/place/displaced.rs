@@ -147,11 +147,17 @@ impl Engine {
             .collect();
         for file in files {
             let Some(label) = Label::of(&file) else { continue };
-            let path = origins
-                .get(label.path)
-                .cloned()
-                .or_else(|| RelPath::new(UNKNOWN_ORIGIN).ok())
-                .unwrap_or_default();
+            let path = match origins.get(label.path) {
+                Some(path) => path.clone(),
+                None if self.scanner.has_scanned() => {
+                    RelPath::new(UNKNOWN_ORIGIN).unwrap_or_default()
+                }
+                // Its notes were lost, but the first scan will find the file that took its place.
+                None => {
+                    self.placer.displaced.recover_at = Some(self.clock.after(GRACE));
+                    continue;
+                }
+            };
             let keep = if label.pinned { Keep::Pinned } else { Keep::Spare };
             let displaced = SetAside::new(path, None, keep, "unknown".into(), self.clock.instant());
             self.inspect(file, displaced, Grace::Given);

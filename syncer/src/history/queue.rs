@@ -179,7 +179,9 @@ impl Queue {
         loop {
             let mut state = self.state.lock();
             let is_idle = |it: &mut State| it.bytes == 0 && !it.is_closed;
-            self.changed.wait_while(&mut state, |it| is_idle(it) && uncommitted_since.is_none());
+            // An empty batch then forgets the outcomes of bulk work.
+            let rest = if state.outcomes.is_empty() { Duration::MAX } else { OUTCOME_LIFE };
+            self.changed.wait_while_for(&mut state, |it| is_idle(it) && uncommitted_since.is_none(), rest);
             let may_gather =
                 |it: &mut State| it.bytes < BATCH_BYTES && it.awaited <= it.taken && !it.is_closed;
             self.changed.wait_while_for(&mut state, may_gather, GATHER);
@@ -251,6 +253,7 @@ impl State {
             }
         }
         self.outcomes.retain(|_, it| it.pending > 0 || now < it.at + OUTCOME_LIFE);
+        self.outcomes.shrink_to(4 * self.outcomes.len());
     }
 }
 

@@ -181,7 +181,11 @@ impl Queue {
             let is_idle = |it: &mut State| it.bytes == 0 && !it.is_closed;
             // An empty batch then forgets the outcomes of bulk work.
             let rest = if state.outcomes.is_empty() { Duration::MAX } else { OUTCOME_LIFE };
-            self.changed.wait_while_for(&mut state, |it| is_idle(it) && uncommitted_since.is_none(), rest);
+            self.changed.wait_while_for(
+                &mut state,
+                |it| is_idle(it) && uncommitted_since.is_none(),
+                rest,
+            );
             let may_gather =
                 |it: &mut State| it.bytes < BATCH_BYTES && it.awaited <= it.taken && !it.is_closed;
             self.changed.wait_while_for(&mut state, may_gather, GATHER);

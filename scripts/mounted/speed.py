@@ -14,6 +14,7 @@ from pathlib import Path
 
 from benchmark.table import Table
 from mounted.mount import MOUNT_SECONDS, ask, attempt, mounted, run
+from mounted.tools import installed
 from support import binaries
 from support.mirror import Mirror, is_mounted, sha256_of, temporary_mirror
 from support.process import Failure, running, wait_until
@@ -143,6 +144,7 @@ def everyday(mirror: Mirror, binary: Path, runs: int, megabytes: int, with_rclon
     archive = mirror.home / "tree.tar"
     _prepare(mirror, binary, archive, megabytes)
     places = {PLAIN: shutil.copytree(mirror.directory, mirror.home / PLAIN), OURS: mirror.directory}
+    tools = installed(places[PLAIN], mirror.home)
     with ExitStack() as mounts:
         if with_rclone:
             source = shutil.copytree(mirror.directory, mirror.home / "source")
@@ -159,7 +161,8 @@ def everyday(mirror: Mirror, binary: Path, runs: int, megabytes: int, with_rclon
             f"read {megabytes} MB": contest.reading_row(_read),
             "untar": contest.writing_row(partial(_untar, archive), settle=flush),
         }
-    return Table("Warm commands on the workspace, and an untar of it", rows)
+        rows |= {name: contest.writing_row(tool, settle=flush) for name, tool in tools.items()}
+    return Table("Warm commands on the workspace, and tools that write", rows)
 
 
 def _first_read(mirror: Mirror, binary: Path, name: str, expected: str) -> float:

@@ -67,6 +67,7 @@ fn a_gap_waits_for_the_next_daemon_and_fails_at_the_timeout() {
     scene.run(&["ready", "--current"]).exits(0);
     daemon.crash();
     cat(&scene, "never").wait().exits(1).says("Input/output error");
+    scene.run(&["verify"]).exits(0);
     scene.run(&["flush"]).exits(0);
     assert!(scene.service.writes().is_empty());
 }

@@ -43,7 +43,7 @@ pub const BUSY_LIMIT: Duration = Duration::from_secs(5);
 const ABANDONED_AFTER: Duration = Duration::from_secs(600);
 const IDLE_POLL: Duration = Duration::from_secs(10);
 /// Calls wait for an eviction, so an engine that is suspended amid one is not waited for.
-const HOLD_LIMIT: Duration = Duration::from_millis(500);
+const HOLD_LIMIT: Duration = Duration::from_secs(1);
 const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
 /// Accepting fails when descriptors run out, and at once again until some are freed.
 const AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);

@@ -20,6 +20,7 @@ use crate::{
     control::{Handover, Request},
     disk,
     exit::{Exit, Fault, Result},
+    fuse::Door,
     link::Link,
     settings,
 };
@@ -77,7 +78,11 @@ async fn compare(link: &Link) -> Result<Outcome> {
     }
     let (settings, dir) = (link.settings()?.clone(), link.dir().to_owned());
     let settings = disk::blocking(move || settings::stored::inherit(settings)).await?;
-    let root = disk::blocking(move || Root::new(File::open(dir)?.as_fd())).await;
+    let open = move || {
+        let face = Door::find(&dir)?;
+        Root::new(File::open(face.as_ref().map_or(dir, Door::beneath))?.as_fd())
+    };
+    let root = disk::blocking(open).await;
     let root = root
         .map_err(|error| Fault::failed(format!("cannot open {}: {error}", link.dir().display())))?;
     let scope =

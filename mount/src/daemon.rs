@@ -1,5 +1,6 @@
 //! The run that lasts: every root is kept in step until a signal, or until one of them cannot go on.
 
+mod claiming;
 mod metrics;
 mod root;
 mod systemd;

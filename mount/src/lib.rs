@@ -20,10 +20,10 @@ mod progress;
 mod secrecy;
 mod settings;
 mod signals;
+mod tuning;
 
 use std::{env, ffi::OsString, thread};
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use relayfile_fuse as fuse;
 
 pub use crate::exit::Exit;
@@ -46,7 +46,7 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> Exit {
     let words: Vec<_> = words.into_iter().collect();
     match words.first().and_then(|word| word.to_str()) {
         Some(fuse::FACE_ARGUMENT) => {
-            raise_descriptor_limit();
+            tuning::apply();
             // It has no output, and its engine reports that it ended.
             fuse::serve().map_or(Exit::Failed, |()| Exit::Done)
         }
@@ -86,12 +86,8 @@ fn run_with(words: Vec<OsString>, parent: Option<(Parent, Option<String>)>) -> E
 }
 
 fn run_async(work: impl Future<Output = Result<Exit>>) -> Result<Exit> {
-    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
-    use_built_in_name_services();
-    #[cfg(target_env = "gnu")]
-    return_large_buffers();
     commands::remember_inheritance();
-    raise_descriptor_limit();
+    tuning::apply();
     let workers = thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_WORKERS));
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(workers)
@@ -99,7 +95,7 @@ fn run_async(work: impl Future<Output = Result<Exit>>) -> Result<Exit> {
         .build()
         .map_err(|error| Fault::failed(format!("cannot start threads: {error}")))?;
     #[cfg(target_env = "gnu")]
-    runtime.spawn(return_free_pages());
+    runtime.spawn(tuning::return_free_pages());
     let ended = runtime.block_on(work);
     // Whatever had to be finished was awaited; a name lookup still under way must not delay the exit.
     runtime.shutdown_background();
@@ -130,53 +126,5 @@ async fn dispatch(
     match flags.one_shot() {
         Some(mode) => one_shot::run(mode, &flags, &stop).await,
         None => daemon::run(&flags, &stop).await,
-    }
-}
-
-/// A FUSE mount holds a descriptor for each file that any of its users has open.
-fn raise_descriptor_limit() {
-    let limit = Resource::RLIMIT_NOFILE;
-    if let Err(error) = getrlimit(limit).and_then(|(_, hard)| setrlimit(limit, hard, hard)) {
-        tracing::debug!("cannot raise the limit on open files: {error}");
-    }
-}
-
-/// Once a large buffer has been freed, glibc takes later ones from each thread's heap, which keeps
-/// them. Reading lazy files of 1 MiB then triples our memory. Setting the thresholds stops them rising.
-#[cfg(target_env = "gnu")]
-fn return_large_buffers() {
-    // Above a batch of uploads, which would be slower in fresh pages.
-    const LARGE_BYTES: libc::c_int = 1 << 20;
-    for (setting, bytes) in
-        [(libc::M_MMAP_THRESHOLD, LARGE_BYTES), (libc::M_TRIM_THRESHOLD, 2 * LARGE_BYTES)]
-    {
-        // SAFETY: it takes two integers, and no other thread has started yet.
-        unsafe { libc::mallopt(setting, bytes) };
-    }
-}
-
-/// By itself glibc returns only the end of a heap, so a daemon would stay as large as its bulkiest work.
-#[cfg(target_env = "gnu")]
-async fn return_free_pages() {
-    loop {
-        tokio::time::sleep(std::time::Duration::from_secs(10)).await;
-        // SAFETY: it takes an integer, and locks each heap that it looks at.
-        disk::blocking(|| unsafe { libc::malloc_trim(0) }).await;
-    }
-}
-
-/// A static glibc would still load the plug-ins that `nsswitch.conf` names, which were built for
-/// the machine's own glibc and can crash in ours. Files and DNS are built in.
-#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
-fn use_built_in_name_services() {
-    unsafe extern "C" {
-        fn __nss_configure_lookup(
-            database: *const libc::c_char,
-            services: *const libc::c_char,
-        ) -> libc::c_int;
-    }
-    for (database, services) in [(c"hosts", c"files dns"), (c"passwd", c"files")] {
-        // SAFETY: both strings are static and end in NUL, and no other thread has started yet.
-        unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
     }
 }

@@ -1,15 +1,10 @@
 //! The life of one of a daemon's roots: start, start again if its directory is replaced or its face is
 //! killed, and at last drain or step aside.
 
-use std::{
-    convert::Infallible,
-    io,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{convert::Infallible, io, time::Duration};
 
 use futures_util::future::OptionFuture;
-use relayfile_state::{Code, ownership::AcquireError};
+use relayfile_state::Code;
 use relayfile_syncer::{
     Conflicts, Mirror, Stopped,
     config::Face,
@@ -20,17 +15,18 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 
-use super::{do_without_fuse, fuse_options, systemd};
+use super::{
+    claiming::{wait_for_directory, with_face},
+    do_without_fuse, fuse_options, systemd,
+};
 use crate::{
     args::Flags,
-    control::{Expectation, Guest, Handover, Request, Tenure},
     disk,
     exit::{Exit, Fault, Result},
     fuse::{BUSY_LIMIT, Door, Ending},
     lease::Lease,
-    link::RETRY_EVERY,
     output,
-    owner::{self, Claim, Owner, Role},
+    owner::{self, Owner, Role},
     progress::{Pulse, Slot},
     settings::{self, Settings},
     signals::{self, Stop},
@@ -39,9 +35,6 @@ use crate::{
 /// Launchers follow SIGTERM with SIGKILL after 10 s. The drain gets most of that, and the exit the rest.
 const DRAIN_LIMIT: Duration = Duration::from_secs(8);
 const EXIT_LIMIT: Duration = Duration::from_millis(9500);
-/// How long a holder of the lock may go without saying what it is.
-const SILENT_OWNER_LIMIT: Duration = Duration::from_secs(5);
-const WAIT_FOR_OWNER_EVERY: Duration = Duration::from_millis(50);
 /// Lets whatever is replacing the directory, such as `rm -r` or a restore, get on with it.
 const RESTART_DELAY: Duration = Duration::from_millis(500);
 
@@ -93,7 +86,8 @@ impl<'a> Root<'a> {
 
     /// The inner error says why there is no mount.
     async fn try_start(&mut self) -> Result<io::Result<()>> {
-        let claim = self.stop.unless_requested(self.wait_for_directory()).await;
+        let claim = wait_for_directory(&self.settings, self.flags.face.replace, &self.slot);
+        let claim = self.stop.unless_requested(claim).await;
         let claim = claim.ok_or_else(|| {
             Fault::unfinished("stopped before the mirror was taken; nothing was sent")
                 .because(Code::Interrupted)
@@ -118,63 +112,6 @@ impl<'a> Root<'a> {
             owner.open_over_mount().await;
         }
         Ok(mounted)
-    }
-
-    /// Launchers start a daemon and a `--once` together, so an owner that will leave is waited for.
-    async fn wait_for_directory(&self) -> Result<Claim> {
-        let dir = &self.settings.dir;
-        let guest = Guest { dir: dir.clone(), expects: None, slot: self.slot.clone() };
-        let (mut last_heard, mut announced) = (Instant::now(), false);
-        loop {
-            if let Some(claim) = owner::claim(dir, self.settings.config.permissions).await? {
-                return Ok(claim);
-            }
-            match guest.ask(Request::Tenure).await {
-                Ok(Handover::Answered(Tenure::Lasting)) if self.flags.face.replace => {
-                    self.ask_to_step_aside().await?;
-                    (last_heard, announced) = (Instant::now(), true);
-                }
-                Ok(Handover::Answered(Tenure::Passing)) => {
-                    if !std::mem::replace(&mut announced, true) {
-                        tracing::info!("waiting for another run to finish with {}", dir.display());
-                    }
-                    last_heard = Instant::now();
-                    sleep(WAIT_FOR_OWNER_EVERY).await;
-                }
-                Ok(Handover::Unheard(_) | Handover::Dropped)
-                    if last_heard.elapsed() < SILENT_OWNER_LIMIT =>
-                {
-                    sleep(RETRY_EVERY).await;
-                }
-                _ => {
-                    return Err(Fault::failed(AcquireError::Held(dir.clone())).because(Code::Owned));
-                }
-            }
-        }
-    }
-
-    /// Whatever would keep this daemon from taking over must show before the other is stopped.
-    async fn ask_to_step_aside(&self) -> Result<()> {
-        let (dir, slot) = (self.settings.dir.clone(), self.slot.clone());
-        self.settings.service.client().await?;
-        let check = |dir: PathBuf| {
-            move || match Door::find(&dir)? {
-                Some(door) => door.check_version(),
-                None if owner::is_mounted(&dir)? => Err(io::Error::other(
-                    "its FUSE mount is another user's or an earlier version's; stop its daemon",
-                )),
-                None => Ok(()),
-            }
-        };
-        disk::blocking(check(dir.clone())).await.map_err(|why| {
-            let message = format!("cannot replace the daemon of {}: {why}", dir.display());
-            Fault::failed(message).because(Code::Owned)
-        })?;
-        // The new daemon's safeguards and patterns may well be others.
-        let Expectation { workspace, root, server, .. } = Expectation::of(&self.settings);
-        let expects = Some(Expectation { workspace, root, server, ..Expectation::default() });
-        let request = Request::StepAside(systemd::managed_id());
-        Guest { dir, expects, slot }.ask::<Tenure>(request).await.map(drop)
     }
 
     pub fn is_mounted(&self) -> bool {
@@ -313,23 +250,6 @@ impl<'a> Root<'a> {
             owner.close(Duration::ZERO).await;
         }
     }
-}
-
-/// Gives `claim` the face that is `wanted`: none, or one that does or does not let other users in.
-/// A mount of another kind is kept for as long as it is in use. Blocking.
-fn with_face(mut claim: Claim, dir: &Path, wanted: Option<bool>) -> io::Result<Claim> {
-    let is_unwanted = |door: &Door| door.allows_others() != wanted;
-    claim.face.take_if(|door| is_unwanted(door) && door.unmount_if_idle(dir));
-    if claim.face.as_ref().is_some_and(is_unwanted) {
-        let dir = dir.display();
-        tracing::warn!(
-            "the FUSE mount on {dir} is in use, so it stays as it is until the next stop"
-        );
-    }
-    if claim.face.is_none() && wanted.is_some() {
-        claim.face = Some(Door::start(dir, claim.ownership.relay().mirror())?);
-    }
-    Ok(claim)
 }
 
 async fn acknowledge(settings: Settings, outcome: Outcome) {

@@ -18,7 +18,7 @@ use crate::{
     paths::Trust,
     policy::{LEADS_OUTSIDE, Reason, Subject, link_may_travel},
     problem::ProblemKind,
-    request::{Outcome, Verdict},
+    request::{Goal, Outcome, Verdict},
     schedule::retries::Way,
 };
 
@@ -99,6 +99,11 @@ impl Engine {
         self.outlet.emit(Effect::Answer(answer, Outcome::new(Verdict::Done, String::new())));
     }
 
+    /// What the goal would be answered with, had it nothing left to wait for.
+    pub fn verdict_on(&self, goal: &Goal) -> Outcome {
+        self.answering().judge(goal)
+    }
+
     /// The `known` paths, and all that have a local change.
     pub fn sightings(&mut self, known: Vec<RelPath>) -> BTreeMap<RelPath, Sighting> {
         self.work();
@@ -114,7 +119,10 @@ impl Engine {
 
     fn stand(&mut self, path: &RelPath) -> Stand {
         let (row, problem) = (self.paths.row(path), self.agenda.problem(path));
-        let (base, version, revision) = (row.base, row.local.content(), row.base_revision.clone());
+        let is_trusted = self.paths.trust(path) == Trust::Agreed;
+        // An edit of a file that the service has lost is a new file.
+        let base = row.base.filter(|_| is_trusted || row.remote != Remote::Absent);
+        let (version, revision) = (row.local.content(), row.base_revision.clone());
         let is_open = [Way::Out, Way::In].iter().any(|it| self.agenda.open(*it).contains_key(path));
         let is_unpublished = problem.is_some_and(|it| it.kind == ProblemKind::Unpublished);
         let is_passed_over = self.scanner.passes_over(path, row)
@@ -125,7 +133,7 @@ impl Engine {
         if (base != version && !is_unpublished)
             || is_passed_over
             || row.local == Local::Opaque
-            || self.paths.trust(path) != Trust::Agreed
+            || (!is_trusted && !is_unpublished)
             || self.scope.excludes(path)
         {
             return Stand::Blocked;

@@ -21,7 +21,7 @@ use crate::{
         branch::{Adoption, Change, Sighting, Stand},
     },
     remote::FailureKind,
-    request::{Outcome, Verdict},
+    request::{Goal, Outcome, Verdict},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -36,6 +36,9 @@ pub enum Aim {
 
 #[derive(Default)]
 pub struct Round {
+    /// The engine's, as it was when the paths were looked at. A change that it had left to the branch
+    /// may since have become a conflict copy.
+    pub verdict: Option<Outcome>,
     pub has_adopted: bool,
     /// The paths that the engine is yet to judge, and those that need another round.
     pub passing: BTreeSet<RelPath>,
@@ -48,16 +51,18 @@ pub struct Round {
 }
 
 impl<H: Host> Session<'_, H> {
-    pub(super) async fn exchange(self, aim: Aim) -> Result<Round, Outcome> {
+    pub(super) async fn exchange(self, aim: Aim, goal: Option<Goal>) -> Result<Round, Outcome> {
         let memory = &mut *self.branch.memory.lock().await;
         let is_due = memory.record.as_ref().is_some_and(|it| it.fork.renewal() <= self.host.now());
         if !memory.is_fresh || (is_due && memory.hidden.is_empty()) {
             self.pull(memory).await?;
         }
         let known = memory.paths.keys().cloned().collect();
-        let look = |engine: &mut Engine| (engine.sightings(known), engine.reviews());
-        let (sightings, reviews) = self.host.ask(look).await?;
-        let mut round = Round::default();
+        let look = move |engine: &mut Engine| {
+            (engine.sightings(known), engine.reviews(), goal.map(|it| engine.verdict_on(&it)))
+        };
+        let (sightings, reviews, verdict) = self.host.ask(look).await?;
+        let mut round = Round { verdict, ..Round::default() };
         let (mut adoptions, mut first, mut then) = (Vec::new(), Vec::new(), Vec::new());
         for (path, Sighting { stand, revision }) in sightings {
             let known = memory.paths.get(&path);

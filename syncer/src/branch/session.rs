@@ -52,7 +52,7 @@ impl<H: Host> Session<'_, H> {
 
     /// A round that nobody has asked for. Returns how long it is until the next is due.
     pub async fn store_saves(self) -> Result<Duration, Outcome> {
-        let round = self.exchange(Aim::Saves).await?;
+        let round = self.exchange(Aim::Saves, None).await?;
         if let Some((note, verdict)) = round.refused.iter().find(|it| it.1 == Verdict::Unfinished) {
             return Err(Outcome::new(
                 *verdict,
@@ -94,7 +94,7 @@ impl<H: Host> Session<'_, H> {
         }
         // The branch's changes come first, since they may be edits of what peers have published since.
         if catches_up {
-            let round = self.settle(Aim::CatchUp, Goal::Drain).await?;
+            let round = self.settle(Aim::CatchUp, &goal).await?;
             notes = round.left_out;
             if round.has_adopted || first != goal {
                 self.host.tell(|engine| engine.thaw(true));
@@ -107,20 +107,22 @@ impl<H: Host> Session<'_, H> {
         }
         // A dropped change may live on only in a file that cannot be stored.
         let aim = if outcome.verdict == Verdict::Done { Aim::All } else { Aim::Saves };
-        let again = if catches_up { Goal::Drain } else { goal.clone() };
-        let round = self.settle(aim, again).await?;
+        let mut round = self.settle(aim, &goal).await?;
         if round.has_adopted && !catches_up {
             outcome = self.in_engine(goal).await?;
         }
+        let graver = round.verdict.take().filter(|it| it.verdict > outcome.verdict);
+        let mut outcome = graver.unwrap_or(outcome);
         outcome.warnings.extend(notes.into_iter().take(LIST_CAP));
         self.conclude(outcome, round).await
     }
 
     /// Makes rounds until each path has been dealt with as it was at some time since the first.
-    async fn settle(self, aim: Aim, look_again: Goal) -> Result<Round, Outcome> {
+    async fn settle(self, aim: Aim, goal: &Goal) -> Result<Round, Outcome> {
+        let look_again = if let Goal::Reconcile { .. } = goal { &Goal::Drain } else { goal };
         let (mut has_adopted, mut owed) = (false, None::<BTreeSet<RelPath>>);
         for _ in 0..ROUNDS {
-            let mut round = self.exchange(aim).await?;
+            let mut round = self.exchange(aim, Some(goal.clone())).await?;
             has_adopted |= round.has_adopted;
             round.passing.retain(|path| owed.as_ref().is_none_or(|owed| owed.contains(path)));
             round.passing.append(&mut round.again);

@@ -263,7 +263,6 @@ impl Draw {
 }
 
 #[test]
-#[ignore = "the faults that it finds are being mended"]
 fn sandboxes_that_share_a_branch_lose_no_line() {
     let (default, ceiling) = (0..500, Ceiling { expiring: 8, inconvenient: 0 });
     let seeds = seeds().unwrap_or(default.clone());
@@ -276,7 +275,6 @@ fn sandboxes_that_share_a_branch_lose_no_line() {
 }
 
 #[test]
-#[ignore = "the faults that it finds are being mended"]
 fn removing_a_safeguard_of_branches_is_noticed() {
     for safeguard in [Safeguard::ForkPreconditions, Safeguard::Fence, Safeguard::LostForks] {
         let is_noticed = |seed: &u64| {

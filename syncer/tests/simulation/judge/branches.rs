@@ -9,7 +9,7 @@ use super::{Judge, Scene};
 use crate::{
     paths::is_open_conflict,
     service::{Author, Mark, Service},
-    text::{LineId, Text},
+    text::{LineId, Text, only_in},
     verdict::{Branch, Property, Verdict},
 };
 
@@ -71,8 +71,16 @@ impl Judge {
     }
 
     /// A user has given a conflict copy a name of its own.
-    pub fn kept_both(&mut self, at: usize, path: &str, text: &Text) {
-        self.oracle.renamed(Author::Mount(at), [path, path], text, None);
+    pub fn kept_both(
+        &mut self,
+        at: usize,
+        [origin, path]: [&str; 2],
+        copy: &Text,
+        file: Option<&Text>,
+    ) {
+        let (by, moved) = (Author::Mount(at), Text::of(&Vec::from_iter(only_in(Some(copy), file))));
+        self.oracle.renamed(by, [origin, path], &moved, None);
+        self.oracle.saved(by, path, Some(&moved), Some(copy));
         self.touch(at, path);
     }
 

@@ -7,6 +7,7 @@ use crate::{
     CallId, Engine,
     chores::Read,
     local::Node,
+    plan::Action,
     problem::ProblemKind,
     remote::Call,
     schedule::{
@@ -25,8 +26,9 @@ impl Engine {
             let is_parked =
                 self.agenda.problem(&path).map(|it| it.kind) == Some(ProblemKind::Unpublished);
             // On a branch, it is also parked while a peer's change of it waits.
-            let case = self.paths.case(&path, Node::Absent);
-            let is_parked = is_parked && (case.remote == case.base || !self.rights.is_on_branch());
+            let action = self.paths.case(&path, Node::Absent).action();
+            let is_parked =
+                is_parked && !matches!(action, Action::Download | Action::Merge | Action::Chmod);
             let (row, began) = (self.paths.row(&path), self.clock.tick());
             let is_gone = |node| matches!(node, Node::Absent | Node::UnderFile | Node::Dir);
             match (row.local.content(), row.remote.revision()) {

@@ -21,7 +21,8 @@ impl World {
         let copies = files.within(COPIES).filter(|(copy, _)| is_open_conflict(copy));
         for (copy, text) in Vec::from_iter(copies.map(|it| (it.0.to_owned(), it.1.clone()))) {
             let beside = format!("conflict-{:.8}", text.hash().to_string());
-            self.judge.kept_both(at, &beside, &text);
+            let origin = self.setup.origin_of(&copy).expect("it is a copy");
+            self.judge.kept_both(at, [origin, &beside], &text, files.text(origin));
             files.flush(&copy);
             files.rename(&copy, &beside);
         }

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     local::Semblance,
     local::{Disk, NewFile, NewMode, Reading},
-    merge::merge,
+    merge::{merge, merge_kin},
 };
 
 /// Comparing lines costs about this many times as much a byte as hashing does.
@@ -71,6 +71,7 @@ pub struct Texts {
     pub base: Bytes,
     pub local: Bytes,
     pub remote: Bytes,
+    pub is_on_branch: bool,
 }
 
 /// A file as it was read.
@@ -114,6 +115,7 @@ impl Put {
 
 impl Texts {
     pub fn merge(&self) -> Option<Vec<u8>> {
+        let merge = if self.is_on_branch { merge_kin } else { merge };
         merge(&self.base, &self.local, &self.remote)
     }
 }

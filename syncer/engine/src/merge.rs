@@ -32,6 +32,14 @@ pub fn merge(base: &[u8], local: &[u8], remote: &[u8]) -> Option<Vec<u8>> {
     }
 }
 
+/// The same, where both sides may have one and the same edit that `base` lacks, as when a sandbox has
+/// taken it from its branch and another has published it. Only joining two tails would double that.
+pub fn merge_kin(base: &[u8], local: &[u8], remote: &[u8]) -> Option<Vec<u8>> {
+    merge(base, local, remote).filter(|merged| {
+        !repeats_a_line(local, remote, merged) || by_lines(base, local, remote).is_some()
+    })
+}
+
 /// Whether `merged` has some line, not a blank one, more often than either side has.
 pub fn repeats_a_line(local: &[u8], remote: &[u8], merged: &[u8]) -> bool {
     let [local, remote] = [local, remote].map(tally);

@@ -74,7 +74,7 @@ pub fn merge(
     let bytes = match () {
         _ if ours.1 == ancestor.1 || ours.1 == theirs.1 => theirs.1,
         _ if theirs.1 == ancestor.1 => ours.1,
-        _ => merge::merge(&ancestor.1, &ours.1, &theirs.1)
+        _ => merge::merge_kin(&ancestor.1, &ours.1, &theirs.1)
             .filter(|merged| !merge::is_broken_by_merge(path, [&ours.1, &theirs.1], merged))?
             .into(),
     };

@@ -25,8 +25,8 @@ pub struct Pending {
     when: (Mark, Timestamp),
     /// The mirror's lines that have not been stored since it was asked for.
     unstored: Lines,
-    /// Those that have been stored all that while.
-    stored: Lines,
+    /// The lines that the branch has shown all that while.
+    shown: Lines,
 }
 
 fn lines<'a>(files: impl Iterator<Item = (&'a str, &'a Text)>) -> Lines {
@@ -39,17 +39,16 @@ fn stored(service: &Service) -> Lines {
 
 impl Judge {
     pub fn ask_on_branch(&mut self, scene: Scene<'_>, at: usize, goal: Goal, now: Timestamp) {
-        let (stored, when) = (stored(scene.service), (scene.service.mark(), now));
-        let unstored = &lines(scene.mounts[at].files.borrow().mirrored()) - &stored;
-        self.records[at].pending = Some(Pending { goal, when, unstored, stored });
+        let (shown, when) = (lines(scene.service.shown()), (scene.service.mark(), now));
+        let unstored = &lines(scene.mounts[at].files.borrow().mirrored()) - &stored(scene.service);
+        self.records[at].pending = Some(Pending { goal, when, unstored, shown });
     }
 
     /// For after any change of the service.
     pub(super) fn follow_pending(&mut self, service: &Service) {
         for pending in self.records.iter_mut().filter_map(|it| it.pending.as_mut()) {
-            let stored = stored(service);
-            (pending.unstored, pending.stored) =
-                (&pending.unstored - &stored, &pending.stored & &stored);
+            pending.unstored = &pending.unstored - &stored(service);
+            pending.shown = &pending.shown & &lines(service.shown());
         }
     }
 
@@ -86,7 +85,7 @@ impl Judge {
 
     pub fn check_on_branch(&mut self, scene: Scene<'_>, at: usize, outcome: &Outcome) -> Verdict {
         let pending = self.records[at].pending.take().expect("it was asked");
-        let Pending { goal, when: (mark, asked), unstored, stored } = pending;
+        let Pending { goal, when: (mark, asked), unstored, shown } = pending;
         if outcome.verdict != request::Verdict::Done {
             return Ok(());
         }
@@ -120,7 +119,7 @@ impl Judge {
                 && !is_in_conflict(*line)
                 && !is_named(path)
         };
-        match stored.into_iter().find(is_lacking) {
+        match shown.into_iter().find(is_lacking) {
             Some((path, line)) => {
                 Property::FalseReady.broken(format!("{said}, without line {line} of {path}"))
             }

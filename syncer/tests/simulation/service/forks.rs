@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::Service;
 use crate::{
-    paths::{is_private, is_within},
+    paths::is_within,
     setup::Safeguard,
     text::{LineId, Text, only_in},
 };
@@ -93,10 +93,32 @@ impl Forks {
 impl Service {
     /// The branch's envelopes, whose lines are those of their files.
     pub fn shelved(&self) -> impl Iterator<Item = (&str, &Text)> {
+        self.marked().map(|(path, envelope, _)| (path, envelope))
+    }
+
+    /// What every sandbox must find: the workspace under the branch, but for envelopes whose markers lag.
+    pub fn shown(&self) -> impl Iterator<Item = (&str, &Text)> {
+        let is_announced = |(_, envelope, marker): &(_, &Text, &Text)| {
+            marker.bytes().starts_with(envelope.hash().to_string().as_bytes())
+        };
+        let is_changed = |path| {
+            self.marked()
+                .any(|it| it.0 == path && !(is_announced(&it) && it.2.bytes().ends_with(b"void")))
+        };
+        let files: Vec<_> = self.files().filter(|(path, _)| !is_changed(*path)).collect();
+        self.marked().filter(is_announced).map(|it| (it.0, it.1)).chain(files)
+    }
+
+    /// Each envelope that has a marker, without which nobody finds it.
+    fn marked(&self) -> impl Iterator<Item = (&str, &Text, &Text)> {
         let fork = self.forks.branch().and_then(|id| self.forks.open.get(id));
-        let files = fork.into_iter().flat_map(|fork| &fork.files);
-        let files = files.map(|(path, all)| (self.setup.local(path), &all[all.len() - 1].1));
-        files.filter(|(path, _)| !is_private(path))
+        fork.into_iter().flat_map(|Fork { files, .. }| {
+            files.iter().filter_map(|(path, all)| {
+                let path = self.setup.local(path);
+                let marker = files.get(&self.setup.remote(&format!(".relay/branch/{path}")))?;
+                Some((path, &all.last()?.1, &marker.last()?.1))
+            })
+        })
     }
 
     pub fn list_fork(&self, id: &str, top: &str) -> Result<Vec<(String, Version)>, Failure> {

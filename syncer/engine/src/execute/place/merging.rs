@@ -44,7 +44,8 @@ impl Engine {
         if let Some(base) = self.base_text(path, base.hash, [remote, &local]) {
             let kept = |hash| self.ledger.load_base(path, hash).map(Bytes::from);
             let base = newest_base(case, base, [&local, remote], kept);
-            let texts = Texts { base, local: local.clone(), remote: remote.clone() };
+            let is_on_branch = self.rights.is_on_branch();
+            let texts = Texts { base, local: local.clone(), remote: remote.clone(), is_on_branch };
             let Poll::Ready(result) = self.chores.merge(path, texts) else {
                 return Ok(Standing::Behind(Gate::Chore));
             };
@@ -76,7 +77,7 @@ impl Engine {
     }
 
     /// Nothing, for what is no file or is too large to merge.
-    pub(super) fn read_text(&mut self, file: &str) -> io::Result<Option<Bytes>> {
+    pub(crate) fn read_text(&mut self, file: &str) -> io::Result<Option<Bytes>> {
         if !matches!(self.disk.stat(file)?, Node::File(stamp) if stamp.size <= MAX_BASE_BYTES as u64)
         {
             return Ok(None);

@@ -33,7 +33,10 @@ impl World {
     pub(in crate::world) fn end_branch(&mut self) -> Verdict {
         let members: Vec<_> =
             self.used_mounts().into_iter().filter(|at| self.mounts[*at].is_on_branch).collect();
-        self.branches.sandboxes.iter_mut().for_each(|it| it.traps.clear());
+        for sandbox in &mut self.branches.sandboxes {
+            sandbox.traps.clear();
+            sandbox.flights.iter_mut().for_each(|it| it.fate = None);
+        }
         let mut obstacle = None;
         for turn in 0..TURNS {
             obstacle = None;

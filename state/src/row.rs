@@ -81,6 +81,10 @@ pub enum Kind {
 }
 
 impl Kind {
+    pub fn of(is_symlink: bool, mode: Option<u16>) -> Self {
+        if is_symlink { Self::Symlink } else { Self::of_file(mode.unwrap_or(0).into()) }
+    }
+
     pub fn of_file(mode: u32) -> Self {
         if mode & 0o100 == 0 { Self::File } else { Self::Executable }
     }
@@ -119,7 +123,7 @@ pub struct Version {
 
 impl Version {
     pub fn kind(&self) -> Kind {
-        if self.symlink { Kind::Symlink } else { Kind::of_file(self.mode.unwrap_or(0).into()) }
+        Kind::of(self.symlink, self.mode)
     }
 
     pub fn content(&self) -> Option<Content> {

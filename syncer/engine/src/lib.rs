@@ -75,6 +75,7 @@ pub use self::{
     cache::{EvictedFiles, EvictionHook},
     chores::{Chore, Done},
     departures::Matching,
+    execute::send::Part,
     execute::{copies::strip_invalid_suffix, place::name_to_keep},
     gaps::Ticket,
     names::{Names, short_name, short_path},

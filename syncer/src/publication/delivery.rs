@@ -10,6 +10,7 @@ use relayfile_state::RelPath;
 
 use super::Channel;
 use crate::{
+    engine::Part,
     remote::{Call, Failure, FailureKind, Reply, Stored},
     request::{Outcome, Verdict},
 };
@@ -61,7 +62,7 @@ pub async fn deliver(channel: &impl Channel, paths: Vec<RelPath>) -> Delivered {
 async fn through_fork<C: Channel>(
     channel: &C,
     fork: &C::Fork,
-    calls: Vec<Call>,
+    calls: Vec<Part>,
 ) -> (Delivered, Outcomes) {
     let paths: Vec<_> = calls.iter().flat_map(paths_of).collect();
     let all = |outcome| vec![outcome; paths.len()];
@@ -105,11 +106,11 @@ async fn through_fork<C: Channel>(
 /// No old name is deleted unless every new one is stored.
 async fn singly(
     channel: &impl Channel,
-    calls: Vec<Call>,
+    calls: Vec<Part>,
     why: &'static str,
 ) -> (Delivered, Outcomes) {
     let paths: Vec<_> = calls.iter().flat_map(paths_of).collect();
-    let (writes, deletes) = calls.into_iter().partition(|call| matches!(call, Call::Write(_)));
+    let (writes, deletes) = calls.into_iter().partition(|call| matches!(call.call, Call::Write(_)));
     let mut outcomes = perform_all(channel, None, writes).await;
     if outcomes.iter().all(Result::is_ok) {
         outcomes.extend(perform_all(channel, None, deletes).await);
@@ -131,14 +132,18 @@ async fn singly(
 async fn perform_all<C: Channel>(
     channel: &C,
     fork: Option<&C::Fork>,
-    calls: Vec<Call>,
+    calls: Vec<Part>,
 ) -> Outcomes {
     let has_failed = &AtomicBool::new(false);
     let replies = stream::iter(calls).map(|call| async move {
         let count = paths_of(&call).len();
+        let unsent = |why| vec![Err(Failure::new(FailureKind::Changed, why)); count];
         if has_failed.load(Ordering::Relaxed) {
-            return vec![Err(Failure::new(FailureKind::Changed, "it was not sent")); count];
+            return unsent("it was not sent");
         }
+        let Ok(Some(call)) = channel.ask(|engine| engine.complete(call)).await else {
+            return unsent("a file changed while it was being published");
+        };
         let outcomes = match channel.perform(fork, call).await {
             Ok(Reply::Written(outcomes)) if outcomes.len() == count => outcomes,
             other => vec![Err(other.err().unwrap_or_else(Failure::mismatched)); count],
@@ -152,7 +157,7 @@ async fn perform_all<C: Channel>(
     replies.buffered(width).concat().await
 }
 
-fn paths_of(call: &Call) -> Vec<String> {
+fn paths_of(Part { call, .. }: &Part) -> Vec<String> {
     match call {
         Call::Write(uploads) => uploads.iter().map(|upload| upload.path.clone()).collect(),
         Call::Delete { path, .. } => vec![path.clone()],

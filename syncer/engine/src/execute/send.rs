@@ -18,8 +18,8 @@ use relayfile_state::{
     row::{Content, Kind, Local},
 };
 
-pub use self::write::Write;
 use self::write::{fits_plan, pace};
+pub use self::{publishing::Part, write::Write};
 use crate::{
     Engine, Passage,
     chores::Read,

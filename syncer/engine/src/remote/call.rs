@@ -136,7 +136,7 @@ pub struct Upload {
 
 impl Upload {
     pub fn kind(&self) -> Kind {
-        if self.symlink { Kind::Symlink } else { Kind::of_file(self.mode.unwrap_or(0).into()) }
+        Kind::of(self.symlink, self.mode)
     }
 }
 

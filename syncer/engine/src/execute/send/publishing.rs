@@ -1,27 +1,38 @@
 //! Beginning the writes of a publication, all at once. Somebody else makes the calls.
 
+use bytes::Bytes;
 use relayfile_state::RelPath;
 
-use super::BATCH_FILES;
+use super::{BATCH_BYTES, BATCH_FILES};
 use crate::{
     CallId, Engine,
     chores::Read,
     local::Node,
     plan::Action,
     problem::ProblemKind,
-    remote::Call,
+    remote::{Body, Call},
     schedule::{
         agenda::{Differences, Queue, Standing},
         calls::{Job, Lane},
     },
 };
 
+/// So much of a publication is held from its start. The rest is read again as its turn comes.
+const HELD_BYTES: u64 = 8 << 20;
+
+/// One call of a publication.
+pub struct Part {
+    pub call: Call,
+    /// The uploads, by their places in it, that lack their bytes until [`Engine::complete`].
+    unread: Vec<(usize, RelPath)>,
+}
+
 impl Engine {
     /// The uploads and then the deletes, to be answered together by one reply. If any path is no longer
     /// as it was when it was parked, nothing is begun, and the error says which. The caller makes the calls,
     /// and gives [`Engine::on_reply`] the outcomes of them all.
-    pub fn begin_publishing(&mut self, paths: Vec<RelPath>) -> Result<(CallId, Vec<Call>), String> {
-        let (mut reads, mut gone) = (Vec::new(), Vec::new());
+    pub fn begin_publishing(&mut self, paths: Vec<RelPath>) -> Result<(CallId, Vec<Part>), String> {
+        let (mut reads, mut gone, mut held) = (Vec::new(), Vec::new(), 0);
         for path in paths {
             let is_parked =
                 self.agenda.problem(&path).map(|it| it.kind) == Some(ProblemKind::Unpublished);
@@ -34,10 +45,15 @@ impl Engine {
             match (row.local.content(), row.remote.revision()) {
                 (Some(local), _)
                     if is_parked
-                        && let Ok(reading) = self.disk.read(path.as_str())
+                        && let Ok(mut reading) = self.disk.read(path.as_str())
                         && reading.content == local =>
                 {
-                    reads.push((path, Read { reading, began, outdated: false }));
+                    let size = reading.body.size();
+                    held += reading.body.held().map_or(0, |_| size);
+                    if held > HELD_BYTES && reading.body.held().is_some() {
+                        reading.body = Body::Bytes(Bytes::new());
+                    }
+                    reads.push((path, Read { reading, began, outdated: false }, size));
                 }
                 (None, Some(_))
                     if is_parked && self.disk.stat(path.as_str()).is_ok_and(is_gone) =>
@@ -50,24 +66,45 @@ impl Engine {
                 }
             }
         }
-        let (mut batch, mut uploads) = (Vec::new(), Vec::new());
-        for (path, read) in reads {
+        let (mut batch, mut writes, mut bytes) = (Vec::new(), Vec::<(Vec<_>, Vec<_>)>::new(), 0);
+        for (path, read, size) in reads {
             self.unpark(&path, Queue::Upload);
-            let (sent, upload) = self.begin_upload(path, read);
+            let (mut sent, upload) = self.begin_upload(path, read);
+            bytes += size;
+            if writes.last().is_none_or(|it| it.0.len() == BATCH_FILES || bytes > BATCH_BYTES) {
+                writes.push(Default::default());
+                bytes = size;
+            }
+            let (uploads, unread) = writes.last_mut().expect("there is one by now");
+            if sent.size != size {
+                (sent.size, sent.bytes) = (size, None);
+                unread.push((uploads.len(), sent.path.clone()));
+            }
             batch.push(sent);
             uploads.push(upload);
         }
-        let mut calls: Vec<_> =
-            uploads.chunks(BATCH_FILES).map(|it| Call::Write(it.to_vec())).collect();
+        let part = |(uploads, unread)| Part { call: Call::Write(uploads), unread };
+        let mut calls: Vec<_> = writes.into_iter().map(part).collect();
         for path in gone {
             self.unpark(&path, Queue::Delete);
             if let Some((sent, call)) = self.begin_delete(path) {
                 batch.push(sent);
-                calls.push(call);
+                calls.push(Part { call, unread: Vec::new() });
             }
         }
         self.service.keep_cursor(true);
         Ok((self.calls.enlist(Lane::Upload, Job::Write(batch), &mut self.clock), calls))
+    }
+
+    /// Nothing, if one of its files has changed since the publication began.
+    pub fn complete(&mut self, Part { mut call, unread }: Part) -> Option<Call> {
+        if let Call::Write(uploads) = &mut call {
+            for (at, path) in unread {
+                let reading = self.disk.read(path.as_str()).ok();
+                uploads[at].body = reading.filter(|it| it.content.hash == uploads[at].hash)?.body;
+            }
+        }
+        Some(call)
     }
 
     fn unpark(&mut self, path: &RelPath, queue: Queue) {

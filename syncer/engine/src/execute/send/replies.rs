@@ -65,7 +65,12 @@ impl Engine {
         if stored.remembered {
             self.paths.distrust_base(path, sent.repeat);
         }
-        self.ledger.save_base(path, sent.bytes.clone());
+        // A large publication has not held on to its bytes.
+        let text = sent.bytes.clone().or_else(|| {
+            let hash = sent.sending.content?.hash;
+            self.read_text(path.as_str()).ok()?.filter(|text| Hash::of(text) == hash)
+        });
+        self.ledger.save_base(path, text);
         self.agenda.retries_mut().forgive(path, Way::Out);
         // Whatever differs now was written after the bytes were read, and is no concern of older goals.
         // But those do wait for a read that must confirm the write.

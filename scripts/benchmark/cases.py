@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from benchmark import history, measure, soak
+from benchmark import measure, soak
 from benchmark.measure import Figures
 from benchmark.table import Table, medians
 from support import binaries
@@ -30,7 +30,6 @@ SAVES = 50
 # Two of the daemon's default intervals, so that its periodic work is included.
 IDLE_SECONDS = 60
 CROWD = 30
-RECORDS = 100_000
 SOAK_SECONDS = 20 * 60
 HEAD, NEXT_HEAD = "a" * 40, "b" * 40
 # Their sources are on any machine that has built this project.
@@ -195,17 +194,6 @@ def crowd(bench: Bench) -> Table:
     )
 
 
-def history_costs(bench: Bench) -> Table:
-    binary, turns, small = bench.built.mount, bench.scaled(SAVES), partial(bench.serve, "go", SMALL_WORKSPACE)
-    with bench.serve("go", bench.scaled(REFERENCE_FILES)) as service:
-        rows = {"ready": history.ready(binary, service, 2 * bench.runs)}
-    rows["a text save"] = history.saves(binary, small, 2 * turns)
-    with small() as service:
-        rows |= history.follow(binary, service, turns)
-        rows |= history.long_record(binary, service, bench.scaled(RECORDS), 4 * bench.runs)
-    return Table(bench.title("What history costs"), rows)
-
-
 def long_run(bench: Bench) -> Table:
     seconds = bench.scaled(SOAK_SECONDS)
     other, options = ("FUSE", ["--mode", "fuse"]) if soak.can_mount() else ("plain, for want of FUSE", [])
@@ -245,6 +233,5 @@ CASES = {
     "big-file": Case("one 60 MB file, down and up", big_file),
     "idle": Case("an idle daemon on 56,850 files, and its saves beside those on 100", idle),
     "crowd": Case("30 mounts starting at once on one hosted workspace", crowd),
-    "history": Case("ready and a save with and without history; `log`, and a long record", history_costs),
     "soak": Case("memory and descriptors of two daemons over 20 minutes of changes", long_run),
 }

@@ -6,15 +6,16 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmark import chart, lazy, targets
+from benchmark import chart, commands, lazy, targets
 from benchmark.cases import CASES, OURS, REFERENCE_FILES, Bench
 from support import binaries
 from support.process import Failure, running
 
 RESULTS_VERSION = 1
-FUSE, TARGETS, LAZY = "fuse", "targets", "lazy"
+COMMANDS, FUSE, TARGETS, LAZY = "commands", "fuse", "targets", "lazy"
 FUSE_READ_MEGABYTES = 200
 SUMMARIES = {name: case.summary for name, case in CASES.items()} | {
+    COMMANDS: "every command in both faces, on 2,000 and 20,000 files, beside the obvious tool",
     FUSE: "the figures of scripts/bench-fuse",
     TARGETS: "the table of targets in docs/performance.md",
     LAZY: "the table of targets in docs/lazy.md; beside rclone, if that is installed",
@@ -37,8 +38,8 @@ def _parse() -> argparse.Namespace:
     parser.add_argument(
         "--part",
         action="append",
-        choices=[*targets.PARTS, *lazy.PARTS],
-        help="measure only this part of `targets` or `lazy`",
+        choices=[*targets.PARTS, *lazy.PARTS, *commands.PARTS, *commands.FACES],
+        help="measure only this part of `targets`, `lazy` or `commands`; for the last, also a face",
     )
     parser.add_argument("--scale", type=float, default=1, help="multiplies each case's size; try 0.02 for a quick look")
     parser.add_argument("--no-upstream", action="store_true", help=f"do not fetch or run {binaries.UPSTREAM_PACKAGE}")
@@ -46,7 +47,7 @@ def _parse() -> argparse.Namespace:
         "--chart", type=Path, help="where to draw (default: docs/ready.svg, for a full comparison only)"
     )
     parser.add_argument(
-        "--source", type=Path, help="the tree for `clone` and `targets` (default: the sources of four dependencies)"
+        "--source", type=Path, help="the tree for `clone`, `commands` and `targets` (default: the sources of four dependencies)"
     )
     parser.add_argument("--json", type=Path, help="also save the tables in this file")
     binaries.add_option(parser)
@@ -77,7 +78,7 @@ def _fuse(bench: Bench) -> None:
 
 def main() -> int:
     options = _parse()
-    if missing := [tool for tool in ("time", "curl", "tar") if not shutil.which(tool)]:
+    if missing := [tool for tool in ("time", "curl", "tar", "git") if not shutil.which(tool)]:
         raise Failure(f"install these packages first: {' '.join(missing)}")
     built = binaries.ours(options.bin_dir)
     bench = Bench(
@@ -94,7 +95,7 @@ def main() -> int:
         if name == LAZY:
             lazy.measure_all(bench, [it for it in lazy.PARTS if it in (options.part or [it])])
             continue
-        table = CASES[name].run(bench)
+        table = commands.measure_all(bench, options.part or []) if name == COMMANDS else CASES[name].run(bench)
         print(table.markdown(), end="\n\n", flush=True)
         if name == "reference" and options.chart:
             options.chart.write_text(chart.draw(table, highlight=OURS))

@@ -71,7 +71,11 @@ class Service:
             raise Failure(f"no usable answer from {self.url}: {error}") from error
 
     def write(self, name: str, text: str) -> None:
-        self.call(self.target("fs/bulk"), {"files": [{"path": self._prefix + name, "content": text}]})
+        self.write_all({name: text})
+
+    def write_all(self, texts: Mapping[str, str]) -> None:
+        files = [{"path": self._prefix + name, "content": text} for name, text in texts.items()]
+        self.call(self.target("fs/bulk"), {"files": files})
 
     def push(self, sha: str, files: Mapping[str, str]) -> None:
         """Moves a clone's head as the service does after a push: the changed files first, and then the manifest."""

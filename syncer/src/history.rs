@@ -31,7 +31,7 @@ use parking_lot::Mutex;
 use relayfile_state::{
     Hash, RelPath,
     changes::{self, Entry, Span, Writer},
-    row::Kind,
+    row::{Content, Kind},
     store::{Pin, SharedCache, Store, Version},
 };
 use tokio::sync::watch;
@@ -73,7 +73,7 @@ pub(crate) struct History {
 #[derive(Clone)]
 pub(crate) struct Doomed {
     pub path: RelPath,
-    hash: Hash,
+    pub old: Content,
     size: u64,
     successor: Option<Body>,
 }
@@ -126,18 +126,19 @@ impl History {
     }
 
     /// For bytes that are not on the disk, and whose mode the store remembers.
-    pub fn keep_bytes(&self, path: &RelPath, bytes: Bytes) {
+    pub fn keep_bytes(&self, path: &RelPath, kind: Kind, bytes: Bytes) {
         self.is_upkeep_owed.store(true, Ordering::Relaxed);
         let version = version(path, Hash::of(&bytes), bytes.len() as u64);
+        let version = Version { is_link: kind == Kind::Symlink, ..version };
         self.queue.keep_or_waive((version, Body::Bytes(bytes)));
     }
 
     /// Whether it could be kept unfetched: its file was only appended to, or it is here already.
-    pub fn keep_unfetched(&self, Doomed { path, hash, size, successor }: &Doomed) -> bool {
+    pub fn keep_unfetched(&self, Doomed { path, old, size, successor }: &Doomed) -> bool {
         let start = successor.as_ref().and_then(|body| body.read(0..*size).ok());
         let bytes =
-            start.filter(|start| Hash::of(start) == *hash).or_else(|| self.get(path, *hash));
-        bytes.map(|bytes| self.keep_bytes(path, bytes)).is_some()
+            start.filter(|start| Hash::of(start) == old.hash).or_else(|| self.get(path, old.hash));
+        bytes.map(|bytes| self.keep_bytes(path, old.kind, bytes)).is_some()
     }
 
     /// Any kept bytes with this hash, such as the base of `path`.

@@ -8,6 +8,7 @@ use relayfile_state::{RelPath, bases::is_mergeable, changes::Verb, row::Kind};
 use serde::{Deserialize, Serialize};
 use sha1::{Digest, Sha1};
 
+const CONTEXT_LINES: usize = 3;
 const NO_FILE: &str = "/dev/null";
 /// The digits of git's base 85, and the most bytes that one line of it holds.
 const DIGITS: &[u8; 85] =
@@ -77,8 +78,13 @@ impl FilePatch {
         };
         let (from, to) = (old.map_or(NO_FILE, |_| &from), new.map_or(NO_FILE, |_| &to));
         self.patch += &format!("--- {from}\n+++ {to}\n");
+        let (skipped, [before, after]) = trim(before, after);
         for hunk in diffy::create_patch(before, after).hunks() {
-            self.patch += &format!("@@ -{} +{} @@\n", hunk.old_range(), hunk.new_range());
+            let [old, new] = [hunk.old_range(), hunk.new_range()].map(|it| match it.len() {
+                1 => (it.start() + skipped).to_string(),
+                count => format!("{},{count}", it.start() + skipped),
+            });
+            self.patch += &format!("@@ -{old} +{new} @@\n");
             hunk.lines().iter().for_each(|line| self.add_line(line));
         }
     }
@@ -96,6 +102,24 @@ impl FilePatch {
             self.patch += "\n\\ No newline at end of file\n";
         }
     }
+}
+
+/// Leaves out the lines that both begin or end with, but for a hunk's context, since comparing by line
+/// hashes each. Returns how many it has left out at the start.
+fn trim<'a>(before: &'a str, after: &'a str) -> (usize, [&'a str; 2]) {
+    fn common<'a>(lines: impl Iterator<Item = (&'a str, &'a str)>) -> (usize, usize) {
+        let sizes: Vec<_> = lines.take_while(|it| it.0 == it.1).map(|it| it.0.len()).collect();
+        let count = sizes.len().saturating_sub(CONTEXT_LINES);
+        (count, sizes[..count].iter().sum())
+    }
+    let lines = |text: &'a str| text.split_inclusive('\n');
+    let (skipped, start) = common(lines(before).zip(lines(after)));
+    let [before, after] = [before, after].map(|text| &text[start..]);
+    // The context at the start is no part of the common end.
+    let [old, new] =
+        [before, after].map(|text| &text[lines(text).take(CONTEXT_LINES).map(str::len).sum()..]);
+    let (_, end) = common(lines(old).rev().zip(lines(new).rev()));
+    (skipped, [before, after].map(|text| &text[..text.len() - end]))
 }
 
 /// What is too long to merge is too long to compare by line.
@@ -154,4 +178,49 @@ fn literal(bytes: &[u8]) -> String {
         text.push('\n');
     }
     text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `git apply` takes a hunk with less context for one at the start or the end of the file.
+    #[test]
+    fn a_patch_of_texts_with_common_ends_applies_and_has_its_context() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..3000 {
+            let line = |rng: &mut fastrand::Rng| ["a\n", "b\n", "\u{e9}\n"][rng.usize(..3)];
+            let old: Vec<_> = (0..rng.usize(1..30)).map(|_| line(&mut rng)).collect();
+            let (mut new, at) = (old.clone(), rng.usize(..old.len()));
+            let added: Vec<_> = (0..rng.usize(..3)).map(|_| line(&mut rng)).collect();
+            new.splice(at..old.len().min(at + rng.usize(..3)), added);
+            let side =
+                |lines: &[&str]| Some(Side { bytes: lines.concat().into(), kind: Kind::File });
+            let Some(file) = FilePatch::between((RelPath::root(), "f"), side(&old), side(&new))
+            else {
+                continue;
+            };
+            let patch = diffy::Patch::from_str(&file.patch).unwrap();
+            assert_eq!(diffy::apply(&old.concat(), &patch).unwrap(), new.concat());
+            for hunk in patch.hunks() {
+                let (range, is_context) =
+                    (hunk.old_range(), |it: &_| matches!(it, diffy::Line::Context(_)));
+                let kept = hunk.lines().iter().filter_map(|it| match it {
+                    diffy::Line::Context(text) | diffy::Line::Delete(text) => Some(*text),
+                    diffy::Line::Insert(_) => None,
+                });
+                assert!(
+                    kept.eq(old[range.start() - 1..range.end() - 1].iter().copied()),
+                    "{}",
+                    file.patch
+                );
+                assert!(is_context(&hunk.lines()[0]) || range.start() == 1, "{}", file.patch);
+                assert!(
+                    is_context(hunk.lines().last().unwrap()) || range.end() > old.len(),
+                    "{}",
+                    file.patch
+                );
+            }
+        }
+    }
 }

@@ -442,6 +442,17 @@ fn what_resolve_or_an_earlier_release_put_away_is_listed_and_can_be_brought_back
 }
 
 #[test]
+fn a_link_that_was_replaced_comes_back_as_one() {
+    let scene = project();
+    for change in ["ln -s keep.md link", "rm link; echo file > link"] {
+        scene.shell(change);
+        scene.sync();
+    }
+    scene.run(&["restore", "--copy", &id("keep.md"), "link"]).exits(0);
+    assert_eq!(scene.shell("readlink link").stdout, "keep.md\n");
+}
+
+#[test]
 fn status_counts_the_versions_that_went_without_a_copy() {
     let scene = project();
     let _mount = daemon(&scene, &[], &["--history-max-size", "8K"]);

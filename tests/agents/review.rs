@@ -112,6 +112,20 @@ fn a_peer_that_gets_in_first_is_merged_or_stops_all_of_it() {
 }
 
 #[test]
+fn what_a_large_publication_reads_again_is_whole_and_a_base_for_merges() {
+    let scene = Scene::with(&[]);
+    scene.once(&["--review"]).exits(0);
+    let text = |first: &str, last: &str| format!("{first}\n{}\n{last}\n", "x".repeat(900_000));
+    (10..22).for_each(|n| scene.write(&n.to_string(), text("first", &n.to_string())));
+    scene.run(&["publish"]).exits(0);
+    scene.assert_mirrored();
+    scene.put("21", text("theirs", "21"));
+    scene.write("21", text("first", "mine"));
+    scene.run(&["publish"]).exits(0);
+    assert!(scene.remote("21") == Some(text("theirs", "mine")));
+}
+
+#[test]
 fn one_file_that_is_refused_keeps_all_of_it_back() {
     let scene = edited(Profile::Go);
     scene.write("large", vec![b'x'; 2 << 20]);

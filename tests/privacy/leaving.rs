@@ -110,7 +110,7 @@ fn a_rule_that_cannot_match_holds_new_files_back() {
 }
 
 #[test]
-fn a_conflict_copy_is_no_more_open_than_its_path() {
+fn a_conflict_copy_is_no_more_open_than_its_path_and_gets_its_mode_back() {
     if !require_root() {
         return;
     }
@@ -125,6 +125,8 @@ fn a_conflict_copy_is_no_more_open_than_its_path() {
     scene.sync();
     let modes = scene.shell("find .relay/conflicts -type f | sort | xargs stat -c %a").stdout;
     assert_eq!(modes, "600\n660\n664\n");
+    scene.run(&["resolve", "--keep", "local", "--all"]).exits(0);
+    assert_eq!(scene.shell(&format!("stat -c %a {}", names.join(" "))).stdout, "664\n".repeat(3));
 }
 
 #[test]

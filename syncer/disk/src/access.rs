@@ -22,7 +22,8 @@ use relayfile_engine::local::Semblance;
 use relayfile_state::{RelPath, row::Stamp};
 
 use super::{
-    NewMode, Root,
+    NewMode, Node, Root,
+    directory::node,
     directory::{coarse_now, stamp},
     linux::{self, ACCESS_ACL, At, DEFAULT_ACL},
 };
@@ -256,6 +257,26 @@ impl Owner {
 
 /// Takes from `file` the rights of each class of users that a directory above `path` keeps out.
 pub fn seclude(root: &Root, file: &Path, path: &RelPath) -> io::Result<()> {
+    change_closed_bits(root, file, path, |mode, closed| mode & !closed)
+}
+
+/// Gives those classes the rights to the file at `path` that they have to `model`.
+pub fn end_seclusion(root: &Root, path: &RelPath, model: &Path) -> io::Result<()> {
+    let model = root.stat(model)?;
+    let rights = if matches!(node(&model), Node::File(_)) { model.st_mode & 0o066 } else { 0 };
+    change_closed_bits(root, path.as_path(), path, |mode, closed| {
+        let running = if mode & 0o100 == 0 { 0 } else { (rights & 0o044) >> 2 };
+        mode | (rights | running) & closed
+    })
+}
+
+/// `change` is given the file's mode, and the bits of the classes that are kept from `path`.
+fn change_closed_bits(
+    root: &Root,
+    file: &Path,
+    path: &RelPath,
+    change: impl FnOnce(u32, u32) -> u32,
+) -> io::Result<()> {
     let file = match root.open_to_read(file) {
         // A symlink has no rights of its own.
         Err(Errno::ELOOP) => return Ok(()),
@@ -276,7 +297,7 @@ pub fn seclude(root: &Root, file: &Path, path: &RelPath) -> io::Result<()> {
             0o077
         };
     }
-    match set_mode(&file, &found, found.st_mode & 0o7777 & !closed) {
+    match set_mode(&file, &found, change(found.st_mode & 0o7777, closed)) {
         // It is another user's, and a conflict must be kept all the same.
         Err(Errno::EPERM) => {
             tracing::warn!("the copy of {path} keeps its mode, since it is another user's");

@@ -179,6 +179,10 @@ impl Disk for Directory {
         access::seclude(&self.root, file.as_ref(), path)
     }
 
+    fn end_seclusion(&mut self, path: &RelPath, model: &str) -> io::Result<()> {
+        access::end_seclusion(&self.root, path, model.as_ref())
+    }
+
     fn has_writer(&mut self, path: &str) -> Option<bool> {
         if self.has_leases() {
             match self.root.open_to_read(path.as_ref()).and_then(|file| linux::ask_lease(&file)) {

@@ -31,7 +31,7 @@ pub trait Store {
         &mut self,
         path: &RelPath,
         remote_path: String,
-        hash: Hash,
+        old: Content,
         size: u64,
         is_delete: bool,
     ) -> bool;
@@ -146,11 +146,11 @@ pub fn permit(
     old: &Version,
     new: Option<Content>,
 ) -> (Permit, Option<Waiver>) {
-    let waiver = match old.hash {
+    let waiver = match old.content() {
         None => Some(Waiver::Unread),
-        Some(hash) if new.is_some_and(|new| new.hash == hash) => None,
-        Some(hash) => {
-            let is_kept = store.keep_remote(path, remote_path, hash, old.size, new.is_none());
+        Some(content) if new.is_some_and(|new| new.hash == content.hash) => None,
+        Some(content) => {
+            let is_kept = store.keep_remote(path, remote_path, content, old.size, new.is_none());
             (!is_kept).then_some(Waiver::NoRoom)
         }
     };

@@ -3,7 +3,12 @@
 use std::{collections::BTreeSet, sync::atomic::Ordering::Relaxed};
 
 use bytes::Bytes;
-use relayfile_state::{Hash, RelPath, bases::MAX_BASE_BYTES, report::PathNote, row::Content};
+use relayfile_state::{
+    Hash, RelPath,
+    bases::MAX_BASE_BYTES,
+    report::PathNote,
+    row::{Content, Kind},
+};
 
 use super::{
     Host, Session,
@@ -310,7 +315,8 @@ impl<H: Host> Session<'_, H> {
 
     /// Two sandboxes that edit this version further are merged from it.
     fn keep_ancestor(self, path: &RelPath, Envelope { change, bytes, .. }: &Envelope) {
-        if change.as_ref().is_some_and(|it| it.version.is_some()) && bytes.len() <= MAX_BASE_BYTES {
+        let version = change.as_ref().and_then(|it| it.version);
+        if version.is_some_and(|it| it.kind != Kind::Symlink) && bytes.len() <= MAX_BASE_BYTES {
             self.host.keep(path, bytes.clone());
         }
     }

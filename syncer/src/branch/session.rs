@@ -129,6 +129,10 @@ impl<H: Host> Session<'_, H> {
             if round.passing.is_empty() {
                 return Ok(Round { has_adopted, ..round });
             }
+            // Neither of those goals waits for a peer's change that is still being judged.
+            if owed.is_some() {
+                self.in_engine(Goal::Paths(round.passing.iter().cloned().collect())).await?;
+            }
             owed = Some(round.passing);
             self.in_engine(look_again.clone()).await?;
         }

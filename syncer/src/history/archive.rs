@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 use relayfile_state::{
-    Hash, RelPath,
+    RelPath,
     changes::{self, Change, Entry, Verb},
+    row::Content,
     store::Edit,
 };
 
@@ -89,12 +90,12 @@ impl Archive for FolderArchive {
         self.history.queue.store.has_room_for(size)
     }
 
-    fn keep(&mut self, path: &RelPath, bytes: &[u8]) {
-        self.history.keep_bytes(path, bytes.to_vec().into());
+    fn keep(&mut self, path: &RelPath, old: Content, bytes: &[u8]) {
+        self.history.keep_bytes(path, old.kind, bytes.to_vec().into());
     }
 
-    fn keep_remote(&mut self, path: &RelPath, remote_path: String, hash: Hash, size: u64) {
-        let doomed = Doomed { path: path.clone(), hash, size, successor: None };
+    fn keep_remote(&mut self, path: &RelPath, remote_path: String, old: Content, size: u64) {
+        let doomed = Doomed { path: path.clone(), old, size, successor: None };
         self.history.doomed.lock().insert(remote_path, doomed);
     }
 

@@ -48,10 +48,10 @@ pub trait Archive {
 
     fn has_room_for(&self, size: u64) -> bool;
 
-    fn keep(&mut self, path: &RelPath, bytes: &[u8]);
+    fn keep(&mut self, path: &RelPath, old: Content, bytes: &[u8]);
 
     /// Has the service's version fetched before the write that is about to be made.
-    fn keep_remote(&mut self, path: &RelPath, remote_path: String, hash: Hash, size: u64);
+    fn keep_remote(&mut self, path: &RelPath, remote_path: String, old: Content, size: u64);
 
     fn edit(&mut self, edit: Edit);
 }
@@ -120,7 +120,7 @@ impl Recorder {
                 self.append(Entry { made: Some(time), before, ..Entry::blank(path.clone(), time) });
             }
             Passage::Superseded(base) => {
-                base_text(base.hash).inspect(|text| self.archive.keep(path, text));
+                base_text(base.hash).inspect(|text| self.archive.keep(path, base, text));
             }
             Passage::Mode { hash, mode, agreed } => {
                 self.archive.edit(Edit::Mode { path: path.clone(), hash, mode, agreed })
@@ -141,20 +141,20 @@ impl Recorder {
         &mut self,
         path: &RelPath,
         remote_path: String,
-        hash: Hash,
+        old: Content,
         size: u64,
         is_delete: bool,
         base_text: impl FnOnce(Hash) -> Option<Vec<u8>>,
     ) -> bool {
         // A delete may be the second half of a rename, which destroys nothing.
-        let is_renamed = self.new_names.remove(&hash) && is_delete;
+        let is_renamed = self.new_names.remove(&old.hash) && is_delete;
         if !self.archive.has_room_for(size) {
             return is_renamed;
         }
-        match (size <= MAX_BASE_BYTES as u64).then(|| base_text(hash)).flatten() {
-            Some(text) => self.archive.keep(path, &text),
+        match (size <= MAX_BASE_BYTES as u64).then(|| base_text(old.hash)).flatten() {
+            Some(text) => self.archive.keep(path, old, &text),
             None if is_renamed => {}
-            None => self.archive.keep_remote(path, remote_path, hash, size),
+            None => self.archive.keep_remote(path, remote_path, old, size),
         }
         true
     }

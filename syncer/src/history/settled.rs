@@ -3,7 +3,7 @@
 
 use std::io;
 
-use relayfile_state::{Hash, RelPath, RemoteRoot, store::Pin};
+use relayfile_state::{Hash, RelPath, RemoteRoot, row::Content, store::Pin};
 
 use super::History;
 use crate::{
@@ -98,7 +98,7 @@ impl Store for Pinning<'_> {
         self.0.queue.wait();
     }
 
-    fn keep_remote(&mut self, _: &RelPath, _: String, _: Hash, _: u64, _: bool) -> bool {
+    fn keep_remote(&mut self, _: &RelPath, _: String, _: Content, _: u64, _: bool) -> bool {
         false
     }
 }

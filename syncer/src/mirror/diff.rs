@@ -2,8 +2,9 @@
 
 use std::io;
 
-use relayfile_state::{RelPath, report::PathNote};
+use relayfile_state::{RelPath, report::PathNote, row::Content};
 use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
 
 use super::{Mirror, unfinished};
 use crate::{
@@ -38,7 +39,7 @@ impl Mirror {
         after: Option<RelPath>,
         in_full: bool,
     ) -> Result<Differences, Outcome> {
-        let (mut page, mut bytes) = (Differences::default(), 0);
+        let mut page = Differences::default();
         if after.is_none() {
             self.scan().await?;
             let conflicts = self.unresolved().await.map_err(unfinished)?.conflicts.into_iter();
@@ -50,50 +51,51 @@ impl Mirror {
         }
         let mut disk = self.directory().await?;
         let all = self.read(move |engine| unsent(engine, &tops)).await.map_err(unfinished)?;
-        for unsent in all.into_iter().filter(|it| Some(&it.path) > after.as_ref()) {
-            if unsent.is_private {
-                let reason = unsent.obstacle.unwrap_or_else(|| "it stays local".into());
-                page.unshown.push(PathNote::new(&unsent.path, reason));
-                continue;
+        let (mirror, runtime) = (self.clone(), Handle::current());
+        let compare = move || {
+            let mut bytes = 0;
+            for unsent in all.into_iter().filter(|it| Some(&it.path) > after.as_ref()) {
+                match mirror.compare(&unsent, in_full, &mut disk, &runtime) {
+                    Ok(patch) => page.files.extend(patch.inspect(|it| bytes += it.patch.len())),
+                    Err(reason) => page.unshown.push(PathNote::new(&unsent.path, reason)),
+                }
+                if bytes >= PAGE_BYTES {
+                    page.more_after = Some(unsent.path);
+                    break;
+                }
             }
-            let (old, path) = (self.old_side(&unsent).await, unsent.path.clone());
-            let name = if in_full {
-                self.config().root.join(path.as_str())[1..].into()
-            } else {
-                path.to_string()
-            };
-            let compared;
-            (disk, compared) = off_runtime(move || {
-                let new = new_side(&mut disk, &path).map_err(|error| error.to_string());
-                (disk, old.and_then(|old| Ok(FilePatch::between((path, &name), old, new?))))
-            })
-            .await;
-            match compared {
-                Ok(patch) => page.files.extend(patch.inspect(|patch| bytes += patch.patch.len())),
-                Err(reason) => page.unshown.push(PathNote::new(&unsent.path, reason)),
-            }
-            if bytes >= PAGE_BYTES {
-                page.more_after = Some(unsent.path);
-                break;
-            }
-        }
-        Ok(page)
+            page
+        };
+        Ok(off_runtime(compare).await)
     }
 
-    async fn old_side(&self, Unsent { path, old, .. }: &Unsent) -> Result<Option<Side>, String> {
-        let Some(old) = old else { return Ok(None) };
-        let bytes = match self.kept_version(path, old.hash).await {
-            Some(bytes) => bytes,
-            None => {
-                let fetched =
-                    self.shared.fetch(self.config().root.join(path.as_str()), true, &()).await;
-                fetched
-                    .map_err(|failure| format!("cannot fetch the service's version: {failure}"))?
-                    .bytes
-            }
+    /// Blocks.
+    fn compare(
+        &self,
+        Unsent { path, old, obstacle, is_private }: &Unsent,
+        in_full: bool,
+        disk: &mut Directory,
+        runtime: &Handle,
+    ) -> Result<Option<FilePatch>, String> {
+        if *is_private {
+            return Err(obstacle.clone().unwrap_or_else(|| "it stays local".into()));
+        }
+        let old = old.map(|old| self.old_side(path, old, runtime)).transpose()?;
+        let new = new_side(disk, path).map_err(|error| error.to_string())?;
+        let remote_path = self.config().root.join(path.as_str());
+        let name = if in_full { &remote_path[1..] } else { path.as_str() };
+        Ok(FilePatch::between((path.clone(), name), old, new))
+    }
+
+    fn old_side(&self, path: &RelPath, old: Content, runtime: &Handle) -> Result<Side, String> {
+        let fetch = || {
+            let fetched = self.shared.fetch(self.config().root.join(path.as_str()), true, &());
+            let unfetched = |failure| format!("cannot fetch the service's version: {failure}");
+            runtime.block_on(fetched).map(|file| file.bytes).map_err(unfetched)
         };
+        let bytes = self.shared.history.get(path, old.hash).map_or_else(fetch, Ok)?;
         refuse_large(bytes.len() as u64).map_err(|error| error.to_string())?;
-        Ok(Some(Side { bytes, kind: old.kind }))
+        Ok(Side { bytes, kind: old.kind })
     }
 }
 

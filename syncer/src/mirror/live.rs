@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use relayfile_state::{
     Hash, RelPath, RemoteRoot,
-    row::{Content, Version},
+    row::{Content, Kind, Version},
 };
 
 use super::{Mirror, unfinished};
@@ -160,11 +160,12 @@ impl Host for Live {
 
     fn keep(&self, path: &RelPath, bytes: Bytes) {
         let (history, path) = (self.mirror.shared.history.clone(), path.clone());
-        tokio::task::spawn_blocking(move || history.keep_bytes(&path, bytes));
+        tokio::task::spawn_blocking(move || history.keep_bytes(&path, Kind::File, bytes));
     }
 
     async fn kept(&self, path: &RelPath, hash: Hash) -> Option<Bytes> {
-        self.mirror.kept_version(path, hash).await
+        let (history, path) = (self.mirror.shared.history.clone(), path.clone());
+        off_runtime(move || history.get(&path, hash)).await
     }
 
     async fn fetch(&self, path: &RelPath) -> Option<Bytes> {

@@ -186,12 +186,6 @@ impl Mirror {
             Outcome::new(Verdict::Failed, format!("cannot use the mirror: {error}"))
         })
     }
-
-    /// The bytes of a version of `path`, if they are in the state folder.
-    pub(super) async fn kept_version(&self, path: &RelPath, hash: Hash) -> Option<Bytes> {
-        let (history, path) = (self.shared.history.clone(), path.clone());
-        off_runtime(move || history.get(&path, hash)).await
-    }
 }
 
 /// Is used off the runtime, where it may wait for it.

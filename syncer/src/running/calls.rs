@@ -33,7 +33,8 @@ impl Shared {
             match self.fetch(path.clone(), urgent, sink).await {
                 Ok(Fetched { bytes, .. }) => {
                     let history = self.history.clone();
-                    off_runtime(move || history.keep_bytes(&doomed.path, bytes)).await;
+                    off_runtime(move || history.keep_bytes(&doomed.path, doomed.old.kind, bytes))
+                        .await;
                 }
                 Err(failure) => {
                     self.history.queue.waive();

@@ -115,12 +115,12 @@ impl Store for FolderLedger {
         &mut self,
         path: &RelPath,
         remote_path: String,
-        hash: Hash,
+        old: Content,
         size: u64,
         is_delete: bool,
     ) -> bool {
         let base_text = |hash| self.history.get(path, hash).map(Vec::from);
-        self.recorder.sending(path, remote_path, hash, size, is_delete, base_text)
+        self.recorder.sending(path, remote_path, old, size, is_delete, base_text)
     }
 }
 

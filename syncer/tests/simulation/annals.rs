@@ -13,6 +13,7 @@ use jiff::Timestamp;
 use relayfile_state::{
     Hash, RelPath,
     changes::{Entry, Verb},
+    row::Content,
     store::Edit,
 };
 use relayfile_syncer::history::Archive;
@@ -112,11 +113,11 @@ impl Archive for MemoryArchive {
         true
     }
 
-    fn keep(&mut self, path: &RelPath, bytes: &[u8]) {
+    fn keep(&mut self, path: &RelPath, _: Content, bytes: &[u8]) {
         self.write(|annals| annals.keep(path, bytes));
     }
 
-    fn keep_remote(&mut self, path: &RelPath, _: String, _: Hash, _: u64) {
+    fn keep_remote(&mut self, path: &RelPath, _: String, _: Content, _: u64) {
         self.write(|annals| annals.doomed.push(path.clone()));
     }
 

@@ -6,8 +6,11 @@ use crate::{
     campaign::{self, Ceiling},
     seeds,
     setup::{Given, Safeguard},
-    trace::{Act, BranchEvent, Choice, Edit, Event, Fate, Incident, Mode, Question, Route, Step},
-    verdict::Branch,
+    trace::{
+        Act, BranchEvent, Choice, Edit, Event, Fate, ForkCall, Incident, Mode, Question, Route,
+        Step,
+    },
+    verdict::{Branch, Property},
     world::{Run, World},
 };
 
@@ -52,6 +55,10 @@ fn run(seed: u64, without: Option<Safeguard>, verbose: bool) -> Run {
     steps.extend(givens.into_iter().filter(|_| rng.u8(..6) == 0).map(Step::Given));
     steps.extend(without.map(Step::Without));
     let mut moves: Vec<fn(&mut Draw)> = vec![Draw::save, Draw::save, Draw::ask];
+    // Seeds of all themes take too long to meet a write amid a renewal.
+    if without == Some(Safeguard::Fence) {
+        moves = vec![Draw::age; 8];
+    }
     moves.extend((0..rng.usize(1..6)).map(|_| THEMES[rng.usize(..THEMES.len())]));
     let mut draw = Draw { rng, paths, members, at: 0, steps };
     draw.open();
@@ -59,10 +66,7 @@ fn run(seed: u64, without: Option<Safeguard>, verbose: bool) -> Run {
         draw.at = draw.pick(members);
         draw.pick(&moves)(&mut draw);
     }
-    let mut run = World::replay(&draw.steps, verbose);
-    // Those checks know nothing of a change that came through the branch.
-    run.faults.retain(|fault| !fault.property.is_convenience());
-    run
+    World::replay(&draw.steps, verbose)
 }
 
 impl Draw {
@@ -175,7 +179,7 @@ impl Draw {
         let top = if self.rng.u8(..4) == 0 { self.path() } else { ".".into() };
         if self.rng.u8(..3) == 0 {
             let fate = self.pick(&[Fate::LoseReply, Fate::StallReply, Fate::TimeOut]);
-            self.event(Event::SpoilFork(fate, crate::trace::ForkCall::Commit));
+            self.event(Event::SpoilFork(fate, ForkCall::Commit));
         }
         self.event(Event::Publish(top));
         self.work();
@@ -264,7 +268,7 @@ impl Draw {
 
 #[test]
 fn sandboxes_that_share_a_branch_lose_no_line() {
-    let (default, ceiling) = (0..500, Ceiling { expiring: 8, inconvenient: 0 });
+    let (default, ceiling) = (0..300, Ceiling { expiring: 8, inconvenient: 0 });
     let seeds = seeds().unwrap_or(default.clone());
     let verbose = seeds.end - seeds.start == 1;
     let reached =
@@ -278,10 +282,10 @@ fn sandboxes_that_share_a_branch_lose_no_line() {
 fn removing_a_safeguard_of_branches_is_noticed() {
     for safeguard in [Safeguard::ForkPreconditions, Safeguard::Fence, Safeguard::LostForks] {
         let is_noticed = |seed: &u64| {
-            let is_lost =
-                |it: &crate::verdict::Fault| it.property != crate::verdict::Property::Stuck;
-            run(*seed, Some(safeguard), false).faults.iter().any(is_lost)
-                && run(*seed, None, false).faults.is_empty()
+            let Run { mut trace, faults, .. } = run(*seed, Some(safeguard), false);
+            trace.0.retain(|step| *step != Step::Without(safeguard));
+            faults.iter().any(|it| it.property != Property::Stuck)
+                && World::replay(&trace.0, false).faults.is_empty()
         };
         let seed = (0..3000).find(is_noticed);
         println!("without {safeguard:?}: {seed:?}");

@@ -121,7 +121,14 @@ impl Store for SmallStore {
 
     fn wait(&mut self) {}
 
-    fn keep_remote(&mut self, _: &RelPath, _: String, hash: Hash, size: u64, _: bool) -> bool {
+    fn keep_remote(
+        &mut self,
+        _: &RelPath,
+        _: String,
+        Content { hash, .. }: Content,
+        size: u64,
+        _: bool,
+    ) -> bool {
         self.0.extend((size < 10).then_some(hash));
         size < 10
     }

@@ -124,7 +124,9 @@ impl Judge {
     /// Notes a lesser failure, after which the run goes on.
     fn note(&mut self, verdict: Verdict) {
         let is_new = |new: &Fault| self.lesser.iter().all(|it| it.property != new.property);
-        self.lesser.extend(verdict.err().filter(is_new));
+        // The checks of convenience know nothing of a change that came through a branch.
+        let is_judged = !self.setup.is(Given::Branch);
+        self.lesser.extend(verdict.err().filter(|it| is_judged && is_new(it)));
     }
 
     pub fn check_end(&mut self, scene: Scene<'_>) -> Verdict {

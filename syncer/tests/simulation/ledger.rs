@@ -233,12 +233,12 @@ impl Store for MemoryLedger {
         &mut self,
         path: &RelPath,
         remote_path: String,
-        hash: Hash,
+        old: Content,
         size: u64,
         is_delete: bool,
     ) -> bool {
         if let Some(recorder) = &mut self.recorder {
-            recorder.sending(path, remote_path, hash, size, is_delete, |hash| {
+            recorder.sending(path, remote_path, old, size, is_delete, |hash| {
                 self.stored.borrow().base(path, hash)
             });
         }

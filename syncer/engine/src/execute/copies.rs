@@ -179,6 +179,9 @@ impl Copies {
             // An empty path would pass for a delete.
             disk.rename(copy, path.as_str())
                 .or_else(|error| disk.rename(&other, path.as_str()).and(Err(error)))?;
+            if let Err(error) = disk.end_seclusion(path, &other) {
+                tracing::warn!("{path} keeps the mode of its conflict copy: {error}");
+            }
         } else {
             disk.rename(copy, path.as_str())?;
         }

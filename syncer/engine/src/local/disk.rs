@@ -59,6 +59,9 @@ pub trait Disk {
     /// Closes `file` to those whom the directories above `path` keep out.
     fn seclude(&mut self, file: &str, path: &RelPath) -> io::Result<()>;
 
+    /// Undoes that for a copy that is back at `path`: those users get the rights that they have to `model`.
+    fn end_seclusion(&mut self, path: &RelPath, model: &str) -> io::Result<()>;
+
     /// Whether some process has the file open for writing, where the system can tell.
     fn has_writer(&mut self, path: &str) -> Option<bool>;
 

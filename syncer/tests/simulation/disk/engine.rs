@@ -211,6 +211,10 @@ impl Disk for MemoryDisk {
         Ok(())
     }
 
+    fn end_seclusion(&mut self, _: &RelPath, _: &str) -> io::Result<()> {
+        Ok(())
+    }
+
     fn has_writer(&mut self, path: &str) -> Option<bool> {
         let files = self.files.borrow();
         let open =

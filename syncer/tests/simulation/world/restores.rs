@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use relayfile_state::{
     Hash, RelPath,
     changes::Entry,
+    row::{Content, Kind},
     store::{Deposit, NotKept},
 };
 use relayfile_syncer::{
@@ -68,7 +69,11 @@ impl Sources for Supplier<'_> {
         let pin = |(version, body): Deposit| {
             let is_full = self.mount.files.borrow().faults.full;
             let bytes = body.held().filter(|_| !is_full).ok_or(NotKept::NoRoom)?;
-            self.archive.keep(&version.path, bytes);
+            self.archive.keep(
+                &version.path,
+                Content { hash: version.hash, kind: Kind::File },
+                bytes,
+            );
             Ok(())
         };
         deposits.into_iter().map(pin).collect()

@@ -78,6 +78,8 @@ pub struct Branch {
     /// The engine's count of changes, and what that was when all of them were last stored.
     pub reviews: watch::Sender<u64>,
     stored: AtomicU64,
+    /// How many goals have been asked for.
+    asks: AtomicU64,
 }
 
 impl Branch {

@@ -78,8 +78,8 @@ impl FilePatch {
         };
         let (from, to) = (old.map_or(NO_FILE, |_| &from), new.map_or(NO_FILE, |_| &to));
         self.patch += &format!("--- {from}\n+++ {to}\n");
-        let (skipped, [before, after]) = trim(before, after);
-        for hunk in diffy::create_patch(before, after).hunks() {
+        let (skipped, patch) = compare(before, after);
+        for hunk in patch.hunks() {
             let [old, new] = [hunk.old_range(), hunk.new_range()].map(|it| match it.len() {
                 1 => (it.start() + skipped).to_string(),
                 count => format!("{},{count}", it.start() + skipped),
@@ -104,9 +104,9 @@ impl FilePatch {
     }
 }
 
-/// Leaves out the lines that both begin or end with, but for a hunk's context, since comparing by line
-/// hashes each. Returns how many it has left out at the start.
-fn trim<'a>(before: &'a str, after: &'a str) -> (usize, [&'a str; 2]) {
+/// Comparing by line hashes each, so the lines that both begin or end with are left out, but for a hunk's
+/// context. Also returns how many the patch's numbers lack.
+fn compare<'a>(before: &'a str, after: &'a str) -> (usize, diffy::Patch<'a, str>) {
     fn common<'a>(lines: impl Iterator<Item = (&'a str, &'a str)>) -> (usize, usize) {
         let sizes: Vec<_> = lines.take_while(|it| it.0 == it.1).map(|it| it.0.len()).collect();
         let count = sizes.len().saturating_sub(CONTEXT_LINES);
@@ -114,12 +114,15 @@ fn trim<'a>(before: &'a str, after: &'a str) -> (usize, [&'a str; 2]) {
     }
     let lines = |text: &'a str| text.split_inclusive('\n');
     let (skipped, start) = common(lines(before).zip(lines(after)));
-    let [before, after] = [before, after].map(|text| &text[start..]);
-    // The context at the start is no part of the common end.
-    let [old, new] =
-        [before, after].map(|text| &text[lines(text).take(CONTEXT_LINES).map(str::len).sum()..]);
+    let [old, new] = [before, after].map(|text| &text[start..]);
     let (_, end) = common(lines(old).rev().zip(lines(new).rev()));
-    (skipped, [before, after].map(|text| &text[..text.len() - end]))
+    let patch = diffy::create_patch(&old[..old.len() - end], &new[..new.len() - end]);
+    // Among equal lines a change may slide into its context, and `git apply` then looks at the file's end.
+    let is_context = |line: &diffy::Line<'_, str>| matches!(line, diffy::Line::Context(_));
+    let lines = || patch.hunks().iter().flat_map(|hunk| hunk.lines());
+    let has_context = (start == 0 || lines().take(CONTEXT_LINES).all(is_context))
+        && (end == 0 || lines().rev().take(CONTEXT_LINES).all(is_context));
+    if has_context { (skipped, patch) } else { (0, diffy::create_patch(before, after)) }
 }
 
 /// What is too long to merge is too long to compare by line.

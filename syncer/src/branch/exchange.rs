@@ -263,8 +263,14 @@ impl<H: Host> Session<'_, H> {
         self.save(memory).await?;
         // A directory that was wiped has lost its files, and its user has deleted none.
         self.host.vouch().await?;
-        let written = record.fork.shelf(self.host).write(&parcels).await;
-        if !self.confirm(record).await.map_err(outcome_of)? {
+        let shelf = record.fork.shelf(self.host);
+        let written = shelf.write(&parcels).await;
+        // A goal that waits behind this round then needs no look of its own.
+        let asks = self.branch.asks.load(Relaxed);
+        let is_awaited = asks > memory.asks_seen;
+        let list = async { if is_awaited { shelf.markers().await.ok()? } else { None } };
+        let (is_confirmed, markers) = tokio::join!(self.confirm(record), list);
+        if !is_confirmed.map_err(outcome_of)? {
             return Ok(false);
         }
         memory.is_fresh = was_fresh && written.iter().all(Result::is_ok);
@@ -300,6 +306,9 @@ impl<H: Host> Session<'_, H> {
                     }
                 }
             }
+        }
+        if let Some(markers) = markers.filter(|it| memory.unread(it).is_empty()) {
+            (memory.markers, memory.asks_seen) = (markers, asks);
         }
         self.host.tell(move |engine| engine.note_stored(&stored));
         Ok(true)

@@ -1,5 +1,7 @@
 //! Finding the branch's fork, making or renewing it as needed, and reading what is new in it.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use relayfile_state::Hash;
 
 use super::{
@@ -18,13 +20,14 @@ impl<H: Host> Session<'_, H> {
     /// Changes nothing in the mirror, and nothing in `memory` unless all that is read is sound.
     pub(super) async fn pull(self, memory: &mut Memory) -> Result<(), Outcome> {
         memory.is_fresh = false;
+        let asks = self.branch.asks.load(Relaxed);
         let (record, markers) = self.locate(memory).await.map_err(outcome_of)?;
         let fork = record.fork.clone();
         memory.follow(record);
         let slots =
             fork.shelf(self.host).read(memory.unread(&markers)).await.map_err(outcome_of)?;
         slots.into_iter().for_each(|(path, slot)| memory.take_in(path, slot));
-        (memory.markers, memory.is_fresh) = (markers, true);
+        (memory.markers, memory.is_fresh, memory.asks_seen) = (markers, true, asks);
         Ok(())
     }
 

@@ -28,6 +28,9 @@ pub struct Memory {
     /// Whether the fork has been looked at since the start, and since anything went wrong.
     #[serde(skip)]
     pub is_fresh: bool,
+    /// How many goals had been asked for when the last such look began.
+    #[serde(skip)]
+    pub asks_seen: u64,
     #[serde(skip)]
     pub markers: Markers,
     /// Those that have been read, and may yet be adopted.

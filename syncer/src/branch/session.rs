@@ -1,6 +1,6 @@
 //! The goals of a mirror on a branch.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use relayfile_state::{
     Code, RelPath,
@@ -86,7 +86,15 @@ impl<H: Host> Session<'_, H> {
             true => Goal::Paths(Vec::new()),
             false => goal.clone(),
         };
-        let pull = async { self.pull(&mut *self.branch.memory.lock().await).await };
+        let number = self.branch.asks.fetch_add(1, Relaxed) + 1;
+        let pull = async {
+            let memory = &mut *self.branch.memory.lock().await;
+            if memory.is_fresh && memory.asks_seen >= number {
+                Ok(())
+            } else {
+                self.pull(memory).await
+            }
+        };
         let (mut outcome, ()) = tokio::try_join!(self.in_engine(first.clone()), pull)?;
         let mut notes = Vec::new();
         if catches_up && !self.is_bootstrapped().await {

@@ -15,7 +15,7 @@ use relayfile_state::{
 use super::{Service, envelope::Envelope, refusal, registry::Fork};
 use crate::{
     engine::custody::{Waiver, waive},
-    remote::{Body, ContentIdentity, Failure, FailureKind, Fetched, Upload, quote},
+    remote::{Body, ContentIdentity, Failure, FailureKind, Fetched, Stored, Upload, quote},
 };
 
 const MARKERS: &str = ".relay/branch";
@@ -24,8 +24,11 @@ const VOID: &str = " void";
 const HASH_DIGITS: u64 = 64;
 /// How the service begins the revision of what a fork itself holds.
 const OWN_REVISION: &str = "fork:";
-/// Files in one request, and requests at once.
-const BATCH: usize = 512;
+/// Of one request: once encoded, about what the smallest service takes. An envelope counts for so much
+/// more than its size, with its marker and their names.
+const BATCH_BYTES: usize = 700 << 10;
+const FRAMING_BYTES: usize = 2 << 10;
+/// Requests at once.
 const WIDTH: usize = 32;
 
 pub struct Shelf<'a, S> {
@@ -143,19 +146,16 @@ impl<S: Service> Shelf<'_, S> {
                 identity: ContentIdentity { kind: "mount-branch", key, ttl_seconds: 60 },
             }
         };
-        let mut versions = Vec::new();
-        for batch in files.chunks(BATCH) {
-            let uploads: Vec<_> = batch.iter().map(upload).collect();
-            let sent: Vec<_> = uploads.iter().map(|it| (Some(it.hash), it.body.size())).collect();
-            let stored = self.service.write(self.fork, uploads).await;
-            versions.extend(stored.into_iter().zip(sent).map(|(stored, (hash, size))| {
-                // A write whose revision is not known counts as overtaken, and so is read back.
-                let lost = || Failure::new(FailureKind::Conflict, "its reply was lost");
-                let revision = stored?.revision.ok_or_else(lost)?;
-                Ok(Version { revision, hash, size, symlink: false, mode: None })
-            }));
-        }
-        versions
+        let uploads: Vec<_> = files.iter().map(upload).collect();
+        let sent: Vec<_> = uploads.iter().map(|it| (Some(it.hash), it.body.size())).collect();
+        let stored = self.service.write(self.fork, uploads).await.into_iter().zip(sent);
+        let version = |(stored, (hash, size)): (Result<Stored, Failure>, _)| {
+            // A write whose revision is not known counts as overtaken, and so is read back.
+            let lost = || Failure::new(FailureKind::Conflict, "its reply was lost");
+            let revision = stored?.revision.ok_or_else(lost)?;
+            Ok(Version { revision, hash, size, symlink: false, mode: None })
+        };
+        stored.map(version).collect()
     }
 
     /// For each parcel, its envelope's new revision and its marker.
@@ -167,14 +167,20 @@ impl<S: Service> Shelf<'_, S> {
         };
         let sealed: Vec<_> =
             self.service.compute(move || envelopes.iter().map(seal).collect()).await;
-        let files = parcels.iter().zip(sealed).flat_map(|(parcel, [marker, sealed])| {
+        let (mut batches, mut bytes) = (Vec::<Vec<_>>::new(), 0);
+        for (parcel, [marker, sealed]) in parcels.iter().zip(sealed) {
             let (path, [envelope_was, marker_was]) = (&parcel.path, parcel.replaces.clone());
-            [
-                (path.to_string(), envelope_was, sealed),
-                (format!("{MARKERS}/{path}"), marker_was, marker),
-            ]
-        });
-        let written = self.put(files.collect()).await;
+            let size = sealed.len() + FRAMING_BYTES;
+            bytes += size;
+            if batches.is_empty() || bytes > BATCH_BYTES {
+                batches.push(Vec::new());
+                bytes = size;
+            }
+            let last = batches.len() - 1;
+            batches[last].push((path.to_string(), envelope_was, sealed));
+            batches[last].push((format!("{MARKERS}/{path}"), marker_was, marker));
+        }
+        let written = stream::iter(batches).map(|it| self.put(it)).buffered(WIDTH).concat().await;
         let both =
             |pair: &[Result<Version, Failure>]| Ok((pair[0].clone()?.revision, pair[1].clone()?));
         written.chunks(2).map(both).collect()

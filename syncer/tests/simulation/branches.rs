@@ -1,5 +1,7 @@
 //! Runs with a branch: their generator and their tests. Mount 2 is a plain peer, and the others share the branch.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 
 use crate::{
@@ -15,6 +17,9 @@ use crate::{
 };
 
 pub const PEER: usize = 2;
+/// This sandbox's clock is behind, so it may write on while another renews the branch.
+pub const LAGGARD: usize = 1;
+pub const LAG: Duration = Duration::from_secs(3600);
 const DAY: u64 = 24 * 3600 * 1000;
 
 /// Besides users' saves, goals and the daemon's rounds, a run has a few of these.
@@ -55,10 +60,6 @@ fn run(seed: u64, without: Option<Safeguard>, verbose: bool) -> Run {
     steps.extend(givens.into_iter().filter(|_| rng.u8(..6) == 0).map(Step::Given));
     steps.extend(without.map(Step::Without));
     let mut moves: Vec<fn(&mut Draw)> = vec![Draw::save, Draw::save, Draw::ask];
-    // Seeds of all themes take too long to meet a write amid a renewal.
-    if without == Some(Safeguard::Fence) {
-        moves = vec![Draw::age; 8];
-    }
     moves.extend((0..rng.usize(1..6)).map(|_| THEMES[rng.usize(..THEMES.len())]));
     let mut draw = Draw { rng, paths, members, at: 0, steps };
     draw.open();
@@ -243,15 +244,15 @@ impl Draw {
 
     /// Past the time for a renewal, or past the expiry. A renewal then often stalls halfway.
     fn age(&mut self) {
-        let days = self.pick(&[3, 8, 8, 8, 8, 15]);
-        self.steps.push(Step::Wait(days * DAY));
-        let nth = self.rng.usize(2..14);
+        let days = self.pick(&[3, 7, 7, 7, 7, 8, 14]);
+        self.steps.push(Step::Wait(days * DAY + LAG.as_millis() as u64 / 2));
+        let (renewer, nth) = (self.at, self.rng.usize(2..16));
         self.event(Event::Branch(BranchEvent::Spoil(Fate::StallRequest, nth)));
         self.ask();
-        let first = self.at;
-        self.at = self.pick(self.members);
+        self.at = if self.rng.bool() { LAGGARD } else { self.pick(self.members) };
         self.save();
-        self.steps.push(Step::Mount(first, Event::Release));
+        self.ask();
+        self.steps.push(Step::Mount(renewer, Event::Release));
     }
 
     fn lose(&mut self) {

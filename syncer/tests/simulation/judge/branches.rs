@@ -34,7 +34,9 @@ fn lines<'a>(files: impl Iterator<Item = (&'a str, &'a Text)>) -> Lines {
 }
 
 fn stored(service: &Service) -> Lines {
-    lines(service.files().chain(service.shelved()))
+    let mut shelved = lines(service.shelved());
+    shelved.retain(|(_, line)| !service.forks.late.contains(line));
+    &shelved | &lines(service.files())
 }
 
 impl Judge {

@@ -133,17 +133,21 @@ impl Service {
         Ok(below.map(|(path, all)| (path.clone(), all[all.len() - 1].0.clone())).collect())
     }
 
-    pub fn read_fork(&self, id: &str, path: &str) -> Result<Fetched, Failure> {
+    pub fn read_fork(&self, id: &str, path: &str, may_lag: bool) -> Result<Fetched, Failure> {
         let fork = self.forks.open.get(id).ok_or_else(gone)?;
         let Some(all) = fork.files.get(path) else { return self.read(self.setup.local(path)) };
-        let lags = fork.name.is_some() && !self.setup.keeps(Safeguard::Fence) && self.is_fenced();
+        let lags = may_lag
+            && fork.name.is_some()
+            && !self.setup.keeps(Safeguard::Fence)
+            && self.is_fenced();
         let (version, text) = all[all.len().saturating_sub(1 + usize::from(lags))].clone();
         Ok(Fetched { path: path.into(), version, bytes: text.bytes().clone(), checked: true })
     }
 
     pub fn write_fork(&mut self, id: &str, upload: &Upload) -> Result<Stored, Failure> {
         let is_late = self.is_fenced() && self.forks.branch() == Some(id);
-        let current = self.read_fork(id, &upload.path).ok().map(|file| file.version.revision);
+        let current =
+            self.read_fork(id, &upload.path, false).ok().map(|file| file.version.revision);
         let Forks { open, count, late, .. } = &mut self.forks;
         let fork = open.get_mut(id).ok_or_else(gone)?;
         if current.as_ref() != upload.revision.as_deref()
@@ -166,7 +170,7 @@ impl Service {
         Ok(stored)
     }
 
-    fn is_fenced(&self) -> bool {
+    pub fn is_fenced(&self) -> bool {
         self.forks.record["successor"].is_object()
     }
 }

@@ -17,6 +17,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use jiff::Timestamp;
 use relayfile_state::{Hash, RemoteRoot};
 use relayfile_syncer::{
     branch::{self, MEMORY_FILE},
@@ -27,6 +28,7 @@ pub use self::desk::{Desk, NAME};
 use self::desk::{Request, Serve};
 use super::{MOUNTS, World, scene};
 use crate::{
+    branches::{LAG, LAGGARD},
     text::Text,
     trace::{BranchEvent, Fate},
     verdict::{Branch, Fault, Verdict},
@@ -132,6 +134,10 @@ impl World {
         self.branches.sandboxes[at].desk = Some(Rc::new(desk));
     }
 
+    fn clock_of(&self, at: usize) -> Timestamp {
+        self.now().wall - if at == LAGGARD { LAG } else { Duration::ZERO }
+    }
+
     /// As the real one, it is not flushed.
     fn remember(&mut self, at: usize, json: &[u8]) -> io::Result<()> {
         let mut files = self.mounts[at].files.borrow_mut();
@@ -144,7 +150,7 @@ impl World {
     }
 
     pub(super) fn ask_on_branch(&mut self, at: usize, goal: Goal) {
-        let (asked, now) = (goal.clone(), self.now().wall);
+        let (asked, now) = (goal.clone(), self.now().wall - LAG);
         let reach = async |desk: Rc<Desk>| Some(desk.session().reach(goal).await);
         if self.branches.spawn((at, CALLER), reach) {
             self.judge.ask_on_branch(scene!(self), at, asked, now);
@@ -201,7 +207,7 @@ impl World {
         let is_renewed = !before.is_empty() && !is_discarded && now != fork.as_deref();
         self.judge.reached.extend(is_renewed.then_some(Branch::Renewed));
         self.judge.reached.extend(self.service.forks.is_lost().then_some(Branch::ForkLost));
-        if is_renewed {
+        if !self.service.is_fenced() {
             let late = Text::of(&Vec::from_iter(std::mem::take(&mut self.service.forks.late)));
             self.judge.reached.extend(late.lines().first().map(|_| Branch::WroteAmidRenewal));
             self.judge.forks_changed(scene!(self), &[late], true)?;
@@ -211,7 +217,7 @@ impl World {
 
     /// Returns whether anything moved.
     pub(super) fn advance_branch(&mut self, at: usize) -> Result<bool, Fault> {
-        let (now, sent) = (self.now().wall, (self.elapsed, self.service.resets));
+        let (now, sent) = (self.clock_of(at), (self.elapsed, self.service.resets));
         let Sandbox { desk, tasks, flights, traps, .. } = &mut self.branches.sandboxes[at];
         desk.iter().for_each(|desk| desk.now.set(now));
         for slot in tasks {

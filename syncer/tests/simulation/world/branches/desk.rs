@@ -23,6 +23,7 @@ use relayfile_syncer::{
 };
 
 use crate::{
+    branches::{LAG, LAGGARD},
     service::Service,
     text::Text,
     verdict::Verdict,
@@ -130,7 +131,8 @@ impl branch::Service for Desk {
     }
 
     async fn open(&self, name: Option<&str>, seconds: u32) -> Result<(String, Timestamp), Failure> {
-        let (name, now) = (name.map(String::from), self.now.get());
+        let (name, now) =
+            (name.map(String::from), self.now.get() + LAG * u32::from(self.at == LAGGARD));
         self.remotely("open".into(), move |it, _| Ok(it.forks.open(name, seconds, now))).await
     }
 
@@ -140,8 +142,11 @@ impl branch::Service for Desk {
     }
 
     async fn read(&self, fork: &str, path: &str) -> Result<Fetched, Failure> {
-        let (fork, path) = (fork.to_owned(), path.to_owned());
-        self.remotely(format!("read {fork} {path}"), move |it, _| it.read_fork(&fork, &path)).await
+        let (fork, path, may_lag) = (fork.to_owned(), path.to_owned(), self.at == LAGGARD);
+        self.remotely(format!("read {fork} {path}"), move |it, _| {
+            it.read_fork(&fork, &path, may_lag)
+        })
+        .await
     }
 
     async fn write(&self, fork: &str, uploads: Vec<Upload>) -> Vec<Result<Stored, Failure>> {

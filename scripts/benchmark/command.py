@@ -47,7 +47,9 @@ def _parse() -> argparse.Namespace:
         "--chart", type=Path, help="where to draw (default: docs/ready.svg, for a full comparison only)"
     )
     parser.add_argument(
-        "--source", type=Path, help="the tree for `clone`, `commands` and `targets` (default: the sources of four dependencies)"
+        "--source",
+        type=Path,
+        help="the tree for `clone`, `commands` and `targets` (default: the sources of four dependencies)",
     )
     parser.add_argument("--json", type=Path, help="also save the tables in this file")
     binaries.add_option(parser)

@@ -53,6 +53,12 @@ def _edit(top: Path, names: Sequence[str], text: str) -> None:
             file.write(f"// {text}\n")
 
 
+def _cpu_of_children() -> float:
+    """Of those that have ended."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 @dataclass
 class Trial:
     """One face at one size. `tree` has what the service begins with, and `repository` the same under git."""
@@ -71,8 +77,7 @@ class Trial:
         return self.names[::10]
 
     def cpu_seconds(self) -> float:
-        ended = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return ended.ru_utime + ended.ru_stime + sum(it.cpu_seconds() for it in self.daemons)
+        return _cpu_of_children() + sum(it.cpu_seconds() for it in self.daemons)
 
     @contextmanager
     def timing(self, name: str, *tool: str | Path) -> Iterator[None]:
@@ -81,15 +86,15 @@ class Trial:
         yield
         row = self.rows[name] = {"s": time.perf_counter() - began, "CPU s": self.cpu_seconds() - before}
         if tool:
-            before = resource.getrusage(resource.RUSAGE_CHILDREN)
+            before = _cpu_of_children()
             _execute(tool)
-            after = resource.getrusage(resource.RUSAGE_CHILDREN)
-            row["x the tool"] = row["CPU s"] / (sum(after[:2]) - sum(before[:2]))
+            row["x the tool"] = row["CPU s"] / (_cpu_of_children() - before)
 
     def ask(self, *command: str | Path) -> None:
         """Runs a command on the newest mirror."""
         mirror = self.daemons[-1].mirror
-        _execute([self.bench.built.mount, command[0], "--local-dir", mirror.directory, *command[1:]], mirror)
+        place = mirror.arguments if command[0] == "run" else ["--local-dir", str(mirror.directory)]
+        _execute([self.bench.built.mount, command[0], *place, *command[1:]], mirror)
 
     def time(self, name: str, *command: str | Path, beside: Command = ()) -> None:
         with self.timing(name, *beside):
@@ -211,7 +216,7 @@ PARTS: dict[str, Callable[[Trial], None]] = {
 
 def _measure(bench: Bench, source: Path, files: int, cases: Sequence[tuple[str, str]]) -> dict[str, Figures]:
     """Each case is a face and a part, and has a service and a repository of its own."""
-    rows = {}
+    rows: dict[str, Figures] = {}
     with scratch() as folder:
         tree = Path(folder, "tree")
         names = _plant(source, files, tree)

@@ -40,7 +40,7 @@ pub struct Policy {
 }
 
 /// What one file is to get.
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 pub struct Access {
     pub mode: u32,
     /// Whether the ACL is a directory's default, which `mode` only narrows.
@@ -52,7 +52,7 @@ pub struct Access {
 }
 
 /// What is missing is left to the kernel.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 struct Owner {
     uid: Option<u32>,
     gid: Option<u32>,

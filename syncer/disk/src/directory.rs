@@ -175,6 +175,10 @@ impl Disk for Directory {
         file.read_exact_at(&mut last, len.checked_sub(1)?).ok().map(|()| last[0])
     }
 
+    fn write_ahead(&mut self, files: &[(&str, NewFile<'_>)]) {
+        self.staging.write_ahead(files);
+    }
+
     fn seclude(&mut self, file: &str, path: &RelPath) -> io::Result<()> {
         access::seclude(&self.root, file.as_ref(), path)
     }

@@ -2,6 +2,7 @@
 //! then moved into place without overwriting anything.
 
 use std::{
+    collections::HashMap,
     ffi::OsStr,
     io,
     os::{fd::OwnedFd, unix::ffi::OsStrExt},
@@ -13,7 +14,7 @@ use std::{
 
 use nix::{
     errno::Errno,
-    fcntl::OFlag,
+    fcntl::{OFlag, PosixFadviseAdvice, posix_fadvise},
     sys::stat::{Mode, fchmod},
 };
 use relayfile_engine::config::Permissions;
@@ -37,6 +38,8 @@ pub struct Staging {
     policy: Policy,
     /// It stages one file at a time, under a name that no other `Staging` has.
     staged: String,
+    /// By path, the files that are staged already: each one's name, access and stamp.
+    ahead: HashMap<String, (String, Access, Stamp)>,
     /// Not known yet, if the disk was full at the start.
     abilities: Option<Abilities>,
 }
@@ -47,7 +50,7 @@ impl Staging {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let staged = format!("{}{}", *OURS, COUNT.fetch_add(1, Ordering::Relaxed));
         let policy = Policy::new(&root, permissions)?;
-        let mut staging = Self { root, policy, staged, abilities: None };
+        let mut staging = Self { root, policy, staged, ahead: HashMap::new(), abilities: None };
         use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
         match staging.abilities() {
             Err(error) if matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => {
@@ -85,6 +88,12 @@ impl Staging {
         displaced: &str,
     ) -> io::Result<Option<Stamp>> {
         let to = self.place(path)?;
+        let access = self.access_in_place_of(&to, file)?;
+        let displaced = split(displaced).1;
+        self.with_staged(file, &access, &to, |moves, staged| moves.exchange(staged, &to, displaced))
+    }
+
+    fn access_in_place_of(&self, to: &Place<'_>, file: &NewFile<'_>) -> io::Result<Access> {
         let mut access = match open(to.at(), OFlag::O_RDONLY) {
             // A symlink has nothing to pass on.
             Err(Errno::ELOOP) => self.policy.for_new_file(&to.dir, file.mode)?,
@@ -93,8 +102,44 @@ impl Staging {
         if file.mode.bits.is_some() {
             access.mode = self.attributes(file.mode).0;
         }
-        let displaced = split(displaced).1;
-        self.with_staged(file, &access, &to, |moves, staged| moves.exchange(staged, &to, displaced))
+        Ok(access)
+    }
+
+    /// A file that fails here is staged when its turn comes, and meets its error again.
+    pub fn write_ahead(&mut self, files: &[(&str, NewFile<'_>)]) {
+        let Ok(Moves { temporary, .. }) = self.moves() else { return };
+        for (_, (unused, ..)) in self.ahead.drain() {
+            // The next start removes it otherwise.
+            remove((&temporary, &unused)).ok();
+        }
+        for (number, (path, file)) in files.iter().enumerate().filter(|it| !it.1.1.symlink) {
+            let name = format!("{}-{number}", self.staged);
+            match self.start_writing((&temporary, &name), path, file) {
+                Ok((access, stamp)) => {
+                    drop(self.ahead.insert((*path).into(), (name, access, stamp)))
+                }
+                Err(_) => drop(remove((&temporary, &name))),
+            }
+        }
+    }
+
+    fn start_writing(
+        &self,
+        staged: (&OwnedFd, &str),
+        path: &str,
+        file: &NewFile<'_>,
+    ) -> io::Result<(Access, Stamp)> {
+        let to = Place { dir: self.make_dirs(split(path).0)?, path };
+        let access = match look(to.at())? {
+            Some(_) => self.access_in_place_of(&to, file)?,
+            None => self.policy.for_new_file(&to.dir, file.mode)?,
+        };
+        let written = access.create(staged)?;
+        let handle = written.try_clone()?;
+        let stamp = access.fill(written, file.bytes)?;
+        // This starts the write-back, and waits for nothing.
+        posix_fadvise(handle, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).ok();
+        Ok((access, stamp))
     }
 
     /// `is_free` says whether `from` is known to have no writer.
@@ -125,8 +170,11 @@ impl Staging {
         install: impl FnOnce(&Moves, &str) -> io::Result<()>,
     ) -> io::Result<Option<Stamp>> {
         let moves = self.moves()?;
-        let staged = (&moves.temporary, self.staged.as_str());
+        let is_usable = self.ahead.get(to.path).is_some_and(|(_, had, _)| had == access);
+        let ahead = is_usable.then(|| self.ahead.remove(to.path)).flatten();
+        let staged = (&moves.temporary, ahead.as_ref().map_or(&self.staged, |it| &it.0).as_str());
         let stage = || match file.symlink {
+            _ if let Some((.., stamp)) = ahead => Ok(stamp),
             true => access.link(staged, OsStr::from_bytes(file.bytes).as_ref()),
             false => access.fill(access.create(staged)?, file.bytes),
         };

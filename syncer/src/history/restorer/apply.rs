@@ -3,6 +3,7 @@
 
 use std::{collections::HashSet, io};
 
+use bytes::Bytes;
 use relayfile_state::{
     changes::Entry,
     report::PathNote,
@@ -18,6 +19,10 @@ use crate::{
     local::{Disk, NewFile, NewMode, Node},
 };
 
+/// Files that share their flushes. A full disk must have room for them beside those that they replace.
+const BATCH_FILES: usize = 512;
+const BATCH_BYTES: usize = 4 << 20;
+
 /// Returns the steps that were taken, and why the others were not.
 pub fn apply(
     mut steps: Vec<Step>,
@@ -26,29 +31,68 @@ pub fn apply(
 ) -> (Vec<Step>, Vec<PathNote>) {
     // Writes come first, so that a renamed file always has one of its names.
     steps.sort_by_key(|step| (step.is_obstructed, step.new.is_none()));
-    let (mut failures, mut unwritten) = (Vec::new(), HashSet::new());
-    steps.retain(|step| {
-        let taken = match sources.objection(&step.path) {
-            Some(reason) => Err(reason),
-            None if step.removes_any_of(&unwritten) => Err(STILL_WANTED.into()),
-            None => take(step, disk, sources).map_err(|error| format!("cannot change it: {error}")),
-        };
-        let Err(reason) = taken else { return true };
-        unwritten.extend(step.new.map(|(content, _)| content.hash));
-        failures.push(note(&step.path, reason));
-        false
-    });
-    (steps, failures)
+    let (mut failures, mut unwritten, mut taken) = (Vec::new(), HashSet::new(), Vec::new());
+    let mut steps = steps.into_iter().peekable();
+    while steps.peek().is_some() {
+        let batch = next_batch(&mut steps, sources);
+        let files =
+            batch.iter().filter(|(step, _)| !step.is_obstructed).filter_map(|(step, bytes)| {
+                Some((step.path.as_str(), new_file(step.new?, bytes.as_ref()?)))
+            });
+        disk.write_ahead(&Vec::from_iter(files));
+        for (step, bytes) in batch {
+            let outcome = match sources.objection(&step.path) {
+                Some(reason) => Err(reason),
+                None if step.removes_any_of(&unwritten) => Err(STILL_WANTED.into()),
+                None => take(&step, bytes, disk, sources)
+                    .map_err(|error| format!("cannot change it: {error}")),
+            };
+            match outcome {
+                Ok(()) => taken.push(step),
+                Err(reason) => {
+                    unwritten.extend(step.new.map(|(content, _)| content.hash));
+                    failures.push(note(&step.path, reason));
+                }
+            }
+        }
+    }
+    disk.write_ahead(&[]);
+    (taken, failures)
 }
 
-fn take(step: &Step, disk: &mut dyn Disk, sources: &mut dyn Sources) -> io::Result<()> {
+/// Each with the bytes that it is to write.
+fn next_batch(
+    steps: impl Iterator<Item = Step>,
+    sources: &mut dyn Sources,
+) -> Vec<(Step, Option<Bytes>)> {
+    let (mut batch, mut size) = (Vec::new(), 0);
+    for step in steps.take(BATCH_FILES) {
+        let wanted = step.new.filter(|_| sources.objection(&step.path).is_none());
+        let bytes = wanted.and_then(|(content, _)| sources.version(&step.path, content.hash));
+        size += bytes.as_ref().map_or(0, Bytes::len);
+        batch.push((step, bytes));
+        if size >= BATCH_BYTES {
+            break;
+        }
+    }
+    batch
+}
+
+fn new_file((Content { kind, .. }, mode): (Content, Option<u16>), bytes: &[u8]) -> NewFile<'_> {
+    NewFile { bytes, symlink: kind == Kind::Symlink, mode: new_mode(kind, mode) }
+}
+
+fn take(
+    step: &Step,
+    bytes: Option<Bytes>,
+    disk: &mut dyn Disk,
+    sources: &mut dyn Sources,
+) -> io::Result<()> {
     let Step { path, old, new, is_obstructed, fills_gap } = step;
     let (name, aside) = (path.as_str(), old.map(|old| name_to_keep(path, Some(old.content.hash))));
-    if let Some((Content { hash, kind }, mode)) = *new {
-        let bytes =
-            sources.version(path, hash).ok_or_else(|| io::Error::other("its copy is damaged"))?;
-        let file =
-            NewFile { bytes: &bytes, symlink: kind == Kind::Symlink, mode: new_mode(kind, mode) };
+    if let Some(new) = *new {
+        let bytes = bytes.ok_or_else(|| io::Error::other("its copy is damaged"))?;
+        let file = new_file(new, &bytes);
         if *is_obstructed {
             remove_empty_tree(disk, name)?;
         }

@@ -207,6 +207,8 @@ impl Disk for MemoryDisk {
         body.held()?.last().copied()
     }
 
+    fn write_ahead(&mut self, _: &[(&str, NewFile<'_>)]) {}
+
     fn seclude(&mut self, _: &str, _: &RelPath) -> io::Result<()> {
         Ok(())
     }

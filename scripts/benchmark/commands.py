@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -53,6 +53,17 @@ def _edit(top: Path, names: Sequence[str], text: str) -> None:
             file.write(f"// {text}\n")
 
 
+def _with_face(daemon: Daemon) -> list[Daemon]:
+    """Under FUSE it has a child, which serves the mount."""
+    lists = Path(f"/proc/{daemon.pid}/task").glob("*/children")
+    found: list[str] = []
+    for children in lists:
+        # A thread may end meanwhile.
+        with suppress(FileNotFoundError, ProcessLookupError):
+            found += children.read_text().split()
+    return [daemon, *(Daemon(daemon.mirror, int(pid)) for pid in found)]
+
+
 def _cpu_of_children() -> float:
     """Of those that have ended."""
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -77,7 +88,7 @@ class Trial:
         return self.names[::10]
 
     def cpu_seconds(self) -> float:
-        return _cpu_of_children() + sum(it.cpu_seconds() for it in self.daemons)
+        return _cpu_of_children() + sum(it.cpu_seconds() for daemon in self.daemons for it in _with_face(daemon))
 
     @contextmanager
     def timing(self, name: str, *tool: str | Path) -> Iterator[None]:

@@ -142,7 +142,7 @@ pub(crate) fn open(
     let announce = Box::new(move |path: &_, change| {
         face.mount.as_ref().inspect(|mount| mount.announce(path, change));
     });
-    let epoch = past.snapshot.meta.epoch;
+    let Meta { epoch, bootstrapped, .. } = past.snapshot.meta;
     let mirror = shared.clone();
     // All that a mirror on a branch sends is a publication of it.
     let attribute = Box::new(move |path: &RelPath, change: &Change| match change.from {
@@ -152,7 +152,8 @@ pub(crate) fn open(
         }
     });
     let archive = FolderArchive::new(shared.history.clone(), root.clone(), announce, attribute);
-    let recorder = Recorder::new(Box::new(archive), &shared.scope, &past.snapshot.meta);
+    let recorder =
+        Recorder::new(Box::new(archive), &shared.scope, relocate::born(&folder), bootstrapped);
     let mut ledger = FolderLedger::start(committer, epoch, recorder, shared).map_err(&in_state)?;
     for (path, bytes) in bases {
         ledger.save_base(&path, Some(bytes));

@@ -13,7 +13,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use relayfile_state::{
     RelPath,
-    row::{Content, Intent, Local, Remote},
+    row::{Intent, Local, Remote},
 };
 
 pub use self::doubt::Landed;
@@ -65,7 +65,7 @@ pub struct Facts {
     pub currency: Currency,
     /// Whether the feed has been drained since the reply to a write was lost, and what it showed of it.
     pub drained_since_write: bool,
-    pub announced_landing: Option<Content>,
+    pub announced_landing: Option<Landed>,
     /// Whether it showed the write, and then the path going back to how it was.
     pub was_undone: bool,
     /// Whether the file was written while we watched.

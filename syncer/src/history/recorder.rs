@@ -11,7 +11,6 @@ use relayfile_state::{
     Hash, RelPath,
     bases::MAX_BASE_BYTES,
     changes::{Change, Entry, Origin, Verb},
-    meta::{Meta, Suspicion},
     row::Content,
     store::Edit,
 };
@@ -25,8 +24,6 @@ use crate::{
 const MAX_NEW_NAMES: usize = 50_000;
 /// A file that was written just before a start can be dated this long after it.
 const START_MARGIN: SignedDuration = SignedDuration::from_millis(10);
-/// What a start suspects when the state folder is new, and so the record too.
-const NO_INDEX: Suspicion = Suspicion::OldIndex { synced_until: i64::MIN };
 
 /// Where history is kept, and what it needs to know of the mirror.
 pub trait Archive {
@@ -59,10 +56,10 @@ pub trait Archive {
 pub struct Recorder {
     archive: Box<dyn Archive>,
     scope: Scope,
+    /// When the directory first became a mirror, and when this run started.
+    born: Timestamp,
     started: Timestamp,
     is_bootstrapped: bool,
-    /// Whether the directory was wiped, or a commit lost. The bootstrap that follows is not that of a new mirror.
-    is_recovering: bool,
     /// The files that an event has called new, and that are yet to arrive.
     created: HashSet<RelPath>,
     /// The content of the files that this run created on the service, and has not changed since.
@@ -74,18 +71,15 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(archive: Box<dyn Archive>, scope: &Scope, meta: &Meta) -> Self {
-        Self {
-            scope: scope.clone(),
-            started: archive.now(),
-            archive,
-            is_bootstrapped: meta.bootstrapped,
-            is_recovering: meta.suspicion.is_some_and(|it| it != NO_INDEX),
-            created: HashSet::new(),
-            new_names: HashSet::new(),
-            inherited: None,
-            gone: None,
-        }
+    pub fn new(
+        archive: Box<dyn Archive>,
+        scope: &Scope,
+        born: Timestamp,
+        is_bootstrapped: bool,
+    ) -> Self {
+        let (scope, started) = (scope.clone(), archive.now());
+        let (created, new_names, inherited, gone) = Default::default();
+        Self { archive, scope, born, started, is_bootstrapped, created, new_names, inherited, gone }
     }
 
     pub fn is_bootstrapped(&self) -> bool {
@@ -162,8 +156,7 @@ impl Recorder {
     fn record_seen(&mut self, path: &RelPath, Shown { before, after }: Shown) {
         let (made, time) = (self.archive.changed_at(path, before.is_none()), self.archive.now());
         // What the directory held when it became a mirror is no change of it.
-        let was_mirror = self.is_bootstrapped || self.is_recovering;
-        if before.is_some() || was_mirror || made > self.started + START_MARGIN {
+        if before.is_some() || self.is_bootstrapped || made > self.born + START_MARGIN {
             let made = Some(made.min(time));
             self.append(Entry { made, before, after, ..Entry::blank(path.clone(), time) });
         }

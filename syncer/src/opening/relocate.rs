@@ -14,6 +14,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use jiff::Timestamp;
 use nix::{errno::Errno, unistd::Uid};
 use relayfile_state::{
     identity::Identity,
@@ -29,6 +30,12 @@ const PREFIXES: [&str; 8] =
     ["index.db", "kept-", "changes-", "journal-", "store-", "repository-", "bases-", "history-"];
 /// Holds the path of the folder's mirror, which the folder's name only hashes.
 const MIRROR_FILE: &str = "mirror-v1";
+
+/// When the directory first became the mirror of this state folder.
+pub fn born(folder: &Path) -> Timestamp {
+    let written = fs::metadata(folder.join(MIRROR_FILE)).and_then(|it| it.modified());
+    written.ok().and_then(|it| it.try_into().ok()).unwrap_or_else(Timestamp::now)
+}
 
 /// Replaces what the mirror's state folder has stored with copies from the one that `identity` names.
 /// Returns whether that was made for a directory at another path.

@@ -3,11 +3,12 @@
 use std::{cell::RefCell, collections::VecDeque, rc::Rc, sync::Arc, time::Duration};
 
 use futures_channel::oneshot;
+use jiff::Timestamp;
 use relayfile_state::RemoteRoot;
 use relayfile_syncer::{
     config::{Config, Face},
     engine::{Chore, Done, Engine, Now},
-    history::Recorder,
+    history::{Archive, Recorder},
     policy::{Memory, Rules},
     providers::CONVENTIONS,
     remote::Grants,
@@ -44,6 +45,8 @@ pub struct Mount {
     pub is_under_review: bool,
     pub is_on_branch: bool,
     pub annals: Rc<RefCell<Annals>>,
+    /// The time in its annals when its first process started.
+    pub born: Option<Timestamp>,
 }
 
 pub struct Process {
@@ -92,7 +95,8 @@ impl Mount {
         let past = self.stored.borrow_mut().reopen();
         let recorder = setup.is(Given::History).then(|| {
             let archive = MemoryArchive::new(self.annals.clone(), self.files.clone());
-            Recorder::new(Box::new(archive), &scope, &past.snapshot.meta)
+            let born = *self.born.get_or_insert(archive.now());
+            Recorder::new(Box::new(archive), &scope, born, past.snapshot.meta.bootstrapped)
         });
         let ledger = Box::new(MemoryLedger {
             recorder,

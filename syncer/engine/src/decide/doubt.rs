@@ -42,7 +42,7 @@ pub(super) fn settle(view: &PathView<'_>, context: &Context) -> Option<Decision>
     if let Some(landed) = shown.filter(|_| is_last || case.remote.is_none()) {
         return Some(Decision::Landed(landed));
     }
-    let announced = facts.announced_landing.map(Landed::Write);
+    let announced = facts.announced_landing;
     if let Some(landed) = announced.filter(|_| context.review) {
         return Some(Decision::Landed(landed));
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use relayfile_state::{
     Hash,
-    row::{Kind, Row, Sending, Version},
+    row::{Content, Kind, Row, Sending, Version},
 };
 
 use super::*;
@@ -191,8 +191,8 @@ fn each_case_has_its_step() {
         ("the same, with a later edit",        "bac", &[SENT_B], landed('b')),
         ("a lost reply, and it is not",        "aab", &[SENT_B], Upload),
         ("a peer's write may hide ours",       "dac", &[SENT_B, STALE, LOOKED, FETCHED], Wait(Gate::Feed)),
-        ("the feed has shown ours",            "dac", &[SENT_B, |it| it.facts.announced_landing = content('b')], landed('b')),
-        ("a peer wrote what we had given up",  "bac", &[SENT_C_AFTER_B, |it| it.facts.announced_landing = content('c')], landed('c')),
+        ("the feed has shown ours",            "dac", &[SENT_B, |it| it.facts.announced_landing = content('b').map(doubt::Landed::Write)], landed('b')),
+        ("a peer wrote what we had given up",  "bac", &[SENT_C_AFTER_B, |it| it.facts.announced_landing = content('c').map(doubt::Landed::Write)], landed('c')),
         ("a write in doubt that was undone",   "aaa", &[SENT_B], Linger(now + Duration::from_secs(300))),
         ("a create that the feed saw come and go", "---", &[SENT_B, |it| it.facts.was_undone = true], ForgetWrite),
         ("a delete whose reply was lost",      "-a-", &[SENT_DELETE], Landed(super::Landed::Delete)),

@@ -13,13 +13,14 @@ mod trail;
 
 use relayfile_state::{
     RelPath,
-    row::{Content, Kind, Local, Remote, Revision, Row, Version},
+    row::{Kind, Local, Remote, Revision, Row, Version},
 };
 
 pub use self::trail::{Origin, Trail};
 use super::{Paths, Sight};
 use crate::{
     clock::{Clock, Tick},
+    decide::Landed,
     plan::same_bytes,
 };
 
@@ -229,7 +230,7 @@ impl Paths {
     }
 
     /// What the feed showed of a write whose reply was lost.
-    pub fn announced_landing(&self, path: &RelPath, even_if_undone: bool) -> Option<Content> {
+    pub fn announced_landing(&self, path: &RelPath, even_if_undone: bool) -> Option<Landed> {
         self.trails.get(path)?.landed(even_if_undone)
     }
 

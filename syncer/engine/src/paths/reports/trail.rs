@@ -9,6 +9,7 @@ use relayfile_state::{
 
 use crate::{
     clock::{LOADED, Tick},
+    decide::Landed,
     plan::same_bytes,
 };
 
@@ -44,9 +45,9 @@ pub struct Trail {
     ahead: Option<Revision>,
     expected: Vec<Expected>,
     /// What the feed showed of a write whose reply was lost, though the path has changed again.
-    landed: Option<Content>,
+    landed: Option<Landed>,
     /// The same, where the path has since gone back to what the write was conditional on.
-    undone: Option<Content>,
+    undone: Option<Landed>,
     touched: Tick,
 }
 
@@ -125,7 +126,7 @@ impl Trail {
         self.expected.extract_if(.., |expected| expected.is(remote)).count() > 0
     }
 
-    /// An event with the bytes of a write in doubt is that write, unless the state that the write was
+    /// The first event with the outcome of a write in doubt is that write, unless the state that the write was
     /// conditional on is announced after it.
     fn note_landing(&mut self, row: &Row, remote: &Remote, revision: &Revision) {
         let Some(sending) = row.sending() else {
@@ -133,8 +134,12 @@ impl Trail {
         };
         let is_precondition =
             sending.revision.as_ref().map_or(*remote == Remote::Absent, |it| it == revision);
-        let is_event = |sent: &Content| same_bytes(Some(*sent), remote.content());
-        self.landed = self.landed.or(sending.candidates().flatten().find(is_event));
+        let is_event = |sent: &Option<Content>| match sent {
+            Some(_) => same_bytes(*sent, remote.content()),
+            None => *remote == Remote::Absent,
+        };
+        let shown = sending.candidates().find(is_event);
+        self.landed = self.landed.or(shown.map(|it| it.map_or(Landed::Delete, Landed::Write)));
         self.undone = self.landed.take_if(|_| is_precondition).or(self.undone);
     }
 
@@ -201,7 +206,7 @@ impl Trail {
         is_own
     }
 
-    pub fn landed(&self, even_if_undone: bool) -> Option<Content> {
+    pub fn landed(&self, even_if_undone: bool) -> Option<Landed> {
         self.landed.or(self.undone.filter(|_| even_if_undone))
     }
 

@@ -100,13 +100,11 @@ def under_succession(
     ):
         ask(mirror, built.mount, "ready", "--wait")
         enough = mirror.home / "enough"
-        tools = [
-            stack.enter_context(running(command, stdout=subprocess.PIPE))
-            for command in (
-                ["sh", "-c", WORK, mirror.directory, enough],
-                [*fsx, "-P", mirror.home, mirror.directory / "fsx.bin"],
-            )
+        commands: list[list[str | Path]] = [
+            ["sh", "-c", WORK, mirror.directory, enough],
+            [*fsx, "-P", mirror.home, mirror.directory / "fsx.bin"],
         ]
+        tools = [stack.enter_context(running(command, stdout=subprocess.PIPE)) for command in commands]
         _succeed(mirror, [built.mount, *options], stack, count, seed)
         enough.touch()
         outputs = [tool.communicate()[0].decode(errors="replace") for tool in tools]

@@ -35,6 +35,12 @@ def ours(bin_dir: Path | None) -> Binaries:
     return Binaries(bin_dir.resolve() / "relayfile-mount", bin_dir.resolve() / "relayfile-fixture")
 
 
+def unoptimised() -> Binaries:
+    """For tests, which `cargo test` has built them for."""
+    _output("cargo", "build", "--quiet", "--locked", "--workspace", "--manifest-path", REPOSITORY / "Cargo.toml")
+    return ours(_target_directory() / "debug")
+
+
 def upstream() -> Path:
     """Upstream's binary, fetched once into Cargo's target directory."""
     folder = _target_directory() / f"upstream-{UPSTREAM_VERSION}"

@@ -205,6 +205,11 @@ impl Client {
         self.transport.credentials.grants()
     }
 
+    /// The service's own time, as of its latest reply.
+    pub fn last_date(&self) -> Option<Timestamp> {
+        *self.transport.last_date.lock()
+    }
+
     pub async fn seal(&self, claim: &Value) -> Result<Value, Failure> {
         let request = Request::new(Method::POST, refusal::SEALS).json(Payload::json(claim));
         self.caller(true).json(&request.silence(self.transport.config.write_timeout)).await

@@ -13,9 +13,10 @@ mod trust;
 
 use std::{collections::HashSet, pin::pin, sync::Arc, time::Duration};
 
+use jiff::Timestamp;
 use reqwest::{
     Method, RequestBuilder, Response, StatusCode, Url,
-    header::{AUTHORIZATION, CONTENT_LENGTH, HeaderValue, UPGRADE},
+    header::{AUTHORIZATION, CONTENT_LENGTH, DATE, HeaderValue, UPGRADE},
 };
 use serde::de::DeserializeOwned;
 use tokio::{
@@ -50,6 +51,8 @@ pub struct Transport {
     pub listeners: Listeners,
     pub gauge: Gauge,
     pub modes: Finder,
+    /// The latest `Date` of a reply that the service itself has given.
+    pub last_date: parking_lot::Mutex<Option<Timestamp>>,
     /// The kinds of request whose last took longer than the ordinary limit.
     slow: parking_lot::Mutex<HashSet<(Method, &'static str)>>,
     base: Url,
@@ -84,6 +87,7 @@ impl Transport {
             listeners: Listeners::default(),
             gauge: Gauge::default(),
             modes: Finder::default(),
+            last_date: parking_lot::Mutex::default(),
             slow: parking_lot::Mutex::default(),
             origin: base.origin().ascii_serialization(),
             pools: pools.map_err(SetupError::Http)?,
@@ -95,6 +99,14 @@ impl Transport {
             base,
             config,
         })
+    }
+
+    fn note_date(&self, response: &Response) {
+        // An error page may be a proxy's, with a clock of its own.
+        let date = response.headers().get(DATE).filter(|_| !response.status().is_server_error());
+        let date = date.and_then(|date| httpdate::parse_http_date(date.to_str().ok()?).ok());
+        let mut last = self.last_date.lock();
+        *last = date.and_then(|date| date.try_into().ok()).max(*last);
     }
 
     fn url(&self, request: &Request<'_>, token: &Token, fork: Option<&str>) -> Url {
@@ -193,6 +205,7 @@ impl<'a, S: Sink> Caller<'a, S> {
         let response = self.transmit(builder, request, &line).await?;
         line.note_answer();
         transport.gauge.note_head(began.elapsed());
+        transport.note_date(&response);
         let silence = request.silence.unwrap_or(transport.config.timeout);
         let (route, sink) = (request.route, self.sink);
         Ok(Answer { response, route, token, silence, transport, line, sink, permit, large: None })

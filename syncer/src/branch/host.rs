@@ -26,6 +26,8 @@ pub trait Service {
     fn agent(&self) -> String;
     fn registry(&self) -> &Registry;
     fn now(&self) -> Timestamp;
+    /// The service's own time, as of its latest reply.
+    fn last_date(&self) -> Option<Timestamp>;
 
     /// Runs work that may take long.
     async fn compute<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T;

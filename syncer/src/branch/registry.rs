@@ -3,6 +3,9 @@
 //! The service can neither list forks nor prolong one, but it finds one by its name. So the records are
 //! in a fork whose name is made of the root and the number of the present fortnight. A record is written
 //! to that one, and looked for there and in the one before. No branch's fork outlives its record.
+//!
+//! Sandboxes' clocks differ, so the service's gives the fortnight, and an answer that is dated in
+//! another than it was asked for counts for nothing.
 
 use std::collections::BTreeMap;
 
@@ -46,10 +49,10 @@ pub struct Fork {
 }
 
 /// A record as it was found, with the revision that a write of it replaces.
-#[derive(Default)]
 pub struct Found {
     pub record: Option<Record>,
     revision: Option<Revision>,
+    fortnight: i64,
 }
 
 /// The present registry and the one before, once they are known.
@@ -101,10 +104,13 @@ impl Fork {
     }
 }
 
-/// The present registry, and the one before.
-async fn registries(service: &impl Service) -> Result<[Fork; 2], Failure> {
-    let (known, fortnight) =
-        (&service.registry().0, service.now().as_second() / i64::from(FORTNIGHT));
+fn fortnight_of(service: &impl Service) -> i64 {
+    service.last_date().unwrap_or_else(|| service.now()).as_second() / i64::from(FORTNIGHT)
+}
+
+/// That fortnight's registry, and the one before.
+async fn registries(service: &impl Service, fortnight: i64) -> Result<[Fork; 2], Failure> {
+    let known = &service.registry().0;
     if let Some((_, forks)) = known.lock().as_ref().filter(|(number, _)| *number == fortnight) {
         return Ok(forks.clone());
     }
@@ -128,7 +134,8 @@ pub async fn find(service: &impl Service, name: &str) -> Result<Found, Failure> 
     let file = file_of(name);
     loop {
         let was_known = service.registry().0.lock().is_some();
-        let [present, earlier] = registries(service).await?;
+        let fortnight = fortnight_of(service);
+        let [present, earlier] = registries(service, fortnight).await?;
         let (file, revision) = match present.shelf(service).get(&file).await? {
             Some(file) => (Some(file.bytes), Some(file.version.revision)),
             // The registry itself may have gone.
@@ -138,17 +145,21 @@ pub async fn find(service: &impl Service, name: &str) -> Result<Found, Failure> 
             }
             None => (earlier.shelf(service).get(&file).await?.map(|file| file.bytes), None),
         };
+        if fortnight != fortnight_of(service) {
+            continue;
+        }
         let what = format!("the record of branch {name}");
         let record = file.map(|json| parse(&json, &what)).transpose()?;
-        return Ok(Found { record, revision });
+        return Ok(Found { record, revision, fortnight });
     }
 }
 
 /// The revision of a record that cannot be read, so that it can be replaced.
 pub async fn find_damaged(service: &impl Service, name: &str) -> Result<Found, Failure> {
-    let [present, _] = registries(service).await?;
+    let fortnight = fortnight_of(service);
+    let [present, _] = registries(service, fortnight).await?;
     let file = present.shelf(service).get(&file_of(name)).await?;
-    Ok(Found { record: None, revision: file.map(|file| file.version.revision) })
+    Ok(Found { record: None, revision: file.map(|file| file.version.revision), fortnight })
 }
 
 /// Returns whether it was written before anybody else's.
@@ -157,12 +168,16 @@ pub async fn replace(
     (name, found): (&str, &Found),
     record: &Record,
 ) -> Result<bool, Failure> {
-    let [present, _] = registries(service).await?;
+    let is_timely = || found.fortnight == fortnight_of(service);
+    if !is_timely() {
+        return Ok(false);
+    }
+    let [present, _] = registries(service, found.fortnight).await?;
     let file =
         (file_of(name), found.revision.clone(), serde_json::json!(record).to_string().into());
     match present.shelf(service).put(vec![file]).await.pop().ok_or_else(Failure::mismatched)? {
         Err(failure) if failure.kind == FailureKind::Conflict => Ok(false),
-        written => written.map(|_| true),
+        written => written.map(|_| is_timely()),
     }
 }
 
@@ -171,7 +186,10 @@ pub async fn all(
     service: &impl Service,
 ) -> Result<Vec<(String, Result<Record, Failure>)>, Failure> {
     service.registry().0.lock().take();
-    let forks = registries(service).await?;
+    let guess = fortnight_of(service);
+    // The first reply may correct that guess.
+    registries(service, guess).await?;
+    let forks = registries(service, fortnight_of(service)).await?;
     let [present, earlier] = forks.each_ref().map(|fork| fork.shelf(service));
     let (newer, older) = tokio::try_join!(present.list(RECORDS), earlier.list(RECORDS))?;
     let mut homes: BTreeMap<_, _> = older.into_keys().map(|file| (file, &earlier)).collect();

@@ -69,6 +69,10 @@ impl Service for Live {
         Timestamp::now()
     }
 
+    fn last_date(&self) -> Option<Timestamp> {
+        self.mirror.client().last_date()
+    }
+
     async fn compute<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
         off_runtime(work).await
     }

@@ -129,8 +129,8 @@ impl World {
             return self.crash(at);
         }
         let root = RemoteRoot::new(&self.setup.remote("")).unwrap();
-        let (registry, now, requests) = Default::default();
-        let desk = Desk { at, branch, root, registry, now, requests };
+        let (registry, now, last_date, requests) = Default::default();
+        let desk = Desk { at, branch, root, registry, now, last_date, requests };
         self.branches.sandboxes[at].desk = Some(Rc::new(desk));
     }
 

@@ -39,6 +39,7 @@ pub struct Desk {
     pub root: RemoteRoot,
     pub registry: Registry,
     pub now: Cell<Timestamp>,
+    pub last_date: Rc<Cell<Option<Timestamp>>>,
     pub requests: RefCell<VecDeque<Request>>,
 }
 
@@ -87,11 +88,16 @@ impl Desk {
         let answer = Rc::new(Cell::new(Some(answer)));
         let send = move |reply| drop(answer.take().map(|it| it.send(reply)));
         let lose = Rc::new(send.clone());
+        let last_date = self.last_date.clone();
         let serve: Serve = Box::new(move |world, is_cut| {
+            let date = Some(world.now().wall);
             let reply = serve(&mut world.service, is_cut);
             let summary = reply.as_ref().map(drop).map_err(|it| it.kind);
             world.log(format_args!("the service hears mount {at} {what}: {summary:?}"));
-            Box::new(move || send(reply))
+            Box::new(move || {
+                last_date.set(date.max(last_date.get()));
+                send(reply)
+            })
         });
         self.requests
             .borrow_mut()
@@ -124,6 +130,10 @@ impl branch::Service for Desk {
 
     fn now(&self) -> Timestamp {
         self.now.get()
+    }
+
+    fn last_date(&self) -> Option<Timestamp> {
+        self.last_date.get()
     }
 
     async fn compute<T: 'static>(&self, work: impl FnOnce() -> T + 'static) -> T {

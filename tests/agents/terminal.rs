@@ -19,8 +19,12 @@ impl Terminal {
         mkfifo(&keys, Mode::S_IRWXU).unwrap();
         let words = [run.get_program()].into_iter().chain(run.get_args());
         let words: Vec<_> = words.map(|word| word.to_str().unwrap()).collect();
+        // A suite that runs in the background has inherited an ignored SIGINT.
         let mut script = Command::new("sh");
-        script.args(["-c", "exec script -qfc 'bash --norc -i' /dev/null < keys"]);
+        script.args([
+            "-c",
+            "exec env --default-signal script -qfc 'bash --norc -i' /dev/null < keys",
+        ]);
         script.env("RUN", words.join(" ") + " --").env("RELAYFILE_TOKEN", &scene.token);
         script.env("HOME", &scene.home).current_dir(keys.parent().unwrap());
         let keys = File::options().read(true).write(true).open(&keys).unwrap();

@@ -84,23 +84,45 @@ fn a_frozen_daemon_holds_up_no_file_that_is_on_disk() {
     scene.wait_remote("a", "one two");
 }
 
+const SMALL_CACHE: [&str; 4] = ["--lazy", "**", "--cache-max-size", "100K"];
+
+fn more_than_the_cache() -> Scene {
+    let files = (0..8).map(|n| (format!("dir/{n}"), format!("{n}\0").repeat(10_000).into()));
+    Scene::seeded(relayfile_fixtures::Profile::Go, files)
+}
+
+/// Returns the daemon once `dir/7` is on disk, and could be evicted.
+fn mount_and_fill_the_cache(scene: &Scene) -> Process {
+    let daemon = mount_ready(scene, &SMALL_CACHE);
+    // It is open, and so stays, while the others make the cache mark all that it holds.
+    let _last = File::open(scene.path("dir/7")).unwrap();
+    scene.shell("cd dir; cat 0 1 2 3 4 5 6 > /dev/null").exits(0);
+    scene.run(&["flush"]).exits(0);
+    daemon
+}
+
 #[test]
 fn a_lazy_file_that_is_removed_between_daemons_is_not_taken_for_evicted() {
     needs_fuse!();
-    let files = (0..8).map(|n| (format!("{n}"), format!("{n}\0").repeat(10_000).into()));
-    let scene = Scene::seeded(relayfile_fixtures::Profile::Go, files);
-    let flags = [&LAZY[..], &["--cache-max-size", "100K"]].concat();
-    let daemon = mount_ready(&scene, &flags);
-    // The last is open, and so on disk, while the others make the cache mark all that it holds.
-    let last = File::open(scene.path("7")).unwrap();
-    scene.shell("cat 0 1 2 3 4 5 6 > /dev/null").exits(0);
+    let scene = more_than_the_cache();
+    mount_and_fill_the_cache(&scene).crash();
+    fs::remove_file(scene.path("dir/7")).unwrap();
+    let _daemon = mount(&scene, &SMALL_CACHE);
     scene.run(&["flush"]).exits(0);
+    assert_eq!(scene.remote_files(), (0..7).map(|n| format!("dir/{n}")).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_lazy_file_whose_directory_is_renamed_before_a_crash_is_not_taken_for_evicted() {
+    needs_fuse!();
+    // With no watcher, the daemon dies before it has seen what moved on disk.
+    let scene = more_than_the_cache().without("inotify");
+    let daemon = mount_and_fill_the_cache(&scene);
+    fs::rename(scene.path("dir"), scene.path("new")).unwrap();
     daemon.crash();
-    drop(last);
-    fs::remove_file(scene.path("7")).unwrap();
-    let _daemon = mount(&scene, &flags);
+    let _daemon = mount(&scene, &SMALL_CACHE);
     scene.run(&["flush"]).exits(0);
-    assert_eq!(scene.remote_files(), ["0", "1", "2", "3", "4", "5", "6"]);
+    assert_eq!(scene.remote_files(), (0..8).map(|n| format!("new/{n}")).collect::<Vec<_>>());
 }
 
 #[test]

@@ -3,13 +3,12 @@
 //! Engines come and go, so a question that one leaves unanswered goes to the next.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
     io,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
-    time::{Duration, Instant},
 };
 
 use parking_lot::{Mutex, RwLock};
@@ -22,11 +21,9 @@ use tokio::{sync::watch, time::timeout};
 
 use super::{
     protocol::{Options, Terms, ToEngine},
+    removals::{Cause, Removals},
     wire::Peer,
 };
-
-/// An engine that is attached has long since seen a removal of this age.
-const REMOVAL_AGE: Duration = Duration::from_secs(30);
 
 pub struct Engine {
     /// The directory beneath the mount.
@@ -37,9 +34,7 @@ pub struct Engine {
     rules: RwLock<Arc<Rules>>,
     has_gaps: AtomicBool,
     grants: RwLock<Grants>,
-    /// The evictable files that users have removed, and when. Without the face's word, an engine that
-    /// starts after a crash would take them for evicted.
-    removals: Mutex<HashMap<RelPath, Instant>>,
+    removals: Mutex<Removals>,
     tickets: AtomicU64,
 }
 
@@ -130,23 +125,12 @@ impl Engine {
         self.evicted_files.lock().get(path).cloned()
     }
 
-    pub fn note_removal(&self, path: RelPath) {
-        let mut removals = self.removals.lock();
-        if removals.len() == removals.capacity() && self.peer.borrow().is_some() {
-            removals.retain(|_, at| at.elapsed() < REMOVAL_AGE);
-            let kept = removals.len();
-            removals.reserve(kept);
-        }
-        removals.insert(path, Instant::now());
-    }
-
-    /// A file is at the path again, and may be evicted.
-    pub fn forget_removal(&self, path: &RelPath) {
-        self.removals.lock().remove(path);
+    pub fn note_removal(&self, path: RelPath, cause: Cause) {
+        self.removals.lock().note(path, cause, self.peer.borrow().is_some());
     }
 
     pub fn has_removed(&self, path: &RelPath) -> bool {
-        self.removals.lock().contains_key(path)
+        self.removals.lock().was_users(path)
     }
 
     /// With no engine, the message is dropped.

@@ -21,6 +21,7 @@ mod host;
 mod nodes;
 mod passthrough;
 mod protocol;
+mod removals;
 mod reply;
 mod standby;
 mod status;

@@ -21,6 +21,7 @@ use crate::{
     call::Call,
     nodes::{Name, Node},
     protocol::ToEngine,
+    removals::Cause,
 };
 
 /// Lazy files are numbered from here by their paths, so that a fetch, an eviction or a remount changes
@@ -76,12 +77,13 @@ impl Tree {
         Some(look)
     }
 
-    /// A user has taken the name from its file. Call it under the lock on paths.
+    /// A user has taken the name from its file or directory. Call it under the lock on paths.
     pub(super) fn note_removal(&self, at: &Name) {
         if self.engine.rules().scope.coverage().cache_max_bytes.is_some()
-            && let Some(path) = self.path_at(at).ok().and_then(|path| self.lazy_path(&path))
+            && let Some(path) =
+                self.path_at(at).ok().and_then(|path| RelPath::from_path(&path).ok())
         {
-            self.engine.note_removal(path);
+            self.engine.note_removal(path, Cause::User);
         }
     }
 
@@ -130,7 +132,7 @@ impl Tree {
             former.as_ref(),
         );
         let look = look_of(&attr);
-        self.engine.forget_removal(path);
+        self.engine.note_removal(path.clone(), Cause::Eviction);
         if !remove(look) {
             return false;
         }

@@ -128,8 +128,12 @@ impl Tree {
         let (source, target) =
             (root.dir(&self.path(from.parent)?)?, root.dir(&self.path(to.parent)?)?);
         renameat2(source, &*from.name, target, &*to.name, flags)?;
+        let is_swap = flags.contains(RenameFlags::RENAME_EXCHANGE);
         self.note_removal(from);
-        self.nodes.lock().rename(from, to, flags.contains(RenameFlags::RENAME_EXCHANGE));
+        if is_swap {
+            self.note_removal(to);
+        }
+        self.nodes.lock().rename(from, to, is_swap);
         Ok(())
     }
 

@@ -19,5 +19,6 @@ pub use linux::Watcher;
 pub use probe::{Abilities, Platform};
 pub use relayfile_engine::local::*;
 pub use root::Root;
+pub use staging::MAX_SINGLE_FLUSHES;
 
 const _: () = assert!(SYMLINK_IN_THE_WAY == libc::ELOOP);

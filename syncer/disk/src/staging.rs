@@ -14,7 +14,7 @@ use std::{
 
 use nix::{
     errno::Errno,
-    fcntl::{OFlag, PosixFadviseAdvice, posix_fadvise},
+    fcntl::OFlag,
     sys::stat::{Mode, fchmod},
 };
 use relayfile_engine::config::Permissions;
@@ -25,9 +25,12 @@ use super::{
     Abilities, NewFile, NewMode, Root, TEMPORARY_DIR,
     access::{Access, Policy},
     directory::{flush, has_coarse_times, stamp},
+    linux::flush_file_system,
     moves::{Moves, Place, look, open, remove, split},
 };
 
+/// Up to here, files are flushed one by one, which spares the agent's other writes.
+pub const MAX_SINGLE_FLUSHES: usize = 16;
 /// Starts the name of each staged file, and of what belongs to it.
 const STAGED: &str = "incoming";
 /// Starts those of this process. Any others are what a crash left behind.
@@ -38,7 +41,7 @@ pub struct Staging {
     policy: Policy,
     /// It stages one file at a time, under a name that no other `Staging` has.
     staged: String,
-    /// By path, the files that are staged already: each one's name, access and stamp.
+    /// By path, the files that are staged and flushed already: each one's name, access and stamp.
     ahead: HashMap<String, (String, Access, Stamp)>,
     /// Not known yet, if the disk was full at the start.
     abilities: Option<Abilities>,
@@ -105,41 +108,48 @@ impl Staging {
         Ok(access)
     }
 
-    /// A file that fails here is staged when its turn comes, and meets its error again.
+    /// A file that fails here, or whose flush does, is written anew when its turn comes.
     pub fn write_ahead(&mut self, files: &[(&str, NewFile<'_>)]) {
-        let Ok(Moves { temporary, .. }) = self.moves() else { return };
-        for (_, (unused, ..)) in self.ahead.drain() {
-            // The next start removes it otherwise.
-            remove((&temporary, &unused)).ok();
+        self.drop_ahead();
+        if files.len() <= MAX_SINGLE_FLUSHES {
+            return;
         }
+        // A descriptor of its own, since each hears of a failed write only once.
+        let Ok(temporary) = self.root.open_to_read(TEMPORARY_DIR.as_ref()) else { return };
         for (number, (path, file)) in files.iter().enumerate().filter(|it| !it.1.1.symlink) {
             let name = format!("{}-{number}", self.staged);
-            match self.start_writing((&temporary, &name), path, file) {
-                Ok((access, stamp)) => {
+            let write = |access: Access| {
+                Ok((access.fill(access.create((&temporary, &name))?, file.bytes)?, access))
+            };
+            match self.likely_access(path, file).and_then(write) {
+                Ok((stamp, access)) => {
                     drop(self.ahead.insert((*path).into(), (name, access, stamp)))
                 }
                 Err(_) => drop(remove((&temporary, &name))),
             }
         }
+        if flush_file_system(&temporary).is_err() {
+            self.drop_ahead();
+        }
     }
 
-    fn start_writing(
-        &self,
-        staged: (&OwnedFd, &str),
-        path: &str,
-        file: &NewFile<'_>,
-    ) -> io::Result<(Access, Stamp)> {
-        let to = Place { dir: self.make_dirs(split(path).0)?, path };
-        let access = match look(to.at())? {
-            Some(_) => self.access_in_place_of(&to, file)?,
-            None => self.policy.for_new_file(&to.dir, file.mode)?,
-        };
-        let written = access.create(staged)?;
-        let handle = written.try_clone()?;
-        let stamp = access.fill(written, file.bytes)?;
-        // This starts the write-back, and waits for nothing.
-        posix_fadvise(handle, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).ok();
-        Ok((access, stamp))
+    fn drop_ahead(&mut self) {
+        for (_, (name, ..)) in self.ahead.drain() {
+            // The next start removes it otherwise.
+            self.root.dir(TEMPORARY_DIR.as_ref()).and_then(|dir| remove((&dir, &name))).ok();
+        }
+    }
+
+    /// It makes no directory, since the file may never be placed.
+    fn likely_access(&self, path: &str, file: &NewFile<'_>) -> io::Result<Access> {
+        match self.place(path) {
+            Ok(to) if look(to.at())?.is_some() => self.access_in_place_of(&to, file),
+            Ok(to) => self.policy.for_new_file(&to.dir, file.mode),
+            Err(Errno::ENOENT) if let Some((above, _)) = path.rsplit_once('/') => {
+                self.likely_access(above, file)
+            }
+            Err(error) => Err(error.into()),
+        }
     }
 
     /// `is_free` says whether `from` is known to have no writer.
@@ -173,17 +183,18 @@ impl Staging {
         let is_usable = self.ahead.get(to.path).is_some_and(|(_, had, _)| had == access);
         let ahead = is_usable.then(|| self.ahead.remove(to.path)).flatten();
         let staged = (&moves.temporary, ahead.as_ref().map_or(&self.staged, |it| &it.0).as_str());
-        let stage = || match file.symlink {
-            _ if let Some((.., stamp)) = ahead => Ok(stamp),
-            true => access.link(staged, OsStr::from_bytes(file.bytes).as_ref()),
-            false => access.fill(access.create(staged)?, file.bytes),
-        };
-        let installed = stage().and_then(|before| {
-            if file.mode.durable && !file.symlink {
-                flush(&open(staged, OFlag::O_RDONLY)?.into())?;
+        let stage = || match &ahead {
+            Some((.., stamp)) => Ok(*stamp),
+            None if file.symlink => access.link(staged, OsStr::from_bytes(file.bytes).as_ref()),
+            None => {
+                let stamp = access.fill(access.create(staged)?, file.bytes)?;
+                if file.mode.durable {
+                    flush(&open(staged, OFlag::O_RDONLY)?.into())?;
+                }
+                Ok(stamp)
             }
-            install(&moves, staged.1).map(|()| before)
-        });
+        };
+        let installed = stage().and_then(|before| install(&moves, staged.1).map(|()| before));
         let before =
             installed.or_else(|error| remove(staged).map_err(Into::into).and(Err(error)))?;
         // The move changed only the ctime, unless somebody has written already.

@@ -159,6 +159,9 @@ impl Engine {
     /// Removals go first, since they may make room.
     pub fn adopt(&mut self, mut all: Vec<Adoption>) -> Vec<(RelPath, Result<bool, String>)> {
         all.sort_by_key(|it| it.change.version.is_some());
+        let files = all.iter().filter_map(|it| Some((it.path.as_str(), self.new_file(it)?)));
+        let files: Vec<_> = files.collect();
+        self.disk.write_ahead(&files);
         let adopt = |adoption: Adoption| {
             let made = self.adopt_one(&adoption).map_err(|error| error.to_string());
             self.paths.witness(&adoption.path);
@@ -168,6 +171,7 @@ impl Engine {
             (adoption.path, made)
         };
         let made = all.into_iter().map(adopt).collect();
+        self.disk.write_ahead(&[]);
         self.recover_displaced();
         self.work();
         self.request_commit();
@@ -219,23 +223,29 @@ impl Engine {
 
     /// As a user would, but that the old file is set aside and kept.
     fn replace_with(&mut self, adoption: &Adoption) -> io::Result<()> {
-        let Adoption { path, expected, change, bytes, is_conflict, .. } = adoption;
+        let Adoption { path, expected, is_conflict, .. } = adoption;
         let aside = expected.map(|old| name_to_keep(path, (!is_conflict).then_some(old.hash)));
-        let Some(Content { kind, .. }) = change.version else {
+        let Some(file) = self.new_file(adoption) else {
             self.disk.rename(path.as_str(), &aside.unwrap_or_default())?;
             self.remove_dirs_above(path);
             return Ok(());
         };
-        let bits = if kind == Kind::Executable { 0o777 } else { 0o666 };
-        let bits = expected.is_none_or(|old| old.kind != kind).then_some(bits);
-        // A file that a power cut left empty would be stored as an edit.
-        let mode =
-            NewMode { durable: true, ..self.rights.new_mode(&self.names.remote(path), bits) };
-        let file = NewFile { bytes, symlink: kind == Kind::Symlink, mode };
         match aside {
             Some(aside) => self.disk.exchange(path.as_str(), &file, &aside),
             None => self.disk.create(path.as_str(), &file),
         }
         .map(drop)
+    }
+
+    /// Nothing, where the path is to have no file or keeps its own.
+    fn new_file<'a>(&self, adoption: &'a Adoption) -> Option<NewFile<'a>> {
+        let Adoption { path, expected, change, bytes, .. } = adoption;
+        let Content { kind, .. } = change.version.filter(|new| Some(*new) != *expected)?;
+        let bits = if kind == Kind::Executable { 0o777 } else { 0o666 };
+        let bits = expected.is_none_or(|old| old.kind != kind).then_some(bits);
+        // A file that a power cut left empty would be stored as an edit.
+        let mode =
+            NewMode { durable: true, ..self.rights.new_mode(&self.names.remote(path), bits) };
+        Some(NewFile { bytes, symlink: kind == Kind::Symlink, mode })
     }
 }

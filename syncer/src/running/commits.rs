@@ -23,10 +23,8 @@ use relayfile_state::{
 };
 
 use super::{Inbox, identity_file::IdentityFile};
-use crate::local::{Root, read_back};
+use crate::local::{MAX_SINGLE_FLUSHES, Root, read_back};
 
-/// Up to here, files are flushed one by one, which spares the agent's other writes.
-const MAX_SINGLE_FLUSHES: usize = 16;
 const RETRY_GAP: Duration = Duration::from_secs(1);
 
 pub struct Committer {

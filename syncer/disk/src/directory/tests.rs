@@ -53,6 +53,20 @@ fn an_exchange_keeps_the_mode_and_the_old_bytes() {
 }
 
 #[test]
+fn files_that_are_written_ahead_are_placed_as_they_are_or_leave_no_trace() {
+    let (home, mut disk) = directory();
+    let paths: Vec<_> = (0..=crate::MAX_SINGLE_FLUSHES).map(|n| format!("{n}/dir/file")).collect();
+    disk.write_ahead(&Vec::from_iter(paths.iter().map(|path| (path.as_str(), text(path)))));
+    assert_eq!(disk.list(".relay/tmp").unwrap().len(), paths.len());
+    disk.create(&paths[0], &text(&paths[0])).unwrap();
+    assert_eq!(disk.list(".relay/tmp").unwrap().len(), paths.len() - 1);
+    disk.write_ahead(&[]);
+    assert_eq!(disk.list(".relay/tmp").unwrap(), []);
+    assert_eq!(fs::read_to_string(home.path().join(&paths[0])).unwrap(), paths[0]);
+    assert_eq!(disk.stat("1").unwrap(), Node::Absent);
+}
+
+#[test]
 fn a_write_straight_after_placing_changes_the_stamp() {
     let (home, mut disk) = directory();
     let placed = disk.create("a", &text("same")).unwrap().unwrap();

@@ -56,7 +56,7 @@ pub trait Disk {
     /// Of a body that [`Self::read`] has left on disk.
     fn last_byte(&mut self, body: &Body) -> Option<u8>;
 
-    /// Begins to write these durable files, so that they share their flushes. The next `create` or `exchange`
+    /// Writes these durable files with one flush for all. The next `create` or `exchange`
     /// of each must have the same bytes. What the call before has left unused is dropped.
     fn write_ahead(&mut self, files: &[(&str, NewFile<'_>)]);
 

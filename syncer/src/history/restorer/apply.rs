@@ -20,8 +20,8 @@ use crate::{
 };
 
 /// Files that share their flushes. A full disk must have room for them beside those that they replace.
-const BATCH_FILES: usize = 512;
-const BATCH_BYTES: usize = 4 << 20;
+const BATCH_FILES: usize = 2048;
+const BATCH_BYTES: usize = 8 << 20;
 
 /// Returns the steps that were taken, and why the others were not.
 pub fn apply(
@@ -35,10 +35,9 @@ pub fn apply(
     let mut steps = steps.into_iter().peekable();
     while steps.peek().is_some() {
         let batch = next_batch(&mut steps, sources);
-        let files =
-            batch.iter().filter(|(step, _)| !step.is_obstructed).filter_map(|(step, bytes)| {
-                Some((step.path.as_str(), new_file(step.new?, bytes.as_ref()?)))
-            });
+        let files = batch.iter().filter_map(|(step, bytes)| {
+            Some((step.path.as_str(), new_file(step.new?, bytes.as_ref()?)))
+        });
         disk.write_ahead(&Vec::from_iter(files));
         for (step, bytes) in batch {
             let outcome = match sources.objection(&step.path) {

@@ -69,12 +69,13 @@ class Bench:
         return f"{subject}, {self.round_trip_ms} ms round trip" + (f", {self.mbit:,} Mbit/s" if self.mbit else "")
 
 
-def take_turns(bench: Bench, service: Service, manifest: Mapping[str, str]) -> dict[str, Figures]:
+def take_turns(bench: Bench, service: Service, manifest: Mapping[str, str], *options: str) -> dict[str, Figures]:
     """The medians of our binary and, if the service has one, of the floor."""
     if bench.mbit:
         measure.build_exports(service)
     floor = measure.piped_floor if bench.mbit else measure.floor
-    turns = [(floor(service), measure.bootstrap(bench.built.mount, service, manifest)) for _ in range(bench.runs)]
+    bootstrap = partial(measure.bootstrap, bench.built.mount, service, manifest, *options)
+    turns = [(floor(service), bootstrap()) for _ in range(bench.runs)]
     ours = medians([ours for _, ours in turns])
     if not (floors := [floor for floor, _ in turns if floor]):
         return {OURS: ours}

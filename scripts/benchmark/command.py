@@ -15,7 +15,7 @@ RESULTS_VERSION = 1
 COMMANDS, FUSE, TARGETS, LAZY = "commands", "fuse", "targets", "lazy"
 FUSE_READ_MEGABYTES = 200
 SUMMARIES = {name: case.summary for name, case in CASES.items()} | {
-    COMMANDS: "every command in both faces, on 2,000 and 20,000 files, beside the obvious tool",
+    COMMANDS: "every command in both modes, on 2,000 and 20,000 files, beside the obvious tool",
     FUSE: "the figures of scripts/bench-fuse",
     TARGETS: "the table of targets in docs/performance.md",
     LAZY: "the table of targets in docs/lazy.md; beside rclone, if that is installed",
@@ -38,8 +38,8 @@ def _parse() -> argparse.Namespace:
     parser.add_argument(
         "--part",
         action="append",
-        choices=[*targets.PARTS, *lazy.PARTS, *commands.PARTS, *commands.FACES],
-        help="measure only this part of `targets`, `lazy` or `commands`; for the last, also a face",
+        choices=[*targets.PARTS, *lazy.PARTS, *commands.PARTS, *commands.MODES],
+        help="measure only this part of `targets`, `lazy` or `commands`; for the last, also a mode",
     )
     parser.add_argument("--scale", type=float, default=1, help="multiplies each case's size; try 0.02 for a quick look")
     parser.add_argument("--no-upstream", action="store_true", help=f"do not fetch or run {binaries.UPSTREAM_PACKAGE}")

@@ -1,4 +1,4 @@
-"""Every command through the binary, in both faces and at two sizes, beside the tool that one would otherwise use.
+"""Every command through the binary, in both modes and at two sizes, beside the tool that one would otherwise use.
 
 Work is timed in CPU as well, that of the command and of its daemon together, since a round trip hides much of it.
 """
@@ -10,7 +10,8 @@ import shutil
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,13 +22,13 @@ from benchmark.table import Table
 from mounted.mount import COMMAND_SECONDS
 from support import binaries
 from support.mirror import Mirror, scratch, temporary_mirror
-from support.process import Failure, running
+from support.process import Failure, exit_code, running
 from support.service import Service, fixture
 
 SIZES = (2_000, 20_000)
-FACES = {"plain": "poll", "fuse": "fuse"}
+MODES = {"plain": "poll", "fuse": "fuse"}
 LARGEST_FILE = 32 << 10
-WRITE_BATCH = 20
+WRITE_BATCH, WRITERS = 25, 8
 GIT = ("git", "-c", "user.name=bench", "-c", "user.email=bench@example.com", "-c", "gc.auto=0", "--no-pager")
 
 Command = Sequence[str | Path]
@@ -53,17 +54,6 @@ def _edit(top: Path, names: Sequence[str], text: str) -> None:
             file.write(f"// {text}\n")
 
 
-def _with_face(daemon: Daemon) -> list[Daemon]:
-    """Under FUSE it has a child, which serves the mount."""
-    lists = Path(f"/proc/{daemon.pid}/task").glob("*/children")
-    found: list[str] = []
-    for children in lists:
-        # A thread may end meanwhile.
-        with suppress(FileNotFoundError, ProcessLookupError):
-            found += children.read_text().split()
-    return [daemon, *(Daemon(daemon.mirror, int(pid)) for pid in found)]
-
-
 def _cpu_of_children() -> float:
     """Of those that have ended."""
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -72,7 +62,7 @@ def _cpu_of_children() -> float:
 
 @dataclass
 class Trial:
-    """One face at one size. `tree` has what the service begins with, and `repository` the same under git."""
+    """One mode at one size. `tree` has what the service begins with, and `repository` the same under git."""
 
     bench: Bench
     service: Service
@@ -88,7 +78,7 @@ class Trial:
         return self.names[::10]
 
     def cpu_seconds(self) -> float:
-        return _cpu_of_children() + sum(it.cpu_seconds() for daemon in self.daemons for it in _with_face(daemon))
+        return _cpu_of_children() + sum(daemon.cpu_seconds() for daemon in self.daemons)
 
     @contextmanager
     def timing(self, name: str, *tool: str | Path) -> Iterator[None]:
@@ -129,23 +119,26 @@ class Trial:
         return (*GIT, "-C", self.repository, *arguments)
 
     def write_as_peer(self, names: Sequence[str], text: str) -> None:
-        for start in range(0, len(names), WRITE_BATCH):
+        def write(start: int) -> None:
             batch = names[start : start + WRITE_BATCH]
             self.service.write_all({it: text + (self.tree / it).read_text(errors="replace") for it in batch})
+
+        with ThreadPoolExecutor(WRITERS) as pool:
+            list(pool.map(write, range(0, len(names), WRITE_BATCH)))
 
 
 def _execute(command: Command, mirror: Mirror | None = None) -> None:
     """Its output goes nowhere, so that no reader's work is counted."""
     if mirror is None:
         with running(command, stdout=subprocess.DEVNULL) as child:
-            if child.wait(COMMAND_SECONDS) != 0:
+            if exit_code(child, COMMAND_SECONDS) != 0:
                 raise Failure(f"{command[0]} exited with {child.returncode}")
         return
     with (
         mirror.log.open("ab") as log,
         running(command, stdout=subprocess.DEVNULL, stderr=log, env=mirror.environment) as child,
     ):
-        if child.wait(COMMAND_SECONDS) != 0:
+        if exit_code(child, COMMAND_SECONDS) != 0:
             raise mirror.failure(f"{command[1]} exited with {child.returncode}")
 
 
@@ -160,7 +153,7 @@ def _looking(trial: Trial) -> None:
         hashing = ("find", trial.tree, "-type", "f", "-exec", "sha256sum", "{}", "+")
         trial.time("`verify`; `sha256sum`", "verify", beside=hashing)
         trial.time("`doctor`", "doctor")
-    if trial.mode == FACES["fuse"]:
+    if trial.mode == MODES["fuse"]:
         with trial.mirror("--lazy", "**") as top, trial.timing("a lazy `ls -lR`; the same", "ls", "-lR", trial.tree):
             _execute(("ls", "-lR", top))
 
@@ -226,26 +219,26 @@ PARTS: dict[str, Callable[[Trial], None]] = {
 
 
 def _measure(bench: Bench, source: Path, files: int, cases: Sequence[tuple[str, str]]) -> dict[str, Figures]:
-    """Each case is a face and a part, and has a service and a repository of its own."""
+    """Each case is a mode and a part, and has a service and a repository of its own."""
     rows: dict[str, Figures] = {}
     with scratch() as folder:
         tree = Path(folder, "tree")
         names = _plant(source, files, tree)
-        for face, part in cases:
-            repository = shutil.copytree(tree, Path(folder, f"{face}-{part}"))
+        for mode, part in cases:
+            repository = shutil.copytree(tree, Path(folder, f"{mode}-{part}"))
             with fixture(bench.built.fixture, *bench.link("go"), "--from", tree) as service:
-                trial = Trial(bench, service, FACES[face], tree, repository, names)
+                trial = Trial(bench, service, MODES[mode], tree, repository, names)
                 for step in (("init", "--quiet"), ("add", "."), ("commit", "-m", "all")):
                     _execute(trial.git(*step))
                 PARTS[part](trial)
-            rows |= {f"{face}: {name}": row for name, row in trial.rows.items()}
+            rows |= {f"{mode}: {name}": row for name, row in trial.rows.items()}
     return rows
 
 
 def measure_all(bench: Bench, asked: Sequence[str]) -> Table:
-    """Of the faces and the parts, those that are `asked` for, or else all."""
-    faces = [it for it in FACES if it in asked] or list(FACES if soak.can_mount() else ["plain"])
-    cases = list(itertools.product(faces, [it for it in PARTS if it in asked] or PARTS))
+    """Of the modes and the parts, those that are `asked` for, or else all."""
+    modes = [it for it in MODES if it in asked] or list(MODES if soak.can_mount() else ["plain"])
+    cases = list(itertools.product(modes, [it for it in PARTS if it in asked] or PARTS))
     few, many = map(bench.scaled, SIZES)
     with scratch() as folder:
         source = bench.source or binaries.copy_sources(CLONE_CRATES, Path(folder))

@@ -35,7 +35,7 @@ def _ready(bench: Bench, service: Service) -> tuple[float, float]:
         began = time.perf_counter()
         with mounted(mirror, bench.built.mount, *LAZY) as pid:
             wait_until("it is ready", lambda: is_ready(mirror.state_file), PATIENCE_SECONDS, 0.002)
-            return time.perf_counter() - began, Daemon(mirror, pid).resident_mib()
+            return time.perf_counter() - began, Daemon(mirror, pid).memory_mib()
 
 
 def _readiness(bench: Bench) -> Iterator[Row]:
@@ -132,7 +132,7 @@ def _cache(bench: Bench) -> Iterator[Row]:
             _watching_disk(disk, mirror.home / "state") as samples,
         ):
             manifest = service.manifest()
-            passes = [(_read_all(mirror.directory, manifest), Daemon(mirror, pid).resident_mib()) for _ in range(2)]
+            passes = [(_read_all(mirror.directory, manifest), Daemon(mirror, pid).memory_mib()) for _ in range(2)]
         ours, (first, second) = sum(seconds for seconds, _ in passes), (mib for _, mib in passes)
         limits = [Limit(100 * max(samples) / size, 110, "% on disk"), Limit(second / first, 1.2, "× the memory")]
         case = f"Reading {CACHE_TIMES} times a cache of {size >> 20} MiB, twice"

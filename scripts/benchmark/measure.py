@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,11 +34,11 @@ class Cost:
     peak_mib: float
 
 
-def once(binary: Path, mirror: Mirror) -> Cost:
+def once(binary: Path, mirror: Mirror, *options: str) -> Cost:
     """Times `--once`. GNU time reads the peak, because a direct child of Python inherits Python's own."""
     usage = mirror.home / "usage"
     began = time.perf_counter()
-    with mirror.start(["time", "--format=%U %S %M", f"--output={usage}", binary, "--once"]) as child:
+    with mirror.start(["time", "--format=%U %S %M", f"--output={usage}", binary, "--once", *options]) as child:
         code = child.wait()
         seconds = time.perf_counter() - began
     if code != 0 or not is_ready(mirror.state_file):
@@ -53,12 +53,12 @@ def verify(mirror: Mirror, manifest: Mapping[str, str]) -> None:
         raise mirror.failure(f"a mirror said ready with {files.missing} files missing and {files.wrong} wrong")
 
 
-def bootstrap(binary: Path, service: Service, manifest: Mapping[str, str]) -> Figures:
+def bootstrap(binary: Path, service: Service, manifest: Mapping[str, str], *options: str) -> Figures:
     """A cold `--once`, then a second one with nothing to do."""
     with temporary_mirror(service) as mirror:
         os.sync()
         before = [service.statistic(name) for name in ("requests", "bytesDown")]
-        cold = once(binary, mirror)
+        cold = once(binary, mirror, *options)
         requests, carried = service.statistic("requests") - before[0], service.statistic("bytesDown") - before[1]
         verify(mirror, manifest)
         return {
@@ -68,7 +68,7 @@ def bootstrap(binary: Path, service: Service, manifest: Mapping[str, str]) -> Fi
             "CPU s": cold.cpu_seconds,
             "peak MiB": cold.peak_mib,
             "disk MiB": sum(path.lstat().st_blocks for path in mirror.home.rglob("*")) / 2048,
-            "warm s": once(binary, mirror).seconds,
+            "warm s": once(binary, mirror, *options).seconds,
         }
 
 
@@ -127,16 +127,26 @@ class Daemon:
     mirror: Mirror
     pid: int
 
+    def _processes(self) -> list[int]:
+        """Under FUSE it has a child, which serves the mount."""
+        found = [self.pid]
+        for children in Path(f"/proc/{self.pid}/task").glob("*/children"):
+            # A thread may end meanwhile.
+            with suppress(FileNotFoundError, ProcessLookupError):
+                found += map(int, children.read_text().split())
+        return found
+
     def cpu_seconds(self) -> float:
         # The id that clock_getcpuclockid(3) gives. /proc counts only in hundredths of a second.
-        return time.clock_gettime((~self.pid << 3) | 2)
+        return sum(time.clock_gettime((~pid << 3) | 2) for pid in self._processes())
 
-    def resident_mib(self) -> float:
-        pages = int(Path(f"/proc/{self.pid}/statm").read_text().split()[1])
-        return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+    def memory_mib(self, kind: str = "VmRSS") -> float:
+        """What is resident, or with `VmHWM` the most that has been."""
+        texts = (Path(f"/proc/{pid}/status").read_text() for pid in self._processes())
+        return sum(int(text.split(f"{kind}:")[1].split()[0]) for text in texts) / 1024
 
     def descriptors(self) -> int:
-        return len(list(Path(f"/proc/{self.pid}/fd").iterdir()))
+        return sum(len(list(Path(f"/proc/{pid}/fd").iterdir())) for pid in self._processes())
 
 
 @contextmanager

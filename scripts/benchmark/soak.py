@@ -129,7 +129,7 @@ def run(daemons: Mapping[str, Daemon], seconds: float) -> dict[str, Figures]:
                 load.step()
             time.sleep(STEP_SECONDS)
         for name, daemon in daemons.items():
-            rows[name] |= {f"{moment} MiB": daemon.resident_mib(), f"{moment} descriptors": daemon.descriptors()}
+            rows[name] |= {f"{moment} MiB": daemon.memory_mib(), f"{moment} descriptors": daemon.descriptors()}
     for load in loads:
         expected |= load.manifest()
     _converge(mirrors, expected)

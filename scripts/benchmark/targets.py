@@ -15,13 +15,15 @@ from benchmark.cases import CLONE_CRATES, MBIT, OURS, REFERENCE_FILES, SAVES, Be
 from benchmark.measure import Daemon
 from benchmark.table import rounded
 from mounted import speed
-from mounted.mount import mounted
+from mounted.mount import ask
 from support import binaries
 from support.mirror import scratch, sha256_of, temporary_mirror
 from support.process import Failure, wait_until
 from support.service import Service, fixture
 
 CONCURRENCY = 8
+FAST_MBIT = 1000
+PUBLISHED_FILES, PUBLISHED_BYTES = 1000, 500_000
 BULK_FILES = 5000
 LARGE_FILES, LARGE_BYTES, LARGE_MBIT = 10, 8_000_000, 50
 HASHED_FILES, HASHED_BYTES, HASHING_REST_SECONDS = 20, 120_000_000, 0.5
@@ -64,18 +66,28 @@ def _bootstraps(bench: Bench) -> Iterator[Row]:
         ours = ready(replace(bench, mbit=MBIT), profile, REFERENCE_FILES).rows[OURS]
         case = f"{files:,} files at {MBIT} Mbit/s, `{profile}`"
         yield _beside_the_floor(case, ours, 1.2, Limit(ours["peak MiB"], 40, " MiB"))
-    for link, mbit in (("at 1 Gbit/s", 1000), ("with no limit", None)):
+    for link, mbit, most in (("at 1 Gbit/s", FAST_MBIT, 1.15), ("with no limit", None, 1.2)):
         ours = ready(replace(bench, mbit=mbit), "go", REFERENCE_FILES).rows[OURS]
-        yield _beside_the_floor(f"{files:,} files {link}", ours, 1.2)
+        yield _beside_the_floor(f"{files:,} files {link}", ours, most, Limit(ours["peak MiB"], 40, " MiB"))
+
+
+def _shared_cache(bench: Bench) -> Iterator[Row]:
+    files, limited = bench.scaled(REFERENCE_FILES), replace(bench, mbit=MBIT)
+    with limited.serve("go", files) as service, scratch() as folder:
+        manifest, option = service.manifest(), f"--shared-cache={folder}/cache"
+        measure.bootstrap(bench.built.mount, service, manifest, option)
+        ours = take_turns(limited, service, manifest, option)[OURS]
+    yield _beside_the_floor(f"{files:,} files at {MBIT} Mbit/s, with a filled shared cache", ours, 0.4)
 
 
 def _source_tree(bench: Bench) -> Iterator[Row]:
     with scratch() as folder:
         source = bench.source or binaries.copy_sources(CLONE_CRATES, Path(folder))
-        with fixture(bench.built.fixture, "--rtt", bench.round_trip_ms, "--mbit", MBIT, "--from", source) as service:
-            manifest = service.manifest()
-            ours = take_turns(replace(bench, mbit=MBIT), service, manifest)[OURS]
-    yield _beside_the_floor(f"A source tree of {len(manifest):,} files at {MBIT} Mbit/s", ours, 1.4)
+        for limited in (replace(bench, mbit=MBIT), replace(bench, mbit=FAST_MBIT)):
+            with fixture(bench.built.fixture, *limited.link("go"), "--from", source) as service:
+                manifest = service.manifest()
+                ours = take_turns(limited, service, manifest)[OURS]
+            yield _beside_the_floor(f"A source tree of {len(manifest):,} files at {limited.mbit:,} Mbit/s", ours, 1.4)
 
 
 def _scale(bench: Bench) -> Iterator[Row]:
@@ -225,23 +237,32 @@ def _growing_log(bench: Bench) -> Iterator[Row]:
     yield Row(f"An 800 KB log, appended to {LOG_LINES} times in {LOG_SECONDS} s", limits)
 
 
+def _publication(bench: Bench) -> Iterator[Row]:
+    files = bench.scaled(PUBLISHED_FILES)
+    with bench.serve("go", 0) as service, measure.daemon(bench.built.mount, service, "--review") as sender:
+        for number in range(files):
+            (sender.mirror.directory / f"{number}.txt").write_text(str(number).ljust(PUBLISHED_BYTES, "x"))
+        ask(sender.mirror, bench.built.mount, "publish")
+        if len(service.manifest()) != files:
+            raise sender.mirror.failure("the service did not get the files")
+        peak = sender.memory_mib("VmHWM")
+    yield Row(f"`publish` of {files * PUBLISHED_BYTES / 1e6:g} MB", [Limit(peak, 60, " MiB")])
+
+
 def _fuse(bench: Bench) -> Iterator[Row]:
     files, binary = bench.scaled(REFERENCE_FILES), bench.built.mount
     first = speed.first_reads(bench.built, files, bench.round_trip_ms, bench.runs).rows["go"]["deepest file, ms"]
     yield Row("The deepest file through FUSE, from the start", [Limit(first / 1000, 0.35, " s")])
-    with bench.serve("go", files) as service, temporary_mirror(service) as mirror:
-        rows = speed.everyday(mirror, binary, bench.runs, megabytes=1, with_rclone=False).rows
-        with mounted(mirror, binary) as pid:
-            speed.grep(mirror.directory)
-            time.sleep(measure.CONNECT_SECONDS)
-            idle = measure.idle_share(Daemon(mirror, pid), bench.scaled(IDLE_SECONDS))
-    yield Row("Warm `grep -r` through FUSE", [Limit(rows["grep -r"]["ours / plain"], 2.5, "× plain")])
-    yield Row("An untar through FUSE", [Limit(rows["untar"]["ours / plain"], 4, "× plain")])
+    with bench.serve("go", files) as service, measure.daemon(binary, service, "--mode=fuse") as idler:
+        speed.grep(idler.mirror.directory)
+        time.sleep(measure.CONNECT_SECONDS)
+        idle = measure.idle_share(idler, bench.scaled(IDLE_SECONDS))
     yield Row("An idle FUSE daemon", [Limit(idle, 0.5, "% of a core")])
 
 
 PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "bootstrap": _bootstraps,
+    "cache": _shared_cache,
     "source": _source_tree,
     "scale": _scale,
     "import": _import,
@@ -249,6 +270,7 @@ PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "uploads": _large_uploads,
     "hashing": _hashing,
     "log": _growing_log,
+    "publish": _publication,
     "fuse": _fuse,
 }
 

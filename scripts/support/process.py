@@ -1,6 +1,7 @@
 """Child processes that cannot outlive the script, and the error that scripts report in one line."""
 
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -46,6 +47,14 @@ def _stop(child: subprocess.Popen[bytes]) -> None:
             os.killpg(child.pid, request)
             with suppress(subprocess.TimeoutExpired):
                 child.wait(STOP_SECONDS)
+
+
+def exit_code(child: subprocess.Popen[bytes], seconds: float) -> int:
+    """Returns as soon as the child has ended. With a limit, `Popen.wait` looks only every 50 ms."""
+    with os.fdopen(os.pidfd_open(child.pid)) as ending:
+        if not select.select([ending], [], [], seconds)[0]:
+            raise Failure(f"{child.args!r} did not end within {seconds:g} s")
+    return child.wait()
 
 
 def wait_until(what: str, holds: Callable[[], bool], seconds: float, pause: float = 0.02) -> None:

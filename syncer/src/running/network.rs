@@ -14,14 +14,15 @@ use crate::{
     history::History,
     mirror::Shared,
     remote::{
-        Call, Event, Failure, Fetched, Reply, Sink, Socket, off_runtime, repository::Listener,
+        Call, Change, Event, Failure, Fetched, Reply, Sink, Socket, off_runtime,
+        repository::Listener,
     },
 };
 
-/// Exported content that may wait for the disk, in KiB. Beyond it, the stream waits instead.
-const BACKLOG_KIB: u32 = 4 << 10;
-/// Socket events that may wait for the engine, each of up to a few MiB.
-const BACKLOG_EVENTS: usize = 64;
+/// Of exports, and of the socket, the content that may wait for the disk, in KiB. Beyond it, the stream waits instead.
+const BACKLOG_KIB: usize = 4 << 10;
+/// The least that an event counts as, so that a save waits behind few.
+const EVENT_KIB: usize = BACKLOG_KIB / 64;
 /// Only a transfer this long counts as progress by itself: short ones count by their results, so
 /// that replies which keep failing feed no watchdog.
 const LONG_TRANSFER: Duration = Duration::from_millis(400);
@@ -47,13 +48,7 @@ impl Network {
             }
         };
         tasks.spawn_on(report_silence, &runtime);
-        Self {
-            shared,
-            inbox,
-            runtime,
-            backlog: Arc::new(Semaphore::new(BACKLOG_KIB as usize)),
-            tasks,
-        }
+        Self { shared, inbox, runtime, backlog: Arc::new(Semaphore::new(BACKLOG_KIB)), tasks }
     }
 
     pub fn call(&mut self, id: CallId, call: Call, urgent: bool) {
@@ -103,10 +98,14 @@ async fn relay_events(
         None => Source::Plain(shared.client.listen(&shared.config.root, cursor).await?),
     };
     inbox.tell(|engine| engine.on_socket(SocketNews::Opened));
-    let backlog = Arc::new(Semaphore::new(BACKLOG_EVENTS));
+    let backlog = Arc::new(Semaphore::new(BACKLOG_KIB));
     loop {
-        let place = backlog.clone().acquire_owned().await;
         let event = source.next().await?;
+        let size = match &event.change {
+            Change::Written { bytes: Some(bytes), .. } => bytes.len(),
+            _ => 0,
+        };
+        let place = take_place(&backlog, EVENT_KIB.max(size / 1024)).await;
         inbox.tell(move |engine| {
             engine.on_socket(SocketNews::Event(event));
             drop(place);
@@ -126,6 +125,11 @@ impl Source<'_> {
             Self::Repository(listener) => listener.next().await,
         }
     }
+}
+
+/// Dropping the result frees the place.
+async fn take_place(backlog: &Arc<Semaphore>, kib: usize) -> impl Send + use<> {
+    backlog.clone().acquire_many_owned(kib.min(BACKLOG_KIB) as u32).await
 }
 
 struct Transfer {
@@ -154,8 +158,7 @@ impl Sink for Transfer {
         self.share(files.iter()).await;
         // A KiB a file stands for its name and the rest.
         let kib: usize = files.iter().map(|file| file.bytes.len() / 1024 + 1).sum();
-        let place =
-            self.backlog.clone().acquire_many_owned(kib.min(BACKLOG_KIB as usize) as u32).await;
+        let place = take_place(&self.backlog, kib).await;
         let id = self.id;
         self.inbox.tell(move |engine| {
             engine.on_files(id, files);

@@ -194,7 +194,7 @@ pub struct SyncFlags {
     /// Fetch below /github/repos/OWNER/REPO only on demand
     #[arg(long, env = "RELAYFILE_LAZY_REPOS")]
     pub lazy_repos: bool,
-    /// In those repositories, keep untracked files local, except drafts
+    /// In those repositories, keep untracked files local, except drafts and commands
     #[arg(long, env = "RELAYFILE_LAZY_SKIP_UNTRACKED_PUSH", value_name = "BOOL", value_parser = values::boolean)]
     #[arg(action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
     #[arg(default_value = "true", default_missing_value = "true")]
@@ -300,7 +300,7 @@ pub struct PaceFlags {
     #[arg(long, env = "RELAYFILE_MOUNT_FULL_PULL_MIN_INTERVAL", value_name = "DURATION")]
     #[arg(value_parser = values::audit_gap, default_value = "24h")]
     pub full_pull_min_interval: AuditGap,
-    /// How long a file that is still open must rest before it is sent [default: 100ms]
+    /// How long a log that is still open must rest before it is sent [default: 100ms]
     #[arg(long, env = "RELAYFILE_MOUNT_FILE_SETTLE_DELAY", value_name = "DURATION", value_parser = values::duration)]
     pub file_settle_delay: Option<Duration>,
     /// The same for a file that was renamed into place [default: 1ms]

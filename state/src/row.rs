@@ -230,6 +230,19 @@ pub struct Sending {
     /// Unanswered writes under the same precondition, any one of which may yet land instead.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub earlier: Vec<Option<Content>>,
+    /// Set in a stored row, if an event up to the stored cursor has shown one of them landing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub landing: Option<Landing>,
+}
+
+/// What the feed has shown of a write in doubt.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Landing {
+    /// Nothing, for a delete.
+    pub content: Option<Content>,
+    /// Whether the path has since gone back to what the write was conditional on.
+    pub is_undone: bool,
 }
 
 impl Sending {
@@ -283,6 +296,13 @@ impl Row {
     pub fn forget_service(&mut self) {
         (self.remote, self.unconfirmed, self.awaited) = (Remote::Unknown, false, None);
         self.unvouched |= self.base.is_some();
+        self.replace_landing(None);
+    }
+
+    /// Returns the one that its write in doubt had.
+    pub fn replace_landing(&mut self, landing: Option<Landing>) -> Option<Landing> {
+        let Some(Intent::Send(sending)) = self.intent.as_deref_mut() else { return None };
+        std::mem::replace(&mut sending.landing, landing)
     }
 
     pub fn sending(&self) -> Option<&Sending> {

@@ -37,6 +37,7 @@ fn sample() -> Snapshot {
             key: "key".into(),
             sent_at: "2026-01-01T00:00:00Z".parse().unwrap(),
             earlier: Vec::new(),
+            landing: None,
         }))),
         inode: u64::MAX.try_into().ok(),
         ..Row::default()

@@ -43,7 +43,6 @@ impl Engine {
             Job::Read(paths) => self.fetching().on_read(paths, id, reply),
             Job::Write(sent) => {
                 self.on_written(sent, id, reply);
-                self.service.keep_cursor(false);
                 if self.service.is_unanchored() {
                     self.service.want_drain();
                 }

@@ -21,7 +21,7 @@ use std::{
 use jiff::Timestamp;
 use relayfile_state::{
     Hash, RelPath,
-    meta::{Cursor, Meta, Walk},
+    meta::{Meta, Walk},
     report::EventListener,
 };
 
@@ -119,8 +119,6 @@ pub struct Service {
     listing: Listing,
     peeks: Peeks,
     frontier: Frontier,
-    /// What is committed in the place of the feed's cursor, while a publication is under way.
-    kept_cursor: Option<Option<Cursor>>,
     /// When a reset may last have gone unnoticed. A listing that begins later ends that.
     broken_at: Option<Tick>,
     /// Every remote change from before this tick is in the rows, as was learnt at this time.
@@ -151,7 +149,6 @@ impl Service {
             peeks: Peeks::new(scope.is_partial()),
             frontier,
             broken_at: (!meta.listed || !meta.following || meta.cursor.is_none()).then_some(0),
-            kept_cursor: None,
             drained: (0, None),
             horizon: 0,
             cursor_revision: None,
@@ -165,17 +162,11 @@ impl Service {
     pub fn meta(&self) -> Meta {
         Meta {
             following: self.feed.is_following(),
-            cursor: self.kept_cursor.clone().unwrap_or_else(|| self.feed.cursor().cloned()),
+            cursor: self.feed.cursor().cloned(),
             listed: self.listing.is_listed(),
             listed_at: self.listing.listed_at(),
             ..Meta::default()
         }
-    }
-
-    /// Only its events show that a publication landed, if a peer then deletes its new files. So until it
-    /// has ended, a restart must read them again.
-    pub fn keep_cursor(&mut self, keeps: bool) {
-        self.kept_cursor = keeps.then(|| self.feed.cursor().cloned());
     }
 
     pub fn unfinished_listing(&self) -> Option<Walk> {

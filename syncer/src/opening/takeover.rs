@@ -129,6 +129,7 @@ fn row_of(file: &LegacyFile, shadow: Option<&[u8]>) -> Row {
         key: Sending::new_key(fastrand::u128(..)),
         sent_at: Timestamp::now(),
         earlier: Vec::new(),
+        landing: None,
     };
     let base = shadow.map(|bytes| content(Hash::of(bytes), file.symlink));
     Row { base, intent: Some(Box::new(Intent::Send(sending))), ..row }
@@ -165,6 +166,7 @@ fn adopt_write(row: &mut Row, write: &LegacyWrite) {
                 key: write.command_id.clone(),
                 sent_at: Timestamp::now(),
                 earlier,
+                landing: None,
             };
             row.intent = Some(Box::new(Intent::Send(sending)));
         }

@@ -71,7 +71,14 @@ fn decided(sides: &str, changes: &[Change], now: Instant) -> Decision {
 fn in_doubt(given: &mut Given, letter: char) {
     let revision = given.row.base.map(|_| given.row.base_revision.clone());
     let (key, sent_at) = (String::new(), Timestamp::UNIX_EPOCH);
-    let sending = Sending { content: content(letter), revision, key, sent_at, earlier: Vec::new() };
+    let sending = Sending {
+        content: content(letter),
+        revision,
+        key,
+        sent_at,
+        earlier: Vec::new(),
+        landing: None,
+    };
     given.row.intent = Some(Box::new(Intent::Send(sending)));
 }
 

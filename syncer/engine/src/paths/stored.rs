@@ -29,9 +29,8 @@ impl Paths {
                 }
                 None => {}
             }
-            // The cursor of a publication is kept back, so it would not show that a restore has undone this.
-            if row.sending().is_some_and(|it| it.revision.as_ref() != row.remote.revision()) {
-                (row.remote, row.unconfirmed) = (Remote::Unknown, true);
+            if let Some(landing) = row.replace_landing(None) {
+                paths.trails.entry(path.clone()).or_default().landing = Some(landing);
             }
             let sight = first_sight(&mut row);
             (path, row, sight)
@@ -81,7 +80,9 @@ fn to_store(row: &Row, trail: Option<&Trail>) -> Box<Row> {
             true => Awaited::Write,
             false => Awaited::Read,
         });
-    Box::new(Row { awaited, ..row.clone() })
+    let mut row = Box::new(Row { awaited, ..row.clone() });
+    row.replace_landing(trail.and_then(|it| it.landing));
+    row
 }
 
 fn first_sight(row: &mut Row) -> Sight {

@@ -190,7 +190,6 @@ impl Intake<'_> {
         let now = self.clock.tick();
         let service = &mut *self.service;
         (service.broken_at, service.drained.1) = (Some(now), None);
-        service.keep_cursor(false);
         service.socket.distrust(now);
         service.listing.start_over(witness);
         self.paths.expect_no_events();

@@ -92,7 +92,6 @@ impl Engine {
                 calls.push(Part { call, unread: Vec::new() });
             }
         }
-        self.service.keep_cursor(true);
         Ok((self.calls.enlist(Lane::Upload, Job::Write(batch), &mut self.clock), calls))
     }
 

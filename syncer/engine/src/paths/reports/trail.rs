@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use relayfile_state::{
     Hash,
-    row::{Content, Remote, Revision, Row},
+    row::{Content, Landing, Remote, Revision, Row},
 };
 
 use crate::{
@@ -45,9 +45,7 @@ pub struct Trail {
     ahead: Option<Revision>,
     expected: Vec<Expected>,
     /// What the feed showed of a write whose reply was lost, though the path has changed again.
-    landed: Option<Landed>,
-    /// The same, where the path has since gone back to what the write was conditional on.
-    undone: Option<Landed>,
+    pub landing: Option<Landing>,
     touched: Tick,
 }
 
@@ -139,8 +137,10 @@ impl Trail {
             None => *remote == Remote::Absent,
         };
         let shown = sending.candidates().find(is_event);
-        self.landed = self.landed.or(shown.map(|it| it.map_or(Landed::Delete, Landed::Write)));
-        self.undone = self.landed.take_if(|_| is_precondition).or(self.undone);
+        let earlier = self.landing.filter(|it| !it.is_undone).map(|it| it.content);
+        if let Some(content) = earlier.or(shown) {
+            self.landing = Some(Landing { content, is_undone: is_precondition });
+        }
     }
 
     pub fn expect(
@@ -207,11 +207,12 @@ impl Trail {
     }
 
     pub fn landed(&self, even_if_undone: bool) -> Option<Landed> {
-        self.landed.or(self.undone.filter(|_| even_if_undone))
+        let landing = self.landing.filter(|it| even_if_undone || !it.is_undone)?;
+        Some(landing.content.map_or(Landed::Delete, Landed::Write))
     }
 
     pub fn forget_landing(&mut self) {
-        (self.landed, self.undone) = (None, None);
+        self.landing = None;
     }
 
     pub fn awaits_event(&self) -> bool {

@@ -159,10 +159,12 @@ impl Engine {
     fn has_observed(&mut self, goal: &Goal, began: Tick) -> bool {
         match goal {
             Goal::Drain => true,
-            // A listing stands in for a feed that is failing, but cannot tell a peer's edit from a backup.
+            // A listing stands in for a feed that is slow or failing, but cannot tell a peer's edit from a backup.
             Goal::Flush { .. } => {
+                let awaits_feed =
+                    self.service.is_draining() && !self.service.has_drained_since(began);
                 self.service.check(began, self.paths.totals().all.bases > 0)
-                    && !(self.service.is_failing() && self.paths.awaits_listed_change())
+                    && !(awaits_feed && self.paths.awaits_peers_change())
             }
             Goal::Reconcile { .. } => self.has_bootstrapped() && self.service.catch_up(began),
             Goal::Paths(paths) => {

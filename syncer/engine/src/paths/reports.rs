@@ -244,9 +244,9 @@ impl Paths {
         self.trails.values().any(|trail| trail.awaits_write_before(tick))
     }
 
-    /// Whether a listing has shown a synced file to have changed, and the feed has yet to say if a peer did that.
-    pub fn awaits_listed_change(&self) -> bool {
-        self.trails.values().any(Trail::awaits_listed_change)
+    /// Whether a reply has shown a synced file to have changed, and the feed has yet to say if a peer did that.
+    pub fn awaits_peers_change(&self) -> bool {
+        self.trails.values().any(Trail::awaits_peers_change)
     }
 
     /// A drain that was sent at `sent` has ended. Returns the paths whose event it should have brought,

@@ -219,10 +219,11 @@ impl Trail {
         self.expected.iter().any(|it| it.origin != Origin::Listing { announced: true })
     }
 
-    pub fn awaits_listed_change(&self) -> bool {
-        self.expected
-            .iter()
-            .any(|it| it.replaces_base && it.origin == Origin::Listing { announced: false })
+    pub fn awaits_peers_change(&self) -> bool {
+        self.expected.iter().any(|it| {
+            it.replaces_base
+                && matches!(it.origin, Origin::Read | Origin::Listing { announced: false })
+        })
     }
 
     pub fn awaits_own_event(&self) -> bool {

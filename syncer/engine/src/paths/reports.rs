@@ -199,14 +199,28 @@ impl Paths {
     }
 
     /// Presumes gone, and returns, the files that listing `number` lacks. One that was reported
-    /// after `newer_than` may have come since.
-    pub fn presume_unlisted(&mut self, number: u32, newer_than: Tick, now: Tick) -> Vec<RelPath> {
+    /// after `newer_than` may have come since. `has_events` says that the feed should show each going.
+    pub fn presume_unlisted(
+        &mut self,
+        number: u32,
+        (newer_than, now): (Tick, Tick),
+        has_events: bool,
+    ) -> Vec<RelPath> {
         let lacking = self.table.select(|row, sight| {
             let was_there = row.remote.version().is_some()
                 || (row.remote == Remote::Unknown && row.base.is_some());
             was_there && sight.as_of < newer_than && sight.listing != number
         });
         for path in &lacking {
+            if has_events {
+                let report = (&Remote::Absent, &Origin::Listing { announced: false });
+                let replaces_base = self.row(path).base.is_some();
+                self.trails.entry(path.clone()).or_default().expect(
+                    report,
+                    replaces_base,
+                    (newer_than, now),
+                );
+            }
             self.presume(path, Remote::Absent, now);
             self.trails.get_mut(path).into_iter().for_each(Trail::forget_own);
             self.table

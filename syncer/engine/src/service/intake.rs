@@ -423,7 +423,9 @@ impl Intake<'_> {
         let (closed, first) = (self.service.feed.is_closed(), pass.is_first_since_cursor);
         // With no feed to drain, an event that came during the listing may still be older than it.
         let newer_than = if closed { Tick::MAX } else { pass.began };
-        let lacking = self.paths.presume_unlisted(pass.number, newer_than, self.clock.tick());
+        let has_events = self.service.feed.is_following() && !first && !pass.announced;
+        let lacking =
+            self.paths.presume_unlisted(pass.number, (newer_than, self.clock.tick()), has_events);
         if pass.is_empty && first && !self.bootstrapped {
             let root = &self.config.root;
             match self.paths.below(&RelPath::root()).any(|(_, row)| row.local.content().is_some()) {

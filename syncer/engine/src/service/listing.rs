@@ -85,6 +85,8 @@ pub struct Complete {
     pub number: u32,
     pub is_empty: bool,
     pub is_first_since_cursor: bool,
+    /// Whether an event had asked for it, and so stands for all that it found.
+    pub announced: bool,
     pub unlisted: BTreeSet<RelPath>,
     /// How many more files the service counts than it listed.
     pub unseen_files: u64,
@@ -383,8 +385,16 @@ impl Listing {
         self.listed_at = (!pass.partial).then_some(clock.wall());
         let is_first_since_cursor = !std::mem::replace(&mut self.listed, true);
         let unseen_files = pass.walker.total_files().unwrap_or(0).saturating_sub(pass.files);
-        let Pass { began, number, unlisted, .. } = pass;
-        Some(Complete { began, number, is_empty, is_first_since_cursor, unlisted, unseen_files })
+        let Pass { began, number, announced, unlisted, .. } = pass;
+        Some(Complete {
+            began,
+            number,
+            is_empty,
+            is_first_since_cursor,
+            announced,
+            unlisted,
+            unseen_files,
+        })
     }
 }
 

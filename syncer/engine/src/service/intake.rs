@@ -393,6 +393,9 @@ impl Intake<'_> {
             }
         }
         self.paths.take_reply(&path, report, (origin, sent), vantage, self.clock);
+        if is_news {
+            self.agenda.retries_mut().forgive(&path, Way::In);
+        }
         if is_news && !is_found && !self.service.is_first_listing() {
             self.gap_changed(&path);
         }

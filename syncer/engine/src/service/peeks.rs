@@ -217,7 +217,10 @@ impl Peeks {
         };
         let (dir, reach) = key.clone();
         // The service has no empty directories, and one that is wrongly empty would be so for long.
-        if children.entries == 0 && !children.is_repeat && frontier.leads_to(&dir) {
+        if children.entries == 0
+            && !children.is_repeat
+            && (dir.is_root() || frontier.leads_to(&dir))
+        {
             let walker = Walker::new(&names.remote(&dir), reach);
             self.running.insert(key, (walker, Children { is_repeat: true, ..Children::default() }));
             return;

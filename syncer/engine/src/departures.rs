@@ -201,6 +201,7 @@ impl Departures {
                 path,
                 File { inode: row.inode(), content },
                 row.renamed && change.is_first_look,
+                change.is_as_synced,
             );
             others.extend(self.reopen(old_names, now));
             others.extend(self.renames.old_names(path));
@@ -254,9 +255,13 @@ impl Departures {
         self.renames.is_unsent(path)
     }
 
-    /// Whether the file at `path` has come from a name that the service still has.
+    /// The names that the service still has, and that the file at `path` may have come from.
+    pub fn old_names(&self, path: &RelPath) -> BTreeSet<RelPath> {
+        self.renames.old_names(path)
+    }
+
     pub fn is_new_name(&self, path: &RelPath) -> bool {
-        !self.renames.old_names(path).is_empty()
+        !self.old_names(path).is_empty()
     }
 
     /// Whether the file at `path` is a new name that we have yet to write.

@@ -38,6 +38,8 @@ pub struct LocalChange {
     pub left: bool,
     /// What is there may have come from another path.
     pub arrived: bool,
+    /// It may have been away, but is the very file that the service is known to have from this path.
+    pub is_as_synced: bool,
     pub is_first_look: bool,
     /// The inode and content of the synced file whose name it has taken.
     pub replaced: Option<(u64, Content)>,
@@ -167,6 +169,7 @@ let former =
                 true => now.is_none() && row.sending().is_some_and(|it| it.content.is_some()),
                 false => replaced || was_away,
             };
+            let is_as_synced = was == now && !differs && !replaced && !row.renamed && row.sending().is_none();
             sight.inherited |= first_look && differs;
             sight.witnessed |= watching && is_new;
             sight.hinted = false;
@@ -177,6 +180,7 @@ let former =
                 edited: was != now,
                 left: was.is_some() && (now.is_none() || replaced),
                 arrived: now.is_some() && arrived,
+ is_as_synced,
  is_first_look: first_look,
                 replaced: former,
             }

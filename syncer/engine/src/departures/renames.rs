@@ -39,6 +39,8 @@ struct Arrival {
     settled_at: Option<Instant>,
     /// Whether it is to be written whatever its bytes, and whatever becomes of its old name.
     must_write: bool,
+    /// Whether the service had it from here already. An old name with its inode then waits for nothing.
+    is_as_synced: bool,
 }
 
 /// A synced file that is no longer at its path.
@@ -122,7 +124,9 @@ impl Renames {
     pub fn new_names(&self, old: &RelPath) -> Vec<&RelPath> {
         let Some(left) = self.left.get(old) else { return Vec::new() };
         let [first, other, bytes] = self.keys_of_left(left);
-        let find = |key| self.arrivals_by_key.find(key, old);
+        let is_done = |it: &Arrival| it.is_as_synced && it.file.inode == left.file.inode;
+        let find =
+            |key| self.arrivals_by_key.find(key, old).filter(|new| !is_done(&self.arrivals[*new]));
         let mut names: Vec<_> = find(first).chain(find(other)).collect();
         if !names.iter().any(|new| self.arrivals[*new].file.content.same_bytes(&left.file.content))
         {
@@ -173,14 +177,24 @@ impl Renames {
 
     /// `was_renamed` says that an earlier run took it for a new name. Returns the old names of the file that
     /// was there, if this is another.
-    pub fn arrive(&mut self, path: &RelPath, file: File, was_renamed: bool) -> BTreeSet<RelPath> {
+    pub fn arrive(
+        &mut self,
+        path: &RelPath,
+        file: File,
+        was_renamed: bool,
+        is_as_synced: bool,
+    ) -> BTreeSet<RelPath> {
         let mut old_names = self.old_names(path);
         let former = self.remove_arrival(path);
         let is_same = former.as_ref().is_some_and(|it| it.file.inode == file.inode);
         let must_write = was_renamed || former.as_ref().is_some_and(|it| it.must_write);
+        let is_as_synced = is_as_synced && former.as_ref().is_none_or(|it| it.is_as_synced);
         let stored = former.and_then(|it| it.stored).filter(|_| is_same && !old_names.is_empty());
         self.arrivals_by_key.set(path, self.keys(file), true);
-        self.arrivals.insert(path.clone(), Arrival { file, stored, settled_at: None, must_write });
+        self.arrivals.insert(
+            path.clone(),
+            Arrival { file, stored, settled_at: None, must_write, is_as_synced },
+        );
         old_names.retain(|_| !is_same);
         old_names.iter().for_each(|old| self.change_left(old, |it| it.other_inode = file.inode));
         old_names

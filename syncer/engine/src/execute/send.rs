@@ -255,6 +255,10 @@ impl Engine {
         {
             self.ledger.witness(path, Passage::Superseded(base));
         }
+        // Otherwise a start would find two rows with one inode, and not know which name is the newer.
+        for old in self.departures.old_names(path) {
+            self.ledger.note(&self.paths.note(&old));
+        }
         self.paths.set_sending(path, Some(write.sending.clone()));
         self.ledger.note(&self.paths.note(path));
         self.agenda.take_off(path, Way::Out);

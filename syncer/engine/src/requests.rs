@@ -7,7 +7,7 @@ use relayfile_state::{
     RelPath,
     coverage::CoverageReport,
     report::{PathNote, Report},
-    row::Row,
+    row::{Content, Row},
 };
 
 use super::{
@@ -413,13 +413,21 @@ impl Engine {
         self.placer.has_displaced()
     }
 
-    /// A restore has changed these paths. That undoes a peer's held deletes of them, and what a failure
+    /// A restore has left this content at these paths. That undoes a peer's held deletes of them, and what a failure
     /// has left aside becomes a conflict copy.
-    pub fn on_restored(&mut self, paths: Vec<RelPath>) {
+    pub fn on_restored(&mut self, files: Vec<(RelPath, Option<Content>)>) {
         self.recover_displaced();
-        paths.iter().for_each(|path| self.scanning().note_restored(path));
+        for (path, content) in &files {
+            if !self.passes_over(path) {
+                self.scanning().compare_with_history(path, *content);
+            }
+        }
         let held = self.held(Side::Remote);
-        let paths: Vec<_> = paths.into_iter().filter(|it| held.binary_search(it).is_ok()).collect();
+        let paths: Vec<_> = files
+            .into_iter()
+            .map(|(path, _)| path)
+            .filter(|it| held.binary_search(it).is_ok())
+            .collect();
         if !held.is_empty() && paths.len() == held.len() {
             self.agenda.push_all(self.departures.end_holds(Side::Remote, &held, &mut self.paths));
         }

@@ -16,7 +16,7 @@ use relayfile_state::{
     Hash, RelPath,
     changes::{Entry, Verb},
     report::PathNote,
-    row::{Remote, Row},
+    row::{Content, Remote, Row},
     store::{Deposit, MarkedFiles, NotKept, Version},
 };
 use serde::{Deserialize, Serialize};
@@ -63,6 +63,9 @@ pub struct RestoredFile {
     pub change: Verb,
     /// The [id](version_id) of the unsent bytes that it replaced.
     pub copy: Option<String>,
+    /// What it has now.
+    #[serde(skip)]
+    pub content: Option<Content>,
 }
 
 pub type Rows = BTreeMap<RelPath, Row>;
@@ -148,7 +151,12 @@ pub fn restore(
         is_held && is_asked && !plan.targets.contains_key(*path)
     });
     let mut files: Vec<_> = held
-        .map(|(path, _)| RestoredFile { path: path.clone(), change: Verb::Created, copy: None })
+        .map(|(path, row)| RestoredFile {
+            path: path.clone(),
+            change: Verb::Created,
+            copy: None,
+            content: row.local.content(),
+        })
         .collect();
     let (steps, unprepared) = prepare(&plan.targets, (request, past), disk, sources);
     let (steps, unapplied) =

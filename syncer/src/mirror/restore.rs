@@ -141,8 +141,13 @@ impl Mirror {
             restore(&request, &past, &mut disk, &mut sources)
         });
         let restored = restored.await;
-        let paths = restored.files.iter().filter(|_| !dry_run).map(|it| it.path.clone()).collect();
-        self.read(|engine| engine.on_restored(paths)).await.map_err(unfinished)?;
+        let files = restored
+            .files
+            .iter()
+            .filter(|_| !dry_run)
+            .map(|it| (it.path.clone(), it.content))
+            .collect();
+        self.read(|engine| engine.on_restored(files)).await.map_err(unfinished)?;
         // So that the index agrees with the record. The files are restored either way.
         self.scan().await.ok();
         // So that the room is free again, and a save that raced the restore is an open conflict by now.

@@ -16,7 +16,7 @@ use crate::{
     plan::same_bytes,
     policy::holds_private_key,
     problem::{Problem, ProblemKind},
-    schedule::retries::{Way, fault_of_path},
+    schedule::retries::fault_of_path,
 };
 
 /// No service holds a larger file, so there is no use in hashing it.
@@ -197,15 +197,18 @@ impl Scanning<'_> {
     /// has, no look would find a change, and the history would never hear of it.
     pub fn catch_up_with_history(&mut self) {
         for (path, shown) in self.ledger.last_shown() {
-            let row = self.paths.row(&path);
-            let known =
-                if row.is_only_remote() { &row.trees()[..] } else { &[row.local.content()] };
-            if !known.contains(&shown) {
-                let shown =
-                    shown.map_or(Local::Absent, |content| Local::File { content, stamp: None });
-                self.scanner.last_recorded.insert(path.clone(), shown);
-                self.paths.hint(&path, None);
-            }
+            self.compare_with_history(&path, shown);
+        }
+    }
+
+    /// The history says that the disk has `shown` at the path, so the next look is compared with that.
+    pub fn compare_with_history(&mut self, path: &RelPath, shown: Option<Content>) {
+        let row = self.paths.row(path);
+        let known = if row.is_only_remote() { &row.trees()[..] } else { &[row.local.content()] };
+        if !known.contains(&shown) {
+            let shown = shown.map_or(Local::Absent, |content| Local::File { content, stamp: None });
+            self.scanner.last_recorded.insert(path.clone(), shown);
+            self.paths.hint(path, None);
         }
     }
 
@@ -215,13 +218,6 @@ impl Scanning<'_> {
         unheard.retain(|path, _| !self.scanner.passes_over(path, self.paths.row(path)));
         self.agenda.push_all(unheard.keys().cloned());
         self.scanner.last_recorded = unheard;
-    }
-
-    /// A restore has told the history of a change that the row lacks, and may never get if it is undone.
-    pub fn note_restored(&mut self, path: &RelPath) {
-        if self.agenda.is_in_flight(path, Way::Out) {
-            self.scanner.last_recorded.insert(path.clone(), Local::Opaque);
-        }
     }
 
     /// A store to a shared map that was closed before this process began may have left no trace. So

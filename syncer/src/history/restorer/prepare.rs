@@ -57,7 +57,12 @@ impl Step {
             _ => Verb::Updated,
         };
         let copy = self.old.filter(|old| old.is_unsent).map(|old| version_id(old.content.hash));
-        RestoredFile { path: self.path.clone(), change, copy }
+        RestoredFile {
+            path: self.path.clone(),
+            change,
+            copy,
+            content: self.new.map(|(content, _)| content),
+        }
     }
 
     /// Undoing a rename removes the new name only if the old one can be written.

@@ -170,10 +170,13 @@ impl World {
         if let Some(moment) = moment.filter(|_| !is_disturbed) {
             self.check_restored(at, (top.as_str(), moment), &before, &restored)?;
         }
-        let paths: Vec<_> = restored.files.into_iter().map(|file| file.path).collect();
-        let held = paths.iter().filter(|path| past.rows.get(*path).is_some_and(|row| row.held));
+        let files: Vec<_> = restored.files.into_iter().map(|it| (it.path, it.content)).collect();
+        let held = files
+            .iter()
+            .map(|(path, _)| path)
+            .filter(|path| past.rows.get(*path).is_some_and(|row| row.held));
         self.judge.ruled_on(at, held.map(ToString::to_string));
-        self.tell(at, |engine| engine.on_restored(paths))?;
+        self.tell(at, |engine| engine.on_restored(files))?;
         self.scan(at).map(drop)
     }
 

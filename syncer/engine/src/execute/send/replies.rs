@@ -216,6 +216,10 @@ impl Engine {
 
     /// Has a file that was deleted locally fetched again. `denied` says that its delete is not allowed.
     pub(crate) fn undo_delete(&mut self, path: &RelPath, denied: bool) {
+        // A peer may have replaced it by the time that it is read.
+        if let Some(base) = self.paths.row(path).base {
+            self.ledger.witness(path, Passage::Superseded(base));
+        }
         self.paths.drop_base(path);
         self.agenda.retries_mut().forgive(path, Way::Out);
         if denied {

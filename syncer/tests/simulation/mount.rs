@@ -1,6 +1,12 @@
 //! One simulated sandbox: its disk and state, which outlive a crash, and its process, which does not.
 
-use std::{cell::RefCell, collections::VecDeque, rc::Rc, sync::Arc, time::Duration};
+use std::{
+    cell::RefCell,
+    collections::{BTreeSet, VecDeque},
+    rc::Rc,
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_channel::oneshot;
 use jiff::Timestamp;
@@ -23,7 +29,7 @@ use crate::{
     judge::Asked,
     ledger::{MemoryLedger, Stored},
     paths::SETTLED_COPIES,
-    service::Mark,
+    service::{Mark, Service},
     setup::{Given, Setup},
     text::{LineId, Text},
     trace::Mode,
@@ -40,6 +46,10 @@ pub struct Mount {
     /// Whether a user or a process has ever been in it.
     pub is_used: bool,
     pub has_narrow_token: bool,
+    /// The paths whose last read the service has refused it.
+    pub refused: BTreeSet<String>,
+    /// Whether its last process ended in good order.
+    pub was_stopped: bool,
     pub next_cover: Cover,
     pub covered: Covered,
     pub is_under_review: bool,
@@ -159,8 +169,14 @@ impl Mount {
         })
     }
 
-    pub fn is_evicting(&self) -> bool {
+    fn is_evicting(&self) -> bool {
         self.mode() == Some(Mode::Fuse) && matches!(self.covered.cover, Cover::Cache(_))
+    }
+
+    /// Whether it may destroy a file with this text, and keep no copy, before it can hear of a reset.
+    pub fn may_drop(&self, service: &Service, text: &Text) -> bool {
+        let was_stored_at = |path: &String| service.states(path, 0).any(|it| it == Some(text));
+        self.is_evicting() || self.refused.iter().any(was_stored_at)
     }
 
     pub fn has_anywhere(&self, line: LineId) -> bool {

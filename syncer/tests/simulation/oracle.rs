@@ -88,21 +88,18 @@ impl Oracle {
     }
 
     /// A reset, a wipe or a power cut has destroyed `text`. What no file has now was beyond any mount's help.
-    /// A running cache does not count: it drops what the service has, before it can hear otherwise.
+    /// A running cache does not count, nor a file whose read was refused: each is dropped on the service's word.
     pub fn destroyed(&mut self, scene: Scene<'_>, text: &Text) {
-        let disks: Vec<_> = scene
-            .mounts
-            .iter()
-            .filter(|it| !it.is_evicting())
-            .map(|it| it.files.borrow())
-            .collect();
+        let disks: Vec<_> = scene.mounts.iter().map(|it| (it, it.files.borrow())).collect();
         for line in text.lines() {
-            let files = scene
-                .service
-                .files()
-                .chain(scene.service.shelved())
-                .chain(disks.iter().flat_map(|it| it.within("")));
-            let left: Vec<_> = files.filter(|it| it.1.has(*line)).map(|it| it.0).collect();
+            let on_disks = disks.iter().flat_map(|(mount, files)| {
+                files
+                    .within("")
+                    .filter(|it| it.1.has(*line) && !mount.may_drop(scene.service, it.1))
+            });
+            let stored =
+                scene.service.files().chain(scene.service.shelved()).filter(|it| it.1.has(*line));
+            let left: Vec<_> = stored.chain(on_disks).map(|it| it.0).collect();
             let homes = &mut self.lines[*line].homes;
             // It is owed at the homes that still have it, unless it is on its way between two names.
             if left.is_empty() || left.iter().any(|path| homes.contains_key(*path)) {

@@ -236,6 +236,7 @@ impl World {
         let mark = self.service.mark();
         let (reply, files) = self.service.answer(call, *at, &self.mounts[*at].grants(self.setup));
         self.log(format_args!("the service answers {at}:{caller:?}: {reply:?}"));
+        self.note_refusals(*at, call, &reply);
         self.judge.reached.extend(self.service.reached.drain(..));
         self.judge.service_changed(scene!(self), mark, motives)?;
         if caller.is_none() {
@@ -251,6 +252,21 @@ impl World {
         message.leg = Leg::Reply(reply, files, self.service.resets);
         self.wire.messages.push(message);
         Ok(())
+    }
+
+    fn note_refusals(&mut self, at: usize, call: &Call, reply: &Result<Reply, Failure>) {
+        let (paths, files) = match (call, reply) {
+            (Call::Read { path }, Ok(Reply::Files(files))) => (std::slice::from_ref(path), files),
+            (Call::BulkRead { paths }, Ok(Reply::Files(files))) => (&paths[..], files),
+            _ => return,
+        };
+        for (path, file) in paths.iter().zip(files) {
+            let (path, refused) = (self.setup.local(path), &mut self.mounts[at].refused);
+            match file {
+                Err(Failure { kind: FailureKind::Forbidden, .. }) => refused.insert(path.into()),
+                _ => refused.remove(path),
+            };
+        }
     }
 
     fn pass_reply(&mut self, message: Message) -> Verdict {

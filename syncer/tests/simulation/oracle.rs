@@ -135,18 +135,21 @@ impl Oracle {
     }
 
     /// Mount `at` says that the service has this line of `path`, which it had when it was asked at `mark`.
+    /// By then users had put it at `given` paths. One that they have given it since will do too.
     pub fn check_flushed(
         &mut self,
         scene: Scene<'_>,
         (at, mark): (usize, Mark),
-        (path, line): (&str, LineId),
+        (path, line, given): (&str, LineId, usize),
     ) -> Verdict {
         let has_it = |text: Option<&Text>| text.is_some_and(|text| text.has(line));
         let Some(&user) = self.lines[line].homes.get(path) else { return Ok(()) };
         let last = scene.service.changes_of(path, 0).filter(|it| has_it(it.old.as_ref())).last();
         let is_reset = last.is_some_and(|change| change.by == Author::Reset);
+        let paths = self.paths(line).skip(given).map(String::as_str).chain([path]);
+        let was_stored = paths.flat_map(|it| scene.service.states(it, mark)).any(has_it);
         match last.map(|change| change.by) {
-            _ if scene.service.states(path, mark).any(has_it) => {}
+            _ if was_stored => {}
             // Another user has renamed its file away or back, and answers for where it is.
             Some(Author::Mount(other)) if other != at => {}
             _ if !is_reset && matches!(user, Author::Mount(other) if other != at) => {}

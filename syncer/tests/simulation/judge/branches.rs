@@ -106,7 +106,8 @@ impl Judge {
                 || (is_lenient && is_in_conflict(line))
                 || is_named(&path);
             if !is_left_out {
-                let flushed = self.oracle.check_flushed(scene, (at, mark), (&path, line));
+                let flushed =
+                    self.oracle.check_flushed(scene, (at, mark), (&path, line, usize::MAX));
                 flushed.or_else(|it| it.property.broken(format!("{said}, but {}", it.detail)))?;
             }
         }

@@ -25,8 +25,8 @@ pub struct Asked {
     pub goal: Goal,
     mark: Mark,
     acts: u64,
-    /// The lines that the mirror's files had.
-    saved: Vec<(String, LineId)>,
+    /// The lines that the mirror's files had, each with how many paths users had given it.
+    saved: Vec<(String, LineId, usize)>,
 }
 
 impl Judge {
@@ -35,7 +35,9 @@ impl Judge {
         let sendable = files.mirrored().filter(|(path, text)| !self.may_stay_local(path, text));
         let lines =
             sendable.flat_map(|(path, text)| text.lines().iter().map(move |it| (path, *it)));
-        let saved = lines.map(|(path, line)| (path.to_owned(), line)).collect();
+        let saved = lines
+            .map(|(path, line)| (path.to_owned(), line, self.oracle.paths(line).count()))
+            .collect();
         Asked { goal, mark: scene.service.mark(), acts: self.acts, saved }
     }
 
@@ -142,7 +144,7 @@ impl Judge {
         named: &[&str],
     ) -> Verdict {
         let (mount, files) = (&scene.mounts[at], scene.mounts[at].files.borrow());
-        for (path, line) in &asked.saved {
+        for (path, line, given) in &asked.saved {
             let is_in_conflict =
                 files.within(COPIES).any(|it| is_open_conflict(it.0) && it.1.has(*line));
             // A drain asks the service nothing, so it speaks only of what was sent.
@@ -152,7 +154,7 @@ impl Judge {
                 || mount.covered.cover.excludes(path)
                 || files.text(path).is_some_and(|text| self.may_stay_local(path, text));
             if !is_left_out {
-                self.oracle.check_flushed(scene, (at, asked.mark), (path, *line))?;
+                self.oracle.check_flushed(scene, (at, asked.mark), (path, *line, *given))?;
             }
         }
         Ok(())

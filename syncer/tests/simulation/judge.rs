@@ -255,7 +255,7 @@ impl Judge {
         self.records[at].applied.clear();
     }
 
-    /// A user has put a file where the service has one that the disk did not show.
+    /// A user has changed a path where the mount may take the file for one that the disk did not show.
     pub fn wrote_unseen(&mut self, at: usize, path: String) {
         self.records[at].overtaken.insert(path);
     }

@@ -168,6 +168,17 @@ impl Stored {
         self.unnoted.drain(..).map(|(_, path)| path).collect()
     }
 
+    /// The files that it may have evicted, for all that a start can tell.
+    pub fn marked(&self) -> Vec<String> {
+        let is_noted = |path: &RelPath| {
+            self.notes
+                .iter()
+                .any(|(_, it)| matches!(it, Note::Row { path: noted, .. } if noted == path))
+        };
+        let marked = self.cache.iter().filter(|(path, it)| it.may_go && !is_noted(path));
+        marked.map(|(path, _)| path.to_string()).collect()
+    }
+
     pub fn reopen(&mut self) -> Past {
         self.committing = None;
         self.notes.iter_mut().for_each(|(after, _)| *after = self.meta.epoch.generation);

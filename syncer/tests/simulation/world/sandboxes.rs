@@ -9,6 +9,7 @@ use relayfile_syncer::request::{Goal, Patience, Resolution};
 use super::{World, scene};
 use crate::{
     cover::Cover,
+    mount::Mount,
     service::Author,
     setup::Safeguard,
     trace::{Choice, Event, Mode, Question},
@@ -128,6 +129,13 @@ impl World {
         if !unnoted.is_empty() {
             self.judge.lost_power(at, &unnoted);
         }
+        // After a crash, one of these that its user has removed unheard comes back.
+        if !std::mem::take(&mut self.mounts[at].was_stopped) {
+            let Mount { stored, files, .. } = &self.mounts[at];
+            let mut missing = stored.borrow().marked();
+            missing.retain(|path| files.borrow().text(path).is_none());
+            missing.into_iter().for_each(|path| self.judge.wrote_unseen(at, path));
+        }
         self.judge.started(&self.service, at, self.mounts[at].next_cover);
         let now = self.now();
         self.mounts[at].start(mode, self.setup, now, self.service.mark(), self.starts);
@@ -156,6 +164,7 @@ impl World {
                 .engine
                 .on_chore(done.expect("an engine that is ending waits for a commit or a chore"));
         }
+        mount.was_stopped = !mount.files.borrow().faults.has_died();
         self.crash(at);
         self.judge_disk(at)
     }

@@ -124,6 +124,11 @@ impl Judge {
         }
     }
 
+    /// Whether the mount has sent this text, and never heard that it was stored.
+    pub fn is_unanswered(&self, at: usize, path: &str, text: &Text) -> bool {
+        self.records[at].offered.contains(&(path.into(), Some(text.hash())))
+    }
+
     fn check_prompted(
         &self,
         service: &Service,

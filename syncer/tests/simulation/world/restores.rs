@@ -241,7 +241,11 @@ impl World {
                 let is_unread = files.within(TEMPORARY_DIR).any(|(_, text)| Some(text) == then);
                 let is_sure = scanned == moment.state
                     && !(self.judge.shaken || self.judge.has_withdrawals || is_unread);
-                if is_lacking && is_sure && then.is_some() && then == was_stored {
+                // Two users may write a text that has no lines, each unknown to the other.
+                let is_known = |text: &Text| {
+                    !text.lines().is_empty() && !self.judge.is_unanswered(at, path, text)
+                };
+                if is_lacking && is_sure && then.is_some_and(is_known) && then == was_stored {
                     return Property::FalseRestore
                         .broken(format!("it has lost {then:?} of {path}"));
                 }

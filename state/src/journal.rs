@@ -89,8 +89,10 @@ pub fn replay(Snapshot { meta, rows, .. }: &mut Snapshot, notes: Vec<Note>) -> B
         match note {
             Note::Row { path, mut row, .. } => {
                 let old = by_path.remove(&path).unwrap_or_default();
+                // Only a listing that starts over would look at the row again.
+                let is_believed = meta.listed || meta.listing.is_some();
                 // The cursor is as old as the index, so it has yet to reach a version that came since.
-                if meta.listed && old.remote.revision() != row.remote.revision() {
+                if is_believed && old.remote.revision() != row.remote.revision() {
                     let may_be_own = old.remote != Remote::Unknown;
                     row.awaited.get_or_insert(if may_be_own {
                         Awaited::Write

@@ -27,6 +27,7 @@ use crate::{
     custody::{self, Permit},
     local::{Node, Reading},
     paths::{Case, Paths},
+    plan::same_bytes,
     remote::{Call, Upload},
     schedule::{
         agenda::{Differences, Gate, Queue, Standing},
@@ -249,9 +250,9 @@ impl Engine {
         let (row, random) = (self.paths.row(&path), self.clock.rng().u128(..));
         let write = Write::new((path, row), content, (read_at, self.clock.wall()), random);
         let path = &write.path;
-        // Our edit beats a peer's delete, so the base is the last copy of what both had.
+        // Our write beats a peer's delete or twin, so the base is the last copy of what both had.
         if let Some(base) =
-            row.base.filter(|_| write.sending.revision.is_none() && row.base != content)
+            row.base.filter(|_| !same_bytes(row.remote.content(), row.base) && row.base != content)
         {
             self.ledger.witness(path, Passage::Superseded(base));
         }

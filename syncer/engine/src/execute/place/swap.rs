@@ -170,6 +170,7 @@ impl Engine {
                 .is_some_and(|it| leading_lines(&it, placed.hash).is_some()),
             None => false,
         };
+        self.witness_replacing(path, case);
         if is_there && same_bytes(local, base) {
             self.keep_base_from_disk(path, case)?;
         }

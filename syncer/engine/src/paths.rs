@@ -151,25 +151,31 @@ impl Paths {
                 row.unvouched = !sight.witnessed && is_leftover(local, suspicion);
             }
             // An earlier run may have placed this file just before it ended.
- let is_placed = matches!(row.intent.as_deref(), Some(Intent::Place { local, .. }) if same_bytes(now, *local));
- let replaced = !is_placed && row.inode().zip(inode).is_some_and(|(old, new)| old != new);
-            // `mv a b; mv b a` changes only the ctime, which is not known of a file that an earlier run left
- // with no stamp.
- let was_moved = match (row.local, found) {
- (Local::File { stamp: Some(old), .. }, Some(new)) => old.ctime != new.ctime,
- _ => first_look && row.base.is_some(),
- };
-let was_away = std::mem::take(&mut sight.was_away);
+            let is_placed = match row.intent.as_deref() {
+                Some(Intent::Place { local, .. }) => same_bytes(now, *local),
+                _ => false,
+            };
+            let replaced =
+                !is_placed && row.inode().zip(inode).is_some_and(|(old, new)| old != new);
+            // `mv a b; mv b a` changes only the ctime, which is not known of a file that an earlier
+            // run left with no stamp.
+            let was_moved = match (row.local, found) {
+                (Local::File { stamp: Some(old), .. }, Some(new)) => old.ctime != new.ctime,
+                _ => first_look && row.base.is_some(),
+            };
+            let was_away = std::mem::take(&mut sight.was_away);
             let was_unreadable = row.local == Local::Opaque && !differs;
             let is_new = (was != now && !was_unreadable) || replaced || was_moved || was_away;
-            let arrived = is_new || (first_look && (differs || row.intent.is_some() || row.renamed));
-let former =
+            let arrived =
+                is_new || (first_look && (differs || row.intent.is_some() || row.renamed));
+            let former =
                 row.inode().zip(row.base.map(|base| was.unwrap_or(base))).filter(|_| replaced);
             sight.outdates_write |= match first_look {
                 true => now.is_none() && row.sending().is_some_and(|it| it.content.is_some()),
                 false => replaced || was_away,
             };
-            let is_as_synced = was == now && !differs && !replaced && !row.renamed && row.sending().is_none();
+            let is_as_synced =
+                was == now && !differs && !replaced && !row.renamed && row.sending().is_none();
             sight.inherited |= first_look && differs;
             sight.witnessed |= watching && is_new;
             sight.hinted = false;
@@ -180,8 +186,8 @@ let former =
                 edited: was != now,
                 left: was.is_some() && (now.is_none() || replaced),
                 arrived: now.is_some() && arrived,
- is_as_synced,
- is_first_look: first_look,
+                is_as_synced,
+                is_first_look: first_look,
                 replaced: former,
             }
         })

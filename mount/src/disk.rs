@@ -2,11 +2,9 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Read, Write},
-    os::unix::fs::OpenOptionsExt,
+    io::{self, Read},
     panic,
     path::{Component, Path, PathBuf},
-    process,
 };
 
 use crate::exit::{Fault, Result};
@@ -60,26 +58,6 @@ pub fn read_text(file: File) -> io::Result<String> {
     }
     read?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
-}
-
-/// Replaces a file, whole, with one that only this user can read.
-pub fn replace(path: &Path, bytes: &[u8], is_durable: bool) -> io::Result<()> {
-    let temporary = path.with_added_extension(format!("{}.new", process::id()));
-    remove_if_present(&temporary)?;
-    let mut file = File::options().write(true).create_new(true).mode(0o600).open(&temporary)?;
-    let written =
-        file.write_all(bytes).and_then(|()| if is_durable { file.sync_all() } else { Ok(()) });
-    written.and_then(|()| fs::rename(&temporary, path)).or_else(|error| {
-        remove_if_present(&temporary)?;
-        Err(error)
-    })
-}
-
-pub fn remove_if_present(path: &Path) -> io::Result<()> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        removed => removed,
-    }
 }
 
 #[cfg(test)]

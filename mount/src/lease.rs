@@ -5,12 +5,9 @@
 
 use std::{
     env,
-    fs::{DirBuilder, File, TryLockError},
+    fs::{File, TryLockError},
     io::{self, Write},
-    os::unix::{
-        ffi::OsStrExt,
-        fs::{DirBuilderExt, OpenOptionsExt},
-    },
+    os::unix::{ffi::OsStrExt, fs::OpenOptionsExt},
     path::{Path, PathBuf},
     process, thread,
     time::Duration,
@@ -18,7 +15,7 @@ use std::{
 
 use jiff::Timestamp;
 use nix::unistd::Pid;
-use relayfile_state::{Code, Hash};
+use relayfile_state::{Code, Hash, files};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use url::Url;
 
@@ -103,10 +100,7 @@ impl Lease {
     }
 
     fn open(&self) -> io::Result<File> {
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(self.path.parent().unwrap_or(&self.path))?;
+        files::make_private_dir(self.path.parent().unwrap_or(&self.path))?;
         File::options()
             .write(true)
             .create(true)
@@ -134,11 +128,8 @@ impl Lease {
     pub fn acknowledge(&self, failure: Option<String>) -> io::Result<()> {
         let seq = self.last_ack().seq.wrapping_add(1);
         let (ok, error) = (failure.is_none(), failure.unwrap_or_default());
-        disk::replace(
-            &self.ack_path(),
-            &serde_json::to_vec(&Ack { seq, pid: process::id(), at: Timestamp::now(), ok, error })?,
-            false,
-        )
+        let ack = Ack { seq, pid: process::id(), at: Timestamp::now(), ok, error };
+        files::replace(&self.ack_path(), &serde_json::to_vec(&ack)?, 0o600, false)
     }
 
     fn ack_path(&self) -> PathBuf {

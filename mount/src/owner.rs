@@ -129,7 +129,7 @@ fn mark(dir: &Path, permissions: Permissions) -> io::Result<()> {
         return Ok(());
     }
     make_mirror(dir, permissions)?;
-    RelayDir::of(dir)?.write(".gitignore", b"*\n")
+    RelayDir::of(dir)?.hide_from_git()
 }
 
 /// Whether a live mount covers `dir`, once any dead ones are out of the way.

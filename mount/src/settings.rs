@@ -8,8 +8,7 @@ pub mod stored;
 use std::{
     collections::BTreeSet,
     env,
-    fs::DirBuilder,
-    os::unix::fs::{DirBuilderExt, MetadataExt},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     process,
     sync::Arc,
@@ -17,7 +16,9 @@ use std::{
 };
 
 use nix::unistd::geteuid;
-use relayfile_state::{RelPath, RemoteRoot, coverage::Coverage, report::Writer};
+use relayfile_state::{
+    RelPath, RemoteRoot, coverage::Coverage, files::make_private_dir, report::Writer,
+};
 use relayfile_syncer::{
     config::{Config, Permissions, Safeguards, SyncMode},
     request::Patience,
@@ -227,11 +228,7 @@ fn state_dir(flags: &Flags) -> Result<PathBuf> {
 fn homeless_state_dir() -> Result<PathBuf> {
     let dir =
         disk::absolute(&env::temp_dir().join(format!("relayfile-mount-state-{}", geteuid())))?;
-    let made = DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(&dir)
-        .and_then(|()| dir.symlink_metadata());
+    let made = make_private_dir(&dir).and_then(|()| dir.symlink_metadata());
     if made.is_ok_and(|found| found.is_dir() && found.uid() == geteuid().as_raw()) {
         return Ok(dir);
     }

@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Hash, RelPath,
+    files::if_present,
     lines::{self, Log},
     row::Content,
 };
@@ -31,7 +32,7 @@ const MAX_FILES: usize = 256;
 const HEAD_BYTES: u64 = 256;
 
 /// A moment at which a path became something else: on the disk, on the service, or on both.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     /// One more than the last entry's if there is a `change`, and otherwise the same.
     pub seq: u64,
@@ -60,17 +61,7 @@ pub struct Entry {
 impl Entry {
     /// One that says nothing yet. The writer gives it its number.
     pub fn blank(path: RelPath, time: Timestamp) -> Self {
-        Self {
-            seq: 0,
-            time,
-            made: None,
-            path,
-            before: None,
-            after: None,
-            mode: None,
-            is_new: false,
-            change: None,
-        }
+        Self { path, time, ..Self::default() }
     }
 }
 
@@ -316,10 +307,7 @@ fn files(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
 
 /// The writer may have trimmed it since it was listed.
 fn read_if_present(path: &Path) -> io::Result<Vec<u8>> {
-    match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-        read => read,
-    }
+    Ok(if_present(fs::read(path))?.unwrap_or_default())
 }
 
 fn read_head(path: &Path) -> Option<Head> {

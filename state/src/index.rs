@@ -17,6 +17,7 @@ use serde::Deserialize;
 use crate::{
     RelPath,
     coverage::{CacheRecord, Terms},
+    files::if_present,
     meta::Meta,
     row::Row,
 };
@@ -222,10 +223,7 @@ pub(crate) fn is_damage(error: &rusqlite::Error) -> bool {
 /// Keeps one damaged copy, for diagnosis.
 pub(crate) fn set_aside(file: &Path) -> io::Result<()> {
     for suffix in ["db-wal", "db-journal"] {
-        match fs::remove_file(file.with_extension(suffix)) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-            _ => {}
-        }
+        if_present(fs::remove_file(file.with_extension(suffix)))?;
     }
     fs::rename(file, file.with_extension("damaged"))
 }

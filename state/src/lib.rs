@@ -7,6 +7,7 @@ pub mod changes;
 mod code;
 pub mod coverage;
 pub mod directories;
+pub mod files;
 mod hash;
 pub mod identity;
 pub mod index;

@@ -11,6 +11,8 @@ use std::{
 
 use serde::{Serialize, de::DeserializeOwned};
 
+use crate::files::if_present;
+
 /// One file of records of type `T`, which only its owner may read. Every call blocks.
 pub struct Log<T> {
     path: PathBuf,
@@ -30,10 +32,7 @@ impl<T: Serialize + DeserializeOwned> Log<T> {
 
     /// Oldest first; none, if there is no file.
     pub fn read(&self) -> io::Result<Vec<T>> {
-        match fs::read(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-            text => Ok(decode(&text?).collect()),
-        }
+        Ok(decode(&if_present(fs::read(&self.path))?.unwrap_or_default()).collect())
     }
 
     /// One `write`, which outlives the process but is not flushed. Returns its length.

@@ -30,6 +30,8 @@ use crate::{
 
 /// Upstream's `state.json` names every file, at about 150 bytes each.
 const MAX_RELAY_FILE_BYTES: u64 = 128 << 20;
+const GITIGNORE: &str = ".gitignore";
+
 /// Given up when the disk fills, so that `state.json` can still say so.
 const RESERVE_NAME: &str = "reserve";
 const RESERVE_BYTES: usize = 128 << 10;
@@ -104,7 +106,7 @@ impl Ownership {
         match self.relay.replace(report::FILE_NAME, &text) {
             Err(error) if error.kind() == io::ErrorKind::StorageFull => {
                 self.reserved = false;
-                self.relay.remove(RESERVE_NAME)?;
+                remove_if_present(&self.relay.open()?, RESERVE_NAME)?;
                 self.relay.replace(report::FILE_NAME, &text)
             }
             Ok(()) if !self.reserved && report.last_error.is_none() => {
@@ -161,6 +163,10 @@ impl RelayDir {
         self.replace(name, bytes)
     }
 
+    pub fn hide_from_git(&self) -> io::Result<()> {
+        if self.read(GITIGNORE)?.is_some() { Ok(()) } else { self.replace(GITIGNORE, b"*\n") }
+    }
+
     fn replace(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
         let dir = self.open_or_create()?;
         let temporary = format!(".{name}.new");
@@ -170,10 +176,6 @@ impl RelayDir {
             return Err(error);
         }
         Ok(renameat(&dir, temporary.as_str(), &dir, name)?)
-    }
-
-    fn remove(&self, name: &str) -> io::Result<()> {
-        Ok(remove_if_present(&self.open()?, name)?)
     }
 
     fn open(&self) -> nix::Result<OwnedFd> {
@@ -189,16 +191,20 @@ impl RelayDir {
             }
             opened => return opened,
         }
-        let mode = Mode::from_bits_truncate(0o755);
-        match mkdirat(self.mirror(), RELAY_DIR, mode) {
-            Ok(()) | Err(Errno::EEXIST) => {}
-            Err(error) => return Err(error),
-        }
-        let dir = self.open()?;
-        // Whatever the umask, every user of the mirror must be able to run the guard.
-        fchmod(&dir, mode)?;
-        Ok(dir)
+        make_dir(self.mirror(), RELAY_DIR)
     }
+}
+
+/// Opens a directory, which is made if it is missing.
+fn make_dir(parent: impl AsFd, name: &str) -> nix::Result<OwnedFd> {
+    let mode = Mode::from_bits_truncate(0o755);
+    match mkdirat(&parent, name, mode) {
+        Err(Errno::EEXIST) => return open_dir(parent, name),
+        made => made?,
+    }
+    let dir = open_dir(parent, name)?;
+    // Whatever the umask, every user of the mirror must be able to run the guard.
+    fchmod(&dir, mode).map(|()| dir)
 }
 
 /// In two steps, since gVisor follows a symlink despite `O_NOFOLLOW` if a directory is opened to be read.

@@ -15,15 +15,11 @@ pub const FILE_NAME: &str = "state.json";
 /// How many paths each list names, so that a write costs the same for any workspace.
 pub const LIST_CAP: usize = 100;
 
-/// The readiness rule, for the writer and the guard alike.
-pub fn guard_passes(bootstrapping: bool, last_successful_reconcile: Option<&str>) -> bool {
-    !bootstrapping && last_successful_reconcile.is_some_and(|time| !time.trim().is_empty())
-}
-
-/// Applies the rule to a file's bytes, whichever implementation wrote them.
+/// Applies the readiness rule to a file's bytes, whichever implementation wrote them.
 pub fn guard_passes_on(state_json: &[u8]) -> serde_json::Result<bool> {
     let state: serde_json::Value = serde_json::from_slice(state_json)?;
-    Ok(guard_passes(!state["bootstrap"].is_null(), state["lastSuccessfulReconcileAt"].as_str()))
+    let reconciled = state["lastSuccessfulReconcileAt"].as_str();
+    Ok(state["bootstrap"].is_null() && reconciled.is_some_and(|time| !time.trim().is_empty()))
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -90,8 +86,7 @@ pub struct BranchReport {
 
 impl Report {
     pub fn is_ready(&self) -> bool {
-        let reconciled = self.last_successful_reconcile_at.map(|time| time.to_string());
-        guard_passes(self.bootstrap.is_some(), reconciled.as_deref())
+        self.bootstrap.is_none() && self.last_successful_reconcile_at.is_some()
     }
 }
 

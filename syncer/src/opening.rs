@@ -7,9 +7,7 @@ mod relocate;
 mod takeover;
 
 use std::{
-    fs::DirBuilder,
     io,
-    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -18,6 +16,7 @@ use jiff::Timestamp;
 use relayfile_state::{
     RelPath, RemoteRoot,
     changes::{Change, Origin},
+    files::make_private_dir,
     identity::Epoch,
     index::{Batch, Index, IndexError, Snapshot},
     journal,
@@ -84,7 +83,7 @@ pub(crate) fn open(
     let protected = Patterns::new(&safeguards.protect).map_err(StartError::Rules)?;
     let identity = IdentityFile::read(relay).map_err(&in_mirror)?;
     refuse_foreign(config, relay, identity.as_ref())?;
-    DirBuilder::new().recursive(true).mode(0o700).create(&folder).map_err(&in_state)?;
+    make_private_dir(&folder).map_err(&in_state)?;
     let has_moved = relocate::carry_over(config, identity.as_ref()).map_err(&in_state)?;
     let (mut index, mut stored) = Index::open(&folder)?;
     if let Some(snapshot) = stored.as_mut().filter(|_| has_moved) {

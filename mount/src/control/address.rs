@@ -5,7 +5,7 @@
 //! folder, and still works after `.relay/` or the folder was removed.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     io,
     os::{
         fd::AsRawFd,
@@ -17,7 +17,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use relayfile_state::Hash;
+use relayfile_state::{Hash, files::if_present};
 
 use crate::disk;
 
@@ -31,7 +31,7 @@ pub type DirId = (u64, u64);
 /// Of what shows at `dir`, which may be a FUSE mount.
 pub async fn dir_id(dir: &Path) -> io::Result<DirId> {
     let dir = dir.to_owned();
-    let look = disk::blocking(move || std::fs::metadata(dir));
+    let look = disk::blocking(move || fs::metadata(dir));
     let found = tokio::time::timeout(super::SILENCE_LIMIT, look).await??;
     Ok((found.dev(), found.ino()))
 }
@@ -70,6 +70,6 @@ impl Address {
     }
 
     pub fn vacate(&self) -> io::Result<()> {
-        disk::remove_if_present(&self.path)
+        if_present(fs::remove_file(&self.path)).map(drop)
     }
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use jiff::Timestamp;
+use relayfile_state::files;
 use tokio::sync::watch;
 
 use super::{Pulse, advance, bootstrap};
@@ -45,5 +46,5 @@ fn write(file: &Path, pulses: &[Pulse]) -> io::Result<()> {
         "bootstrap": bootstrap(pulses),
     });
     file.parent().map_or(Ok(()), fs::create_dir_all)?;
-    disk::replace(file, format!("{record}\n").as_bytes(), false)
+    files::replace(file, format!("{record}\n").as_bytes(), 0o666, false)
 }

@@ -8,7 +8,6 @@ use std::{
     fmt::Display,
     fs::File,
     io,
-    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -16,9 +15,8 @@ use std::{
 use nix::{
     fcntl::{OFlag, open, openat},
     sys::stat::Mode,
-    unistd::geteuid,
 };
-use relayfile_state::{identity::Identity, ownership::RelayDir};
+use relayfile_state::{files, identity::Identity, ownership::RelayDir};
 use relayfile_syncer::config::{Config, Face};
 use serde::{Deserialize, Serialize};
 
@@ -45,7 +43,7 @@ pub fn save(settings: &Settings) -> Result<()> {
     let text = serde_json::to_vec(&Record { version: FORMAT_VERSION, settings });
     // A power cut must not end a review.
     let is_durable = kept != Default::default();
-    let replace = |text: Vec<u8>| disk::replace(&folder.join(FILE_NAME), &text, is_durable);
+    let replace = |text: Vec<u8>| files::replace(&folder.join(FILE_NAME), &text, 0o600, is_durable);
     let Err(error) = text.map_err(io::Error::from).and_then(replace) else { return Ok(()) };
     let fault = format!("cannot keep the settings in {}: {error}", folder.display());
     if is_durable && !read_in(&folder, &settings.dir).is_ok_and(|it| it.lasting() == kept) {
@@ -149,8 +147,7 @@ fn open_private(folder: &Path) -> io::Result<File> {
 }
 
 fn private(file: File) -> io::Result<File> {
-    let metadata = file.metadata()?;
-    if metadata.uid() == geteuid().as_raw() && metadata.mode() & 0o077 == 0 {
+    if files::is_private(&file.metadata()?) {
         return Ok(file);
     }
     Err(io::Error::other("it is not private to this user"))

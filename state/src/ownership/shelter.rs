@@ -5,14 +5,9 @@
 //! the copy lies in an empty one. Its folder is itself called `.git`, a name that `git add` and
 //! `git status` always pass over.
 
-use std::{io, os::fd::OwnedFd};
+use std::io;
 
-use nix::{
-    errno::Errno,
-    sys::stat::{Mode, fchmod, mkdirat},
-};
-
-use super::{RelayDir, create, open_dir, read_in, remove_if_present};
+use super::{GITIGNORE, RelayDir, create, make_dir, open_dir, read_in, remove_if_present};
 use crate::identity::FILE_NAME;
 
 const GIT: &str = ".git";
@@ -25,7 +20,7 @@ impl RelayDir {
     pub fn read_identity(&self) -> io::Result<Option<Vec<u8>>> {
         match self.read(FILE_NAME)? {
             // `rm .relay/*` spares the copy too, but unlike git it leaves `.gitignore`.
-            None if self.read(".gitignore")?.is_none() => Ok(self.spare_identity()),
+            None if self.read(GITIGNORE)?.is_none() => Ok(self.spare_identity()),
             identity => Ok(identity),
         }
     }
@@ -47,15 +42,5 @@ impl RelayDir {
         }
         remove_if_present(&repository, FILE_NAME)?;
         create(&repository, FILE_NAME, identity)
-    }
-}
-
-fn make_dir(parent: &OwnedFd, name: &str) -> nix::Result<OwnedFd> {
-    let mode = Mode::from_bits_truncate(0o755);
-    match mkdirat(parent, name, mode) {
-        Err(Errno::EEXIST) => open_dir(parent, name),
-        made => made
-            .and_then(|()| open_dir(parent, name))
-            .and_then(|dir| fchmod(&dir, mode).map(|()| dir)),
     }
 }

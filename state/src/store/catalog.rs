@@ -14,7 +14,7 @@ use super::{
     packs::{PackId, Packs, Place},
     room::{excess, footprint},
 };
-use crate::{Hash, RelPath, index};
+use crate::{Hash, RelPath, files::make_private_dir, index};
 
 /// The owner is the only user, so no shared memory is needed. The log is kept short, since it takes
 /// room beside a cache that may have little.
@@ -38,7 +38,7 @@ pub struct Catalog {
 
 impl Catalog {
     pub fn open(packs: &Packs) -> io::Result<Self> {
-        packs.make_dir()?;
+        make_private_dir(packs.dir())?;
         let connect = || {
             let connection = Connection::open(file(packs))?;
             connection

@@ -2,9 +2,9 @@
 //! together, as most are too small to compress well alone. A large one is a plain file.
 
 use std::{
-    fs::{self, DirBuilder, File},
+    fs::{self, File},
     io::{self, Write},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
+    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };
 
@@ -13,7 +13,11 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use super::Version;
-use crate::{Body, Hasher, bases::MAX_BASE_BYTES};
+use crate::{
+    Body, Hasher,
+    bases::MAX_BASE_BYTES,
+    files::{flush_dir, if_present, make_private_dir},
+};
 
 /// A read unpacks one pack; larger ones compress no better at this level.
 pub const PACK_BYTES: u64 = 256 << 10;
@@ -42,10 +46,6 @@ impl Packs {
 
     pub fn dir(&self) -> &Path {
         &self.dir
-    }
-
-    pub fn make_dir(&self) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)
     }
 
     /// Writes the texts as one pack, unless there are none.
@@ -94,7 +94,7 @@ impl Packs {
         flush: bool,
         fill: impl FnOnce(&mut File) -> io::Result<bool>,
     ) -> io::Result<bool> {
-        self.make_dir()?;
+        make_private_dir(&self.dir)?;
         let mut file =
             File::options().write(true).create_new(true).mode(0o600).open(self.file(pack))?;
         let made = match fill(&mut file) {
@@ -109,20 +109,13 @@ impl Packs {
 
     /// Has the names of new packs, and that of their directory, outlive a power cut.
     pub fn flush_names(&self) -> io::Result<()> {
-        self.dir.ancestors().take(2).try_for_each(|dir| match File::open(dir)?.sync_all() {
-            // A file system that has no such call for a directory.
-            Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
-            flushed => flushed,
-        })
+        self.dir.ancestors().take(2).try_for_each(flush_dir)
     }
 
     /// Nothing, if the pack is gone or damaged.
     pub fn read(&self, Place { pack, start, size }: Place) -> io::Result<Option<Bytes>> {
         let last = self.unpacked.lock().clone().filter(|(last, _)| *last == pack);
-        let whole = match last.map_or_else(|| self.unpack(pack), |(_, bytes)| Ok(Some(bytes))) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            read => read?,
-        };
+        let whole = last.map_or_else(|| self.unpack(pack), |(_, bytes)| Ok(Some(bytes)))?;
         Ok(whole.and_then(|whole| {
             let bytes = whole.get(start as usize..)?.get(..size as usize)?;
             // A copy, so that a small text does not keep its whole pack in memory.
@@ -131,7 +124,7 @@ impl Packs {
     }
 
     fn unpack(&self, pack: PackId) -> io::Result<Option<Bytes>> {
-        let stored = fs::read(self.file(pack))?;
+        let Some(stored) = if_present(fs::read(self.file(pack)))? else { return Ok(None) };
         if pack < 0 {
             return Ok(Some(stored.into()));
         }
@@ -153,11 +146,7 @@ impl Packs {
         time: Timestamp,
         is_used: impl Fn(PackId) -> io::Result<bool>,
     ) -> io::Result<()> {
-        let entries = match fs::read_dir(&self.dir) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-            entries => entries?,
-        };
-        for entry in entries {
+        for entry in if_present(fs::read_dir(&self.dir))?.into_iter().flatten() {
             let entry = entry?;
             let Some(pack) = entry.file_name().to_str().and_then(parse_name) else { continue };
             let made = entry.metadata().and_then(|found| found.modified());

@@ -5,20 +5,23 @@
 //! power cut at any moment costs a fetch and no more. Readers take no lock.
 
 use std::{
-    fs::{self, DirBuilder, File, TryLockError},
+    fs::{self, File, TryLockError},
     io::{self, Read, Write},
-    os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt},
+    os::unix::fs::{FileExt, OpenOptionsExt},
     path::{Path, PathBuf},
     thread::sleep,
     time::{Duration, Instant, SystemTime},
 };
 
 use bytes::Bytes;
-use nix::{fcntl::OFlag, unistd::geteuid};
+use nix::fcntl::OFlag;
 use parking_lot::Mutex;
 
 use super::{RESERVE_BYTES, free_bytes, room::footprint};
-use crate::Hash;
+use crate::{
+    Hash,
+    files::{if_present, is_private, make_private_dir},
+};
 
 /// Carries the format's version.
 const DIR_NAME: &str = "files-v1";
@@ -115,9 +118,9 @@ impl SharedCache {
     }
 
     fn lock(&self) -> io::Result<File> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
+        make_private_dir(&self.dir)?;
         let found = self.dir.symlink_metadata()?;
-        if !found.is_dir() || found.uid() != geteuid().as_raw() || found.mode() & 0o077 != 0 {
+        if !found.is_dir() || !is_private(&found) {
             return Err(io::Error::other("it is not this user's alone; give it mode 700"));
         }
         let tally = options().read(true).write(true).create(true).open(self.dir.join(TALLY))?;
@@ -144,10 +147,8 @@ impl SharedCache {
             if used <= limit {
                 break;
             }
-            match fs::remove_file(self.entry(hash)) {
-                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-                _ => used -= bytes,
-            }
+            if_present(fs::remove_file(self.entry(hash)))?;
+            used -= bytes;
         }
         Ok(used)
     }

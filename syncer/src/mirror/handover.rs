@@ -12,7 +12,7 @@ use std::{
     time::Instant,
 };
 
-use relayfile_state::{Code, RelPath, report::PathNote};
+use relayfile_state::{Code, RelPath, files::if_present, report::PathNote};
 use serde::{Deserialize, Serialize};
 
 use super::Mirror;
@@ -123,11 +123,9 @@ impl Mirror {
         let mut todo = vec![volume];
         while let Some(path) = todo.pop() {
             let place = top.join(path.as_path());
-            let is_dir = match place.symlink_metadata() {
-                // Our own FUSE mount hides a volume that was there before it.
-                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-                found => found?.is_dir(),
-            };
+            // Our own FUSE mount hides a volume that was there before it.
+            let Some(found) = if_present(place.symlink_metadata())? else { continue };
+            let is_dir = found.is_dir();
             let (asked, subject) =
                 (path.clone(), if is_dir { Subject::Dir } else { Subject::UNREAD });
             let stays =
@@ -150,10 +148,7 @@ impl Mirror {
 
 /// The mount points below `top`. Without /proc there is only the engine's warning of them.
 fn volumes(top: &Path) -> io::Result<Vec<RelPath>> {
-    let table = match fs::read("/proc/self/mounts") {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        table => table?,
-    };
+    let table = if_present(fs::read("/proc/self/mounts"))?.unwrap_or_default();
     let points =
         table.split(|byte| *byte == b'\n').filter_map(|line| line.split(|it| *it == b' ').nth(1));
     let inside =

@@ -15,8 +15,8 @@ use std::{
 };
 
 use jiff::Timestamp;
-use nix::{errno::Errno, unistd::Uid};
 use relayfile_state::{
+    files,
     identity::Identity,
     index::{Batch, Snapshot},
     ownership::RelayDir,
@@ -93,7 +93,7 @@ fn left_by_move(config: &Config, named: &Path) -> Option<PathBuf> {
 pub fn forget_missing(root: &Root, snapshot: &mut Snapshot) -> Batch {
     let mut batch = Batch { meta: snapshot.meta.clone(), ..Batch::default() };
     for (path, row) in &mut snapshot.rows {
-        if row.base.is_some() && root.stat(path.as_path()).err() == Some(Errno::ENOENT) {
+        if row.base.is_some() && root.lacks(path) {
             **row =
                 Row { base: None, local: Local::Absent, held: false, intent: None, ..*row.clone() };
             batch.rows.push((path.clone(), Some(row.clone())));
@@ -105,9 +105,7 @@ pub fn forget_missing(root: &Root, snapshot: &mut Snapshot) -> Batch {
 }
 
 fn is_private(folder: &Path) -> bool {
-    folder.symlink_metadata().is_ok_and(|found| {
-        found.is_dir() && found.uid() == Uid::effective().as_raw() && found.mode() & 0o077 == 0
-    })
+    folder.symlink_metadata().is_ok_and(|found| found.is_dir() && files::is_private(&found))
 }
 
 fn is_same(one: &Path, other: &Path) -> bool {

@@ -22,7 +22,6 @@ use crate::{
 };
 
 const WIPE_PAUSE: Duration = Duration::from_millis(500);
-const GITIGNORE: (&str, &[u8]) = (".gitignore", b"*\n");
 
 pub struct IdentityFile {
     relay: RelayDir,
@@ -113,14 +112,7 @@ impl IdentityFile {
             // Without it, a `git clean` passes for a wipe, which loses nothing.
             written.has_spare = self.relay.keep_spare_identity(&bytes).is_ok();
         }
-        self.hide_from_git()
-    }
-
-    fn hide_from_git(&self) -> io::Result<()> {
-        if self.relay.read(GITIGNORE.0)?.is_none() {
-            self.relay.write(GITIGNORE.0, GITIGNORE.1)?;
-        }
-        Ok(())
+        self.relay.hide_from_git()
     }
 
     /// Call before writing in `.relay/`. If that has just gone, it waits, so that an `rm -rf` of the
@@ -137,8 +129,9 @@ impl IdentityFile {
         let is_cleaned = written.has_spare
             && Self::read(&self.relay).is_ok_and(|spare| spare.as_ref() == Some(&written.identity));
         // A `git add` may follow the clean at once, and must not find the identity.
-        let mut put_back =
-            || self.hide_from_git().and_then(|()| self.store(written, written.identity.clone()));
+        let mut put_back = || {
+            self.relay.hide_from_git().and_then(|()| self.store(written, written.identity.clone()))
+        };
         if !is_cleaned || put_back().is_err() {
             self.uprooted.store(true, SeqCst);
         }

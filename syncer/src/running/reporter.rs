@@ -1,8 +1,7 @@
 //! Telling the outside how the mirror stands: `state.json`, and the progress record at `--state-file`.
 
 use std::{
-    fs::{self, File},
-    io::{self, Write},
+    fs, io,
     path::Path,
     sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
@@ -11,6 +10,7 @@ use std::{
 use jiff::Timestamp;
 use relayfile_state::{
     coverage::CoverageReport,
+    files,
     ownership::Ownership,
     report::{ErrorKind, LastError, Report, Status},
 };
@@ -168,8 +168,5 @@ fn write_progress(file: &Path, progress: u64, report: &Report) -> io::Result<()>
         "bootstrap": report.bootstrap,
     });
     file.parent().map_or(Ok(()), fs::create_dir_all)?;
-    // Several roots may share the file, so each write has a temporary of its own.
-    let temporary = file.with_added_extension(format!("{:x}", fastrand::u64(..)));
-    File::create_new(&temporary)?.write_all(format!("{record}\n").as_bytes())?;
-    fs::rename(temporary, file)
+    files::replace(file, format!("{record}\n").as_bytes(), 0o666, false)
 }

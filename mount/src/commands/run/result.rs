@@ -1,7 +1,7 @@
 //! `run --result`: how a run ended, for the program that started it.
 
 use std::{
-    io::{self, Write},
+    io,
     path::{Path, PathBuf},
     time::Instant,
 };
@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use relayfile_state::{
     Code, RelPath,
     changes::{self, Origin, Verb},
+    files,
     report::PathNote,
 };
 use relayfile_syncer::request::Outcome;
@@ -88,11 +89,8 @@ impl RunResult {
             self.note_fault(&Fault::failed(late).because(code));
         }
         self.sent = self.count_sent().ok();
-        let mut new = tempfile::Builder::new()
-            .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666))
-            .tempfile_in(file.parent().unwrap_or(file))?;
-        new.write_all(&[serde_json::to_vec(&self)?, b"\n".into()].concat())?;
-        Ok(new.persist(file).map(drop)?)
+        let line = serde_json::to_string(&self)? + "\n";
+        files::replace(file, line.as_bytes(), 0o666, false)
     }
 
     fn count_sent(&self) -> io::Result<Sent> {

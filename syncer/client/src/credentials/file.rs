@@ -3,13 +3,14 @@
 use std::{
     collections::HashSet,
     fs::{self, File, TryLockError},
-    io::{self, Read, Write},
+    io::{self, Read},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use jiff::Timestamp;
+use relayfile_state::files;
 use serde_json::{Map, Value, json};
 use tokio::time::{Instant, sleep};
 
@@ -256,16 +257,8 @@ fn mistake_in_bare(text: &str) -> Option<&'static str> {
 
 /// Replaces the file whole, with mode 0600, through any symlink that names it.
 fn write(path: &Path, fields: &Fields) -> io::Result<()> {
-    let path = fs::canonicalize(path)?;
-    let folder = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
-    // In a mirror, a temporary of this name stays local as the file itself does.
-    let prefix = path.with_added_extension("tmp-");
-    let name = prefix.file_name().unwrap_or_default();
-    let mut file = tempfile::NamedTempFile::with_prefix_in(name, folder)?;
-    file.write_all(format!("{:#}\n", json!(fields)).as_bytes())?;
-    file.as_file().sync_all()?;
-    file.persist(&path)?;
-    File::open(folder)?.sync_all()
+    let text = format!("{:#}\n", json!(fields));
+    files::replace(&fs::canonicalize(path)?, text.as_bytes(), 0o600, true)
 }
 
 #[cfg(test)]

@@ -19,6 +19,7 @@ use nix::{
         statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs},
     },
 };
+use relayfile_state::files::if_present;
 use rustix::fs::{AtFlags, CWD, StatxFlags, makedev, statx};
 
 use crate::{Root, TEMPORARY_DIR};
@@ -121,11 +122,8 @@ impl Census {
 
     fn visit(&mut self, process: &Path) -> io::Result<()> {
         for entry in fs::read_dir(process.join("fd"))? {
-            match self.visit_descriptor(process, Path::new(&entry?.file_name())) {
-                // It was closed meanwhile.
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                visited => visited?,
-            }
+            // It may have been closed meanwhile.
+            if_present(self.visit_descriptor(process, Path::new(&entry?.file_name())))?;
         }
         // A shared map outlives its descriptor, and can be made writable later.
         self.mapped.extend(mapped_by(process)?);

@@ -12,6 +12,7 @@ use nix::unistd::syncfs;
 use relayfile_engine::custody::{self, Backup, Hashed, Unlinked, Waiver};
 use relayfile_state::{
     Hash, RelPath,
+    files::if_present,
     index::{Batch, Snapshot},
     meta::{Meta, Suspicion},
     row::{Intent, Remote},
@@ -58,10 +59,8 @@ struct Move {
 impl Plan {
     /// The plan that an earlier run did not finish.
     pub fn load(root: &Root) -> io::Result<Option<Self>> {
-        match root.read_file(PLAN_FILE.as_ref(), MAX_PLAN_BYTES) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            json => Ok(Some(serde_json::from_slice(&json?)?)),
-        }
+        let json = if_present(root.read_file(PLAN_FILE.as_ref(), MAX_PLAN_BYTES))?;
+        Ok(json.map(|json| serde_json::from_slice(&json)).transpose()?)
     }
 
     /// Everything before it is on the disk first, and so is the plan when this returns.

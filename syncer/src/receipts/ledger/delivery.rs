@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use relayfile_state::lines;
+use relayfile_state::{files::if_present, lines};
 use serde::{Deserialize, Serialize};
 
 use crate::{local::Root, receipts::outbox::Record, remote::Operation};
@@ -90,10 +90,7 @@ pub fn append(root: &Root, file: &str, deliveries: &[&Delivery]) -> io::Result<(
 
 /// Oldest first for each path.
 pub fn load(root: &Root, file: &str) -> io::Result<Vec<Delivery>> {
-    let bytes = match root.read_file(file.as_ref(), MAX_FILE_BYTES) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-        read => read?,
-    };
+    let bytes = if_present(root.read_file(file.as_ref(), MAX_FILE_BYTES))?.unwrap_or_default();
     Ok(lines::decode(&bytes).collect())
 }
 

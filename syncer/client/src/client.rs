@@ -20,12 +20,13 @@ use super::{
     archive::{self, Admit, ArchiveQuery},
     events, export, listing,
     payload::Payload,
-    read, refusal,
+    read,
+    refusal::{self, for_one_path},
     transport::{Caller, Readings, Request, Transport},
     write,
 };
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct ClientConfig {
     pub base_url: String,
     pub workspace: String,
@@ -42,7 +43,6 @@ pub struct ClientConfig {
     pub concurrency: usize,
     pub correlation_id: Option<String>,
     pub log_http_status: bool,
-    pub user_agent: String,
 }
 
 impl ClientConfig {
@@ -60,7 +60,6 @@ impl ClientConfig {
             concurrency: 8,
             correlation_id: None,
             log_http_status: false,
-            user_agent: concat!("relayfile-mount/", env!("CARGO_PKG_VERSION")).to_owned(),
         }
     }
 }
@@ -217,13 +216,5 @@ impl Client {
 
     fn caller(&self, urgent: bool) -> Caller<'_, ()> {
         Caller { transport: &self.transport, fork: None, urgent, sink: &() }
-    }
-}
-
-/// Reports a failure that concerns only the path as that item's, the way the bulk routes do.
-fn for_one_path<T>(outcome: Result<T, Failure>) -> Result<Result<T, Failure>, Failure> {
-    match outcome {
-        Err(failure) if !failure.concerns_the_path() => Err(failure),
-        outcome => Ok(outcome),
     }
 }

@@ -6,7 +6,7 @@
 mod file;
 mod refresh;
 
-use std::{fmt, path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc};
 
 use parking_lot::Mutex;
 use reqwest::header::HeaderValue;
@@ -14,6 +14,7 @@ use reqwest::header::HeaderValue;
 use self::file::CredentialsFile;
 use super::{Failure, FailureKind, Grants, SetupError};
 
+/// It is not `Debug`, so that no log can have the token.
 #[derive(Clone)]
 pub enum CredentialSource {
     Token(String),
@@ -22,16 +23,6 @@ pub enum CredentialSource {
     TokenFile(PathBuf),
     /// Every call fails, saying how to give a token.
     None,
-}
-
-impl fmt::Debug for CredentialSource {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Token(_) => f.write_str("Token(..)"),
-            Self::File(path) | Self::TokenFile(path) => f.debug_tuple("File").field(path).finish(),
-            Self::None => f.write_str("None"),
-        }
-    }
 }
 
 pub struct Token {
@@ -109,7 +100,7 @@ struct State {
 }
 
 impl Credentials {
-    pub fn load(source: &CredentialSource, user_agent: &str) -> Result<Self, SetupError> {
+    pub fn load(source: &CredentialSource) -> Result<Self, SetupError> {
         let (token, file) = match source {
             CredentialSource::None => (None, None),
             CredentialSource::Token(text) => {
@@ -117,7 +108,7 @@ impl Credentials {
             }
             CredentialSource::File(path) | CredentialSource::TokenFile(path) => {
                 let is_bare = matches!(source, CredentialSource::TokenFile(_));
-                let (file, token) = CredentialsFile::open(path, is_bare, user_agent)?;
+                let (file, token) = CredentialsFile::open(path, is_bare)?;
                 (Some(token), Some(file.into()))
             }
         };

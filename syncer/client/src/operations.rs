@@ -6,17 +6,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use relayfile_state::row::Revision;
-use reqwest::Method;
 use serde::Deserialize;
 
-use super::{
-    Failure,
-    authors::Authors,
-    refusal::quote,
-    transport::{Caller, Request},
-};
+use super::{authors::Authors, refusal::quote};
 
-const ROUTE: &str = "ops";
 const FAILED_STATUSES: [&str; 4] = ["failed", "dead_lettered", "canceled", "quarantined"];
 
 /// Any field but the status may be left out.
@@ -43,7 +36,7 @@ impl Operation {
         FAILED_STATUSES.contains(&self.status.as_str())
     }
 
-    fn quoted(self, secret: &str) -> Self {
+    pub(crate) fn quoted(self, secret: &str) -> Self {
         let last_error = self.last_error.map(|text| quote(&text, secret));
         Self { status: quote(&self.status, secret), last_error, ..self }
     }
@@ -63,34 +56,12 @@ impl Operation {
     }
 }
 
-pub async fn one(caller: &Caller<'_, ()>, id: &str) -> Result<Operation, Failure> {
-    let answer = caller.send(&Request { ids: &[id], ..Request::new(Method::GET, ROUTE) }).await?;
-    let token = answer.token.clone();
-    Ok(answer.json::<Operation>().await?.quoted(token.secret()))
-}
-
 /// The workspace's operations, newest first.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Operations {
     pub items: Vec<Operation>,
     pub next_cursor: Option<String>,
-}
-
-pub async fn page(
-    caller: &Caller<'_, ()>,
-    limit: usize,
-    cursor: Option<&str>,
-) -> Result<Operations, Failure> {
-    let limit = limit.to_string();
-    let request = Request::new(Method::GET, ROUTE).query("limit", &*limit).query("cursor", cursor);
-    let answer = caller.send(&request).await?;
-    let token = answer.token.clone();
-    let Operations { items, next_cursor } = answer.json().await?;
-    Ok(Operations {
-        items: items.into_iter().map(|operation| operation.quoted(token.secret())).collect(),
-        next_cursor: next_cursor.filter(|next| !next.is_empty()),
-    })
 }
 
 /// Returns whether it wants to hear more. It must not block.

@@ -6,7 +6,6 @@
 use std::{
     collections::VecDeque,
     io, mem,
-    os::unix::fs::FileExt,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicU64, Ordering},
@@ -96,23 +95,18 @@ fn count_escapes(text: &[u8]) -> Option<u64> {
 }
 
 async fn read_piece(body: &Body, offset: u64) -> Result<Bytes, Failure> {
-    let len = PIECE_BYTES.min(body.size() - offset) as usize;
-    match body {
-        Body::Bytes(bytes) => Ok(bytes.slice(offset as usize..offset as usize + len)),
-        Body::File { file, .. } => {
-            let (file, mut piece) = (file.clone(), vec![0; len]);
-            let read =
-                off_runtime(move || file.read_exact_at(&mut piece, offset).map(|()| piece.into()))
-                    .await;
-            read.map_err(|error| match error.kind() {
-                io::ErrorKind::UnexpectedEof => changed(),
-                _ => Failure::new(
-                    FailureKind::Changed,
-                    format!("the file could not be read for sending: {error}"),
-                ),
-            })
-        }
-    }
+    let (range, body) = (offset..body.size().min(offset + PIECE_BYTES), body.clone());
+    let read = match body {
+        Body::Bytes(_) => body.read(range),
+        Body::File { .. } => off_runtime(move || body.read(range)).await,
+    };
+    read.map_err(|error| match error.kind() {
+        io::ErrorKind::UnexpectedEof => changed(),
+        _ => Failure::new(
+            FailureKind::Changed,
+            format!("the file could not be read for sending: {error}"),
+        ),
+    })
 }
 
 fn changed() -> Failure {
@@ -270,6 +264,8 @@ impl Position {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::FileExt;
+
     use std::io::Write;
 
     use super::*;

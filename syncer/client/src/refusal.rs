@@ -241,6 +241,14 @@ pub fn malformed(route: &str, fault: impl Display) -> Failure {
     )
 }
 
+/// Reports a failure that concerns only the path as that item's, the way the bulk routes do.
+pub fn for_one_path<T>(outcome: Result<T, Failure>) -> Result<Result<T, Failure>, Failure> {
+    match outcome {
+        Err(failure) if !failure.concerns_the_path() => Err(failure),
+        outcome => Ok(outcome),
+    }
+}
+
 /// A reply past a limit that no sound one reaches.
 pub fn oversized(route: &str, unit: &str, limit: usize) -> Failure {
     malformed(route, format!("is too large: it passes the limit of {limit} {unit}"))

@@ -29,7 +29,6 @@ use tokio::time::timeout;
 
 use self::{catalog::Catalog, manifest::Manifest, memory::Memory};
 pub use self::{
-    catalog::ordinal,
     events::Listener,
     names::{Contents, ends_in_commit, split_suffix},
 };

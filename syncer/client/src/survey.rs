@@ -53,9 +53,9 @@ impl Survey {
 
 /// A listing that went wrong is begun again once, without the splitting that may be the cause.
 pub async fn list(config: &Config, client: &Client, sink: &impl Sink) -> Result<Listing, Failure> {
+    let top = config.root.as_str();
     for reach in [Reach::Tree, Reach::UnsplitTree] {
-        let walk =
-            Walk { top: config.root.as_str(), reach, urgent: false, width: config.concurrency };
+        let walk = Walk { top, reach, urgent: false, width: config.concurrency, first: None };
         let mut files = Listing::new();
         match walk.run(client, sink, |page| files.extend(page)).await {
             Ok(total) if total.is_none_or(|total| total <= files.len() as u64) => return Ok(files),
@@ -75,23 +75,14 @@ pub struct Walk<'a> {
     pub urgent: bool,
     /// The most pages that are asked for at once.
     pub width: usize,
+    /// The answer to its first call, if that has just been had.
+    pub first: Option<Page>,
 }
 
 impl Walk<'_> {
     /// Hands `take` the files of each page. Returns how many the service says that there are.
     pub async fn run(
-        &self,
-        client: &Client,
-        sink: &impl Sink,
-        take: impl FnMut(Vec<(String, Version)>),
-    ) -> Result<Option<u64>, Failure> {
-        self.run_from(None, client, sink, take).await
-    }
-
-    /// `first` is the answer to its first call, if that has just been had.
-    pub async fn run_from(
-        &self,
-        mut first: Option<Page>,
+        mut self,
         client: &Client,
         sink: &impl Sink,
         mut take: impl FnMut(Vec<(String, Version)>),
@@ -101,9 +92,9 @@ impl Walk<'_> {
         while walker.spans_left() > 0 {
             let calls: Vec<_> = std::iter::from_fn(|| walker.next_call(Instant::now())).collect();
             let ask = |(span, call)| {
-                let known = first.take();
+                let (known, urgent) = (self.first.take(), self.urgent);
                 async move {
-                    let ask = || client.perform(Call::clone(&call), self.urgent, sink);
+                    let ask = || client.perform(Call::clone(&call), urgent, sink);
                     match known {
                         Some(page) => Ok((span, Reply::Page(page))),
                         None => Ok((span, patiently(ask).await?)),
@@ -131,10 +122,7 @@ impl Walk<'_> {
 
 /// One file, or why the service would not show it.
 pub async fn read(client: &Client, path: &str) -> Result<Result<Fetched, Failure>, Failure> {
-    match perform(client, Call::Read { path: path.into() }).await? {
-        Reply::Files(mut items) => items.pop().ok_or_else(Failure::mismatched),
-        _ => Err(Failure::mismatched()),
-    }
+    perform(client, Call::Read { path: path.into() }).await?.into_file()
 }
 
 pub async fn perform(client: &Client, call: Call) -> Result<Reply, Failure> {

@@ -27,11 +27,11 @@ use tokio::{
 pub use self::{
     answer::{Answer, LARGE_BYTES, check_values, parse_object},
     gauge::Readings,
-    http::{http_client, http_url},
+    http::{Dialer, http_url},
     pool::Line,
     request::Request,
 };
-use self::{gauge::Gauge, http::Dialer, pool::Pools, stall::StallDetector};
+use self::{gauge::Gauge, pool::Pools, stall::StallDetector};
 use super::{
     ClientConfig, Failure, FailureKind, SetupError, Sink,
     credentials::{Credentials, Token},
@@ -80,10 +80,9 @@ impl Transport {
         let mut segments = health.path_segments_mut().expect("an HTTP URL has a path");
         segments.pop_if_empty().push(Request::health().route);
         drop(segments);
-        let pools =
-            Dialer::new(&base, &config.user_agent).and_then(|dialer| Pools::new(dialer, health));
+        let pools = Dialer::new(&base).and_then(|dialer| Pools::new(dialer, health));
         Ok(Self {
-            credentials: Arc::new(Credentials::load(&config.credentials, &config.user_agent)?),
+            credentials: Arc::new(Credentials::load(&config.credentials)?),
             listeners: Listeners::default(),
             gauge: Gauge::default(),
             modes: Finder::default(),

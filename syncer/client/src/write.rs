@@ -14,7 +14,11 @@ use futures_util::future::join_all;
 
 use self::wire::Item;
 pub use self::wire::delete;
-use super::{Body, Failure, FailureKind, Sink, Stored, Upload, refusal, transport::Caller};
+use super::{
+    Body, Failure, FailureKind, Sink, Stored, Upload,
+    refusal::{self, for_one_path},
+    transport::Caller,
+};
 
 /// Below the hosted service's limit on a body.
 pub const BATCH_BYTES: u64 = 8 << 20;
@@ -152,10 +156,7 @@ impl<S: Sink> Writer<'_, S> {
     /// Returns the items to send again, in halves.
     async fn send(&mut self, batch: Vec<Item>) -> Result<Vec<Item>, Failure> {
         if let [item] = &batch[..] {
-            self.outcomes[item.index] = Some(match self.send_alone(item).await {
-                Err(failure) if !failure.concerns_the_path() => return Err(failure),
-                outcome => outcome,
-            });
+            self.outcomes[item.index] = Some(for_one_path(self.send_alone(item).await)?);
             return Ok(Vec::new());
         }
         let size = wire::bulk_size(&batch);

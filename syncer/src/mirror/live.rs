@@ -85,7 +85,7 @@ impl Service for Live {
         let client = self.in_fork(fork)?;
         let list = || async {
             let mut files = Vec::new();
-            let walk = Walk { top, reach: Reach::UnsplitTree, urgent: true, width: 1 };
+            let walk = Walk { top, reach: Reach::UnsplitTree, urgent: true, width: 1, first: None };
             walk.run(&client, &(), |page| files.extend(page)).await.map(|_| files)
         };
         self.retries.repeat(list, |_| true).await.map_err(or_gone)

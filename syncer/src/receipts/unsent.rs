@@ -22,8 +22,7 @@ use super::{
 use crate::{
     config::Config,
     local::Root,
-    remote,
-    remote::{Body, Call, Failure, FailureKind, Reply, Stored, Upload, survey},
+    remote::{self, Body, Call, Failure, FailureKind, Stored, Upload, survey},
     request::Outcome,
 };
 
@@ -128,13 +127,9 @@ impl Deliveries {
             return Ok(End::Stored(Stored::default()));
         }
         let path = record.remote_path.clone();
-        let current = match survey::perform(&self.client, Call::Read { path: path.clone() }).await?
-        {
-            Reply::Files(mut items) => match items.pop().ok_or_else(Failure::mismatched)? {
-                Err(failure) if failure.kind == FailureKind::NotFound => None,
-                read => Some(read?.version),
-            },
-            _ => return Err(Failure::mismatched()),
+        let current = match survey::read(&self.client, &path).await? {
+            Err(failure) if failure.kind == FailureKind::NotFound => None,
+            read => Some(read?.version),
         };
         if current.as_ref().and_then(|it| it.hash) == content.as_ref().map(|(hash, _)| *hash) {
             let revision = current.map(|version| version.revision);
@@ -163,12 +158,7 @@ impl Deliveries {
                 raw: false,
             }]),
         };
-        match survey::perform(&self.client, call).await? {
-            Reply::Written(mut items) => {
-                items.pop().ok_or_else(Failure::mismatched)?.map(End::Stored)
-            }
-            _ => Err(Failure::mismatched()),
-        }
+        survey::perform(&self.client, call).await?.into_stored()?.map(End::Stored)
     }
 }
 

@@ -51,10 +51,7 @@ impl Shared {
         urgent: bool,
         sink: &impl Sink,
     ) -> Result<Fetched, Failure> {
-        match self.ask(Call::Read { path }, urgent, sink).await? {
-            Reply::Files(mut files) => files.pop().ok_or_else(Failure::mismatched)?,
-            _ => Err(Failure::mismatched()),
-        }
+        self.ask(Call::Read { path }, urgent, sink).await?.into_file()?
     }
 
     async fn ask(&self, call: Call, urgent: bool, sink: &impl Sink) -> Result<Reply, Failure> {

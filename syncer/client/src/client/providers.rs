@@ -6,14 +6,19 @@ use reqwest::Method;
 
 use super::Client;
 use crate::{
-    Failure, authors, operations,
+    Failure, authors,
     operations::{Operation, Operations},
     transport::Request,
 };
 
+const OPERATIONS: &str = "ops";
+
 impl Client {
     pub async fn operation(&self, id: &str) -> Result<Operation, Failure> {
-        operations::one(&self.caller(false), id).await
+        let request = Request { ids: &[id], ..Request::new(Method::GET, OPERATIONS) };
+        let answer = self.caller(false).send(&request).await?;
+        let token = answer.token.clone();
+        Ok(answer.json::<Operation>().await?.quoted(token.secret()))
     }
 
     pub async fn operations(
@@ -21,7 +26,15 @@ impl Client {
         limit: usize,
         cursor: Option<&str>,
     ) -> Result<Operations, Failure> {
-        operations::page(&self.caller(false), limit, cursor).await
+        let limit = limit.to_string();
+        let request = Request::new(Method::GET, OPERATIONS).query("limit", &*limit);
+        let answer = self.caller(false).send(&request.query("cursor", cursor)).await?;
+        let token = answer.token.clone();
+        let Operations { items, next_cursor } = answer.json().await?;
+        Ok(Operations {
+            items: items.into_iter().map(|operation| operation.quoted(token.secret())).collect(),
+            next_cursor: next_cursor.filter(|next| !next.is_empty()),
+        })
     }
 
     /// False for an operation that is known to be of another client's write.

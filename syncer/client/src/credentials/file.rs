@@ -51,7 +51,6 @@ pub struct CredentialsFile {
     path: PathBuf,
     /// Whether it may hold only a token.
     is_bare: bool,
-    user_agent: String,
     /// The file as last read or written.
     on_disk: Fields,
     /// Ahead of `on_disk` when a refreshed pair could not be saved.
@@ -61,14 +60,13 @@ pub struct CredentialsFile {
 }
 
 impl CredentialsFile {
-    pub fn open(path: &Path, is_bare: bool, user_agent: &str) -> Result<(Self, Token), SetupError> {
+    pub fn open(path: &Path, is_bare: bool) -> Result<(Self, Token), SetupError> {
         let unusable = |cause| unusable(path, is_bare, cause);
         let fields = read(path, is_bare).map_err(unusable)?;
         let token = tokens(&fields, &TOKEN_KEYS).map_err(unusable)?.swap_remove(0);
         let file = Self {
             path: path.to_owned(),
             is_bare,
-            user_agent: user_agent.to_owned(),
             on_disk: fields.clone(),
             fields,
             refused: HashSet::new(),
@@ -141,7 +139,7 @@ impl CredentialsFile {
 
     async fn refresh(&mut self, refresh_token: &str) -> Result<Token, Unrenewed> {
         let url = refresh_url(&self.fields).map_err(|cause| self.broken(&cause))?;
-        let (token, issued) = refresh::exchange(url, &self.user_agent, refresh_token).await?;
+        let (token, issued) = refresh::exchange(url, refresh_token).await?;
         self.adopt(issued).await;
         Ok(token)
     }
@@ -268,7 +266,7 @@ mod tests {
     fn open(content: &[u8]) -> Result<String, String> {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, content).unwrap();
-        let opened = CredentialsFile::open(file.path(), false, "test");
+        let opened = CredentialsFile::open(file.path(), false);
         opened.map(|(_, token)| token.secret).map_err(|error| error.to_string())
     }
 

@@ -10,21 +10,17 @@ use super::{
     file::{Fields, MAX_BYTES, first},
 };
 use crate::{
-    Failure, FailureKind, SetupError, refusal,
-    refusal::{REFRESH, Refusal},
-    transport::{http_client, off_runtime, parse_object},
+    Failure, FailureKind, SetupError,
+    refusal::{self, REFRESH, Refusal},
+    transport::{Dialer, off_runtime, parse_object},
 };
 
 /// Every call waits for the refresh, so it gets less time than they do.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The new access token, and all that was issued with it.
-pub async fn exchange(
-    url: Url,
-    user_agent: &str,
-    refresh_token: &str,
-) -> Result<(Token, Fields), Failure> {
-    let issued = parse_object(REFRESH, &post(url, user_agent, refresh_token).await?)?;
+pub async fn exchange(url: Url, refresh_token: &str) -> Result<(Token, Fields), Failure> {
+    let issued = parse_object(REFRESH, &post(url, refresh_token).await?)?;
     let token = first(&issued, &["accessToken"]).and_then(Token::new);
     match (token, first(&issued, &["refreshToken"])) {
         (Some(token), Some(_)) => Ok((token, issued)),
@@ -33,12 +29,12 @@ pub async fn exchange(
 }
 
 /// The body of a successful answer.
-async fn post(url: Url, user_agent: &str, refresh_token: &str) -> Result<Vec<u8>, Failure> {
+async fn post(url: Url, refresh_token: &str) -> Result<Vec<u8>, Failure> {
     let origin = url.origin().ascii_serialization();
-    let (target, user_agent) = (url.clone(), user_agent.to_owned());
-    let http = off_runtime(move || http_client(&target, &user_agent)).await.map_err(|cause| {
-        Failure::new(FailureKind::Rejected, SetupError::Http(cause).to_string())
-    })?;
+    let target = url.clone();
+    let http = off_runtime(move || Dialer::new(&target)?.client(Duration::ZERO)).await.map_err(
+        |cause| Failure::new(FailureKind::Rejected, SetupError::Http(cause).to_string()),
+    )?;
     let lost = |error| refusal::unreachable(&origin, error);
     let request = http.post(url).timeout(TIMEOUT).json(&json!({ "refreshToken": refresh_token }));
     let mut response = request.send().await.map_err(lost)?;

@@ -95,8 +95,8 @@ impl Tarball {
         first: Option<Page>,
         lister: Lister<'_>,
     ) -> Result<(), Failure> {
-        let walk = Walk { top, reach: Reach::Tree, urgent: true, width: WIDTH };
-        let total = walk.run_from(first, &self.client, &(), |files| lister.0.add(files)).await?;
+        let walk = Walk { top, reach: Reach::Tree, urgent: true, width: WIDTH, first };
+        let total = walk.run(&self.client, &(), |files| lister.0.add(files)).await?;
         let count = lister.0.state.lock().files.len() as u64;
         match total {
             Some(total) if total > count => {

@@ -6,6 +6,7 @@
 
 use std::{collections::BTreeMap, ops::Bound};
 
+use relayfile_engine::revision_number;
 use relayfile_state::row::{Revision, Version};
 
 use super::{
@@ -13,7 +14,7 @@ use super::{
     memory::Memory,
     names::{Contents, Decoded, split_suffix},
 };
-use crate::survey::Listing;
+use crate::{listing::announced, survey::Listing};
 
 const SHADOWED: &str = "another stored name has the same real name, and is the one on disk";
 
@@ -55,11 +56,6 @@ pub struct Catalog {
     left_out: BTreeMap<String, String>,
     memory: Memory,
     clock: Tick,
-}
-
-/// The place of a revision among the service's writes, where it has the usual form.
-pub fn ordinal(revision: &str) -> Option<u64> {
-    revision.strip_prefix("rev_")?.parse().ok()
 }
 
 impl Catalog {
@@ -149,14 +145,14 @@ impl Catalog {
 
     pub fn note_deleted(&mut self, stored: &str, revision: &Revision) -> Option<String> {
         let was_live = self.is_live(stored);
-        self.note(stored, &bare(revision), State::Deleted { was_live })
+        self.note(stored, &announced(Some(revision.clone()), None), State::Deleted { was_live })
     }
 
     /// Returns whether the copy was thought to be there.
     pub fn note_missing(&mut self, stored: &str) -> bool {
         let was_present = self.copy(stored).is_some_and(|copy| copy.state == State::Present);
         if was_present {
-            self.note(stored, &bare(""), State::Missing);
+            self.note(stored, &announced(None, None), State::Missing);
         }
         was_present
     }
@@ -196,7 +192,7 @@ impl Catalog {
             }
         };
         if let Some(sha) = sha.filter(|_| state == State::Present) {
-            let age = (ordinal(&version.revision).unwrap_or(0), seen);
+            let age = (revision_number(&version.revision).unwrap_or(0), seen);
             let oldest = self.imports.entry(sha.into()).or_insert(age);
             *oldest = age.min(*oldest);
         }
@@ -218,7 +214,8 @@ impl Catalog {
             self.left_out.remove(&copy.stored);
         }
         let Some(live) = self.live(real).cloned() else { return };
-        let published = self.manifest.as_ref().and_then(|it| ordinal(&it.revision)).unwrap_or(0);
+        let published =
+            self.manifest.as_ref().and_then(|it| revision_number(&it.revision)).unwrap_or(0);
         let horizon = self.age(&live).max((published, 0));
         self.memory.restore(&live.stored);
         for copy in copies.iter().filter(|it| it.state == State::Present) {
@@ -233,7 +230,7 @@ impl Catalog {
 
     fn age(&self, copy: &Copy) -> Age {
         let import = copy.sha.as_ref().and_then(|sha| self.imports.get(sha));
-        import.copied().unwrap_or((ordinal(&copy.version.revision).unwrap_or(0), copy.seen))
+        import.copied().unwrap_or((revision_number(&copy.version.revision).unwrap_or(0), copy.seen))
     }
 
     fn is_at_head(&self, copy: &Copy) -> bool {
@@ -263,7 +260,12 @@ impl Catalog {
                 || !self.memory.is_superseded(&copy.stored, &copy.version.revision)
         };
         self.eligible(real, State::Present).filter(stands).max_by_key(|copy| {
-            (self.is_at_head(copy), self.age(copy), ordinal(&copy.version.revision), &copy.stored)
+            (
+                self.is_at_head(copy),
+                self.age(copy),
+                revision_number(&copy.version.revision),
+                &copy.stored,
+            )
         })
     }
 
@@ -323,17 +325,15 @@ impl Copy {
         let (revision, known_revision) = (&self.version.revision, &known.version.revision);
         match (self.state, known.state) {
             (State::Deleted { .. }, State::Deleted { .. }) => {
-                ordinal(revision) > ordinal(known_revision)
+                revision_number(revision) > revision_number(known_revision)
             }
             // A delete may carry the revision of what it removed, and an event leaves details out.
             (State::Present, _) if revision == known_revision && !revision.is_empty() => false,
-            _ => ordinal(revision).zip(ordinal(known_revision)).is_none_or(|(new, old)| new >= old),
+            _ => revision_number(revision)
+                .zip(revision_number(known_revision))
+                .is_none_or(|(new, old)| new >= old),
         }
     }
-}
-
-fn bare(revision: &str) -> Version {
-    Version { revision: revision.into(), hash: None, size: 0, symlink: false, mode: None }
 }
 
 #[cfg(test)]

@@ -1,9 +1,12 @@
 //! Reads, writes and deletes, each of the stored name that is live.
 
-use relayfile_engine::custody::{Permit, Waiver, waive};
+use relayfile_engine::{
+    custody::{Permit, Waiver, waive},
+    revision_number,
+};
 use relayfile_state::row::{Revision, Version};
 
-use super::{Repository, catalog::ordinal, names::split_suffix};
+use super::{Repository, names::split_suffix};
 use crate::{Call, Failure, FailureKind, Fetched, Reply, Sink, Stored, Upload};
 
 type Items<T> = Vec<Result<T, Failure>>;
@@ -130,8 +133,8 @@ impl Repository {
         self.catch_up_if_allowed(sink).await?;
         let (name, others) = {
             let catalog = self.catalog();
-            let live = catalog.live(real).map(|live| ordinal(&live.version.revision));
-            let will_conflict = live.is_some_and(|live| live > ordinal(&revision));
+            let live = catalog.live(real).map(|live| revision_number(&live.version.revision));
+            let will_conflict = live.is_some_and(|live| live > revision_number(&revision));
             (catalog.name(real), if will_conflict { Vec::new() } else { catalog.others(real) })
         };
         for other in others {
@@ -156,10 +159,7 @@ impl Repository {
         sink: &impl Sink,
     ) -> Result<Result<Stored, Failure>, Failure> {
         let call = Call::Delete { path: name.into(), revision: revision.clone() };
-        let Reply::Written(mut items) = self.client.perform(call, true, sink).await? else {
-            return Err(Failure::mismatched());
-        };
-        let item = items.pop().ok_or_else(Failure::mismatched)?;
+        let item = self.client.perform(call, true, sink).await?.into_stored()?;
         if let Ok(stored) = &item {
             self.catalog().note_deleted(name, stored.revision.as_ref().unwrap_or(&revision));
         }

@@ -26,10 +26,8 @@ impl Manifest {
     pub async fn read(client: &Client, contents: &Contents) -> Result<Option<Self>, Failure> {
         let places = contents.manifests().into_iter().zip([false, true]);
         for (path, legacy) in places.filter(|(path, _)| client.grants().may_read(path)) {
-            let file = match client.perform(Call::Read { path }, true, &()).await {
-                Ok(Reply::Files(mut items)) => items.pop().ok_or_else(Failure::mismatched)?,
-                other => Err(other.err().unwrap_or_else(Failure::mismatched)),
-            };
+            let reply = client.perform(Call::Read { path }, true, &()).await;
+            let file = reply.and_then(Reply::into_file).flatten();
             match file.map(|file| Self::parse(&file.bytes, file.version.revision)) {
                 Ok(Some(manifest)) => return Ok(Some(Self { legacy, ..manifest })),
                 Err(failure) if failure.is_transient() => return Err(failure),

@@ -22,7 +22,6 @@ pub fn http_url(text: &str) -> Result<Url, String> {
 
 /// Makes clients for one host, each with connections of its own.
 pub struct Dialer {
-    user_agent: String,
     /// Certificates are slow to load and may be missing, so a connection without TLS takes none.
     tls: Option<rustls::ClientConfig>,
     proxy: Option<Proxy>,
@@ -30,7 +29,7 @@ pub struct Dialer {
 
 impl Dialer {
     /// Blocks while it loads the system's certificates, if it needs them.
-    pub fn new(url: &Url, user_agent: &str) -> Result<Self, String> {
+    pub fn new(url: &Url) -> Result<Self, String> {
         #[allow(
             deprecated,
             reason = "ring lacks post-quantum key exchange, but links statically with only a C compiler"
@@ -42,7 +41,6 @@ impl Dialer {
         let needs_tls =
             [Some(url), proxy.as_ref()].iter().flatten().any(|it| it.scheme() == "https");
         Ok(Self {
-            user_agent: user_agent.into(),
             tls: needs_tls.then(|| tls_config(provider)).transpose()?,
             proxy: proxy.map(Proxy::all).transpose().map_err(refusal::root_cause)?,
         })
@@ -51,7 +49,7 @@ impl Dialer {
     /// It drops a connection that has been unused for `idle_limit`.
     pub fn client(&self, idle_limit: Duration) -> Result<Client, String> {
         let mut builder = ClientBuilder::new()
-            .user_agent(&self.user_agent)
+            .user_agent(concat!("relayfile-mount/", env!("CARGO_PKG_VERSION")))
             .tcp_nodelay(true)
             .pool_idle_timeout(idle_limit)
             .tcp_keepalive(KEEPALIVE)
@@ -71,9 +69,4 @@ impl Dialer {
         };
         builder.build().map_err(refusal::root_cause)
     }
-}
-
-/// A client for a single request to `url`'s host. Blocks, as [`Dialer::new`] does.
-pub fn http_client(url: &Url, user_agent: &str) -> Result<Client, String> {
-    Dialer::new(url, user_agent)?.client(Duration::ZERO)
 }

@@ -11,6 +11,7 @@ use crate::payload::Payload;
 
 const HEALTH: &str = "health";
 
+#[derive(Default)]
 pub struct Request<'a> {
     pub method: Method,
     /// Below the workspace.
@@ -29,17 +30,7 @@ pub struct Request<'a> {
 
 impl<'a> Request<'a> {
     pub fn new(method: Method, route: &'static str) -> Self {
-        Self {
-            method,
-            route,
-            ids: &[],
-            query: Vec::new(),
-            token_in_query: false,
-            headers: HeaderMap::new(),
-            payload: None,
-            silence: None,
-            has_short_first_try: false,
-        }
+        Self { method, route, ..Self::default() }
     }
 
     pub fn health() -> Self {

@@ -51,6 +51,20 @@ pub enum Reply {
     Written(Vec<Result<Stored, Failure>>),
 }
 
+impl Reply {
+    /// The one item of the reply to a [`Call::Read`].
+    pub fn into_file(self) -> Result<Result<Fetched, Failure>, Failure> {
+        let Self::Files(mut items) = self else { return Err(Failure::mismatched()) };
+        items.pop().ok_or_else(Failure::mismatched)
+    }
+
+    /// The one item of the reply to a delete, or to a write of one file.
+    pub fn into_stored(self) -> Result<Result<Stored, Failure>, Failure> {
+        let Self::Written(mut items) = self else { return Err(Failure::mismatched()) };
+        items.pop().ok_or_else(Failure::mismatched)
+    }
+}
+
 /// What `/health` offers. Nothing newer than the oldest service is sent unless it is named here.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Features {

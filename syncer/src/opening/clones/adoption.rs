@@ -8,8 +8,9 @@ use std::{
 use relayfile_state::RelPath;
 
 use crate::{
+    engine::revision_number,
     local::{Disk, Node},
-    remote::repository::{Contents, ends_in_commit, ordinal},
+    remote::repository::{Contents, ends_in_commit},
     upstream::LegacyFile,
 };
 
@@ -33,7 +34,7 @@ pub fn files_on_disk<'a>(
         let reading = place.filter(|_| copies.len() > 1).map(|place| disk.read(place.as_str()));
         let found = reading.and_then(Result::ok).map(|reading| reading.content.hash);
         let likelihood = |file: &&LegacyFile| {
-            (!file.dirty && Some(file.hash) == found, file.dirty, ordinal(&file.revision))
+            (!file.dirty && Some(file.hash) == found, file.dirty, revision_number(&file.revision))
         };
         Some((real, copies.into_iter().max_by_key(likelihood)?))
     };

@@ -71,3 +71,7 @@ fn a_late_report_undoes_neither_a_delete_nor_a_write_that_crossed_a_listing() {
     catalog.note_written(&gone, &bare("rev_1"));
     assert_eq!([catalog.is_live(&gone), catalog.is_live(&new)], [false, true]);
 }
+
+fn bare(revision: &str) -> Version {
+    announced(Some(revision.into()), None)
+}

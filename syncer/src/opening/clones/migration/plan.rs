@@ -15,10 +15,10 @@ use relayfile_state::{
 use super::{Move, Plan};
 use crate::{
     config::Config,
-    engine::Names,
+    engine::{Names, revision_number},
     local::{Disk, Node},
     policy,
-    remote::repository::{Contents, ends_in_commit, ordinal},
+    remote::repository::{Contents, ends_in_commit},
     scope::Scope,
 };
 
@@ -116,7 +116,7 @@ impl Candidate<'_> {
     fn claim(&self, disk: &mut impl Disk) -> (bool, bool, Option<u64>, Option<i64>) {
         let found = disk.read(self.path.as_str()).ok().map(|reading| reading.content.hash);
         let is_edited = self.mtime.is_some() && (found.is_none() || found != self.synced_hash());
-        let revision = self.row.and_then(|row| ordinal(&row.base_revision));
+        let revision = self.row.and_then(|row| revision_number(&row.base_revision));
         (self.mtime.is_some(), is_edited, revision, self.mtime)
     }
 

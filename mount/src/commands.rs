@@ -164,8 +164,7 @@ impl Context {
     }
 
     fn patience(&self, limit: Option<Duration>) -> Patience {
-        let idle = settings::patience(&self.flags).idle;
-        let while_advancing = Patience { idle, bootstrap_idle: idle, ..Patience::default() };
+        let while_advancing = Patience::while_advancing(settings::patience(&self.flags).idle);
         settings::positive(limit).map_or(while_advancing, Patience::at_most)
     }
 }

@@ -16,6 +16,7 @@ use relayfile_syncer::{
     config::SyncMode,
     history::Restoration,
     request::{Conflict, Goal, Patience, Resolution},
+    seal::SealTerms,
 };
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -101,13 +102,6 @@ impl Request {
     fn only_watches(&self) -> bool {
         matches!(self, Self::Changes { waits: true, .. } | Self::Find(..))
     }
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct SealTerms {
-    pub session: String,
-    pub generation: u64,
-    pub ttl: Duration,
 }
 
 /// Whether an owner is worth waiting out.

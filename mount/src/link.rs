@@ -100,7 +100,10 @@ impl Link {
                 self.starting = Some(Box::pin(Owner::start(settings, claim, self.role, slot)));
                 self.finish_starting().await?;
             }
-            let request = shortened(request.clone(), began.elapsed());
+            let mut request = request.clone();
+            if let Request::Reach(_, patience) = &mut request {
+                *patience = patience.after(began.elapsed());
+            }
             if let Some(owner) = &self.owner {
                 return serde_json::from_value(owner.host.answer(request).await?)
                     .map_err(Fault::failed);
@@ -147,20 +150,6 @@ impl Link {
         }
         Ok(())
     }
-}
-
-/// `request`, with the time that was already spent on it taken off its deadlines.
-fn shortened(request: Request, spent: Duration) -> Request {
-    let Request::Reach(goal, patience) = request else { return request };
-    let left = |limit: Option<Duration>| limit.map(|limit| limit.saturating_sub(spent));
-    Request::Reach(
-        goal,
-        Patience {
-            total: left(patience.total),
-            bootstrap_total: left(patience.bootstrap_total),
-            ..patience
-        },
-    )
 }
 
 impl Expectation {

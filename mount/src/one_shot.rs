@@ -6,11 +6,14 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use relayfile_state::Code;
-use relayfile_syncer::request::{Goal, Outcome, Patience, Unresolved, Verdict};
+use relayfile_syncer::{
+    request::{Goal, Outcome, Patience, Unresolved, Verdict},
+    seal::SealTerms,
+};
 
 use crate::{
     args::{Conflicts, Direction, Flags, OneShot},
-    control::{Expectation, Request, SealTerms},
+    control::{Expectation, Request},
     exit::{Exit, Fault, Result},
     link::Link,
     output,
@@ -97,8 +100,7 @@ async fn work(mode: OneShot, link: &mut Link, flags: &Flags) -> Result<Outcome> 
             // Teardown has a deadline of its own, and an unfinished bootstrap is no reason to wait longer.
             let idle = settings::positive(flags.service.outbox_timeout).or(patience.idle);
             let goal = Goal::Flush { strict: matches!(mode, OneShot::PushLocal) };
-            let patience = Patience { idle, bootstrap_idle: idle, ..Patience::default() };
-            tear_down(link, goal, flags.safeguards.conflicts, patience).await
+            tear_down(link, goal, flags.safeguards.conflicts, Patience::while_advancing(idle)).await
         }
         OneShot::NotifyFlush => match upstream::notify(link.settings()?).await? {
             Some(outcome) => Ok(outcome),

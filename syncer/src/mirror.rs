@@ -49,6 +49,8 @@ use crate::{
     request::{Explanation, Gap, Goal, Outcome, Patience, Resolution, Unresolved, Verdict},
     running::{self, Inbox},
     scope::Scope,
+    seal::{SealTerms, seal},
+    verify::verify,
 };
 
 /// Why an engine has ended.
@@ -170,6 +172,16 @@ impl Mirror {
         self.ask(move |engine, answer| engine.resolve(&resolution, answer))
             .await
             .unwrap_or_else(unfinished)
+    }
+
+    pub async fn verify(&self) -> Outcome {
+        verify((self.config(), self.scope()), self.root(), self.client()).await
+    }
+
+    pub async fn seal(&self, terms: SealTerms) -> Result<serde_json::Value, Outcome> {
+        self.write_back(Patience::default()).await?;
+        let sealed = seal((self.config(), self.scope()), self.root(), self.client(), terms).await;
+        sealed.map_err(|error| Outcome::new(error.verdict(), error.to_string()))
     }
 
     /// Commits, writes `state.json` and releases the directory. Open goals end unfinished.

@@ -76,15 +76,16 @@ pub fn spawn(
     runtime: Handle,
 ) -> Result<Mirror, StartError> {
     let dir = config.local_dir.clone();
-    let is_clone = Repository::of(&config, &client).is_some();
-    if safeguards.branch.is_some() && (is_clone || config.sync_mode != SyncMode::Mirror) {
+    let repository = Repository::of(&config, &client);
+    if safeguards.branch.is_some() && (repository.is_some() || config.sync_mode != SyncMode::Mirror)
+    {
         let message = "a branch needs --sync-mode mirror, and a root that is no cloned repository; \
                        pass --branch= --review";
         return Err(StartError::Rules(message.into()));
     }
     let root = Root::new(ownership.relay().mirror()).map_err(StartError::at(&dir))?;
     let shared = Arc::new(Shared {
-        repository: Repository::of(&config, &client),
+        repository,
         exporter: Exporter::new(&client, &config.root, config.concurrency),
         history: Arc::new(History::new(&config, safeguards.history_bytes)),
         branch: safeguards.branch.clone().map(Branch::new),

@@ -8,6 +8,7 @@
 use std::{collections::BTreeSet, io, time::Duration};
 
 use relayfile_state::{Hash, Hasher, RelPath};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
@@ -25,6 +26,13 @@ use crate::{
 /// What a launcher needs of a seal, beside what repeats the request.
 const ISSUED_FIELDS: [&str; 6] =
     ["sealId", "sealToken", "workspaceRevision", "eventCursor", "issuedAt", "expiresAt"];
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SealTerms {
+    pub session: String,
+    pub generation: u64,
+    pub ttl: Duration,
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum SealError {
@@ -55,9 +63,7 @@ pub async fn seal(
     (config, scope): (&Config, &Scope),
     root: &Root,
     client: &Client,
-    session: &str,
-    generation: u64,
-    ttl: Duration,
+    SealTerms { session, generation, ttl }: SealTerms,
 ) -> Result<Value, SealError> {
     let survey = Survey::take(config, client).await?;
     let (top, scope, disk) = (config.root.clone(), scope.clone(), root.clone());

@@ -9,14 +9,17 @@ use std::{
     collections::BTreeMap,
     fs::{self, File},
     io::{self, BufReader, Read},
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
 };
 
 use bytes::Bytes;
 use jiff::Timestamp;
 use nix::fcntl::OFlag;
 use relayfile_state::{Hash, RELAY_DIR, RelPath, RemoteRoot, report, row::Revision};
-use serde::{Deserialize, de::IgnoredAny};
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 
 use crate::{
     config::{Config, SyncMode},
@@ -104,7 +107,9 @@ struct Tracked {
 /// Nothing, unless upstream was the last to run on this directory, for this workspace and root.
 /// Call it before the first `state.json` of ours is written.
 pub fn load(config: &Config, root: &Root) -> io::Result<Option<Legacy>> {
-    if !upstream_ran_last(config, root) {
+    // A public state that is missing or damaged is nobody's.
+    let public = read_public::<State<IgnoredAny>>(root);
+    if !public.is_ok_and(|state| state.workspace_id.is_some() && state.is_upstreams_for(config)) {
         return Ok(None);
     }
     let files = private_states(config).iter().find_map(|path| {
@@ -131,8 +136,7 @@ pub(crate) struct LastRun {
 impl LastRun {
     /// A public state that is missing or damaged says nothing.
     pub fn read(root: &Root) -> Self {
-        let path = Path::new(RELAY_DIR).join(report::FILE_NAME);
-        root.open_file(&path, OFlag::O_RDONLY).and_then(read_json).unwrap_or_default()
+        read_public(root).unwrap_or_default()
     }
 
     /// When it was last in step, if it passed the guard and had what a mirror in `mode` needs.
@@ -142,28 +146,20 @@ impl LastRun {
     }
 }
 
-/// A public state that is missing or damaged is nobody's.
-fn upstream_ran_last(config: &Config, root: &Root) -> bool {
-    let path = Path::new(RELAY_DIR).join(report::FILE_NAME);
-    let public = root.open_file(&path, OFlag::O_RDONLY).and_then(read_json::<State<IgnoredAny>>);
-    public.is_ok_and(|state| state.workspace_id.is_some() && state.is_upstreams_for(config))
+fn read_public<T: DeserializeOwned>(root: &Root) -> io::Result<T> {
+    read_json(root.open_file(&Path::new(RELAY_DIR).join(report::FILE_NAME), OFlag::O_RDONLY)?)
 }
 
-fn read_json<T: serde::de::DeserializeOwned>(json: impl Read) -> io::Result<T> {
+fn read_json<T: DeserializeOwned>(json: impl Read) -> io::Result<T> {
     Ok(serde_json::from_reader(BufReader::new(json.take(MAX_STATE_BYTES)))?)
 }
 
 /// The files that may hold the private state, newest first.
 fn private_states(config: &Config) -> Vec<PathBuf> {
-    let local_dir = cleaned(&config.local_dir);
     let by_kind = MOUNT_KINDS.map(|kind| {
         let (workspace, root) = (config.workspace.as_bytes(), config.root.as_str().as_bytes());
-        let id = Hash::of_parts(&[
-            workspace,
-            root,
-            local_dir.as_os_str().as_encoded_bytes(),
-            kind.as_bytes(),
-        ]);
+        let dir = config.local_dir.as_os_str().as_encoded_bytes();
+        let id = Hash::of_parts(&[workspace, root, dir, kind.as_bytes()]);
         config.state_dir.join(id.short()).join("state.json")
     });
     let dated = |path| {
@@ -173,19 +169,6 @@ fn private_states(config: &Config) -> Vec<PathBuf> {
         by_kind.into_iter().chain(config.state_file.clone()).filter_map(dated).collect();
     states.sort_by_key(|(modified, _)| Reverse(*modified));
     states.into_iter().map(|(_, path)| path).collect()
-}
-
-/// The path as upstream spells it: without `.`, `..` or spare slashes, and with symlinks unresolved.
-fn cleaned(path: &Path) -> PathBuf {
-    let mut cleaned = PathBuf::new();
-    for component in path.components() {
-        if component == Component::ParentDir {
-            cleaned.pop();
-        } else {
-            cleaned.push(component);
-        }
-    }
-    cleaned
 }
 
 /// The files of a private state; nothing, if it is ours or another mirror's.

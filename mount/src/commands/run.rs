@@ -8,8 +8,6 @@ mod leftovers;
 mod result;
 
 use std::{
-    fs::File,
-    os::fd::AsFd,
     path::PathBuf,
     time::{Duration, Instant},
 };
@@ -185,7 +183,7 @@ async fn session(
         branch.iter().for_each(|_| tracing::warn!("{message}; `publish` sends them"));
         let (dir, kept) = (dir.clone(), ignored.clone());
         let describe = move || {
-            let root = Root::new(File::open(dir)?.as_fd())?;
+            let root = Root::at(dir)?;
             std::io::Result::Ok(leftovers::describe(
                 &root,
                 &kept,

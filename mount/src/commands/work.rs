@@ -1,8 +1,6 @@
 //! `flush`, `add` and `verify`.
 
 use std::{
-    fs::File,
-    os::fd::AsFd,
     path::PathBuf,
     time::{Duration, Instant},
 };
@@ -34,8 +32,7 @@ pub async fn flush(context: &Context, args: FlushArgs) -> Result<Exit> {
         if !delivered || stored.verdict != Verdict::Done {
             return Ok(stored);
         }
-        let total = patience.total.map(|total| total.saturating_sub(began.elapsed()));
-        let taken: Outcome = link.ask(Request::Delivered(Patience { total, ..patience })).await?;
+        let taken: Outcome = link.ask(Request::Delivered(patience.after(began.elapsed()))).await?;
         stored.warnings.retain(|note| !taken.paths.contains(note));
         let message = format!("{}; {}", stored.message, taken.message);
         Ok(Outcome { message, warnings: stored.warnings, ..taken })
@@ -80,7 +77,7 @@ async fn compare(link: &Link) -> Result<Outcome> {
     let settings = disk::blocking(move || settings::stored::inherit(settings)).await?;
     let open = move || {
         let face = Door::find(&dir)?;
-        Root::new(File::open(face.as_ref().map_or(dir, Door::beneath))?.as_fd())
+        Root::at(face.as_ref().map_or(dir, Door::beneath))
     };
     let root = disk::blocking(open).await;
     let root = root

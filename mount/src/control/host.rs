@@ -13,7 +13,6 @@ use relayfile_syncer::{
     config::Face,
     patterns::Patterns,
     request::{Goal, Outcome, Patience, Verdict},
-    seal::seal,
 };
 use serde_json::{Value, json};
 use tokio::{
@@ -21,7 +20,7 @@ use tokio::{
     sync::{SetOnce, watch},
 };
 
-use super::{Call, Expectation, Request, SealTerms, Tenure, Wanted};
+use super::{Call, Expectation, Request, Tenure, Wanted};
 use crate::{
     exit::{Fault, Result},
     lease,
@@ -99,14 +98,7 @@ impl Host {
             Request::Explain(path) => json!(mirror.explain(path).await.map_err(Fault::unfinished)?),
             Request::Unresolved => json!(mirror.unresolved().await.map_err(Fault::unfinished)?),
             Request::Resolve(resolution) => json!(mirror.resolve(resolution).await),
-            Request::Verify => json!(
-                relayfile_syncer::verify(
-                    (mirror.config(), mirror.scope()),
-                    mirror.root(),
-                    mirror.client()
-                )
-                .await
-            ),
+            Request::Verify => json!(mirror.verify().await),
             Request::Delivered(patience) => json!(mirror.delivered(patience).await),
             Request::FlushBoth(patience) => {
                 json!(
@@ -140,7 +132,7 @@ impl Host {
             Request::Marks => json!(mirror.marks().await),
             Request::Versions(paths) => json!(mirror.versions(paths).await),
             Request::Diff(paths, after, in_full) => json!(mirror.diff(paths, after, in_full).await),
-            Request::Seal(terms) => json!(self.seal(terms).await),
+            Request::Seal(terms) => json!(mirror.seal(terms).await),
         })
     }
 
@@ -181,21 +173,6 @@ impl Host {
     async fn catch_up(&self, patience: Patience) -> Result<(), Outcome> {
         let current = self.mirror.catch_up(patience).await;
         if current.verdict == Verdict::Done { Ok(()) } else { Err(current) }
-    }
-
-    async fn seal(&self, terms: SealTerms) -> Result<Value, Outcome> {
-        let (mirror, SealTerms { session, generation, ttl }) = (&self.mirror, terms);
-        mirror.write_back(Patience::default()).await?;
-        seal(
-            (mirror.config(), mirror.scope()),
-            mirror.root(),
-            mirror.client(),
-            &session,
-            generation,
-            ttl,
-        )
-        .await
-        .map_err(|error| Outcome::new(error.verdict(), error.to_string()))
     }
 
     /// Why `call` will not be served, if it will not.

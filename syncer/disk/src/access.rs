@@ -70,7 +70,7 @@ pub fn make_mirror(dir: &Path, permissions: Permissions) -> io::Result<()> {
         return std::fs::create_dir_all(dir);
     };
     std::fs::create_dir_all(parent)?;
-    let root = Root::new(File::open(parent)?.as_fd())?;
+    let root = Root::at(parent)?;
     Policy::new(&root, permissions)?.make_dirs(&root, name.as_ref()).map(drop)
 }
 

@@ -14,6 +14,7 @@ use std::{
 
 use nix::errno::Errno;
 use relayfile_engine::local::Database;
+use relayfile_state::Body;
 
 use crate::Root;
 
@@ -44,9 +45,9 @@ pub fn examine(root: &Root, path: &str) -> Database {
     }
 }
 
-/// Whether a file that begins so is a database.
-pub fn has_magic(start: &[u8]) -> bool {
-    start.starts_with(MAGIC)
+/// Whether the file is a database.
+pub fn has_magic(file: &Body) -> bool {
+    file.read(0..MAGIC.len() as u64).is_ok_and(|start| start == MAGIC[..])
 }
 
 /// The database as SQLite would leave it if its writer died now and another process opened and closed it.

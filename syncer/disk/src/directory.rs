@@ -4,10 +4,7 @@ use std::{
     collections::{BTreeSet, HashSet},
     fs::File,
     io::{self, Read},
-    os::{
-        fd::OwnedFd,
-        unix::{ffi::OsStringExt, fs::FileExt},
-    },
+    os::{fd::OwnedFd, unix::ffi::OsStringExt},
     path::Path,
     sync::Arc,
 };
@@ -133,7 +130,7 @@ impl Disk for Directory {
         let file = Arc::new(file);
         let (mut hash, mut body) = hash_and_body(&file, before.size)?;
         // Of a database, the file alone is enough only if nothing has been going on in it.
-        if is_database(&file, &body)
+        if database::has_magic(&body)
             && (database::examine(&self.root, path) == Database::Unfinished
                 || stamp(&fstat(&file)?) != before
                 || is_racy(&before, began))
@@ -171,8 +168,7 @@ impl Disk for Directory {
     }
 
     fn last_byte(&mut self, body: &Body) -> Option<u8> {
-        let (Body::File { file, len }, mut last) = (body, [0]) else { return None };
-        file.read_exact_at(&mut last, len.checked_sub(1)?).ok().map(|()| last[0])
+        body.read(body.size().checked_sub(1)?..body.size()).ok()?.first().copied()
     }
 
     fn write_ahead(&mut self, files: &[(&str, NewFile<'_>)]) {
@@ -305,14 +301,6 @@ pub fn read_back(root: &Root, path: &Path) -> io::Result<(Hash, Stamp)> {
     let file = Arc::new(File::from(file));
     let (hash, _) = hash_and_body(&file, file.metadata()?.len())?;
     Ok((hash, stamp(&fstat(&*file)?)))
-}
-
-fn is_database(file: &File, body: &Body) -> bool {
-    let mut start = [0; 16];
-    match body.held() {
-        Some(bytes) => database::has_magic(bytes),
-        None => file.read_exact_at(&mut start, 0).is_ok() && database::has_magic(&start),
-    }
 }
 
 fn hash_and_body(file: &Arc<File>, size: u64) -> io::Result<(Hash, Body)> {

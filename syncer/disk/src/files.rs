@@ -103,7 +103,7 @@ impl Root {
 
 #[cfg(test)]
 mod tests {
-    use std::{fs, os::fd::AsFd};
+    use std::fs;
 
     use super::*;
 
@@ -119,7 +119,7 @@ mod tests {
         }
         std::os::unix::fs::symlink(home.path(), mirror.join("tree/up")).unwrap();
         nix::unistd::mkfifo(&mirror.join("fifo"), PUBLIC).unwrap();
-        let root = Root::new(File::open(&mirror).unwrap().as_fd()).unwrap();
+        let root = Root::at(&mirror).unwrap();
         assert!(root.read_file("fifo".as_ref(), 100).is_err());
         assert!(root.replace_file("tree/up/outside".as_ref(), b"").is_err());
         for name in ["hard", "soft", "fifo", "new/log"] {

@@ -93,7 +93,7 @@ pub(super) fn side_by_side<T: Sync, R: Send>(items: &[T], map: impl Fn(&T) -> R 
 
 #[cfg(test)]
 mod tests {
-    use std::{collections::BTreeSet, fs, os::fd::AsFd};
+    use std::{collections::BTreeSet, fs};
 
     use super::*;
 
@@ -110,7 +110,7 @@ mod tests {
         for name in &names {
             fs::write(home.path().join(name), "").unwrap();
         }
-        let root = Root::new(fs::File::open(&home).unwrap().as_fd()).unwrap();
+        let root = Root::at(&home).unwrap();
         let found = entries(&root.open_dir("".as_ref()).unwrap().unwrap()).unwrap();
         assert_eq!(found.into_iter().map(|(name, _)| name).collect::<BTreeSet<_>>(), names);
     }

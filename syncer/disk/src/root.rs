@@ -5,6 +5,7 @@
 
 use std::{
     ffi::OsStr,
+    fs::File,
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::{Component, Path},
@@ -41,6 +42,11 @@ impl Root {
             open_beneath(&dir, ".".as_ref(), OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())
                 .is_ok();
         Ok(Self { device: fstat(&dir)?.st_dev, dir: Arc::new(dir), has_openat2 })
+    }
+
+    /// Of whatever shows at `dir`, which may be a FUSE mount.
+    pub fn at(dir: impl AsRef<Path>) -> io::Result<Self> {
+        Self::new(File::open(dir)?.as_fd())
     }
 
     /// Opens `path`, which is relative; the empty path is the mirror. A symlink on the way is
@@ -170,7 +176,7 @@ mod tests {
         fs::write(home.path().join("secret"), "").unwrap();
         fs::write(mirror.join("dir/file"), "").unwrap();
         std::os::unix::fs::symlink("..", mirror.join("up")).unwrap();
-        let native = Root::new(fs::File::open(&mirror).unwrap().as_fd()).unwrap();
+        let native = Root::at(&mirror).unwrap();
         for root in [Root { has_openat2: false, ..native.clone() }, native] {
             let open = |path: &str| root.open(path.as_ref(), OFlag::O_RDONLY, Mode::empty()).err();
             assert_eq!(open("dir/file"), None);

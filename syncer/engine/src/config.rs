@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub struct Config {
     pub workspace: String,
     pub root: RemoteRoot,
-    /// Absolute, with symlinks unresolved.
+    /// Absolute, without `.`, `..` or spare slashes, and with symlinks unresolved.
     pub local_dir: PathBuf,
     /// Absolute, and outside `local_dir`.
     pub state_dir: PathBuf,

@@ -44,6 +44,17 @@ impl Patience {
     pub fn at_most(limit: Duration) -> Self {
         Self { total: Some(limit), bootstrap_total: Some(limit), ..Self::default() }
     }
+
+    /// With no deadline, and no longer `idle` for a bootstrap.
+    pub fn while_advancing(idle: Option<Duration>) -> Self {
+        Self { idle, bootstrap_idle: idle, ..Self::default() }
+    }
+
+    /// With `spent` taken off its deadlines.
+    pub fn after(self, spent: Duration) -> Self {
+        let left = |limit: Option<Duration>| limit.map(|limit| limit.saturating_sub(spent));
+        Self { total: left(self.total), bootstrap_total: left(self.bootstrap_total), ..self }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

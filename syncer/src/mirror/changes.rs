@@ -75,7 +75,7 @@ impl Mirror {
                 return outcome;
             }
         }
-        self.fetch_changes(left_of(patience, began)).await
+        self.fetch_changes(patience.after(began.elapsed())).await
     }
 
     /// For a mirror whose bootstrap is done. It sets no write going.
@@ -87,7 +87,7 @@ impl Mirror {
             Err(why) => return unfinished(why),
         };
         if outcome.verdict == Verdict::Done && !unfetched.is_empty() {
-            outcome = self.reach(Goal::Paths(unfetched), left_of(patience, began)).await;
+            outcome = self.reach(Goal::Paths(unfetched), patience.after(began.elapsed())).await;
             // A file that was deleted, or that no mirror can hold, is as current as it can be.
             if outcome.verdict == Verdict::Failed {
                 outcome = Outcome::new(Verdict::Done, "the mirror is current".into());
@@ -156,8 +156,7 @@ impl Mirror {
                     return Ok(Some(path));
                 }
                 Some((path, false)) => {
-                    let idle = Some(FETCH_PATIENCE);
-                    let patience = Patience { idle, bootstrap_idle: idle, ..Patience::default() };
+                    let patience = Patience::while_advancing(Some(FETCH_PATIENCE));
                     self.reach(Goal::Paths(vec![path.clone()]), patience).await;
                     if self.is_on_disk(path).await? {
                         continue;
@@ -205,13 +204,6 @@ impl Mirror {
             mount.settle(done);
             timeout(SETTLE_LIMIT, settled).await.ok();
         }
-    }
-}
-
-fn left_of(patience: Patience, began: Instant) -> Patience {
-    Patience {
-        total: patience.total.map(|total| total.saturating_sub(began.elapsed())),
-        ..patience
     }
 }
 

@@ -64,7 +64,7 @@ impl Mirror {
             if is_last {
                 break outcome;
             }
-            patience.total = patience.total.map(|total| total.saturating_sub(began.elapsed()));
+            patience = patience.after(began.elapsed());
         };
         // The next start finds a stopped daemon's copies again, but a launcher may never make one.
         if goal == Goal::Drain || conflicts == Conflicts::Teardown {

@@ -31,17 +31,18 @@ impl Mirror {
         let mut outcome = self.reach_in_engine(goal.clone(), patience).await;
         let is_over = matches!(goal, Goal::Paths(_)) || outcome.verdict == Verdict::Unfinished;
         let Some(deliveries) = self.deliveries().ok().filter(|_| !is_over) else { return outcome };
-        let left = || patience.total.map(|total| total.saturating_sub(began.elapsed()));
+        let left = || patience.after(began.elapsed());
         let sending = async {
             match self.safeguards().review {
                 true => Ok(0),
                 false => deliveries.send_unsent(config, Duration::ZERO).await,
             }
         };
-        match timeout(left().map_or(Duration::MAX, |left| left.max(LEAST_TIME)), sending).await {
+        match timeout(left().total.map_or(Duration::MAX, |left| left.max(LEAST_TIME)), sending)
+            .await
+        {
             Ok(Ok(1..)) if matches!(goal, Goal::Reconcile { .. }) => {
-                let (fetch, total) = (Goal::Reconcile { full: false }, left());
-                outcome = self.reach_in_engine(fetch, Patience { total, ..patience }).await;
+                outcome = self.reach_in_engine(Goal::Reconcile { full: false }, left()).await;
             }
             Ok(Ok(_)) => {}
             Ok(Err(failure)) => {

@@ -4,7 +4,7 @@ use relayfile_state::{
     RelPath,
     identity::{self, Identity},
     index::Snapshot,
-    journal::{self, Note},
+    journal,
     meta::Suspicion,
 };
 
@@ -47,9 +47,10 @@ pub fn migrate(
     if has_begun && unfinished.is_none() {
         return Ok(None);
     }
-    let stored = found.stored.cloned().unwrap_or_default();
-    let notes = journal::read(folder, stored.meta.epoch.generation).map_err(&in_state)?;
-    let old = with_notes(stored, notes);
+    let mut old = found.stored.cloned().unwrap_or_default();
+    let notes = journal::read(folder, old.meta.epoch.generation).map_err(&in_state)?;
+    // The journal names the old paths too, so its steps go into the rows.
+    journal::replay(&mut old, notes);
     let mut plan = match unfinished {
         Some(plan) => plan,
         None => {
@@ -75,12 +76,6 @@ pub fn migrate(
     Plan::retire(root).map_err(&in_mirror)?;
     let renamed = plan.renamed().map(|(from, to)| (from.clone(), to.clone())).collect();
     Ok(Some(Migrated { snapshot, renamed }))
-}
-
-/// The journal names the old paths too, so its steps go into the rows.
-fn with_notes(mut snapshot: Snapshot, notes: Vec<Note>) -> Snapshot {
-    journal::replay(&mut snapshot, notes);
-    snapshot
 }
 
 /// Merge bases are kept by path.

@@ -138,7 +138,7 @@ fn find_damage(root: &Root, path: &RelPath, row: &Row) -> io::Result<Option<Dama
 
 #[cfg(test)]
 mod tests {
-    use std::{fs, os::fd::AsFd};
+    use std::fs;
 
     use relayfile_state::{
         Hash,
@@ -152,10 +152,7 @@ mod tests {
     fn a_file_is_believed_only_if_the_disk_has_its_bytes() {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join("a"), "on disk").unwrap();
-        let (root, path) = (
-            Root::new(fs::File::open(dir.path()).unwrap().as_fd()).unwrap(),
-            RelPath::new("a").unwrap(),
-        );
+        let (root, path) = (Root::at(dir.path()).unwrap(), RelPath::new("a").unwrap());
         let now = stamp(&root.stat(path.as_path()).unwrap());
         let content = |text: &str| Content { hash: Hash::of(text), kind: Kind::File };
         let damage = |found| Some(Damage { expected: content("written"), found });

@@ -1,4 +1,4 @@
-use std::{os::fd::AsFd, time::SystemTime};
+use std::time::SystemTime;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -19,10 +19,9 @@ impl Scene {
     fn new() -> Self {
         let home = tempfile::tempdir().unwrap();
         fs::create_dir(home.path().join("mirror")).unwrap();
-        let root = Root::new(File::open(home.path().join("mirror")).unwrap().as_fd()).unwrap();
+        let root = Root::at(home.path().join("mirror")).unwrap();
         let (everything, state_dir) = (RemoteRoot::new("/").unwrap(), home.path().join("state"));
-        let mut config =
-            Config::new("ws_demo".into(), everything, "/tmp/../workspace/".into(), state_dir);
+        let mut config = Config::new("ws_demo".into(), everything, "/workspace".into(), state_dir);
         config.state_file = Some(home.path().join("initial.json"));
         let scene = Self { home, config, root };
         scene.write(PUBLIC, json!({ "workspaceId": "ws_demo", "remoteRoot": "/" }));

@@ -9,7 +9,7 @@ mod seal;
 mod verify;
 mod writing;
 
-use std::{fs, os::fd::AsFd, time::Duration};
+use std::{fs, time::Duration};
 
 use parking_lot::Mutex;
 use relayfile_engine::custody::{Permit, Waiver, waive};
@@ -43,7 +43,7 @@ fn client_with(service: &Service, token: String) -> Client {
 
 fn directory() -> (TempDir, Root) {
     let dir = tempfile::tempdir().unwrap();
-    let root = Root::new(fs::File::open(&dir).unwrap().as_fd()).unwrap();
+    let root = Root::at(&dir).unwrap();
     (dir, root)
 }
 

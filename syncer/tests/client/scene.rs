@@ -5,7 +5,7 @@ use relayfile_syncer::{
     config::Config,
     request::Outcome,
     scope::Scope,
-    seal::{SealError, seal},
+    seal::{SealError, SealTerms, seal},
 };
 use serde_json::Value;
 
@@ -39,9 +39,7 @@ impl Scene {
             (&self.config, &Scope::of(&self.config, Default::default())),
             &self.root,
             &client(&self.service),
-            "session",
-            generation,
-            ttl,
+            SealTerms { session: "session".into(), generation, ttl },
         )
         .await
     }

@@ -1,6 +1,6 @@
 //! SQLite itself is the judge of a snapshot.
 
-use std::{fs, os::fd::AsFd};
+use std::fs;
 
 use rusqlite::Connection;
 
@@ -20,7 +20,7 @@ fn rows_in(image: &[u8]) -> i64 {
 fn a_snapshot_has_every_commit_and_nothing_of_an_open_transaction() {
     for mode in ["wal", "delete", "truncate", "persist"] {
         let home = tempfile::tempdir().unwrap();
-        let root = Root::new(File::open(&home).unwrap().as_fd()).unwrap();
+        let root = Root::at(&home).unwrap();
         let database = Connection::open(home.path().join("db")).unwrap();
         let run = |sql: &str| database.execute_batch(sql).unwrap();
         // So small a cache spills a transaction into the files.

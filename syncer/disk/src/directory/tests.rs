@@ -1,9 +1,6 @@
 use std::{
     fs,
-    os::{
-        fd::AsFd,
-        unix::fs::{MetadataExt, PermissionsExt},
-    },
+    os::unix::fs::{MetadataExt, PermissionsExt},
 };
 
 use tempfile::TempDir;
@@ -13,7 +10,7 @@ use super::*;
 fn directory_with(mode: u32, permissions: Permissions) -> (TempDir, Directory) {
     let home = tempfile::tempdir().unwrap();
     fs::set_permissions(&home, fs::Permissions::from_mode(mode)).unwrap();
-    let root = Root::new(File::open(&home).unwrap().as_fd()).unwrap();
+    let root = Root::at(&home).unwrap();
     (home, Directory::new(root, permissions, None).unwrap())
 }
 
@@ -136,7 +133,7 @@ fn two_directories_on_one_mirror_place_side_by_side() {
 }
 
 fn reopen(home: &TempDir) -> Directory {
-    let root = Root::new(File::open(home).unwrap().as_fd()).unwrap();
+    let root = Root::at(home).unwrap();
     Directory::new(root, Permissions::default(), None).unwrap()
 }
 

@@ -1,6 +1,6 @@
 //! git itself is the judge of what `--gitignore` sends.
 
-use std::{fs, os::fd::AsFd, process::Command};
+use std::{fs, process::Command};
 
 use fastrand::Rng;
 use relayfile_engine::{config::Config, policy, scope::Scope};
@@ -94,7 +94,7 @@ impl Tree {
     }
 
     fn root(&self, dir: &str) -> Root {
-        Root::new(fs::File::open(self.top.join(dir)).unwrap().as_fd()).unwrap()
+        Root::at(self.top.join(dir)).unwrap()
     }
 
     /// With the mirror at `dir`.

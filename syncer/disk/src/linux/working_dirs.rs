@@ -47,7 +47,7 @@ mod tests {
     #[test]
     fn only_the_directory_that_a_process_is_in_counts() {
         let here = std::env::current_dir().unwrap();
-        let root = Root::new(fs::File::open(here.parent().unwrap()).unwrap().as_fd()).unwrap();
+        let root = Root::at(here.parent().unwrap()).unwrap();
         let (mut dirs, name) = (WorkingDirs::default(), Path::new(here.file_name().unwrap()));
         assert!(dirs.has(&root, name));
         assert!(!dirs.has(&root, &name.join("src")));

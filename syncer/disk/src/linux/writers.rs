@@ -188,14 +188,13 @@ fn is_on_containers_own_disk(root: &Root) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::os::fd::AsFd;
 
     use super::*;
 
     #[test]
     fn a_writer_is_seen_after_its_file_has_moved_and_a_reader_is_none() {
         let home = tempfile::tempdir().unwrap();
-        let root = Root::new(fs::File::open(&home).unwrap().as_fd()).unwrap();
+        let root = Root::at(&home).unwrap();
         root.make_dirs(TEMPORARY_DIR.as_ref()).unwrap();
         let [log, notes] = ["log", "notes"].map(|name| home.path().join(name));
         fs::write(&notes, "").unwrap();

@@ -1,6 +1,6 @@
 use std::{
     fs,
-    os::{fd::AsFd, unix::fs::MetadataExt},
+    os::unix::fs::MetadataExt,
     sync::atomic::{AtomicBool, Ordering::SeqCst},
     thread,
 };
@@ -20,7 +20,7 @@ struct Bench {
 fn benches() -> impl Iterator<Item = Bench> {
     [(true, false), (false, true), (false, false)].into_iter().map(|(no_replace, links)| {
         let home = tempfile::tempdir().unwrap();
-        let root = Root::new(File::open(&home).unwrap().as_fd()).unwrap();
+        let root = Root::at(&home).unwrap();
         let temporary = root.make_dirs(TEMPORARY_DIR.as_ref()).unwrap();
         let abilities = Abilities { exchange: false, no_replace, links, leases: false };
         Bench { home, root, moves: Moves { temporary, abilities } }

@@ -1,5 +1,3 @@
-use std::{fs::File, os::fd::AsFd};
-
 use jiff::SignedDuration;
 use tempfile::TempDir;
 
@@ -7,7 +5,7 @@ use super::*;
 
 fn ledger() -> (TempDir, Ledger) {
     let home = tempfile::tempdir().unwrap();
-    let root = Root::new(File::open(home.path()).unwrap().as_fd()).unwrap();
+    let root = Root::at(home.path()).unwrap();
     let mut ledger = Ledger::new(root, "ws".into());
     ledger.resume().unwrap();
     (home, ledger)

@@ -24,18 +24,17 @@ use std::{
 use futures_util::future::join_all;
 use relayfile_state::{Code, report::LIST_CAP};
 use relayfile_syncer::request::{Outcome, Patience, Verdict};
-use serde::Serialize;
+use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::sleep;
 
-use self::mirrors::{Mirrors, Target};
+use self::mirrors::{Mirrors, Target, rel_paths};
 pub use self::run::{engine as run_engine, inheritance::remember as remember_inheritance};
 use crate::{
     args::{Command, Flags, Format},
     control::Request,
-    disk,
     exit::{Exit, Fault, Result},
     link::Link,
-    output,
+    off_runtime, output,
     owner::Role,
     progress::Board,
     settings,
@@ -130,18 +129,30 @@ impl Context {
 
     async fn mirrors(&self) -> Result<Mirrors> {
         let (flags, described, absent) = (self.flags.clone(), self.is_described(), self.absent);
-        disk::blocking(move || Mirrors::find(&flags, described, absent)).await
+        off_runtime(move || Mirrors::find(&flags, described, absent)).await
     }
 
     /// For the commands that do work: the mirrors that `paths` reach, each with its share of them.
     async fn select(&self, paths: &[PathBuf]) -> Result<Vec<(Target, Vec<PathBuf>)>> {
         let (mut mirrors, flags, paths) =
             (self.mirrors().await?, self.flags.clone(), paths.to_vec());
-        disk::blocking(move || {
+        off_runtime(move || {
             mirrors.all = mirrors.all.into_iter().map(|target| target.uncovered(&flags)).collect();
             mirrors.select(&paths)
         })
         .await
+    }
+
+    /// The same, but a path that is never synced is a bad argument, and is refused before any mirror is touched.
+    async fn select_synced(&self, paths: &[PathBuf]) -> Result<Vec<(Target, Vec<PathBuf>)>> {
+        let selection = self.select(paths).await?;
+        selection.iter().try_for_each(|(_, paths)| rel_paths(paths).map(drop))?;
+        Ok(selection)
+    }
+
+    /// One [`Link::query`].
+    async fn query<T: DeserializeOwned>(&self, target: Target, request: Request) -> Result<T> {
+        self.link(target).run(&self.stop, async |link| link.query(request).await).await
     }
 
     /// Does `work` on all of `selection` at once. A fault is one more outcome.

@@ -13,9 +13,8 @@ use relayfile_syncer::config::Face;
 use self::root::Root;
 use crate::{
     args::{Flags, Mode},
-    disk,
     exit::{Exit, Fault, Result},
-    fuse, owner,
+    fuse, off_runtime, owner,
     progress::Board,
     secrecy,
     settings::{self, Settings},
@@ -24,12 +23,8 @@ use crate::{
 
 const FUSE_TTL: Duration = Duration::from_secs(30);
 
-pub async fn run(flags: &Flags, stop: &Stop) -> Result<Exit> {
-    run_and_tell(flags, stop, |_| ()).await
-}
-
 /// `on_start` is called once every root is up, with `Fuse` if they are all mounted.
-pub async fn run_and_tell(flags: &Flags, stop: &Stop, on_start: impl FnOnce(Face)) -> Result<Exit> {
+pub async fn run(flags: &Flags, stop: &Stop, on_start: impl FnOnce(Face)) -> Result<Exit> {
     let mut settings = Settings::from_flags(flags)?;
     secrecy::close_memory();
     let face = choose_face(flags).await?;
@@ -82,7 +77,7 @@ async fn choose_face(flags: &Flags) -> Result<Face> {
     if flags.mode() == Mode::Poll {
         return Ok(Face::Plain);
     }
-    match disk::blocking(fuse::probe).await {
+    match off_runtime(fuse::probe).await {
         Ok(()) => Ok(Face::Fuse),
         Err(why) => do_without_fuse(flags, why).map(|()| Face::Plain),
     }

@@ -1,9 +1,8 @@
-//! Paths and small files outside the mirror. Everything but [`blocking`] blocks.
+//! Paths and small files outside the mirror. Everything here blocks.
 
 use std::{
     fs::{self, File},
     io::{self, Read},
-    panic,
     path::{Component, Path, PathBuf},
 };
 
@@ -11,16 +10,6 @@ use crate::exit::{Fault, Result};
 
 /// Far above any paths file, token or record of ours, and small enough to refuse a wrong file at once.
 const MAX_TEXT_BYTES: u64 = 1 << 20;
-
-/// Runs `work` off the async threads.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
-        Ok(done) => done,
-        Err(Ok(payload)) => panic::resume_unwind(payload),
-        // Cancelled: the process is on its way out.
-        Err(Err(_)) => std::future::pending().await,
-    }
-}
 
 /// Absolute and without `..`, judged by the text alone, as upstream spells the paths in its ids.
 pub fn absolute(path: &Path) -> Result<PathBuf> {

@@ -76,6 +76,10 @@ impl Fault {
         Self { exit: Exit::Usage, code: Code::Usage, message: message.to_string() }
     }
 
+    pub fn interrupted(message: &str) -> Self {
+        Self::unfinished(message).because(Code::Interrupted)
+    }
+
     /// A setting is missing or unusable.
     pub fn setting(message: impl fmt::Display) -> Self {
         Self::failed(message).because(Code::Settings)

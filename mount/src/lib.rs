@@ -25,6 +25,7 @@ mod tuning;
 use std::{env, ffi::OsString, thread};
 
 use relayfile_fuse as fuse;
+use relayfile_syncer::remote::off_runtime;
 
 pub use crate::exit::Exit;
 use crate::{
@@ -125,6 +126,6 @@ async fn dispatch(
     }
     match flags.one_shot() {
         Some(mode) => one_shot::run(mode, &flags, &stop).await,
-        None => daemon::run(&flags, &stop).await,
+        None => daemon::run(&flags, &stop, drop).await,
     }
 }

@@ -14,11 +14,11 @@ use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 
 use crate::{
-    args::DEFAULT_BASE_URL,
+    args::{Conflicts, DEFAULT_BASE_URL},
     control::{Expectation, Guest, Handover, Request},
     exit::{Fault, Result},
     lease,
-    owner::{self, Owner, Role},
+    owner::{self, Claim, Owner, Role},
     progress::Slot,
     settings::Settings,
     signals::Stop,
@@ -79,8 +79,7 @@ impl Link {
             owner.close(if done.is_some() { GUEST_GRACE } else { Duration::ZERO }).await;
         }
         done.unwrap_or_else(|| {
-            Err(Fault::unfinished("interrupted by a signal; the next sync carries on")
-                .because(Code::Interrupted))
+            Err(Fault::interrupted("interrupted by a signal; the next sync carries on"))
         })
     }
 
@@ -88,13 +87,31 @@ impl Link {
         self.ask(Request::Reach(goal, patience)).await
     }
 
+    /// With no word on `conflicts` it is the last flush of a sandbox, which stores our side of each.
+    pub async fn flush(
+        &mut self,
+        goal: Goal,
+        conflicts: Option<Conflicts>,
+        patience: Patience,
+    ) -> Result<Outcome> {
+        match conflicts {
+            None => self.ask(Request::Teardown(goal, patience)).await,
+            Some(Conflicts::Both) => self.ask(Request::FlushBoth(patience)).await,
+            Some(Conflicts::Hold) => self.reach(goal, patience).await,
+        }
+    }
+
+    /// For a request whose answer may be the [`Outcome`] that prevented one.
+    pub async fn query<T: DeserializeOwned>(&mut self, request: Request) -> Result<T> {
+        self.ask::<Result<T, Outcome>>(request).await?.map_err(Fault::of)
+    }
+
     pub async fn ask<T: DeserializeOwned>(&mut self, request: Request) -> Result<T> {
         let began = Instant::now();
         let mut last_heard = began;
-        let permissions = self.settings().map(|it| it.config.permissions).unwrap_or_default();
         loop {
             if self.owner.is_none()
-                && let Some(claim) = owner::claim(self.dir(), permissions).await?
+                && let Some(claim) = self.claim().await?
             {
                 let (settings, slot) = (self.settings()?.clone(), self.guest.slot.clone());
                 self.starting = Some(Box::pin(Owner::start(settings, claim, self.role, slot)));
@@ -105,8 +122,9 @@ impl Link {
                 *patience = patience.after(began.elapsed());
             }
             if let Some(owner) = &self.owner {
-                return serde_json::from_value(owner.host.answer(request).await?)
-                    .map_err(Fault::failed);
+                // Boxed, or the state of every kind of request would lie within each caller's.
+                let answer = Box::pin(owner.host.answer(request)).await?;
+                return serde_json::from_value(answer).map_err(Fault::failed);
             }
             match self.guest.ask(request).await? {
                 Handover::Answered(answer) => return Ok(answer),
@@ -122,8 +140,13 @@ impl Link {
         let Some(owner) = self.owner.take() else { return false };
         owner.close(GUEST_GRACE).await;
         sleep(SUCCESSOR_WAIT).await;
+
+        matches!(self.claim().await, Ok(None))
+    }
+
+    async fn claim(&self) -> Result<Option<Claim>> {
         let permissions = self.settings().map(|it| it.config.permissions).unwrap_or_default();
-        matches!(owner::claim(self.dir(), permissions).await, Ok(None))
+        owner::claim(self.dir(), permissions).await
     }
 
     async fn finish_starting(&mut self) -> Result<()> {

@@ -12,7 +12,7 @@ use relayfile_syncer::{
 };
 
 use crate::{
-    args::{Conflicts, Direction, Flags, OneShot},
+    args::{Direction, Flags, OneShot},
     control::{Expectation, Request},
     exit::{Exit, Fault, Result},
     link::Link,
@@ -100,27 +100,13 @@ async fn work(mode: OneShot, link: &mut Link, flags: &Flags) -> Result<Outcome> 
             // Teardown has a deadline of its own, and an unfinished bootstrap is no reason to wait longer.
             let idle = settings::positive(flags.service.outbox_timeout).or(patience.idle);
             let goal = Goal::Flush { strict: matches!(mode, OneShot::PushLocal) };
-            tear_down(link, goal, flags.safeguards.conflicts, Patience::while_advancing(idle)).await
+            link.flush(goal, flags.safeguards.conflicts, Patience::while_advancing(idle)).await
         }
         OneShot::NotifyFlush => match upstream::notify(link.settings()?).await? {
             Some(outcome) => Ok(outcome),
             None => link.reach(reconcile, patience).await,
         },
         OneShot::Seal => seal(link, seal_terms(flags)?, reconcile, patience).await,
-    }
-}
-
-/// The last flush of a sandbox, which stores our side of each conflict unless `conflicts` says otherwise.
-pub async fn tear_down(
-    link: &mut Link,
-    goal: Goal,
-    conflicts: Option<Conflicts>,
-    patience: Patience,
-) -> Result<Outcome> {
-    match conflicts {
-        None => link.ask(Request::Teardown(goal, patience)).await,
-        Some(Conflicts::Both) => link.ask(Request::FlushBoth(patience)).await,
-        Some(Conflicts::Hold) => link.reach(goal, patience).await,
     }
 }
 

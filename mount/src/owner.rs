@@ -26,6 +26,7 @@ use crate::{
     exit::{Fault, Result},
     fuse::{self, Attachment, Covering, Door},
     lease::Lease,
+    off_runtime,
     progress::Slot,
     settings::{Settings, stored},
 };
@@ -63,7 +64,7 @@ pub struct Claim {
 /// If it is missing, it is made with `permissions`.
 pub async fn claim(dir: &Path, permissions: Permissions) -> Result<Option<Claim>> {
     let dir = dir.to_owned();
-    disk::blocking(move || {
+    off_runtime(move || {
         let failed = |error| Fault::failed(format!("cannot take {}: {error}", dir.display()));
         if is_mounted(&dir).map_err(failed)? {
             return claim_beneath(&dir).map_err(failed);
@@ -112,7 +113,7 @@ pub async fn stake_out(roots: &[Settings]) {
     }
     let dirs: Vec<_> =
         roots.iter().map(|root| (root.dir.clone(), root.config.permissions)).collect();
-    disk::blocking(move || {
+    off_runtime(move || {
         for (dir, permissions) in dirs {
             // Whatever goes wrong here goes wrong again, and is reported, in `claim`.
             if let Err(error) = mark(&dir, permissions) {
@@ -168,7 +169,7 @@ impl Owner {
         }
         let client = settings.service.client().await?;
         let runtime = Handle::current();
-        let owner = disk::blocking(move || {
+        let owner = off_runtime(move || {
             let mut settings = stored::inherit(settings)?;
             settings.config.face = if face.is_some() { Face::Fuse } else { Face::Plain };
             let lock = ownership.relay().clone();

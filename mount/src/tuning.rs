@@ -39,7 +39,7 @@ pub async fn return_free_pages() {
     loop {
         tokio::time::sleep(std::time::Duration::from_secs(10)).await;
         // SAFETY: it takes an integer, and locks each heap that it looks at.
-        crate::disk::blocking(|| unsafe { libc::malloc_trim(0) }).await;
+        crate::off_runtime(|| unsafe { libc::malloc_trim(0) }).await;
     }
 }
 

@@ -2,14 +2,14 @@
 
 use relayfile_syncer::{
     branch::Summary,
-    request::{Outcome, Patience, counted},
+    request::{Patience, counted},
 };
 
 use super::{Context, conclude, print_json};
 use crate::{
     args::{BranchArgs, WorkArgs},
     control::Request,
-    exit::{Exit, Fault, Result},
+    exit::{Exit, Result},
     link::Link,
     output,
 };
@@ -19,12 +19,8 @@ pub async fn list(context: &Context, args: WorkArgs) -> Result<Exit> {
     let several = selection.len() > 1;
     for (target, _) in selection {
         let dir = target.dir.clone();
-        let ask = async |link: &mut Link| {
-            link.ask(Request::Branches(context.patience(args.timeout))).await
-        };
-        let branches: Result<Vec<Summary>, Outcome> =
-            context.link(target).run(&context.stop, ask).await?;
-        for branch in branches.map_err(Fault::of)? {
+        let request = Request::Branches(context.patience(args.timeout));
+        for branch in context.query::<Vec<Summary>>(target, request).await? {
             if args.format.json {
                 print_json(&dir, branch)?;
                 continue;

@@ -11,9 +11,8 @@ use serde::Serialize;
 use super::Context;
 use crate::{
     args::{Flags, Format},
-    disk,
     exit::{Exit, Result},
-    output,
+    off_runtime, output,
     settings::{self, Service, Settings},
 };
 
@@ -72,7 +71,7 @@ pub async fn run(context: &Context, format: Format) -> Result<Exit> {
     let mut findings =
         examined.unwrap_or_else(|fault| vec![Finding::fail("settings", fault.exit, fault)]);
     let (mirrors, mode) = (mirrors.unwrap_or_default(), context.flags.mode());
-    findings.extend(disk::blocking(move || machine::examine(&mirrors, mode)).await);
+    findings.extend(off_runtime(move || machine::examine(&mirrors, mode)).await);
     findings.iter().try_for_each(|finding| finding.print(format))?;
     Ok(findings.iter().map(|finding| finding.exit).max().unwrap_or_default())
 }

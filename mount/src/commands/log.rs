@@ -9,7 +9,7 @@ use std::{
 use futures_util::future::try_join_all;
 use jiff::Timestamp;
 use relayfile_state::{
-    Code, RelPath,
+    RelPath,
     changes::{Change, Entry, Page, Start, read_page},
 };
 use relayfile_syncer::patterns::Patterns;
@@ -20,10 +20,9 @@ use super::{Context, print_json};
 use crate::{
     args::LogArgs,
     control::{Handover, Request},
-    disk,
     exit::{Exit, Fault, Result},
     link::Link,
-    output,
+    off_runtime, output,
 };
 
 /// How often to look for a daemon that is not there yet.
@@ -58,7 +57,7 @@ pub async fn run(context: &Context, args: LogArgs) -> Result<Exit> {
     match context.stop.unless_requested(try_join_all(readers)).await {
         Some(exits) => Ok(exits?.into_iter().max().unwrap_or_default()),
         None if args.follow => Ok(Exit::Done),
-        None => Err(Fault::unfinished("interrupted by a signal").because(Code::Interrupted)),
+        None => Err(Fault::interrupted("interrupted by a signal")),
     }
 }
 
@@ -93,7 +92,7 @@ async fn read(
         }
         page.entries.retain(|entry| patterns.is_empty() || picked.matches(&entry.path));
         let (dir, entries) = (link.dir().to_owned(), page.entries);
-        disk::blocking(move || entries.iter().try_for_each(|it| print(&dir, it, style))).await?;
+        off_runtime(move || entries.iter().try_for_each(|it| print(&dir, it, style))).await?;
         // A script reads the record as it is. A person may take it for the service's.
         if page.is_newest && !is_live && std::mem::take(&mut is_unwarned) {
             tracing::warn!(
@@ -118,7 +117,7 @@ async fn next_page(link: &Link, start: Start, waits: bool) -> Result<(Page, bool
         return Ok((page.map_err(failed)?, true));
     }
     let folder = link.settings()?.config.state_folder();
-    let page = disk::blocking(move || read_page(&folder, start)).await;
+    let page = off_runtime(move || read_page(&folder, start)).await;
     Ok((page.map_err(|error| failed(error.to_string()))?, false))
 }
 

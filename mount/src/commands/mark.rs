@@ -1,13 +1,12 @@
 //! `mark`: naming a mirror's present state, and listing and deleting such names.
 
 use relayfile_state::store::Mark;
-use relayfile_syncer::request::Outcome;
 
 use super::{Context, conclude, print_json};
 use crate::{
     args::MarkArgs,
     control::Request,
-    exit::{Exit, Fault, Result},
+    exit::{Exit, Result},
     link::Link,
     output,
 };
@@ -23,11 +22,8 @@ pub async fn run(context: &Context, args: MarkArgs) -> Result<Exit> {
     }
     let several = selection.len() > 1;
     for (target, _) in selection {
-        let (dir, ask) =
-            (target.dir.clone(), async |link: &mut Link| link.ask(Request::Marks).await);
-        let marks: Result<Vec<Mark>, Outcome> =
-            context.link(target).run(&context.stop, ask).await?;
-        for mark in marks.map_err(Fault::of)? {
+        let dir = target.dir.clone();
+        for mark in context.query::<Vec<Mark>>(target, Request::Marks).await? {
             match (args.format.json, several) {
                 (true, _) => print_json(&dir, mark)?,
                 (_, true) => {

@@ -164,6 +164,10 @@ pub fn read_state(dir: &Path) -> Result<Vec<u8>> {
     })
 }
 
+pub fn rel_paths(tails: &[PathBuf]) -> Result<Vec<RelPath>> {
+    tails.iter().map(|tail| rel_path(tail)).collect()
+}
+
 pub fn rel_path(tail: &Path) -> Result<RelPath> {
     RelPath::from_path(tail)
         .map_err(|why| Fault::usage(format!("{} is never synced: {why}", tail.display())))

@@ -20,15 +20,14 @@ use tokio::time::sleep;
 use self::waiting::Waiting;
 use super::{
     Context, conclude,
-    mirrors::{Target, read_state, rel_path},
+    mirrors::{Target, read_state, rel_paths},
 };
 use crate::{
     args::ReadyArgs,
     control::{Handover, Request, Tenure},
-    disk,
     exit::{Exit, Fault, Result},
     link::{Link, RETRY_EVERY},
-    log, progress, settings,
+    log, off_runtime, progress, settings,
 };
 
 /// Scripts written for the launchers' own guard look for these words.
@@ -101,7 +100,7 @@ async fn whole(context: &Context) -> Result<Outcomes> {
         (dir, outcome)
     };
     let all = context.mirrors().await?.all;
-    Ok(disk::blocking(move || all.into_iter().map(judge).collect()).await)
+    Ok(off_runtime(move || all.into_iter().map(judge).collect()).await)
 }
 
 /// A caller that `waits` leaves the bootstrap to the mount that it is waiting for.
@@ -179,14 +178,12 @@ fn shortfall(report: &Report) -> Fault {
 }
 
 async fn part(context: &Context, paths: &[PathBuf], patience: Patience) -> Result<Outcomes> {
-    let selection = context.select(paths).await?;
-    // A path that is never synced is a bad argument, not one more outcome.
-    selection.iter().flat_map(|(_, paths)| paths).try_for_each(|path| rel_path(path).map(drop))?;
+    let selection = context.select_synced(paths).await?;
     Ok(context.on_each(selection, async |link, paths| fetch(link, paths, patience).await).await)
 }
 
 async fn fetch(link: &mut Link, paths: Vec<PathBuf>, patience: Patience) -> Result<Outcome> {
-    let goal = Goal::Paths(paths.iter().map(|path| rel_path(path)).collect::<Result<_>>()?);
+    let goal = Goal::Paths(rel_paths(&paths)?);
     let fault = match link.reach(goal, patience).await {
         Err(fault) if fault.exit == Exit::Failed => fault,
         reached => return reached,
@@ -194,7 +191,7 @@ async fn fetch(link: &mut Link, paths: Vec<PathBuf>, patience: Patience) -> Resu
     // This user can have nothing fetched, but needs nothing fetched if a finished mirror has the files.
     let (dir, can_only_wait) = (link.dir().to_owned(), link.settings().is_err());
     let workspace = link.guest().expects.as_ref().map(|expects| expects.workspace.clone());
-    disk::blocking(move || match ready_report(&dir, workspace.as_deref()) {
+    off_runtime(move || match ready_report(&dir, workspace.as_deref()) {
         Ok(report) if paths.iter().all(|path| is_whole(&dir.join(path), &report)) => {
             Ok(Outcome::new(Verdict::Done, "ready".into()))
         }

@@ -4,12 +4,10 @@ use std::{
     collections::BTreeSet,
     fs::File,
     io::{self, Read},
-    os::fd::AsFd,
     path::{Path, PathBuf},
 };
 
 use futures_util::future::join_all;
-use nix::{fcntl::OFlag, sys::stat::Mode};
 use relayfile_syncer::{
     local::Root,
     request::{Conflict, Goal, Outcome, Patience, Resolution, Unresolved, Verdict, counted},
@@ -19,10 +17,9 @@ use super::{Context, conclude, print_json};
 use crate::{
     args::{ResolveArgs, Side},
     control::Request,
-    disk,
     exit::{Exit, Fault, Result},
     link::Link,
-    output,
+    off_runtime, output,
 };
 
 /// A diff's time can grow with the square of its input.
@@ -51,7 +48,7 @@ pub async fn run(context: &Context, args: ResolveArgs) -> Result<Exit> {
         if args.work.format.json {
             print_json(&dir, unresolved)?;
         } else if args.diff {
-            disk::blocking(move || {
+            off_runtime(move || {
                 unresolved.conflicts.iter().try_for_each(|conflict| print_diff(&dir, conflict))
             })
             .await?;
@@ -167,8 +164,7 @@ fn print_list(dir: &Path, found: &Unresolved) -> Result<()> {
 
 /// A patch from the file as it stands to the local copy: what `--keep local` would change.
 fn print_diff(dir: &Path, Conflict { path, copy }: &Conflict) -> Result<()> {
-    let texts = File::open(dir)
-        .and_then(|dir| Root::new(dir.as_fd()))
+    let texts = Root::at(dir)
         .and_then(|root| Ok((read_text(&root, path.as_path())?, read_text(&root, copy.as_ref())?)));
     let (current, local) = match texts {
         Ok(texts) => texts,
@@ -184,7 +180,7 @@ fn print_diff(dir: &Path, Conflict { path, copy }: &Conflict) -> Result<()> {
 
 /// A file that is gone reads as empty.
 fn read_text(root: &Root, path: &Path) -> io::Result<String> {
-    let file = match root.open(path, OFlag::O_RDONLY | OFlag::O_NONBLOCK, Mode::empty()) {
+    let file = match root.open_to_read(path) {
         Err(nix::Error::ENOENT) => return Ok(String::new()),
         opened => File::from(opened?),
     };

@@ -10,16 +10,11 @@ use relayfile_syncer::{
     Differences,
     history::{Point, Restoration, Restored, version_id},
     patch::FilePatch,
-    request::{Outcome, counted},
+    request::counted,
 };
 use serde_json::json;
 
-use super::{
-    Context, conclude,
-    log::shown,
-    mirrors::{Target, rel_path},
-    print_json,
-};
+use super::{Context, conclude, log::shown, mirrors::rel_paths, print_json};
 use crate::{
     args::{DiffArgs, Format, PublishArgs, RestoreArgs},
     control::Request,
@@ -28,19 +23,9 @@ use crate::{
     output,
 };
 
-/// A path that is never synced is a bad argument, and is refused before any mirror is touched.
-async fn select(context: &Context, paths: &[PathBuf]) -> Result<Vec<(Target, Vec<PathBuf>)>> {
-    let selection = context.select(paths).await?;
-    selection.iter().try_for_each(|(_, paths)| tops(paths).map(drop))?;
-    Ok(selection)
-}
-
 /// With no paths, the whole mirror.
 fn tops(paths: &[PathBuf]) -> Result<Vec<RelPath>> {
-    match paths {
-        [] => Ok(vec![RelPath::root()]),
-        paths => paths.iter().map(|path| rel_path(path)).collect(),
-    }
+    if paths.is_empty() { Ok(vec![RelPath::root()]) } else { rel_paths(paths) }
 }
 
 pub async fn publish(context: &Context, args: PublishArgs) -> Result<Exit> {
@@ -48,19 +33,18 @@ pub async fn publish(context: &Context, args: PublishArgs) -> Result<Exit> {
     let publish = async |link: &mut Link, paths: Vec<PathBuf>| {
         link.ask(Request::Publish(tops(&paths)?, patience)).await
     };
-    conclude(context.on_each(select(context, &args.paths).await?, publish).await, args.work.format)
+    let selection = context.select_synced(&args.paths).await?;
+    conclude(context.on_each(selection, publish).await, args.work.format)
 }
 
 pub async fn restore(context: &Context, args: RestoreArgs) -> Result<Exit> {
-    let selection = select(context, &args.paths).await?;
+    let selection = context.select_synced(&args.paths).await?;
     let (several, mut exit) = (selection.len() > 1, Exit::Done);
     for (target, paths) in selection {
         let dir = target.dir.clone();
         if args.list {
-            let request = Request::Versions(tops(&paths)?);
-            let ask = async |link: &mut Link| link.ask(request).await;
-            let versions: Result<_, Outcome> = context.link(target).run(&context.stop, ask).await?;
-            list(&dir, versions.map_err(Fault::of)?, args.format, several)?;
+            let versions = context.query(target, Request::Versions(tops(&paths)?)).await?;
+            list(&dir, versions, args.format, several)?;
             continue;
         }
         let to = args.to.clone().or(args.copy.clone().map(Point::Copy));
@@ -93,8 +77,7 @@ pub async fn restore(context: &Context, args: RestoreArgs) -> Result<Exit> {
 
 /// An unknown one is as likely a mistyped time, and so a bad argument.
 async fn require_mark(link: &mut Link, name: &str) -> Result<()> {
-    let marks: Result<Vec<Mark>, Outcome> = link.ask(Request::Marks).await?;
-    if marks.map_err(Fault::of)?.iter().any(|mark| mark.name == name) {
+    if link.query::<Vec<Mark>>(Request::Marks).await?.iter().any(|mark| mark.name == name) {
         return Ok(());
     }
     Err(Fault::usage(format!(
@@ -124,16 +107,15 @@ struct Totals {
 }
 
 pub async fn diff(context: &Context, args: DiffArgs) -> Result<Exit> {
-    let selection = select(context, &args.paths).await?;
+    let selection = context.select_synced(&args.paths).await?;
     let (several, mut totals) = (selection.len() > 1, Totals::default());
     let is_scoped = context.mirrors().await?.all.len() > 1;
     for (target, paths) in selection {
         let show_all = async |link: &mut Link| {
             let mut after = None;
             loop {
-                let page: Result<Differences, Outcome> =
-                    link.ask(Request::Diff(tops(&paths)?, after, is_scoped)).await?;
-                let Differences { files, unshown, more_after } = page.map_err(Fault::of)?;
+                let request = Request::Diff(tops(&paths)?, after, is_scoped);
+                let Differences { files, unshown, more_after } = link.query(request).await?;
                 for file in files {
                     totals.files += 1;
                     totals.added += file.added.unwrap_or(0);

@@ -14,7 +14,6 @@ use std::{
 
 use nix::time::{ClockId, clock_gettime};
 
-use relayfile_state::Code;
 use relayfile_syncer::{
     config::Face,
     local::Root,
@@ -30,8 +29,7 @@ use crate::{
     disk,
     exit::{Exit, Fault, Result},
     link::Link,
-    one_shot::tear_down,
-    output,
+    off_runtime, output,
     progress::{self, Board},
     secrecy,
     settings::{self, Settings},
@@ -51,7 +49,7 @@ pub async fn run(context: &Context, args: RunArgs) -> Result<Exit> {
     let exit = mount_and_run(context, args, &mut result).await;
     let exit = exit.unwrap_or_else(|fault| result.report(fault));
     let Some(file) = file else { return Ok(exit) };
-    disk::blocking(move || {
+    off_runtime(move || {
         result.write(&file, exit).map(|()| exit).map_err(|error| {
             Fault::failed(format!("cannot write {}: {error}; check --result", file.display()))
         })
@@ -85,7 +83,7 @@ async fn mount_and_run(context: &Context, args: RunArgs, result: &mut RunResult)
             }
             // The daemon says why.
             Some(Err(_)) => Ok(Exit::Unfinished),
-            None => Err(Fault::unfinished("interrupted by a signal").because(Code::Interrupted)),
+            None => Err(Fault::interrupted("interrupted by a signal")),
         };
         stop.request();
         ended.unwrap_or_else(|fault| result.report(fault))
@@ -159,7 +157,7 @@ async fn session(
     let (patience, conflicts) =
         (Patience { idle: Some(stall), ..ordinary }, context.flags.safeguards.conflicts);
     let flush = async |link: &mut Link, _| match link.settings()?.config.sync_mode.pushes() {
-        true => tear_down(link, Goal::Flush { strict: true }, conflicts, patience).await,
+        true => link.flush(Goal::Flush { strict: true }, conflicts, patience).await,
         false => Ok(Outcome::new(Verdict::Done, String::new())),
     };
     let mut stalled_since = None;
@@ -181,16 +179,9 @@ async fn session(
     outcomes.iter().for_each(|(_, outcome)| result.note_flush(outcome));
     for (dir, Outcome { ignored, branch, message, .. }) in &outcomes {
         branch.iter().for_each(|_| tracing::warn!("{message}; `publish` sends them"));
-        let (dir, kept) = (dir.clone(), ignored.clone());
-        let describe = move || {
-            let root = Root::at(dir)?;
-            std::io::Result::Ok(leftovers::describe(
-                &root,
-                &kept,
-                (began.tv_sec(), began.tv_nsec()),
-            ))
-        };
-        match disk::blocking(describe).await {
+        let (dir, kept, since) = (dir.clone(), ignored.clone(), (began.tv_sec(), began.tv_nsec()));
+        let describe = move || Root::at(dir).map(|root| leftovers::describe(&root, &kept, since));
+        match off_runtime(describe).await {
             Ok(lines) => lines.iter().for_each(|line| tracing::warn!("{line}")),
             Err(error) => tracing::warn!("cannot tell what stays in this sandbox: {error}"),
         }

@@ -22,8 +22,8 @@ use super::{
 use crate::{
     args::{Format, StatusArgs},
     control::{Handover, Request, Tenure},
-    disk,
     exit::{Exit, Fault, Result},
+    off_runtime,
     output::{self, name},
     progress,
 };
@@ -88,7 +88,7 @@ async fn look(context: &Context, target: Target) -> Result<(PathBuf, Summary)> {
     let answer = timeout(ANSWER_LIMIT, link.guest().ask::<Tenure>(Request::Tenure)).await;
     let running = matches!(answer, Ok(Ok(Handover::Answered(_))));
     let dir = link.dir().to_owned();
-    let state = disk::blocking(move || read_state(&dir)).await?;
+    let state = off_runtime(move || read_state(&dir)).await?;
     let state: State = serde_json::from_slice(&state).map_err(|error| {
         Fault::failed(format!(
             "{}/.relay/state.json is damaged ({error}); a mount rewrites it",

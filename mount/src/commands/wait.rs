@@ -4,7 +4,6 @@ use std::{cell::RefCell, time::Duration};
 
 use futures_util::future::join_all;
 use relayfile_state::RelPath;
-use relayfile_syncer::request::Outcome;
 use tokio::time::sleep;
 
 use super::{
@@ -77,8 +76,7 @@ async fn look(
 ) -> bool {
     let find = async |link: &mut Link| {
         let request = Request::Find(anchored(&args.patterns, link.dir()), context.patience(None));
-        let answer: Result<(Option<RelPath>, bool), Outcome> = link.ask(request).await?;
-        let (found, is_live) = answer.map_err(Fault::of)?;
+        let (found, is_live): (Option<RelPath>, bool) = link.query(request).await?;
         match found.filter(|_| !context.stop.is_requested()) {
             Some(path) if args.format.json => {
                 note(context, finding, print_json(link.dir(), serde_json::json!({ "path": path })));

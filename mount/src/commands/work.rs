@@ -7,28 +7,28 @@ use std::{
 
 use relayfile_syncer::{
     local::Root,
-    request::{Goal, Outcome, Patience, Verdict},
+    providers::CONVENTIONS,
+    request::{Goal, Outcome, Verdict},
     scope::Scope,
 };
 use tokio::time::timeout;
 
-use super::{Context, conclude, mirrors::rel_path};
+use super::{Context, conclude, mirrors::rel_paths};
 use crate::{
     args::{AddArgs, Conflicts, FlushArgs, WorkArgs},
     control::{Handover, Request},
-    disk,
     exit::{Exit, Fault, Result},
     fuse::Door,
     link::Link,
-    settings,
+    off_runtime, settings,
 };
 
 pub async fn flush(context: &Context, args: FlushArgs) -> Result<Exit> {
     let FlushArgs { delivered, conflicts, work } = args;
     let (patience, began) = (context.patience(work.timeout), Instant::now());
+    let conflicts = conflicts.or(context.flags.safeguards.conflicts).or(Some(Conflicts::Hold));
     let flush = async |link: &mut Link, _| {
-        let mut stored =
-            store(link, conflicts.or(context.flags.safeguards.conflicts), patience).await?;
+        let mut stored = link.flush(Goal::Flush { strict: true }, conflicts, patience).await?;
         if !delivered || stored.verdict != Verdict::Done {
             return Ok(stored);
         }
@@ -40,22 +40,9 @@ pub async fn flush(context: &Context, args: FlushArgs) -> Result<Exit> {
     conclude(context.on_each(context.select(&[]).await?, flush).await, work.format)
 }
 
-/// Done only if the service has every file.
-async fn store(
-    link: &mut Link,
-    conflicts: Option<Conflicts>,
-    patience: Patience,
-) -> Result<Outcome> {
-    match conflicts {
-        Some(Conflicts::Both) => link.ask(Request::FlushBoth(patience)).await,
-        Some(Conflicts::Hold) | None => link.reach(Goal::Flush { strict: true }, patience).await,
-    }
-}
-
 pub async fn add(context: &Context, args: AddArgs) -> Result<Exit> {
     let add = async |link: &mut Link, paths: Vec<PathBuf>| {
-        let paths = paths.iter().map(|path| rel_path(path)).collect::<Result<_>>()?;
-        link.ask(Request::Add(paths)).await
+        link.ask(Request::Add(rel_paths(&paths)?)).await
     };
     conclude(context.on_each(context.select(&args.paths).await?, add).await, args.format)
 }
@@ -74,21 +61,13 @@ async fn compare(link: &Link) -> Result<Outcome> {
         return Ok(outcome);
     }
     let (settings, dir) = (link.settings()?.clone(), link.dir().to_owned());
-    let settings = disk::blocking(move || settings::stored::inherit(settings)).await?;
-    let open = move || {
-        let face = Door::find(&dir)?;
-        Root::at(face.as_ref().map_or(dir, Door::beneath))
-    };
-    let root = disk::blocking(open).await;
+    let settings = off_runtime(move || settings::stored::inherit(settings)).await?;
+    let open = move || Root::at(Door::find(&dir)?.as_ref().map_or(dir, Door::beneath));
+    let root = off_runtime(open).await;
     let root = root
         .map_err(|error| Fault::failed(format!("cannot open {}: {error}", link.dir().display())))?;
     let scope =
-        Scope::new(&settings.config, &settings.coverage, relayfile_syncer::providers::CONVENTIONS)
-            .map_err(Fault::failed)?;
-    Ok(relayfile_syncer::verify(
-        (&settings.config, &scope),
-        &root,
-        &settings.service.client().await?,
-    )
-    .await)
+        Scope::new(&settings.config, &settings.coverage, CONVENTIONS).map_err(Fault::failed)?;
+    let client = settings.service.client().await?;
+    Ok(relayfile_syncer::verify((&settings.config, &scope), &root, &client).await)
 }

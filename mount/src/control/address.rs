@@ -19,7 +19,7 @@ use std::{
 
 use relayfile_state::{Hash, files::if_present};
 
-use crate::disk;
+use crate::off_runtime;
 
 const FILE_NAME: &str = "control.sock";
 /// The kernel's limit on a socket's path, with its final NUL.
@@ -31,7 +31,7 @@ pub type DirId = (u64, u64);
 /// Of what shows at `dir`, which may be a FUSE mount.
 pub async fn dir_id(dir: &Path) -> io::Result<DirId> {
     let dir = dir.to_owned();
-    let look = disk::blocking(move || fs::metadata(dir));
+    let look = off_runtime(move || fs::metadata(dir));
     let found = tokio::time::timeout(super::SILENCE_LIMIT, look).await??;
     Ok((found.dev(), found.ino()))
 }

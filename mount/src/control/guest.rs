@@ -14,9 +14,8 @@ use super::{
     receive, send,
 };
 use crate::{
-    disk,
     exit::{Fault, Result},
-    log,
+    log, off_runtime,
     progress::{Pulse, Slot},
     settings::stored,
 };
@@ -79,8 +78,7 @@ impl Guest {
     async fn connect_privately(&self) -> io::Result<UnixStream> {
         let dir = self.dir.clone();
         let address =
-            disk::blocking(move || Address::in_folder(&stored::identity(&dir)?.state_folder))
-                .await?;
+            off_runtime(move || Address::in_folder(&stored::identity(&dir)?.state_folder)).await?;
         UnixStream::connect(&address.path).await
     }
 

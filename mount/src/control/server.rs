@@ -25,7 +25,7 @@ use super::{
     host::{Peer, WATCH},
     receive, send,
 };
-use crate::{disk, log};
+use crate::{log, off_runtime};
 
 /// For those who have yet to be admitted. Each socket has its own, so that strangers on the open one
 /// cannot crowd the private one. Further guests queue.
@@ -124,7 +124,7 @@ impl Server {
         // Gone before the engine stops, so that no guest takes that for the failure of its own request.
         self.guests.closed().await;
         if let Some(file) = self.file
-            && let Err(error) = disk::blocking(move || file.vacate()).await
+            && let Err(error) = off_runtime(move || file.vacate()).await
         {
             tracing::debug!("cannot remove the control socket: {error}");
         }

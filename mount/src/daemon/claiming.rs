@@ -12,10 +12,10 @@ use tokio::time::{Instant, sleep};
 use super::systemd;
 use crate::{
     control::{Expectation, Guest, Handover, Request, Tenure},
-    disk,
     exit::{Fault, Result},
     fuse::Door,
     link::RETRY_EVERY,
+    off_runtime,
     owner::{self, Claim},
     progress::Slot,
     settings::Settings,
@@ -71,7 +71,7 @@ async fn ask_to_step_aside(settings: &Settings, slot: &Slot) -> Result<()> {
             None => Ok(()),
         }
     };
-    disk::blocking(check(dir.clone())).await.map_err(|why| {
+    off_runtime(check(dir.clone())).await.map_err(|why| {
         let message = format!("cannot replace the daemon of {}: {why}", dir.display());
         Fault::failed(message).because(Code::Owned)
     })?;

@@ -4,7 +4,6 @@
 use std::{convert::Infallible, io, time::Duration};
 
 use futures_util::future::OptionFuture;
-use relayfile_state::Code;
 use relayfile_syncer::{
     Conflicts, Mirror, Stopped,
     config::Face,
@@ -21,11 +20,10 @@ use super::{
 };
 use crate::{
     args::Flags,
-    disk,
     exit::{Exit, Fault, Result},
     fuse::{BUSY_LIMIT, Door, Ending},
     lease::Lease,
-    output,
+    off_runtime, output,
     owner::{self, Owner, Role},
     progress::{Pulse, Slot},
     settings::{self, Settings},
@@ -89,14 +87,13 @@ impl<'a> Root<'a> {
         let claim = wait_for_directory(&self.settings, self.flags.face.replace, &self.slot);
         let claim = self.stop.unless_requested(claim).await;
         let claim = claim.ok_or_else(|| {
-            Fault::unfinished("stopped before the mirror was taken; nothing was sent")
-                .because(Code::Interrupted)
+            Fault::interrupted("stopped before the mirror was taken; nothing was sent")
         })??;
         let (settings, mut options) =
             (self.settings.clone(), fuse_options(self.flags, &self.settings));
         let wanted = (settings.config.face == Face::Fuse).then_some(options.allow_other);
         let dir = settings.dir.clone();
-        let claim = match disk::blocking(move || with_face(claim, &dir, wanted)).await {
+        let claim = match off_runtime(move || with_face(claim, &dir, wanted)).await {
             Ok(claim) => claim,
             Err(why) => return Ok(Err(why)),
         };
@@ -233,7 +230,7 @@ impl<'a> Root<'a> {
         let dir = self.settings.dir.clone();
         let Ending::Left { is_written_back } = face.leave(grace).await else {
             // Looking detaches a dead mount. If that fails, so does the next start, and says why.
-            disk::blocking(move || owner::is_mounted(&dir)).await.ok();
+            off_runtime(move || owner::is_mounted(&dir)).await.ok();
             return false;
         };
         if !is_written_back {
@@ -254,7 +251,7 @@ impl<'a> Root<'a> {
 
 async fn acknowledge(settings: Settings, outcome: Outcome) {
     let failure = (outcome.verdict != Verdict::Done).then_some(outcome.message);
-    let written = disk::blocking(move || Some(Lease::of(&settings)?.acknowledge(failure)));
+    let written = off_runtime(move || Some(Lease::of(&settings)?.acknowledge(failure)));
     if let Some(Err(error)) = written.await {
         tracing::warn!("cannot acknowledge SIGUSR1 beside the lease: {error}");
     }

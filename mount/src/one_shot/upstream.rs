@@ -8,11 +8,10 @@ use relayfile_syncer::request::{Outcome, Verdict};
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    disk,
     exit::{Fault, Result},
     lease::{Ack, Lease},
     link::RETRY_EVERY,
-    owner,
+    off_runtime, owner,
     settings::Settings,
 };
 
@@ -57,5 +56,5 @@ async fn next_ack(lease: &Lease, after: u64) -> Result<Ack> {
 /// The holder is read first, so that a daemon which answers and then exits is heard.
 async fn look(lease: &Lease) -> (Option<Pid>, Ack) {
     let lease = lease.clone();
-    disk::blocking(move || (lease.holder(), lease.last_ack())).await
+    off_runtime(move || (lease.holder(), lease.last_ack())).await
 }

@@ -11,7 +11,7 @@ use relayfile_state::files;
 use tokio::sync::watch;
 
 use super::{Pulse, advance, bootstrap};
-use crate::disk;
+use crate::off_runtime;
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -27,7 +27,7 @@ pub async fn feed(file: PathBuf, mut board: watch::Receiver<Vec<Pulse>>) {
         }
         fed = advanced;
         let path = file.clone();
-        if let Err(error) = disk::blocking(move || write(&path, &pulses)).await
+        if let Err(error) = off_runtime(move || write(&path, &pulses)).await
             && !warned
         {
             tracing::warn!(

@@ -24,7 +24,7 @@ pub fn roots(flags: &PlaceFlags) -> Result<Vec<RemoteRoot>> {
         }
     }
     if named.is_empty() {
-        named.push(RemoteRoot::new("/").map_err(Fault::setting)?);
+        named.push(RemoteRoot::default());
     }
     outermost(named)
 }

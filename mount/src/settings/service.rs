@@ -11,6 +11,7 @@ use crate::{
     args::{Flags, values::Secret},
     disk,
     exit::{Fault, Result},
+    off_runtime,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -94,7 +95,7 @@ impl Service {
     pub async fn client(&self) -> Result<Client> {
         let make = || {
             let service = self.clone();
-            disk::blocking(move || service.make_client())
+            off_runtime(move || service.make_client())
         };
         self.client.get_or_try_init(make).await.cloned()
     }

@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 use relayfile_state::RemoteRoot;
-use relayfile_syncer::remote::{Call, Client, Failure, FailureKind, Grants, Reply};
+use relayfile_syncer::remote::{Call, Client, Failure, Grants, Reply};
 
 use super::Finding;
 use crate::{
@@ -128,10 +128,5 @@ fn optional(check: &'static str, failure: Option<Failure>, consequence: &str) ->
 }
 
 fn failed(check: &'static str, failure: &Failure) -> Finding {
-    let exit = match failure.kind {
-        FailureKind::Unauthorized | FailureKind::Forbidden => Exit::Denied,
-        _ if failure.is_transient() => Exit::Unfinished,
-        _ => Exit::Failed,
-    };
-    Finding::fail(check, exit, failure)
+    Finding::fail(check, failure.verdict().into(), failure)
 }

@@ -20,8 +20,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::{descendants, inheritance};
 use crate::{
-    disk,
     exit::{Fault, Result},
+    off_runtime,
     secrecy::TOKEN_VARIABLES,
 };
 
@@ -54,7 +54,7 @@ pub async fn run(words: &[OsString], dir: &Path) -> Result<u8> {
     set_action(Signal::SIGCHLD, &plain(SigHandler::SigDfl)).map_err(failed)?;
     // SAFETY: it makes only system calls that are safe after a `fork`.
     unsafe { command.pre_exec(inheritance::pass_on) };
-    let child = match disk::blocking(move || command.spawn()).await {
+    let child = match off_runtime(move || command.spawn()).await {
         Ok(child) => child.id().cast_signed(),
         Err(error) => {
             tracing::error!(code = %Code::CannotRun, "cannot run {}: {error}; check its name and PATH", program.display());
@@ -65,20 +65,20 @@ pub async fn run(words: &[OsString], dir: &Path) -> Result<u8> {
             });
         }
     };
-    let (mut ending, mut stopped) = (pin!(disk::blocking(move || supervise(child))), Vec::new());
+    let (mut ending, mut stopped) = (pin!(off_runtime(move || supervise(child))), Vec::new());
     let status = loop {
         tokio::select! {
             biased;
             status = &mut ending => break status.map_err(failed)?,
             Some(()) = stops.recv() => {
                 // Found first, since they are no longer below the command once that has ended.
-                let below = disk::blocking(move || descendants::of(child)).await;
+                let below = off_runtime(move || descendants::of(child)).await;
                 [child].iter().chain(&below).for_each(|id| send(*id, libc::SIGTERM));
                 stopped.extend(below);
             }
         }
     };
-    disk::blocking(move || descendants::await_end(stopped)).await;
+    off_runtime(move || descendants::await_end(stopped)).await;
     Ok(status)
 }
 

@@ -24,9 +24,9 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 
 use crate::{
     args::Flags,
-    daemon, disk,
+    daemon,
     exit::{Exit, Fault, Result},
-    log,
+    log, off_runtime,
     output::LAST_TROUBLE,
     progress, secrecy,
     signals::Stop,
@@ -86,7 +86,7 @@ async fn attend(
     stop: &Stop,
     on_start: &mut Option<impl FnOnce(Face)>,
 ) -> io::Result<Option<Result<Exit>>> {
-    let mut socket = tokio::net::UnixStream::from_std(disk::blocking(spawn).await?)?;
+    let mut socket = tokio::net::UnixStream::from_std(off_runtime(spawn).await?)?;
     let (input, mut output) = socket.split();
     let mut lines = tokio::io::BufReader::new(input).lines();
     // If a write fails the daemon has died, which the next read shows.
@@ -164,7 +164,7 @@ impl Parent {
         thread::Builder::new().spawn(obey).map_err(Fault::failed)?;
         // Neither line can fill the socket, and if `run` has gone this process is about to.
         let tell = |news| drop(line_of(&news).and_then(|line| io::stdout().write_all(&line)));
-        let ended = daemon::run_and_tell(flags, &stop, |face| tell(News::Started(face))).await;
+        let ended = daemon::run(flags, &stop, |face| tell(News::Started(face))).await;
         tell(News::Ended(ended));
         Ok(Exit::Done)
     }

@@ -3,7 +3,6 @@
 
 use std::{collections::BTreeSet, fs::File, io::Read, path::Path};
 
-use nix::fcntl::OFlag;
 use relayfile_state::RelPath;
 use relayfile_syncer::{local::Root, request::counted};
 
@@ -108,8 +107,7 @@ fn any_file(
 }
 
 fn text(root: &Root, file: &Path) -> String {
-    let (opened, mut bytes) =
-        (root.open(file, OFlag::O_NONBLOCK, nix::sys::stat::Mode::empty()), Vec::new());
+    let (opened, mut bytes) = (root.open_to_read(file), Vec::new());
     opened.ok().and_then(|it| File::from(it).take(MAX_LOG_BYTES).read_to_end(&mut bytes).ok());
     String::from_utf8_lossy(&bytes).into_owned()
 }

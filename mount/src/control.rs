@@ -5,6 +5,7 @@
 //! No token crosses it.
 
 mod address;
+mod admission;
 mod guest;
 mod host;
 mod server;

@@ -10,7 +10,7 @@ use super::{
     Call, Expectation, Frame, MAX_FRAME_BYTES, PROTOCOL_VERSION, Request, SILENCE_LIMIT,
     WATCHERS_PULSE_EVERY,
     address::{self, Address, DirId},
-    host::Peer,
+    admission::Peer,
     receive, send,
 };
 use crate::{

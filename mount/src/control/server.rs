@@ -22,7 +22,8 @@ use super::{
     Call, Frame, Host, MAX_CALL_BYTES, PROTOCOL_VERSION, PULSE_EVERY, Request,
     WATCHERS_PULSE_EVERY,
     address::{self, Address, DirId},
-    host::{Peer, WATCH},
+    admission::Peer,
+    host::WATCH,
     receive, send,
 };
 use crate::{log, off_runtime};

@@ -19,11 +19,10 @@ use nix::{
 };
 use relayfile_engine::config::Permissions;
 use relayfile_engine::local::Semblance;
-use relayfile_state::{RelPath, row::Stamp};
+use relayfile_state::row::Stamp;
 
 use super::{
-    NewMode, Node, Root,
-    directory::node,
+    NewMode, Root,
     directory::{coarse_now, stamp},
     linux::{self, ACCESS_ACL, At, DEFAULT_ACL},
 };
@@ -255,58 +254,6 @@ impl Owner {
     }
 }
 
-/// Takes from `file` the rights of each class of users that a directory above `path` keeps out.
-pub fn seclude(root: &Root, file: &Path, path: &RelPath) -> io::Result<()> {
-    change_closed_bits(root, file, path, |mode, closed| mode & !closed)
-}
-
-/// Gives those classes the rights to the file at `path` that they have to `model`.
-pub fn end_seclusion(root: &Root, path: &RelPath, model: &Path) -> io::Result<()> {
-    let model = root.stat(model)?;
-    let rights = if matches!(node(&model), Node::File(_)) { model.st_mode & 0o066 } else { 0 };
-    change_closed_bits(root, path.as_path(), path, |mode, closed| {
-        let running = if mode & 0o100 == 0 { 0 } else { (rights & 0o044) >> 2 };
-        mode | (rights | running) & closed
-    })
-}
-
-/// `change` is given the file's mode, and the bits of the classes that are kept from `path`.
-fn change_closed_bits(
-    root: &Root,
-    file: &Path,
-    path: &RelPath,
-    change: impl FnOnce(u32, u32) -> u32,
-) -> io::Result<()> {
-    let file = match root.open_to_read(file) {
-        // A symlink has no rights of its own.
-        Err(Errno::ELOOP) => return Ok(()),
-        opened => opened?,
-    };
-    let (found, mut closed) = (fstat(&file)?, 0);
-    for dir in path.ancestors() {
-        let Some(dir) = root.open_dir(dir.as_path())? else { continue };
-        let (stat, has_acl) = (fstat(&dir)?, linux::attribute(&dir, ACCESS_ACL)?.is_some());
-        // With an ACL, the group's bits are only a mask, and any user may have been singled out.
-        let others_enter = stat.st_mode & 0o011 == 0o011 && !has_acl;
-        let group_enters = stat.st_mode & 0o010 != 0 && stat.st_gid == found.st_gid && !has_acl;
-        closed |= if others_enter {
-            0
-        } else if group_enters {
-            0o007
-        } else {
-            0o077
-        };
-    }
-    match set_mode(&file, &found, change(found.st_mode & 0o7777, closed)) {
-        // It is another user's, and a conflict must be kept all the same.
-        Err(Errno::EPERM) => {
-            tracing::warn!("the copy of {path} keeps its mode, since it is another user's");
-            Ok(())
-        }
-        set => Ok(set?),
-    }
-}
-
 /// The service's bits say who else may read and run a file; a mask or an ACL says who may write.
 fn masked(mode: NewMode, mask: u32) -> u32 {
     let bits = mode.bits.map_or(0o666, |bits| u32::from(bits) & 0o777);
@@ -321,7 +268,7 @@ fn group_passed_on(dir: &FileStat) -> Option<u32> {
     (dir.st_mode & libc::S_ISGID != 0).then_some(dir.st_gid)
 }
 
-fn set_mode(file: impl AsFd, found: &FileStat, mode: u32) -> nix::Result<()> {
+pub fn set_mode(file: impl AsFd, found: &FileStat, mode: u32) -> nix::Result<()> {
     if found.st_mode & 0o7777 == mode {
         Ok(())
     } else {

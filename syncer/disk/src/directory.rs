@@ -25,10 +25,10 @@ use relayfile_state::{
 
 use super::{
     Database, Disk, Entries, GitReading, NewFile, NewMode, Node, Reading, Root, Watcher, Witness,
-    access, database, git,
+    database, git,
     linux::{self, WorkingDirs, Writers},
     listing::{entries, side_by_side},
-    spares,
+    seclusion, spares,
     staging::Staging,
 };
 
@@ -176,11 +176,11 @@ impl Disk for Directory {
     }
 
     fn seclude(&mut self, file: &str, path: &RelPath) -> io::Result<()> {
-        access::seclude(&self.root, file.as_ref(), path)
+        seclusion::seclude(&self.root, file.as_ref(), path)
     }
 
     fn end_seclusion(&mut self, path: &RelPath, model: &str) -> io::Result<()> {
-        access::end_seclusion(&self.root, path, model.as_ref())
+        seclusion::end_seclusion(&self.root, path, model.as_ref())
     }
 
     fn has_writer(&mut self, path: &str) -> Option<bool> {

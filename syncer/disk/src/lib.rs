@@ -10,6 +10,7 @@ mod listing;
 mod moves;
 mod probe;
 mod root;
+mod seclusion;
 mod spares;
 mod staging;
 

@@ -26,8 +26,17 @@ use relayfile_state::{
 use crate::{config::Config, local::Root, running::identity_file::IdentityFile};
 
 /// What a mirror stores in its state folder begins with one of these.
-const PREFIXES: [&str; 8] =
-    ["index.db", "kept-", "changes-", "journal-", "store-", "repository-", "bases-", "history-"];
+const PREFIXES: [&str; 9] = [
+    "index.db",
+    "kept-",
+    "directories-",
+    "changes-",
+    "journal-",
+    "store-",
+    "repository-",
+    "bases-",
+    "history-",
+];
 /// Holds the path of the folder's mirror, which the folder's name only hashes.
 const MIRROR_FILE: &str = "mirror-v1";
 
@@ -126,6 +135,8 @@ fn stored_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
 
 #[cfg(test)]
 mod tests {
+    use relayfile_state::{RelPath, directories::Directories};
+
     use super::*;
 
     fn mirror(home: &Path, workspace: &str, dir: &str, state: &str, mode: u32) -> Config {
@@ -153,6 +164,8 @@ mod tests {
             for (config, text) in [(&old, "theirs"), (&new, "ours")] {
                 fs::create_dir(config.state_folder().join("store-v1")).unwrap();
                 fs::write(config.state_folder().join("store-v1").join(text), "").unwrap();
+                let made = RelPath::new(text).unwrap();
+                Directories::new(&config.state_folder()).append(&made, true).unwrap();
             }
             let identity = Identity {
                 version: 1,
@@ -167,6 +180,8 @@ mod tests {
             assert_eq!(index, expected, "{workspace} {dir} {mode:o}");
             let packs = fs::read_dir(new.state_folder().join("store-v1")).unwrap();
             assert_eq!(packs.map(|it| it.unwrap().file_name()).collect::<Vec<_>>(), [expected]);
+            let made = Directories::new(&new.state_folder()).load().unwrap();
+            assert_eq!(made, [RelPath::new(expected).unwrap()]);
         }
     }
 }

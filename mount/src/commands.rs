@@ -66,8 +66,10 @@ pub async fn run(
     // To one who waits, a missing mirror is one that may be about to start.
     let awaits_mirror = matches!(command, Command::Ready(_) | Command::Wait(_));
     let absent = if awaits_mirror { Exit::Unfinished } else { Exit::Failed };
-    let context =
-        Context { flags: Arc::new(flags), words, typed, absent, stop, board: Board::shown(None) };
+    // Like any flag of a mount, it counts only with `--workspace`. `run` leaves it to its daemon.
+    let is_watched = is_described(&typed) && !matches!(command, Command::Run(_));
+    let board = Board::shown(if is_watched { settings::state_file(&flags)? } else { None });
+    let context = Context { flags: Arc::new(flags), words, typed, absent, stop, board };
     // A signal is for the command that `run` runs, which takes its own time over it.
     if matches!(command, Command::Run(_)) {
         return dispatch(command, &context).await;
@@ -113,13 +115,8 @@ async fn dispatch(command: Command, context: &Context) -> Result<Exit> {
 }
 
 impl Context {
-    /// Whether the command line describes the mount, in place of the stored settings.
-    fn is_described(&self) -> bool {
-        self.typed.iter().any(|flag| flag == "workspace")
-    }
-
     fn warn_of_unused_flags(&self) {
-        if !self.typed.is_empty() && !self.is_described() {
+        if !self.typed.is_empty() && !is_described(&self.typed) {
             tracing::warn!(
                 "--{}: used only together with --workspace; going by the mount's own settings",
                 self.typed.join(", --")
@@ -128,7 +125,8 @@ impl Context {
     }
 
     async fn mirrors(&self) -> Result<Mirrors> {
-        let (flags, described, absent) = (self.flags.clone(), self.is_described(), self.absent);
+        let (flags, described, absent) =
+            (self.flags.clone(), is_described(&self.typed), self.absent);
         off_runtime(move || Mirrors::find(&flags, described, absent)).await
     }
 
@@ -178,6 +176,11 @@ impl Context {
         let while_advancing = Patience::while_advancing(settings::patience(&self.flags).idle);
         settings::positive(limit).map_or(while_advancing, Patience::at_most)
     }
+}
+
+/// Whether the command line describes the mount, in place of the stored settings.
+fn is_described(typed: &[String]) -> bool {
+    typed.iter().any(|flag| flag == "workspace")
 }
 
 /// Any report of a command, as one line of JSON that names its mirror.

@@ -29,9 +29,6 @@ pub struct Pulse {
     pub advance: u64,
     /// Trips made through the engine's loop.
     pub beats: u64,
-    /// Whether the engine runs in another process.
-    #[serde(skip)]
-    pub relayed: bool,
 }
 
 /// One pulse for each root.
@@ -103,7 +100,7 @@ impl Slot {
     }
 
     fn post(&self, report: Arc<Report>) {
-        self.update(|pulse| (pulse.report, pulse.relayed) = (report, false));
+        self.update(|pulse| pulse.report = report);
     }
 }
 

@@ -73,8 +73,8 @@ impl Settings {
         let state_dir = state_dir(flags)?;
         let state_file = state_file(flags)?;
         let cache = flags.place.shared_cache.as_deref().map(disk::absolute).transpose()?;
-        // With several roots, the progress board writes it for all of them.
-        let engines_state_file = state_file.clone().filter(|_| roots.len() == 1);
+        // Upstream keeps the state of only one root there.
+        let upstreams_state_file = state_file.clone().filter(|_| roots.len() == 1);
         let settings = roots.into_iter().map(|root| {
             let dir = mirror_dir(&real_top, &root, layout);
             refuse_inside(&dir, "--state-dir", Some(&state_dir))?;
@@ -84,7 +84,7 @@ impl Settings {
             let defaults =
                 Config::new(service.workspace.clone(), root, spelled_dir, state_dir.clone());
             let config = Config {
-                state_file: engines_state_file.clone(),
+                state_file: upstreams_state_file.clone(),
                 shared_cache: cache.clone().map(|dir| (dir, flags.place.shared_cache_max_size)),
                 credential_files: credential_files(flags, &dir),
                 ..configure(defaults, flags, &service)

@@ -348,7 +348,7 @@ impl Driver {
         report.counters.waivers += self.shared.history.queue.waivers();
         self.receipts.deliveries().complete_report(&mut report);
         self.shared.branch.iter().for_each(|branch| branch.amend(&mut report));
-        self.reporter.publish((report, self.engine.coverage()), self.engine.progress())?;
+        self.reporter.publish(report, self.engine.coverage())?;
         self.published_bootstrapped = self.engine.is_bootstrapped();
         Ok(())
     }

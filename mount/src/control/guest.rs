@@ -16,7 +16,7 @@ use super::{
 use crate::{
     exit::{Fault, Result},
     log, off_runtime,
-    progress::{Pulse, Slot},
+    progress::Slot,
     settings::stored,
 };
 
@@ -101,9 +101,7 @@ impl Guest {
         loop {
             match serde_json::from_slice(&receive(&mut stream, MAX_FRAME_BYTES).await?)? {
                 Frame::Log(line) => log::relay(&line),
-                Frame::Pulse(news) => {
-                    self.slot.update(|pulse| *pulse = Pulse { relayed: true, ..news })
-                }
+                Frame::Pulse(news) => self.slot.update(|pulse| *pulse = news),
                 Frame::Crowded => is_crowded = true,
                 Frame::Answer(answer) => {
                     if is_crowded {

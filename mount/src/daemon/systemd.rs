@@ -154,7 +154,7 @@ mod tests {
             ((!ready).then(Bootstrap::default), ready.then(jiff::Timestamp::now));
         let report =
             Report { bootstrap, last_successful_reconcile_at: reconciled, ..Report::default() };
-        Pulse { report: Arc::new(report), advance, beats, relayed: false }
+        Pulse { report: Arc::new(report), advance, beats }
     }
 
     #[test]

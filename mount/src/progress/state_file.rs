@@ -1,5 +1,4 @@
-//! `--state-file`, for the runs in which no single engine can write it: those with several roots,
-//! and those that handed their work to an owner. Launchers watch only its mtime.
+//! `--state-file`, a record of progress. Launchers watch only its mtime.
 
 use std::{
     fs, io,
@@ -20,9 +19,10 @@ pub async fn feed(file: PathBuf, mut board: watch::Receiver<Vec<Pulse>>) {
     let (mut fed, mut warned) = (None, false);
     while board.changed().await.is_ok() {
         let pulses = board.borrow_and_update().clone();
-        let ours_to_feed = pulses.len() > 1 || pulses.iter().any(|pulse| pulse.relayed);
+        // Until an engine has started, the file may be upstream's state, which that has yet to read.
+        let has_started = pulses.iter().any(|pulse| !pulse.report.remote_root.is_empty());
         let advanced = Some(advance(&pulses));
-        if !ours_to_feed || advanced == fed {
+        if !has_started || advanced == fed {
             continue;
         }
         fed = advanced;

@@ -14,7 +14,7 @@ pub struct Config {
     pub local_dir: PathBuf,
     /// Absolute, and outside `local_dir`.
     pub state_dir: PathBuf,
-    /// Receives a progress record while work advances, for launchers that watch its mtime.
+    /// Where upstream's binary may have kept its private state.
     pub state_file: Option<PathBuf>,
     /// A cache that mirrors share, and the most that it may take.
     #[serde(default)]

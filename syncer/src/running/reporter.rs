@@ -1,8 +1,7 @@
-//! Telling the outside how the mirror stands: `state.json`, and the progress record at `--state-file`.
+//! Telling the outside how the mirror stands, in `state.json`.
 
 use std::{
-    fs, io,
-    path::Path,
+    io,
     sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
 };
@@ -10,7 +9,6 @@ use std::{
 use jiff::Timestamp;
 use relayfile_state::{
     coverage::CoverageReport,
-    files,
     ownership::Ownership,
     report::{ErrorKind, LastError, Report, Status},
 };
@@ -21,8 +19,6 @@ use crate::mirror::{Shared, Stopped};
 
 /// The least time between two writes of `state.json`, unless somebody is waiting for an answer.
 const PUBLISH_GAP: Duration = Duration::from_millis(100);
-const PROGRESS_GAP: Duration = Duration::from_millis(250);
-const PROGRESS_FORMAT_VERSION: u32 = 1;
 
 pub struct Reporter {
     shared: Arc<Shared>,
@@ -31,8 +27,6 @@ pub struct Reporter {
     /// What is on disk, without what only the clock changes.
     published: Option<(Report, Option<CoverageReport>)>,
     next_at: Instant,
-    /// The engine's progress when the `--state-file` was last written, and when that was.
-    progress: Option<(u64, Instant)>,
     /// When upstream's binary last found the directory in step, until this process does more than send.
     was_ready: Option<Timestamp>,
     ownership: Ownership,
@@ -47,16 +41,7 @@ impl Reporter {
         was_ready: Option<Timestamp>,
     ) -> Self {
         let next_at = Instant::now();
-        Self {
-            shared,
-            identity_file,
-            reports,
-            published: None,
-            next_at,
-            progress: None,
-            was_ready,
-            ownership,
-        }
+        Self { shared, identity_file, reports, published: None, next_at, was_ready, ownership }
     }
 
     /// When a report that nobody is waiting for may next be written.
@@ -71,8 +56,8 @@ impl Reporter {
 
     pub fn publish(
         &mut self,
-        (mut report, coverage): (Report, Option<CoverageReport>),
-        progress: u64,
+        mut report: Report,
+        coverage: Option<CoverageReport>,
     ) -> io::Result<()> {
         if let Some(repository) = &self.shared.repository {
             repository.amend(&mut report);
@@ -84,7 +69,6 @@ impl Reporter {
             self.forget();
         }
         self.next_at = Instant::now() + PUBLISH_GAP;
-        self.record_progress(&report, progress);
         if self.published.as_ref().is_some_and(|(old, was)| (old, was) == (&report, &coverage)) {
             return Ok(());
         }
@@ -126,25 +110,6 @@ impl Reporter {
             ..report
         }
     }
-
-    /// Launchers watch the file's mtime, so it is written only when work has advanced.
-    fn record_progress(&mut self, report: &Report, progress: u64) {
-        let Some(file) = &self.shared.config.state_file else { return };
-        let now = Instant::now();
-        if self.progress.is_some_and(|(written, at)| written == progress || now < at + PROGRESS_GAP)
-        {
-            return;
-        }
-        if let Err(error) = write_progress(file, progress, report)
-            && self.progress.is_none()
-        {
-            tracing::warn!(
-                "cannot write --state-file {}: {error}; a watchdog on it will see no progress",
-                file.display()
-            );
-        }
-        self.progress = Some((progress, now));
-    }
 }
 
 fn show_silence(report: &mut Report, at: Timestamp) {
@@ -156,17 +121,4 @@ fn show_silence(report: &mut Report, at: Timestamp) {
     if report.bootstrap.is_none() {
         report.status = Status::Offline;
     }
-}
-
-fn write_progress(file: &Path, progress: u64, report: &Report) -> io::Result<()> {
-    let record = serde_json::json!({
-        "schemaVersion": PROGRESS_FORMAT_VERSION,
-        "workspaceId": report.workspace_id,
-        "remoteRoot": report.remote_root,
-        "localRoot": report.local_root.to_string_lossy(),
-        "progress": progress,
-        "bootstrap": report.bootstrap,
-    });
-    file.parent().map_or(Ok(()), fs::create_dir_all)?;
-    files::replace(file, format!("{record}\n").as_bytes(), 0o666, false)
 }

@@ -126,6 +126,19 @@ fn a_lazy_file_whose_directory_is_renamed_before_a_crash_is_not_taken_for_evicte
 }
 
 #[test]
+fn a_file_that_arrives_just_before_a_crash_and_is_removed_stays_removed() {
+    needs_fuse!();
+    let scene = Scene::with(&[("dir/a", "a"), ("b", "b")]);
+    let daemon = mount_ready(&scene, &LAZY);
+    scene.shell("cat dir/a").exits(0);
+    daemon.crash();
+    fs::remove_file(scene.path("dir/a")).unwrap();
+    let _daemon = mount(&scene, &LAZY);
+    scene.run(&["flush"]).exits(0);
+    assert_eq!(scene.remote_files(), ["b"]);
+}
+
+#[test]
 fn a_daemon_is_replaced_under_an_open_file() {
     for face in faces() {
         let scene = Scene::with(&[]);

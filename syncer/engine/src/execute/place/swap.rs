@@ -163,8 +163,11 @@ impl Engine {
             return Ok(Standing::Again);
         };
         let is_there = case.row.local != Local::Opaque && same_bytes(case.local, local);
-        // Somebody may have appended to the new file before this start.
+        // Somebody may have removed the new file before this start, or appended to it.
         let was_there = match local.filter(|_| !is_there && !same_bytes(case.local, case.base)) {
+            Some(_) if case.local.is_none() => {
+                case.row.base == base && self.ledger.was_removed(path)
+            }
             Some(placed) => self
                 .read_text(path.as_str())?
                 .is_some_and(|it| leading_lines(&it, placed.hash).is_some()),

@@ -99,7 +99,9 @@ impl Oracle {
             });
             let stored =
                 scene.service.files().chain(scene.service.shelved()).filter(|it| it.1.has(*line));
-            let left: Vec<_> = stored.chain(on_disks).map(|it| it.0).collect();
+            // A gap that was renamed may have brought a later version to a path that no user gave it.
+            let counts = |path: &&str| is_private(path) || self.paths(*line).any(|it| it == path);
+            let left: Vec<_> = stored.chain(on_disks).map(|it| it.0).filter(counts).collect();
             let homes = &mut self.lines[*line].homes;
             // It is owed at the homes that still have it, unless it is on its way between two names.
             if left.is_empty() || left.iter().any(|path| homes.contains_key(*path)) {

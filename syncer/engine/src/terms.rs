@@ -12,7 +12,7 @@ use relayfile_state::{
     row::{Awaited, Remote, Row},
 };
 
-use super::{execute::place::eviction, scan::is_unchanged};
+use super::{execute::place::eviction, paths::Paths, scan::is_unchanged};
 use crate::{
     Ledger,
     config::Config,
@@ -50,7 +50,7 @@ impl Amendments {
         let is_barred = |path: &RelPath| refusal(path, &config.credential_files).is_some();
         let barred = snapshot.rows.extract_if(.., |(path, _)| is_barred(path));
         amendments.rows.extend(barred.map(|(path, _)| (path, None)));
-        amendments.set_aside_excluded(scope, snapshot, noted);
+        amendments.set_aside_excluded(scope, (snapshot, noted), disk);
         // Patterns that were stored were sound.
         let was_excluded = Patterns::new(&old.exclude).unwrap_or_default();
         for (path, row) in &mut snapshot.rows {
@@ -92,13 +92,18 @@ impl Amendments {
     fn set_aside_excluded(
         &mut self,
         scope: &Scope,
-        snapshot: &mut Snapshot,
-        noted: &BTreeSet<RelPath>,
+        (snapshot, noted): (&mut Snapshot, &BTreeSet<RelPath>),
+        disk: &mut dyn Disk,
     ) {
         for (path, row) in snapshot.rows.extract_if(.., |(path, _)| scope.excludes(path)) {
             let is_of_use =
                 row.moving_to().is_none() && (row.base.is_some() || row.intent.is_some());
-            let stays = is_of_use && snapshot.meta.suspicion.is_none();
+            // No scan will compare it with a directory that may have been rolled back.
+            let mut is_as_stored = || {
+                Paths::is_in_sync(&row)
+                    && disk.stat(path.as_str()).is_ok_and(|it| is_unchanged(row.local, it))
+            };
+            let stays = is_of_use && (snapshot.meta.suspicion.is_none() || is_as_stored());
             if noted.contains(&path) || !stays {
                 self.rows.push((path, stays.then_some(row)));
             }

@@ -68,6 +68,8 @@ pub struct Facts {
     pub announced_landing: Option<Landed>,
     /// Whether it showed the write, and then the path going back to how it was.
     pub was_undone: bool,
+    /// Whether its read was denied, and a drain is yet to show that the service had not been reset by then.
+    pub is_denial_unchecked: bool,
     /// Whether the file was written while we watched.
     pub witnessed: bool,
     /// Whether it has never been synced, and a rule keeps it local.
@@ -150,7 +152,9 @@ pub fn decide(view: &PathView<'_>, context: &Context) -> Decision {
         _ if is_withdrawn(case, facts.pause_in.as_ref(), context.mode) => {
             // A hold ends by itself once the file can be read, so it is asked for again.
             let retry = facts.pause_in.as_ref().map(|pause| pause.until);
-            await_ruling(view, Side::Remote, retry).unwrap_or(Decision::Withdraw)
+            await_ruling(view, Side::Remote, retry)
+                .or(facts.is_denial_unchecked.then_some(Decision::Wait(Gate::Feed)))
+                .unwrap_or(Decision::Withdraw)
         }
         _ => await_knowledge(view, context)
             .or_else(|| confirm_trust(case))

@@ -85,6 +85,9 @@ impl Viewing<'_> {
             // Another write is repeated under its key. A publication's would be new to the service.
             announced_landing: self.paths.announced_landing(path, self.rights.is_under_review()),
             was_undone: self.paths.announced_landing(path, true).is_some(),
+            is_denial_unchecked: retries.read_denied_at(path).is_some_and(|tick| {
+                self.service.vantage().following && !self.service.has_drained_since(tick)
+            }),
             witnessed: sight.witnessed,
             ignored: verdict.reason().is_some() && is_untracked(case),
             // Whatever is in a gap's way on disk would hide it, so it is dealt with at once.

@@ -173,6 +173,7 @@ fn each_case_has_its_step() {
         ("a delete that is denied",            "aa-", &[CLEARED, WRITE_DENIED], restore(true)),
         ("a delete in a pull-only mirror",     "aa-", &[|it| it.context.mode = SyncMode::PullOnly], restore(false)),
         ("a read that is denied",              "aaa", &[READ_DENIED, CLEARED], Withdraw),
+        ("but a reset may have come first",    "aaa", &[READ_DENIED, CLEARED, |it| it.facts.is_denial_unchecked = true], Wait(Gate::Feed)),
 
         ("an old name, before the new one",    "aa-", &[MOVING], Wait(Gate::OtherName)),
         ("an old name, after the new one",     "aa-", &[MOVED], Delete),

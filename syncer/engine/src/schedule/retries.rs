@@ -14,7 +14,7 @@ use relayfile_state::{
 use crate::{
     Effect,
     backoff::Backoff,
-    clock::Clock,
+    clock::{Clock, Tick},
     names::Names,
     outlet::Outlet,
     problem::{Problem, ProblemKind},
@@ -55,6 +55,8 @@ struct Retry {
     too_large: Option<u64>,
     /// The revision that was too large to read.
     unreadable: Option<Revision>,
+    /// When the service last answered 403.
+    denied: Option<Tick>,
 }
 
 /// By [`Way`].
@@ -67,8 +69,8 @@ impl Retries {
     }
 
     fn entry(&mut self, path: &RelPath, way: Way, now: Instant) -> &mut Retry {
-        let (backoff, problem, too_large, unreadable) = Default::default();
-        let fresh = Retry { backoff, first: now, problem, too_large, unreadable };
+        let (backoff, problem, too_large, unreadable, denied) = Default::default();
+        let fresh = Retry { backoff, first: now, problem, too_large, unreadable, denied };
         self.0[way as usize].entry(path.clone()).or_insert(fresh)
     }
 
@@ -83,6 +85,10 @@ impl Retries {
 
     pub fn was_refused(&self, path: &RelPath, way: Way) -> bool {
         self.get(path, way).is_some_and(|retry| retry.problem.is_some())
+    }
+
+    pub fn read_denied_at(&self, path: &RelPath) -> Option<Tick> {
+        self.get(path, Way::In)?.denied
     }
 
     pub fn failing_since(&self, path: &RelPath, way: Way) -> Option<Instant> {
@@ -163,6 +169,7 @@ impl Retries {
         match failure.kind {
             FailureKind::Forbidden => {
                 self.refuse(path, way, Problem::new(denied, &reason), clock);
+                self.entry(path, way, clock.instant()).denied = Some(clock.tick());
                 outlet.emit(Effect::Denied { action, remote_path: names.remote(path), reason });
             }
             FailureKind::TooLarge | FailureKind::Rejected => {

@@ -50,6 +50,14 @@ impl Cloned {
 const SECOND: [(&str, &str); 2] = [("README.md", "1\n2\n3\n4\nfive\n"), ("src/app.ts", "second")];
 
 #[test]
+fn real_names_come_where_one_file_system_cannot_be_flushed() {
+    let Cloned { scene, repository } = Cloned::with_two_heads();
+    let clone = Cloned { scene: scene.without("syncfs"), repository };
+    clone.sync();
+    clone.assert_follows(&tree(&SECOND, &[]));
+}
+
+#[test]
 fn an_untouched_mirror_gets_real_names_with_nothing_fetched_or_sent() {
     let clone = Cloned::with_two_heads();
     clone.service.clear_journal();

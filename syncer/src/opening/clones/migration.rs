@@ -6,9 +6,9 @@
 
 mod plan;
 
-use std::{collections::BTreeMap, io, os::fd::AsFd};
+use std::{collections::BTreeMap, io};
 
-use nix::unistd::syncfs;
+use nix::unistd::sync;
 use relayfile_engine::custody::{self, Backup, Hashed, Unlinked, Waiver};
 use relayfile_state::{
     Hash, RelPath,
@@ -210,5 +210,8 @@ fn is_file(disk: &mut impl Disk, path: &str) -> io::Result<bool> {
 }
 
 fn flush(root: &Root) -> io::Result<()> {
-    Ok(syncfs(root.as_fd())?)
+    if !root.flush_all()? {
+        sync();
+    }
+    Ok(())
 }

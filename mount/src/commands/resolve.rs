@@ -149,7 +149,10 @@ fn print_list(dir: &Path, found: &Unresolved) -> Result<()> {
         [(&found.held_local_deletes, "this disk"), (&found.held_remote_deletes, "the service")]
     {
         if !paths.is_empty() {
-            lines.push(format!("{} files are gone from {side}; settle with --confirm-deletes or --restore-deletes:", paths.len()));
+            let files = counted(paths.len(), "file");
+            lines.push(format!(
+                "{files} went missing from {side}; settle with --confirm-deletes or --restore-deletes:"
+            ));
             lines.extend(paths.iter().take(DELETES_SHOWN).map(|path| format!("  {path}")));
             lines.extend((paths.len() > DELETES_SHOWN).then(|| "  ...".into()));
         }

@@ -233,11 +233,18 @@ impl Judge {
         self.oracle.saved(Author::Mount(at), path, Some(&dropped), None);
     }
 
-    /// A user has chosen a conflict copy with this text.
-    pub fn kept_local(&mut self, service: &Service, at: usize, text: &Text) {
+    /// A user is settling the conflict that has this copy.
+    pub fn settling(&mut self, scene: Scene<'_>, at: usize, copy: &str) {
         // If it was renamed to there, its old name has been given back, and stays.
-        let Record { vacated, overtaken, .. } = &mut self.records[at];
-        overtaken.extend(vacated.iter().filter(|old| service.text(old) == Some(text)).cloned());
+        let Record { vacated, overtaken, agreed, .. } = &mut self.records[at];
+        let files = scene.mounts[at].files.borrow();
+        let is_old_name = |old: &&String| {
+            scene.service.text(old) == files.text(copy)
+                || agreed.get(*old).is_some_and(|(_, inode)| *inode == files.inode(copy))
+        };
+        overtaken.extend(
+            vacated.iter().filter(|_| files.text(copy).is_some()).filter(is_old_name).cloned(),
+        );
     }
 
     /// A user has ruled on these held deletes, which is a change of each.

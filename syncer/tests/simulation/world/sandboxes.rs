@@ -251,9 +251,7 @@ impl World {
         let resolution = match (choice, open.conflicts.first().cloned()) {
             (Choice::KeepLocal, Some(conflict)) => {
                 let (files, path) = (files.borrow(), conflict.path.as_str());
-                if let Some(text) = files.text(&conflict.copy) {
-                    self.judge.kept_local(&self.service, at, text);
-                }
+                self.judge.settling(scene!(self), at, &conflict.copy);
                 self.judge.saved(
                     Author::Mount(at),
                     path,
@@ -265,6 +263,7 @@ impl World {
             }
             (Choice::KeepRemote, Some(conflict)) => {
                 let (files, path) = (files.borrow(), conflict.path.as_str());
+                self.judge.settling(scene!(self), at, &conflict.copy);
                 self.judge.kept_remote(at, path, files.text(&conflict.copy), files.text(path));
                 Resolution::KeepRemote(vec![conflict])
             }

@@ -195,7 +195,7 @@ impl Engine {
     /// Removes a file that may no longer be read. Its row stays, and so it is asked for again.
     pub fn withdraw(&mut self, path: &RelPath, case: &Case) -> io::Result<Standing> {
         // Where another version has come with no event, the service may have lost this one.
-        let may_be_lost = case.remote.is_some() && self.paths.sight(path).unannounced;
+        let may_be_lost = case.row.remote.version().is_some() && self.paths.sight(path).unannounced;
         let keep = if may_be_lost { Keep::Pinned } else { Keep::Denied };
         let standing = match self.await_writer(path, case) {
             Some(standing) => standing,

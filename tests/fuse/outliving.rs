@@ -159,6 +159,19 @@ fn a_daemon_is_replaced_under_an_open_file() {
 }
 
 #[test]
+fn a_replacement_that_is_stopped_as_it_takes_over_still_sends_and_unmounts() {
+    for face in faces() {
+        let scene = Scene::with(&[]);
+        let old = scene.daemon(face);
+        let new = scene.spawn(&[face, &["--replace"]].concat());
+        old.wait_for_log("another daemon takes over");
+        scene.write("a", "last");
+        new.stop().exits(0);
+        assert_eq!((scene.remote("a").unwrap(), scene.is_mounted()), ("last".into(), false));
+    }
+}
+
+#[test]
 fn a_replacement_that_cannot_work_stops_nothing() {
     for face in faces() {
         let scene = Scene::with(&[]);

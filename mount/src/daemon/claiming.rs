@@ -3,11 +3,13 @@
 use std::{
     io,
     path::{Path, PathBuf},
+    pin::pin,
+    sync::atomic::{AtomicBool, Ordering},
     time::Duration,
 };
 
 use relayfile_state::{Code, ownership::AcquireError};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::systemd;
 use crate::{
@@ -19,14 +21,39 @@ use crate::{
     owner::{self, Claim},
     progress::Slot,
     settings::Settings,
+    signals::Stop,
 };
 
 /// How long a holder of the lock may go without saying what it is.
 const SILENT_OWNER_LIMIT: Duration = Duration::from_secs(5);
 const WAIT_FOR_OWNER_EVERY: Duration = Duration::from_millis(50);
 
-/// Launchers start a daemon and a `--once` together, so an owner that will leave is waited for.
-pub async fn wait_for_directory(settings: &Settings, replaces: bool, slot: &Slot) -> Result<Claim> {
+/// A stop ends the wait, unless another daemon has been asked to step aside: its unsent work and its
+/// mount are then this one's to finish.
+pub async fn wait_for_directory(
+    settings: &Settings,
+    replaces: bool,
+    slot: &Slot,
+    stop: &Stop,
+) -> Result<Claim> {
+    let has_asked = AtomicBool::new(false);
+    let mut claim = pin!(outwait_owner(settings, replaces.then_some(&has_asked), slot));
+    let claimed = match stop.unless_requested(&mut claim).await {
+        None if has_asked.load(Ordering::Relaxed) => timeout(SILENT_OWNER_LIMIT, claim).await.ok(),
+        claimed => claimed,
+    };
+    claimed.ok_or_else(|| {
+        Fault::interrupted("stopped before the mirror was taken; nothing was sent")
+    })?
+}
+
+/// Launchers start a daemon and a `--once` together, so an owner that will leave is waited for. A daemon
+/// is replaced only if there is `has_asked`, which is then set.
+async fn outwait_owner(
+    settings: &Settings,
+    has_asked: Option<&AtomicBool>,
+    slot: &Slot,
+) -> Result<Claim> {
     let dir = &settings.dir;
     let guest = Guest { dir: dir.clone(), expects: None, slot: slot.clone() };
     let (mut last_heard, mut announced) = (Instant::now(), false);
@@ -35,7 +62,8 @@ pub async fn wait_for_directory(settings: &Settings, replaces: bool, slot: &Slot
             return Ok(claim);
         }
         match guest.ask(Request::Tenure).await {
-            Ok(Handover::Answered(Tenure::Lasting)) if replaces => {
+            Ok(Handover::Answered(Tenure::Lasting)) if let Some(has_asked) = has_asked => {
+                has_asked.store(true, Ordering::Relaxed);
                 ask_to_step_aside(settings, slot).await?;
                 (last_heard, announced) = (Instant::now(), true);
             }

@@ -84,11 +84,8 @@ impl<'a> Root<'a> {
 
     /// The inner error says why there is no mount.
     async fn try_start(&mut self) -> Result<io::Result<()>> {
-        let claim = wait_for_directory(&self.settings, self.flags.face.replace, &self.slot);
-        let claim = self.stop.unless_requested(claim).await;
-        let claim = claim.ok_or_else(|| {
-            Fault::interrupted("stopped before the mirror was taken; nothing was sent")
-        })??;
+        let replaces = self.flags.face.replace;
+        let claim = wait_for_directory(&self.settings, replaces, &self.slot, self.stop).await?;
         let (settings, mut options) =
             (self.settings.clone(), fuse_options(self.flags, &self.settings));
         let wanted = (settings.config.face == Face::Fuse).then_some(options.allow_other);

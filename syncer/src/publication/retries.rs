@@ -29,9 +29,7 @@ impl Retries {
 
     /// What remains of the patience.
     pub fn left(&self) -> Patience {
-        let left = |limit: Option<Duration>| Some(limit?.saturating_sub(self.began.elapsed()));
-        let Patience { total, bootstrap_total, .. } = self.patience;
-        Patience { total: left(total), bootstrap_total: left(bootstrap_total), ..self.patience }
+        self.patience.after(self.began.elapsed())
     }
 
     /// Returns whether the call is to be made again now.
@@ -135,12 +133,7 @@ impl Retries {
         path: &str,
         perform: impl Fn(Call) -> F,
     ) -> Result<Fetched, Failure> {
-        let read = || async {
-            match perform(Call::Read { path: path.into() }).await? {
-                Reply::Files(mut files) => files.pop().ok_or_else(Failure::mismatched)?,
-                _ => Err(Failure::mismatched()),
-            }
-        };
+        let read = || async { perform(Call::Read { path: path.into() }).await?.into_file()? };
         self.repeat(read, |_| true).await
     }
 

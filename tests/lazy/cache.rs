@@ -123,6 +123,18 @@ fn an_evicted_file_looks_the_same_until_it_changes() {
     wait_until("make would see the change", || modified() >= built);
 }
 
+/// The disk gives an evicted file's own number to the next file that is made.
+#[test]
+fn a_new_file_has_its_lasting_number_from_the_start() {
+    needs_fuse!();
+    let (scene, _) = scene();
+    let daemon = mount_ready(&scene, &CACHE);
+    let number = scene.shell("echo new > data/new; stat -c %i data/new").exits(0).stdout;
+    daemon.stop().exits(0);
+    let _daemon = mount_ready(&scene, &CACHE);
+    assert_eq!(scene.shell("stat -c %i data/new").exits(0).stdout, number);
+}
+
 #[test]
 fn git_sees_no_change_and_fetches_nothing() {
     needs_fuse!();

@@ -104,7 +104,11 @@ impl Tree {
         if !matches!(blueprint.shape, Shape::Directory) || self.is_read_only() {
             self.check_writable(&path)?;
         }
-        let made = blueprint.build(&self.engine.root, &path)?;
+        let mut made = blueprint.build(&self.engine.root, &path)?;
+        // Once it is evicted, the disk gives its own number to another file.
+        if let Some(path) = self.lazy_path(&path) {
+            self.recall(&path, &mut made.stat);
+        }
         self.nodes.lock().touch(at.parent);
         Ok((self.entry(self.nodes.lock().enter_as(None, at, &made.stat)), made))
     }

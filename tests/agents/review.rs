@@ -5,7 +5,7 @@ use std::{fs, time::Duration};
 use relayfile_fixtures::{Config, Fault, Gate, Profile, Request, Route};
 
 use super::{begin, daemon, faces, objects};
-use crate::scene::{Process, Scene, numbered, require_program, wait_until};
+use crate::scene::{Process, Scene, fetches, numbered, require_program, wait_until};
 
 const LINES: &str = "1\n2\n3\n4\n5\n6\n7\n8\n";
 
@@ -34,6 +34,19 @@ fn assert_published_once(scene: &Scene) {
     assert_eq!((scene.service.writes().len(), scene.conflict_copies().len()), (5, 0));
     let log = objects(&scene.run(&["log", "--json"]).exits(0).stdout);
     assert_eq!(log.iter().filter(|record| record["from"] == "local").count(), 5);
+}
+
+#[test]
+fn a_large_publication_learns_its_revisions_from_a_listing() {
+    let scene = Scene::on(Profile::Bare);
+    let _mount = daemon(&scene, &[], &["--review"]);
+    scene.shell("for n in $(seq 200); do echo $n > $n; done").exits(0);
+    scene.run(&["publish"]).exits(0).says("published 200 changes");
+    let reads = scene.service.requests().iter().filter(|it| fetches(it)).count();
+    assert!(reads < 100, "{reads} reads");
+    scene.shell("echo again >> 1").exits(0);
+    scene.run(&["publish"]).exits(0).says("published 1 change");
+    scene.assert_mirrored();
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::{fs, time::Duration};
 
-use relayfile_fixtures::{Config, Fault, Gate, Profile};
+use relayfile_fixtures::{Config, Fault, Gate, Profile, Request};
 
 use super::{ALL_LAZY, fetch_count, tree};
 use crate::{
@@ -39,13 +39,17 @@ fn listing_and_scattered_reads_fetch_little() {
 #[test]
 fn a_tool_that_asks_only_for_sizes_does_not_wait_for_each_file() {
     needs_fuse!();
-    // Every fourth size could be that of base64.
-    let file = |n: usize| (format!("d{}/e{}/{n}", n % 7, n % 50), vec![b'a'; 1 + n / 7 % 4]);
-    let scene = Scene::seeded(Profile::Go, (0..1000).map(file));
-    let _daemon = mount_ready(&scene, &["--lazy", "**"]);
-    scene.shell("find . > /dev/null; ls -lR > /dev/null");
-    assert!(fetch_count(&scene) < 80, "{} requests", fetch_count(&scene));
-    assert!(scene.state()["counters"]["filesDownloaded"].as_u64() <= Some(250));
+    // Every fourth size could be that of base64. No two are alike, or the store would have them.
+    let text = |n: usize| format!("{n:0width$}", width = 4 + n / 10 % 4).into();
+    let file = |n: usize| (format!("d{}/e{}/{n}", n % 2, n % 10), text(n));
+    let scene = Scene::seeded(Profile::Go, (0..4000).map(file));
+    let _daemon = mount_ready(&scene, &ALL_LAZY);
+    scene.shell("find d1 > /dev/null; ls -lR d1 > /dev/null").exits(0);
+    scene.run(&["ready", "--current"]).exits(0);
+    assert!(fetch_count(&scene) < 400, "{} requests", fetch_count(&scene));
+    assert_eq!(scene.state()["counters"]["filesDownloaded"], 500);
+    let is_within = |it: &Request| it.param("path").is_none_or(|path| path.contains("/d1"));
+    assert!(scene.service.requests().iter().filter(|it| fetches(it)).all(is_within));
 }
 
 #[test]

@@ -319,7 +319,7 @@ impl Engine {
             Standing::Queued(Queue::Read) if !self.agenda.queue(Queue::Read).contains(path) => {
                 self.fetcher.note_wanted(path, differences.unsent);
                 if let Some(size) = self.size_in_store(path) {
-                    self.fetching().note_recallable(size as u64);
+                    self.fetching().note_sparable(size as u64);
                 }
             }
             Standing::Queued(Queue::Upload) if !self.agenda.queue(Queue::Upload).contains(path) => {

@@ -37,7 +37,10 @@ const EXPORTS_BEFORE_READS: usize = 2;
 const FULL_DISK_PAUSE: Duration = Duration::from_secs(1);
 /// What a listing takes for each file, and the least download that is worth its round trips.
 const LISTED_BYTES: u64 = 256;
-const MIN_RECALLED_BYTES: u64 = 64 << 10;
+const MIN_SPARED_BYTES: u64 = 64 << 10;
+/// A read of its own takes about as long as so many bytes more in another reply: eight share a round trip
+/// of 40 ms, at 100 Mbit/s.
+pub const READ_COST_BYTES: u64 = 60 << 10;
 /// After so many failures in a row, the route is given up.
 const MAX_EXPORT_FAILURES: u32 = 8;
 /// A 429 counts for more, since each holds up every other call.
@@ -55,8 +58,8 @@ pub struct Fetcher {
     exports_are_limited: bool,
     /// Files that became wanted since exports were last chosen.
     newly_wanted: usize,
-    /// Of the files that events have named since the last listing, and whose bytes the store has.
-    recallable_bytes: u64,
+    /// What the reads cost that another listing would spare.
+    spared_bytes: u64,
     /// Missing until the route has been tried.
     bulk_read: Option<bool>,
     /// Paths that spoiled a bulk read.
@@ -66,6 +69,8 @@ pub struct Fetcher {
     front: VecDeque<RelPath>,
     /// Lazy files that a walk is expected to need, until they settle.
     ahead: BTreeSet<RelPath>,
+    /// The directory that this walk is in, if it needs only a file here and there.
+    sparse_walk: Option<RelPath>,
     paused_until: Option<Instant>,
 }
 
@@ -121,7 +126,7 @@ impl Fetcher {
         let exports_follow =
             face == Face::Fuse && self.exports_work() && self.newly_wanted > BULK_READ_PATHS;
         self.paused_until = exports_follow.then_some(now + DEMAND_HEAD_START);
-        self.recallable_bytes = 0;
+        self.spared_bytes = 0;
     }
 
     pub fn is_demanded(&self, path: &RelPath) -> bool {
@@ -178,19 +183,20 @@ impl Fetching<'_> {
     }
 
     /// Has lazy files fetched in the way of a bootstrap.
-    pub fn want_ahead(&mut self, paths: Vec<RelPath>) {
+    pub fn want_ahead(&mut self, paths: Vec<RelPath>, sparse_walk: Option<RelPath>) {
+        self.fetcher.sparse_walk = sparse_walk;
         self.fetcher.ahead.extend(paths.iter().cloned());
         self.agenda.push_all(paths);
     }
 
-    /// A peer has renamed or reverted a file of this size. Where a listing costs less than such files do,
-    /// reads give it a head start, since they can then be taken from the store.
-    pub fn note_recallable(&mut self, size: u64) {
-        self.fetcher.recallable_bytes += size;
-        let cost = MIN_RECALLED_BYTES.max(self.paths.totals().all.remote * LISTED_BYTES);
-        if self.fetcher.recallable_bytes > cost {
+    /// A listing would spare a read of this size, since the bytes are here already. Where it costs less than
+    /// such reads do, they give it a head start.
+    pub fn note_sparable(&mut self, size: u64) {
+        self.fetcher.spared_bytes += size;
+        let cost = MIN_SPARED_BYTES.max(self.paths.totals().all.remote * LISTED_BYTES);
+        if self.fetcher.spared_bytes > cost {
             self.service.want_listing();
-            self.fetcher.recallable_bytes = 0;
+            self.fetcher.spared_bytes = 0;
             self.fetcher.paused_until = Some(self.clock.after(LISTING_HEAD_START));
         }
     }

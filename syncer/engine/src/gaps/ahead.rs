@@ -271,6 +271,6 @@ impl Showing<'_> {
             walk.foreseen.clear();
         }
         walk.foreseen.extend(new.iter().cloned());
-        fetching.want_ahead(new);
+        fetching.want_ahead(new, only_measures.then_some(top));
     }
 }

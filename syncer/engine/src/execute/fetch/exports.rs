@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use relayfile_state::{RelPath, row::Row};
 
-use super::{Export, Fetching, MAX_EXPORT_FAILURES};
+use super::{Export, Fetching, MAX_EXPORT_FAILURES, READ_COST_BYTES};
 use crate::{
     CallId,
     bootstrap::{ExportLimits, choose_exports},
@@ -21,8 +21,6 @@ const LIMITED_EXPORT_BYTES: u64 = 100 << 20;
 const LIMITED_EXPORT_FILES: usize = 40_000;
 /// An export that sends nothing for this long may be hanging, so listings and reads go on beside it.
 const SILENCE: Duration = Duration::from_secs(3);
-/// A read of its own takes about as long as so many bytes more in an export.
-const READ_COST_BYTES: u64 = 16 << 10;
 const MIN_EXPORT_FILES: usize = 8;
 
 impl Fetching<'_> {
@@ -68,16 +66,22 @@ impl Fetching<'_> {
             .queue(Queue::Read)
             .iter()
             .filter(|path| fetcher.export_over(path, now).is_none());
-        // A peer's edits lie among files that are current, which an export may bring to spare reads.
+        // A peer's edits, and the files of a sparse walk, lie among others. An export may bring those too, to
+        // spare reads, and they are dropped.
+        let sparse_walk = fetcher.sparse_walk.as_ref().filter(|_| !fetcher.ahead.is_empty());
+        let is_walked = |path: &RelPath| sparse_walk.is_some_and(|top| path.starts_with(top));
         let worth = |path: &RelPath| {
             let row = self.paths.row(path);
-            let credit = if row.base.is_some() && !has_bulk_read { READ_COST_BYTES } else { 0 };
+            let is_sparse = row.base.is_some() || is_walked(path);
+            let credit = if is_sparse && !has_bulk_read { READ_COST_BYTES } else { 0 };
             Some((path.clone(), row.remote.version()?.size.saturating_add(credit)))
         };
         let wanted: Vec<_> = open.filter_map(worth).collect();
-        // What is excluded, or lazy and not asked for, makes any export too large.
+        // Anything else that is excluded, or lazy and not asked for, makes an export too large.
         let size = |(path, row): (&RelPath, &Row)| {
-            let is_unwanted = is_left_for_demand(self.scope, path, row) && !fetcher.is_wanted(path);
+            let is_unwanted = is_left_for_demand(self.scope, path, row)
+                && !fetcher.is_wanted(path)
+                && !is_walked(path);
             row.remote.version().map(|version| if is_unwanted { u64::MAX } else { version.size })
         };
         let sizes_below = |dir: &RelPath| {

@@ -12,6 +12,7 @@ use crate::{
     Agreed, Effect, Engine, Passage, WRITE_INVALID,
     clock::Tick,
     decide::Landed,
+    execute::fetch::READ_COST_BYTES,
     paths::Origin,
     plan::same_bytes,
     remote::{Failure, FailureKind, Reply, Stored},
@@ -48,7 +49,12 @@ impl Engine {
         match &stored.revision {
             // The answer may be that of an earlier write with this key, and say nothing of these bytes.
             _ if stored.remembered => self.paths.presume(path, Remote::Unknown, now),
-            None => self.paths.presume(path, remote, now),
+            None => {
+                self.paths.presume(path, remote, now);
+                if content.is_some() {
+                    self.fetching().note_sparable(sent.size + READ_COST_BYTES);
+                }
+            }
             revision => {
                 let origin = (Origin::Write(sent.sending.revision.clone()), sent_at);
                 self.paths.take_reply(

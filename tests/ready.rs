@@ -27,6 +27,13 @@ fn every_kind_of_service_is_mirrored_byte_for_byte() {
 }
 
 #[test]
+fn a_feed_that_has_not_moved_is_drained_in_one_request() {
+    let scene = Scene::with(&[("a", "a")]);
+    scene.sync();
+    assert_eq!(scene.service.count(Route::Events), 2);
+}
+
+#[test]
 fn the_cheapest_transport_is_chosen() {
     for (profile, most_requests) in
         [(Profile::Go, 30), (Profile::Hosted, 30), (Profile::BulkOnly, 50)]

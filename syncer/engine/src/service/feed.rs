@@ -31,6 +31,8 @@ pub struct Feed {
     anchor_wanted: bool,
     busy: bool,
     paging: bool,
+    /// Whether nothing has been asked since the cursor was taken.
+    is_fresh: bool,
     backoff: Backoff,
 }
 
@@ -38,6 +40,8 @@ pub struct Feed {
 pub enum FeedJob {
     /// Asks for the newest event, to be the cursor.
     Head,
+    /// Asks for it again. If it is still this one, that does for an empty page and its anchor.
+    Recheck(Cursor),
     Poll {
         after: Option<Cursor>,
         check: Check,
@@ -159,9 +163,13 @@ impl Feed {
         }
         let spared = listening && !self.anchor_wanted;
         (self.wanted, self.anchor_wanted, self.busy) = (false, false, true);
-        Some(match self.following {
-            true => self.poll(if spared { Check::Spared } else { Check::Due }),
-            false => (FeedJob::Head, Call::EventBefore { before: None }),
+        let is_fresh = std::mem::take(&mut self.is_fresh);
+        let newest = Call::EventBefore { before: None };
+        Some(match &self.cursor {
+            _ if !self.following => (FeedJob::Head, newest),
+            _ if spared => self.poll(Check::Spared),
+            Some(cursor) if is_fresh => (FeedJob::Recheck(cursor.clone()), newest),
+            _ => self.poll(Check::Due),
         })
     }
 
@@ -179,6 +187,10 @@ impl Feed {
     ) -> Step {
         let step = match (job, reply) {
             (FeedJob::Head, Ok(Reply::Event(newest))) => self.start(newest),
+            (FeedJob::Recheck(after), Ok(Reply::Event(newest))) => {
+                let page = Page { events: Vec::new(), more: false, sent, adrift: false };
+                self.check_anchor(&after, page, Check::Due, newest, listening)
+            }
             (FeedJob::Poll { after, check }, Ok(Reply::Events { events, more })) => {
                 let check = if check == Check::Spared && !listening { Check::Due } else { check };
                 let is_news = events.iter().any(|event| !self.has_passed(event));
@@ -205,7 +217,13 @@ impl Feed {
         });
         let cursor =
             newest.clone().map(|event| Cursor { id: event.id, timestamp: event.timestamp });
-        *self = Self { following: true, cursor, losses: self.losses, ..Self::default() };
+        *self = Self {
+            following: true,
+            is_fresh: true,
+            cursor,
+            losses: self.losses,
+            ..Self::default()
+        };
         Step::Started { newest, reset }
     }
 

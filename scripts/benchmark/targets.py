@@ -5,7 +5,7 @@ import random
 import shutil
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,6 +25,7 @@ CONCURRENCY = 8
 FAST_MBIT = 1000
 PUBLISHED_FILES, PUBLISHED_BYTES = 1000, 500_000
 BULK_FILES = 5000
+BRANCH_CHANGES, MARKED_CHANGES = 100, 10
 LARGE_FILES, LARGE_BYTES, LARGE_MBIT = 10, 8_000_000, 50
 HASHED_FILES, HASHED_BYTES, HASHING_REST_SECONDS = 20, 120_000_000, 0.5
 LOG_BYTES, LOG_LINES, LOG_SECONDS = 800_000, 100, 5
@@ -249,6 +250,52 @@ def _publication(bench: Bench) -> Iterator[Row]:
     yield Row(f"`publish` of {files * PUBLISHED_BYTES / 1e6:g} MB", [Limit(peak, 60, " MiB")])
 
 
+def _seconds(bench: Bench, daemon: Daemon, *command: str, edited: Sequence[str] = ()) -> float:
+    """Of a command, just after a line has been added to these files."""
+    for name in edited:
+        with (daemon.mirror.directory / name).open("a") as file:
+            file.write(f"{time.time_ns()}\n")
+    began = time.perf_counter()
+    ask(daemon.mirror, bench.built.mount, *command)
+    return time.perf_counter() - began
+
+
+def _branch(bench: Bench) -> Iterator[Row]:
+    binary, changes = bench.built.mount, bench.scaled(BRANCH_CHANGES)
+    with replace(bench, mbit=MBIT).serve("go", bench.scaled(REFERENCE_FILES)) as service:
+        names = list(service.manifest())
+        edited = names[:: len(names) // changes][:changes]
+        with measure.daemon(binary, service, "--branch=bench") as agent:
+            before = service.statistic("bytesUp")
+            seconds = _seconds(bench, agent, "flush", edited=edited)
+            seconds -= (service.statistic("bytesUp") - before) * 8 / (MBIT * 1e6)
+        trips = Limit(1000 * seconds / max(bench.round_trip_ms, 1), 4, " round trips, beside their time on the link")
+        yield Row(f"A flush of {changes} edits to a branch", [trips])
+        measure.build_exports(service)
+        with temporary_mirror(service) as plain, temporary_mirror(service) as branched:
+            ratio = measure.once(binary, branched, "--branch=bench").seconds / measure.once(binary, plain).seconds
+        yield Row("Ready on that branch", [Limit(ratio, 1.15, "× a plain start")])
+        with measure.daemon(binary, service, "--branch=bench") as reviewer:
+            seconds = _seconds(bench, reviewer, "publish")
+        with measure.daemon(binary, service, "--review") as agent:
+            ratio = seconds / _seconds(bench, agent, "publish", edited=edited)
+        yield Row("`publish` of that branch", [Limit(ratio, 1.2, "× that of a review")], f"{rounded(seconds)} s")
+
+
+def _marks(bench: Bench) -> Iterator[Row]:
+    for files in map(bench.scaled, (REFERENCE_FILES, 10 * REFERENCE_FILES)):
+        with bench.serve("go", files) as service, measure.daemon(bench.built.mount, service) as agent:
+            edited, marks, flushes = list(service.manifest())[:MARKED_CHANGES], [], []
+            _seconds(bench, agent, "mark", "first")
+            for number in range(bench.runs):
+                marks.append(_seconds(bench, agent, "mark", f"step{number}", edited=edited))
+                _seconds(bench, agent, "flush")
+                flushes.append(_seconds(bench, agent, "flush"))
+        mark, flush = map(statistics.median, (marks, flushes))
+        limit = Limit(mark / flush, 1.2, "× a flush with nothing to send")
+        yield Row(f"`mark` of {len(edited)} changes in {files:,} files", [limit], f"{rounded(mark)} s")
+
+
 def _fuse(bench: Bench) -> Iterator[Row]:
     files, binary = bench.scaled(REFERENCE_FILES), bench.built.mount
     first = speed.first_reads(bench.built, files, bench.round_trip_ms, bench.runs).rows["go"]["deepest file, ms"]
@@ -271,6 +318,8 @@ PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "hashing": _hashing,
     "log": _growing_log,
     "publish": _publication,
+    "branches": _branch,
+    "marks": _marks,
     "fuse": _fuse,
 }
 

@@ -37,15 +37,18 @@ fn assert_published_once(scene: &Scene) {
 }
 
 #[test]
-fn a_large_publication_learns_its_revisions_from_a_listing() {
+fn a_large_publication_learns_its_revisions_without_reading_each_file() {
     let scene = Scene::on(Profile::Bare);
-    let _mount = daemon(&scene, &[], &["--review"]);
+    scene.once(&["--review"]).exits(0);
     scene.shell("for n in $(seq 200); do echo $n > $n; done").exits(0);
     scene.run(&["publish"]).exits(0).says("published 200 changes");
     let reads = scene.service.requests().iter().filter(|it| fetches(it)).count();
     assert!(reads < 100, "{reads} reads");
-    scene.shell("echo again >> 1").exits(0);
-    scene.run(&["publish"]).exits(0).says("published 1 change");
+    let _mount = daemon(&scene, &[], &[]);
+    for _ in 0..2 {
+        scene.shell("echo again >> 1").exits(0);
+        scene.run(&["publish"]).exits(0).says("published 1 change");
+    }
     scene.assert_mirrored();
 }
 

@@ -320,7 +320,8 @@ impl Paths {
     /// Drops what was kept only to judge reports from before `horizon`.
     pub fn forget_old_reports(&mut self, horizon: Tick) {
         self.trails.retain(|path, trail| {
-            trail.is_needed(horizon) || self.table.row(path).sending().is_some()
+            let row = self.table.row(path);
+            trail.is_needed(horizon) || row.sending().is_some() || row.unconfirmed
         });
         self.table.purge(horizon, |path| self.trails.contains_key(path));
     }

@@ -43,7 +43,8 @@ impl Engine {
         }
     }
 
-    fn on_stored(&mut self, sent: &Write, stored: Stored, sent_at: Tick) {
+    fn on_stored(&mut self, sent: &Write, mut stored: Stored, sent_at: Tick) {
+        stored.revision = stored.revision.or_else(|| sent.shown_by(self.paths.row(&sent.path)));
         let (path, content, remote) = (&sent.path, sent.sending.content, sent.as_remote(&stored));
         let now = self.clock.tick();
         match &stored.revision {

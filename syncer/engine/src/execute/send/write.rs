@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use relayfile_state::{
     Hash, RelPath,
     bases::MAX_BASE_BYTES,
-    row::{Content, Kind, Remote, Row, Sending, Version},
+    row::{Content, Kind, Remote, Revision, Row, Sending, Version},
 };
 
 use crate::{
@@ -81,6 +81,14 @@ impl Write {
     pub fn possible_base_after(&self, failure: &Failure) -> Option<&Bytes> {
         let is_edit = self.may_be_stored(failure) && self.sending.revision.is_some();
         self.bytes.as_ref().filter(|text| is_edit && text.len() <= MAX_BASE_BYTES)
+    }
+
+    /// Its revision, if the row has had that since it left. A commit names none, but its events are often
+    /// quicker than its reply.
+    pub fn shown_by(&self, row: &Row) -> Option<Revision> {
+        let is_shown = !row.unconfirmed && row.remote.content()? == self.sending.content?;
+        let is_new = |revision: &Revision| Some(revision) != self.sending.revision.as_ref();
+        row.remote.revision().cloned().filter(|it| is_shown && is_new(it))
     }
 
     /// What the service has once it has applied this write.

@@ -138,11 +138,13 @@ impl Oracle {
 
     /// Mount `at` says that the service has this line of `path`, which it had when it was asked at `mark`.
     /// By then users had put it at `given` paths. One that they have given it since will do too.
+    /// `is_changed` says that its user has changed the path since.
     pub fn check_flushed(
         &mut self,
         scene: Scene<'_>,
         (at, mark): (usize, Mark),
         (path, line, given): (&str, LineId, usize),
+        is_changed: bool,
     ) -> Verdict {
         let has_it = |text: Option<&Text>| text.is_some_and(|text| text.has(line));
         let Some(&user) = self.lines[line].homes.get(path) else { return Ok(()) };
@@ -156,6 +158,7 @@ impl Oracle {
             Some(Author::Mount(other)) if other != at => {}
             _ if !is_reset && matches!(user, Author::Mount(other) if other != at) => {}
             // A restore that no cursor shows is a peer's change to any mount. What it does next tells.
+            _ if is_reset && is_changed => {}
             _ if is_reset => self.doubted.push((at, line, scene.service.resets)),
             _ => {
                 return Property::FalseFlush

@@ -107,7 +107,7 @@ impl Judge {
                 || is_named(&path);
             if !is_left_out {
                 let flushed =
-                    self.oracle.check_flushed(scene, (at, mark), (&path, line, usize::MAX));
+                    self.oracle.check_flushed(scene, (at, mark), (&path, line, usize::MAX), false);
                 flushed.or_else(|it| it.property.broken(format!("{said}, but {}", it.detail)))?;
             }
         }

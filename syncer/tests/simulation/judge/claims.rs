@@ -154,7 +154,13 @@ impl Judge {
                 || mount.covered.cover.excludes(path)
                 || files.text(path).is_some_and(|text| self.may_stay_local(path, text));
             if !is_left_out {
-                self.oracle.check_flushed(scene, (at, asked.mark), (path, *line, *given))?;
+                let is_changed = self.records[at].touched.get(path) > Some(&asked.acts);
+                self.oracle.check_flushed(
+                    scene,
+                    (at, asked.mark),
+                    (path, *line, *given),
+                    is_changed,
+                )?;
             }
         }
         Ok(())

@@ -58,8 +58,9 @@ impl Paths {
             if in_step || trail.catches_up_at(&revision) {
                 sight.ahead = 0;
             }
-            // The echo of a write that we have already followed with another.
-            if trail.take_own(&revision, &remote) && sight.ahead > 0 && !row.unconfirmed {
+            // The echo of a write that we have already followed with another, whose own is still to come.
+            let is_followed = sight.ahead > 0 && (!vantage.following || trail.expects(&row.remote));
+            if trail.take_own(&revision, &remote) && is_followed && !row.unconfirmed {
                 return;
             }
             // After a reset this is a new file, whatever its bytes and revision, and no delete is meant for it.

@@ -215,6 +215,10 @@ impl Trail {
         self.landing = None;
     }
 
+    pub fn expects(&self, remote: &Remote) -> bool {
+        self.expected.iter().any(|it| it.is(remote))
+    }
+
     pub fn awaits_event(&self) -> bool {
         self.expected.iter().any(|it| it.origin != Origin::Listing { announced: true })
     }

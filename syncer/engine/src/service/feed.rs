@@ -28,10 +28,12 @@ pub struct Feed {
     /// Cursors lost in a row.
     losses: u32,
     wanted: bool,
+    /// When a poll is wanted, unless one has begun by then.
+    wanted_by: Option<Instant>,
     anchor_wanted: bool,
     busy: bool,
     paging: bool,
-    /// Whether nothing has been asked since the cursor was taken.
+    /// Whether nobody has asked for a poll since the cursor was taken.
     is_fresh: bool,
     backoff: Backoff,
 }
@@ -126,7 +128,11 @@ impl Feed {
     }
 
     pub fn next_due(&self, now: Instant) -> Option<Instant> {
-        self.backoff.pending(now)
+        self.backoff.pending(now).into_iter().chain(self.wanted_by).min()
+    }
+
+    pub fn want_by(&mut self, due: Instant) {
+        self.wanted_by = Some(due);
     }
 
     /// `anchored` asks for the anchor even beside an open socket.
@@ -158,12 +164,16 @@ impl Feed {
 
     /// `listening` says that a socket has been open since the last drain.
     pub fn next_call(&mut self, listening: bool, now: Instant) -> Option<(FeedJob, Call)> {
+        let is_early = self.wanted_by.take_if(|due| *due <= now).is_some() && !listening;
+        self.wanted |= is_early;
         if !self.wanted || self.busy || self.backoff.pending(now).is_some() {
             return None;
         }
         let spared = listening && !self.anchor_wanted;
         (self.wanted, self.anchor_wanted, self.busy) = (false, false, true);
-        let is_fresh = std::mem::take(&mut self.is_fresh);
+        self.wanted_by = None;
+        let is_fresh = self.is_fresh;
+        self.is_fresh &= is_early;
         let newest = Call::EventBefore { before: None };
         Some(match &self.cursor {
             _ if !self.following => (FeedJob::Head, newest),

@@ -8,7 +8,7 @@ use relayfile_state::{
 };
 
 use super::{
-    Finding, Question, Service, SocketNews,
+    FRESH_FOR, Finding, Question, Service, SocketNews,
     feed::{self, Step, ordinal},
     listing::{Complete, Pass},
 };
@@ -462,6 +462,9 @@ impl Intake<'_> {
             self.note_drained(pass.began);
         } else if first && self.bootstrapped {
             self.service.want_drain();
+        } else if first {
+            // Only a cursor that has passed the deletes which the listing showed notices their undoing.
+            self.service.feed.want_by(self.clock.after(FRESH_FOR));
         }
     }
 

@@ -15,6 +15,8 @@ use crate::{
 /// How long a replacement waits for a writer to close the file. What is written later is a conflict.
 const WRITER_PATIENCE: Duration = Duration::from_secs(1);
 const WRITER_POLL: Duration = Duration::from_millis(20);
+/// Where no watcher tells of an obstacle's going.
+const OBSTACLE_POLL: Duration = Duration::from_secs(2);
 
 impl Engine {
     pub(super) fn obstacle(&mut self, path: &RelPath, case: &Case) -> io::Result<Option<Standing>> {
@@ -39,7 +41,8 @@ impl Engine {
             self.paths.drop_base(path);
         }
         // The obstacle may come and go between two scans.
-        self.agenda.wake_at(path, self.clock.after(REFUSAL_REST));
+        let rest = if self.disk.is_watched() { REFUSAL_REST } else { OBSTACLE_POLL };
+        self.agenda.wake_at(path, self.clock.after(rest));
         Ok(Some(Standing::Parked(Problem::new(ProblemKind::Obstructed, reason))))
     }
 

@@ -280,9 +280,10 @@ impl Departures {
         self.side_mut(Side::Remote).end(path, true);
     }
 
-    /// A remote version has taken the place of the file at `path`. Returns its old names.
-    pub fn note_replaced(&mut self, path: &RelPath) -> BTreeSet<RelPath> {
-        self.renames.displace(path)
+    /// A remote version has taken the place of the file at `path`. `has_lost` says that it lacks that file's
+    /// lines. Returns the file's old names.
+    pub fn note_replaced(&mut self, path: &RelPath, has_lost: bool) -> BTreeSet<RelPath> {
+        if has_lost { self.renames.displace(path) } else { self.renames.vacate(path) }
     }
 
     /// Starts or ends the path's departure, as its row now has it. `withdrawn` says that the service

@@ -138,7 +138,8 @@ impl Engine {
         );
         self.ledger.save_base(path, new.map(|new| new.remote.clone()));
         if !new.is_some_and(Replacement::is_merge) {
-            self.agenda.push_all(self.departures.note_replaced(path));
+            let has_lost = new.is_none() || matches!(swap.keep, Keep::As(_));
+            self.agenda.push_all(self.departures.note_replaced(path, has_lost));
         }
         if let Some(new) = new {
             self.outlet.count().files_downloaded += 1;

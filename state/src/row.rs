@@ -205,6 +205,9 @@ pub enum Intent {
         revision: Option<Revision>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         doubt: Option<Sending>,
+        /// Whether the step is known to have reached the disk, whatever is there now.
+        #[serde(default, skip_serializing_if = "is_default")]
+        is_done: bool,
     },
     Send(Sending),
     /// The file was renamed before it was fetched; its content belongs at `to`.

@@ -91,7 +91,13 @@ fn a_journal_of_format_1_opens_and_a_torn_note_spoils_no_other() {
     replay(&mut snapshot, notes_of("journal-v1-3", include_str!("v1-sample")));
     let [(_, gap), (_, placed), (_, sent)] = &snapshot.rows[..] else { panic!("{snapshot:?}") };
     assert_eq!(gap.moving_to(), Some(&path("moved")));
-    let intent = Intent::Place { local: content(), base: content(), revision: None, doubt: None };
+    let intent = Intent::Place {
+        local: content(),
+        base: content(),
+        revision: None,
+        doubt: None,
+        is_done: false,
+    };
     assert_eq!((placed.base, placed.intent.as_deref()), (None, Some(&intent)));
     assert_eq!((sent.base, &*sent.base_revision, sent.unconfirmed), (content(), "rev_7", true));
     assert_eq!(sent.sending().unwrap().key, "mountcmd_1");

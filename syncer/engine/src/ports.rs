@@ -69,7 +69,7 @@ pub trait Ledger: Store {
     fn boot(&self) -> Option<u32>;
 
     /// Whether a FUSE mount that has outlived the last run saw a user remove the file, which is missing
-    /// and could have been evicted, or never placed.
+    /// and could have been evicted.
     fn was_removed(&self, path: &RelPath) -> bool;
 
     /// Hears what a history needs to know of the path.

@@ -15,7 +15,8 @@ use crate::{
 /// For a row whose base is to be taken away, since its file may have been evicted. It gets that back only
 /// if the file is found there: one that somebody has made since must not pass for an edit of it.
 pub fn eviction(Row { base, base_revision, .. }: &Row) -> Intent {
-    Intent::Place { local: *base, base: *base, revision: Some(base_revision.clone()), doubt: None }
+    let revision = Some(base_revision.clone());
+    Intent::Place { local: *base, base: *base, revision, doubt: None, is_done: false }
 }
 
 impl Engine {

@@ -176,14 +176,15 @@ impl Swap {
         self.aside.as_ref()
     }
 
-    pub fn intent(&self, done: bool) -> Intent {
+    pub fn intent(&self, is_done: bool) -> Intent {
         let (local, base) = self.new.as_ref().map(|new| (new.local, new.base)).unzip();
         let revision = self.new.as_ref().map(|new| new.revision.clone());
         Intent::Place {
             local,
             base,
             revision,
-            doubt: self.case.row.sending().cloned().filter(|_| !done),
+            doubt: self.case.row.sending().cloned().filter(|_| !is_done),
+            is_done,
         }
     }
 }

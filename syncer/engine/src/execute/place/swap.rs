@@ -158,7 +158,7 @@ impl Engine {
 
     /// Finds out whether a swap that a crash interrupted had reached the disk.
     pub(crate) fn finish_placing(&mut self, path: &RelPath, case: &Case) -> io::Result<Standing> {
-        let Some(Intent::Place { local, base, revision, doubt }) =
+        let Some(Intent::Place { local, base, revision, doubt, is_done }) =
             case.row.intent.as_deref().cloned()
         else {
             return Ok(Standing::Again);
@@ -166,9 +166,7 @@ impl Engine {
         let is_there = case.row.local != Local::Opaque && same_bytes(case.local, local);
         // Somebody may have removed the new file before this start, or appended to it.
         let was_there = match local.filter(|_| !is_there && !same_bytes(case.local, case.base)) {
-            Some(_) if case.local.is_none() => {
-                case.row.base == base && self.ledger.was_removed(path)
-            }
+            Some(_) if case.local.is_none() => is_done,
             Some(placed) => self
                 .read_text(path.as_str())?
                 .is_some_and(|it| leading_lines(&it, placed.hash).is_some()),

@@ -144,25 +144,26 @@ impl Paths {
                 sight.refused = false;
             }
             row.held &= was == now || row.local == Local::Opaque;
+            // `mv a b; mv b a` changes only the ctime.
+            let was_moved = match (row.local, found) {
+                (Local::File { stamp: Some(old), .. }, Some(new)) => old.ctime != new.ctime,
+                _ => false,
+            };
             // In a directory that was wiped or rolled back, a difference is neither an edit nor a delete.
-            if first_look && suspicion.is_some() && differs {
+            // An older index may also have missed our delete of a file that has been moved back since.
+            let is_back = was_moved && matches!(suspicion, Some(Suspicion::OldIndex { .. }));
+            if first_look && suspicion.is_some() && (differs || is_back) {
                 row.base = None;
                 row.base_revision.clear();
                 row.unvouched = !sight.witnessed && is_leftover(local, suspicion);
             }
             // An earlier run may have placed this file just before it ended.
             let is_placed = match row.intent.as_deref() {
-                Some(Intent::Place { local, .. }) => same_bytes(now, *local),
+                Some(Intent::Place { local, is_done: false, .. }) => same_bytes(now, *local),
                 _ => false,
             };
             let replaced =
                 !is_placed && row.inode().zip(inode).is_some_and(|(old, new)| old != new);
-            // `mv a b; mv b a` changes only the ctime, which is not known of a file that an earlier
-            // run left with no stamp.
-            let was_moved = match (row.local, found) {
-                (Local::File { stamp: Some(old), .. }, Some(new)) => old.ctime != new.ctime,
-                _ => first_look && row.base.is_some(),
-            };
             let was_away = std::mem::take(&mut sight.was_away);
             let was_unreadable = row.local == Local::Opaque && !differs;
             let is_new = (was != now && !was_unreadable) || replaced || was_moved || was_away;

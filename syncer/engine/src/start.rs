@@ -7,7 +7,8 @@ use relayfile_state::{
     RelPath,
     index::{Batch, Snapshot},
     journal::{self, Note},
-    meta::Meta,
+    meta::{Meta, Suspicion},
+    row::Remote,
 };
 
 use super::{
@@ -80,14 +81,14 @@ impl Engine {
         seed: u64,
     ) -> Self {
         let boot = ledger.boot();
-        let noted = journal::replay(&mut past.snapshot, past.notes);
+        let mut noted = journal::replay(&mut past.snapshot, past.notes);
         let (amendments, has_new_terms) = Amendments::adopt(
             (&config, &mut scope),
             ledger.as_ref(),
             (&mut past.snapshot, &noted),
             disk.as_mut(),
         );
-        let Snapshot { mut meta, rows, mut skipped, aliases, cache, .. } = past.snapshot;
+        let Snapshot { mut meta, mut rows, mut skipped, aliases, cache, .. } = past.snapshot;
         let checkpoint = Checkpoint::new(&meta);
         // A write-only mirror has followed nothing, and a partial one has left files out.
         if meta.sync_mode == SyncMode::WriteOnly.name() && config.sync_mode.pulls() {
@@ -97,6 +98,14 @@ impl Engine {
         if has_new_terms || (meta.lazy && !config.lazy_repos) {
             (meta.listed, meta.listing, meta.bootstrapped) = (false, None, false);
             frontier.forget_withheld();
+        }
+        // An older index has missed our own writes, so only a listing shows what the service has.
+        let is_old = matches!(meta.suspicion, Some(Suspicion::OldIndex { .. }));
+        if is_old && !meta.following && !meta.listed && config.sync_mode.pulls() {
+            for (path, row) in &mut rows {
+                (row.remote, row.unconfirmed, row.awaited) = (Remote::Unknown, false, None);
+                noted.insert(path.clone());
+            }
         }
         let paths = Paths::load(rows, &noted, meta.following && config.sync_mode.pulls());
         let cache = Cache::load((&scope, &paths), cache, boot, now);

@@ -81,7 +81,8 @@ impl Engine {
 
     /// Does all of a rename of gaps that can wait or fail. Nothing moves until the ticket is committed.
     pub fn prepare_move(&mut self, from: RelPath, to: RelPath, answer: Answer<Ticket>) {
-        self.gaps.ask(Request::Prepare(from, to, answer));
+        let seen = self.showing().seen_at(&to);
+        self.gaps.ask(Request::Prepare(from, to, seen, answer));
     }
 
     /// Returns whether any gap moved.

@@ -52,7 +52,7 @@ pub enum Request {
     List(RelPath, Answer<Vec<Gap>>),
     Find(RelPath, Answer<Option<Gap>>),
     Fetch(RelPath, Answer<()>),
-    Prepare(RelPath, RelPath, Answer<Ticket>),
+    Prepare(RelPath, RelPath, Option<changes::Seen>, Answer<Ticket>),
 }
 
 #[derive(Default)]
@@ -186,8 +186,9 @@ impl Showing<'_> {
                 Request::Fetch(path, to) => {
                     serve(to, || self.fetched(&path)).map(|to| Request::Fetch(path, to))
                 }
-                Request::Prepare(old, new, to) => {
-                    serve(to, || self.prepare(&old, &new)).map(|to| Request::Prepare(old, new, to))
+                Request::Prepare(old, new, seen, to) => {
+                    serve(to, || self.prepare(&old, &new, seen.as_ref()))
+                        .map(|to| Request::Prepare(old, new, seen, to))
                 }
             };
             self.gaps.requests.extend(waiting);

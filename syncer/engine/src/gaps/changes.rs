@@ -5,7 +5,10 @@
 
 use std::{io, sync::Arc};
 
-use relayfile_state::{RelPath, row::Intent};
+use relayfile_state::{
+    RelPath,
+    row::{Intent, Revision},
+};
 
 use super::{Prepared, Showing};
 use crate::{
@@ -15,13 +18,16 @@ use crate::{
     schedule::agenda::Gate,
 };
 
+/// A gap as a user could see it: the row that has its content, and the revision.
+pub type Seen = (RelPath, Option<Revision>);
+
 /// A rename that can no longer fail. Dropping it calls the rename off.
 #[derive(Debug)]
 pub struct Ticket {
     from: RelPath,
     to: RelPath,
-    /// Whether `to` was a gap, which the rename replaces.
-    replaced_gap: Option<RelPath>,
+    /// The gap that was at `to` when the rename was asked for. It replaces none that has come since.
+    replaced_gap: Option<Seen>,
     is_gap: bool,
     alive: Arc<()>,
 }
@@ -85,8 +91,19 @@ impl Showing<'_> {
         self.fetching.agenda.push_all([source.clone(), path.clone()]);
     }
 
+    pub fn seen_at(&self, path: &RelPath) -> Option<Seen> {
+        let source = self.source(path)?;
+        let revision = self.fetching.paths.row(&source).remote.revision().cloned();
+        Some((source, revision))
+    }
+
     /// A file whose name is not UTF-8 can be renamed over a gap too. `from` is then given as `to`.
-    pub(super) fn prepare(&mut self, from: &RelPath, to: &RelPath) -> Option<io::Result<Ticket>> {
+    pub(super) fn prepare(
+        &mut self,
+        from: &RelPath,
+        to: &RelPath,
+        seen: Option<&Seen>,
+    ) -> Option<io::Result<Ticket>> {
         let node = match self.disk.stat(from.as_str()) {
             Ok(node) => node,
             Err(error) => return Some(Err(error)),
@@ -110,7 +127,7 @@ impl Showing<'_> {
         let is_gap = node == Node::Absent && from != to && self.source(from).is_some();
         // A directory replaces no file, not even one that has appeared since the kernel looked.
         let is_file = is_gap || from == to || !matches!(node, Node::Dir | Node::Absent);
-        let replaced_gap = self.source(to).filter(|_| is_file);
+        let replaced_gap = seen.filter(|_| is_file).cloned();
         Some(Ok(Ticket { from: from.clone(), to: to.clone(), replaced_gap, is_gap, alive }))
     }
 
@@ -118,7 +135,7 @@ impl Showing<'_> {
     pub fn commit(&mut self, Ticket { from, to, replaced_gap, is_gap, alive }: Ticket) -> bool {
         self.gaps.prepared.retain(|it| !it.ticket.ptr_eq(&Arc::downgrade(&alive)));
         self.fetching.agenda.open_gate(Gate::Ticket);
-        let replaced = replaced_gap.filter(|it| self.source(&to).as_ref() == Some(it));
+        let replaced = replaced_gap.filter(|it| self.seen_at(&to).as_ref() == Some(it));
         if replaced.is_some() {
             self.departures.end_gap_move(&to);
         }
@@ -128,7 +145,7 @@ impl Showing<'_> {
             gaps.filter_map(|gap| Some((renamed(&gap, &from, &to).ok()?, gap))).collect();
         moves.iter().for_each(|(new, old)| self.move_gap(old, new));
         // Noted last, so that a crash cannot leave it as a delete without the rename.
-        replaced.iter().for_each(|source| self.delete(&to, source));
+        replaced.iter().for_each(|(source, _)| self.delete(&to, source));
         !moves.is_empty()
     }
 

@@ -301,6 +301,11 @@ impl Judge {
         self.shake(at);
     }
 
+    /// Nothing is left to tell the mount that its last writes of these paths were its own.
+    pub fn forgot_writes(&mut self, at: usize, paths: impl Iterator<Item = String>) {
+        self.oracle.forgotten.extend(paths.map(|path| (at, path)));
+    }
+
     /// A line that was not flushed is gone, as if its writer had removed it.
     pub fn tore(&mut self, scene: Scene<'_>, at: usize, path: &str, before: &Text) {
         let files = scene.mounts[at].files.borrow();

@@ -149,6 +149,17 @@ impl Stored {
         paths
     }
 
+    /// By path, the key of the last write that the journal knows of.
+    pub fn noted_writes(&self) -> BTreeMap<String, String> {
+        let mut keys = BTreeMap::new();
+        for (_, note) in &self.notes {
+            if let Note::Row { path, row, .. } = note {
+                keys.extend(row.sending().map(|it| (path.to_string(), it.key.clone())));
+            }
+        }
+        keys
+    }
+
     /// Returns the paths of the steps that only the journal knew of.
     pub fn cut_power(&mut self, surviving_notes: usize) -> Vec<String> {
         let path = |(_, note): &(_, Note)| {

@@ -4,7 +4,7 @@
 //! it, or in an open conflict. The oracle hears what users do and what disasters destroy, and looks at
 //! the service and the disks. Nothing that an engine does or says changes what is owed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     judge::Scene,
@@ -20,6 +20,8 @@ pub struct Oracle {
     /// Lines that a mount called flushed after a reset had taken them, with the resets so far. Its user's
     /// next change may have them sent for another reason, and so ends the doubt.
     doubted: Vec<(usize, LineId, u32)>,
+    /// Where a power cut has taken the note of a mount's last write, which is then like a peer's to it.
+    pub forgotten: BTreeSet<(usize, String)>,
 }
 
 #[derive(Default)]
@@ -156,6 +158,7 @@ impl Oracle {
             _ if was_stored => {}
             // Another user has renamed its file away or back, and answers for where it is.
             Some(Author::Mount(other)) if other != at => {}
+            Some(Author::Mount(_)) if self.forgotten.contains(&(at, path.into())) => {}
             _ if !is_reset && matches!(user, Author::Mount(other) if other != at) => {}
             // A restore that no cursor shows is a peer's change to any mount. What it does next tells.
             _ if is_reset && is_changed => {}

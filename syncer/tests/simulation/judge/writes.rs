@@ -46,11 +46,13 @@ impl Judge {
                 Motive { act, new_name: self.new_name(scene, at, path).filter(|_| is_delete) },
             )
         };
-        match call {
+        let motives: BTreeMap<_, _> = match call {
             Call::Write(uploads) => uploads.iter().map(|it| motive(&it.path, false)).collect(),
             Call::Delete { path, .. } => [motive(path, true)].into(),
             _ => BTreeMap::new(),
-        }
+        };
+        self.oracle.forgotten.retain(|(by, path)| *by != at || !motives.contains_key(path));
+        motives
     }
 
     /// It has the old file's inode, or is in the mirror with its content.

@@ -189,7 +189,12 @@ impl World {
         files.flush("");
         drop(files);
         torn.iter().for_each(|(path, before)| self.judge.tore(scene!(self), at, path, before));
-        let noted = self.mounts[at].stored.borrow_mut().cut_power(surviving_notes);
+        let mut stored = self.mounts[at].stored.borrow_mut();
+        let (mut writes, noted) = (stored.noted_writes(), stored.cut_power(surviving_notes));
+        let left = stored.noted_writes();
+        drop(stored);
+        writes.retain(|path, key| left.get(path) != Some(key));
+        self.judge.forgot_writes(at, writes.into_keys());
         self.judge.lost_power(at, &noted);
         self.judge_disk(at)
     }

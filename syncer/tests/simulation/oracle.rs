@@ -17,9 +17,9 @@ use crate::{
 #[derive(Default)]
 pub struct Oracle {
     lines: Vec<Line>,
-    /// Lines that a mount called flushed after a reset had taken them, with the resets so far. Its user's
+    /// Lines that a mount called flushed at a path after a reset had taken them, with the resets so far. Its user's
     /// next change may have them sent for another reason, and so ends the doubt.
-    doubted: Vec<(usize, LineId, u32)>,
+    doubted: Vec<(usize, String, LineId, u32)>,
     /// Where a power cut has taken the note of a mount's last write, which is then like a peer's to it.
     pub forgotten: BTreeSet<(usize, String)>,
 }
@@ -162,7 +162,7 @@ impl Oracle {
             _ if !is_reset && matches!(user, Author::Mount(other) if other != at) => {}
             // A restore that no cursor shows is a peer's change to any mount. What it does next tells.
             _ if is_reset && is_changed => {}
-            _ if is_reset => self.doubted.push((at, line, scene.service.resets)),
+            _ if is_reset => self.doubted.push((at, path.into(), line, scene.service.resets)),
             _ => {
                 return Property::FalseFlush
                     .broken(format!("the service lacks line {line} of {path}"));
@@ -171,10 +171,11 @@ impl Oracle {
         Ok(())
     }
 
-    /// Mount `at` has sent these lines, or put them in a conflict, and so knew that they were not stored.
-    pub fn check_unclaimed(&self, scene: Scene<'_>, at: usize, text: &Text) -> Verdict {
-        let is_claimed =
-            |line: &&LineId| self.doubted.contains(&(at, **line, scene.service.resets));
+    /// Mount `at` has sent these lines of `path`, or put them in a conflict, and so knew that they were not stored.
+    pub fn check_unclaimed(&self, scene: Scene<'_>, at: usize, path: &str, text: &Text) -> Verdict {
+        let is_claimed = |line: &&LineId| {
+            self.doubted.contains(&(at, path.into(), **line, scene.service.resets))
+        };
         match text.lines().iter().find(is_claimed) {
             Some(line) => Property::FalseFlush
                 .broken(format!("mount {at} called {} flushed after a reset", self.name(*line))),

@@ -104,7 +104,7 @@ impl Judge {
                 self.note(named);
                 let sent =
                     Text::of(&Vec::from_iter(only_in(change.new.as_ref(), change.old.as_ref())));
-                self.oracle.check_unclaimed(scene, at, &sent)?;
+                self.oracle.check_unclaimed(scene, at, &change.path, &sent)?;
 
                 self.count_branches(at, change);
             }
@@ -225,7 +225,10 @@ impl Judge {
                 let placed = self.check_placed(scene.service, at, path, text);
                 self.note(placed.and(self.check_left_alone(scene.service, at, path)));
                 match is_open_conflict(path) {
-                    true => self.oracle.check_unclaimed(scene, at, text),
+                    true => {
+                        let origin = self.setup.origin_of(path).unwrap_or(path);
+                        self.oracle.check_unclaimed(scene, at, origin, text)
+                    }
                     false => self.oracle.check_single(path, text),
                 }
             }

@@ -2,9 +2,10 @@
 
 use std::{fs, os::unix::fs::MetadataExt, path::PathBuf};
 
+use nix::mount::{MsFlags, mount};
 use relayfile_fixtures::{Profile, workspace};
 
-use crate::scene::{Mirror, Scene, fetches, files_below, wait_until};
+use crate::scene::{Mirror, Scene, fetches, files_below, require, wait_until};
 
 fn flag(scene: &Scene) -> String {
     format!("--shared-cache={}", scene.outside("cache").display())
@@ -65,6 +66,25 @@ fn a_damaged_cache_mends_and_an_unusable_one_is_done_without() {
     bootstrap(&scene, "fourth");
     let inside = format!("--shared-cache={}", scene.path("cache").display());
     scene.once(&[&inside]).exits(1).says("is inside the mirror");
+}
+
+#[test]
+fn a_full_disk_gets_no_entry_and_a_read_only_one_gives_what_it_has() {
+    let scene = Scene::seeded(Profile::Go, workspace::tiny(50, 1));
+    let (cache, tmpfs) = (scene.outside("cache"), Some("tmpfs"));
+    fs::create_dir(&cache).unwrap();
+    let mount_as = |flags, size| mount(tmpfs, &cache, tmpfs, flags, Some(size));
+    if !require("the right to mount a tmpfs", mount_as(MsFlags::empty(), "size=64k").is_ok()) {
+        return;
+    }
+    bootstrap(&scene, "first");
+    assert!(entries(&scene).len() <= 1);
+    mount_as(MsFlags::MS_REMOUNT, "size=4g").unwrap();
+    assert!(bootstrap(&scene, "second").1 > 0);
+    mount_as(MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, "size=4g").unwrap();
+    assert_eq!(bootstrap(&scene, "third").1, 0);
+    scene.put("new", "1");
+    assert!(bootstrap(&scene, "fourth").0.has("new"));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::{
     env, fs, io,
-    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    os::fd::OwnedFd,
     path::{Path, PathBuf},
     process::{self, Command},
     sync::mpsc,
@@ -16,6 +16,8 @@ use nix::{
     mount::{MntFlags, umount2},
     sys::{stat::Mode, statvfs::fstatvfs},
 };
+use relayfile_state::files::if_present;
+use relayfile_syncer::local::mounts;
 
 use super::{backing::magic_link, status::Status};
 
@@ -159,46 +161,14 @@ impl Mount {
             Err(Errno::ENOENT | Errno::ENOTDIR) => return Ok(None),
             opened => opened?,
         };
-        let (point, table) = match fs::read_link(magic_link(&root)) {
-            // Without /proc, none of our mounts could have been made.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            point => (point?, fs::read("/proc/self/mounts")?),
-        };
-        Ok(source_at(&table, &point).map(|source| Self { root, point, source }))
-    }
-}
-
-/// The name of the topmost mount at `point`, if that mount is ours.
-fn source_at(table: &[u8], point: &Path) -> Option<String> {
-    let point = escaped(point);
-    let source = table.rsplit(|&byte| byte == b'\n').find_map(|line| {
-        let mut fields = line.split(|&byte| byte == b' ');
-        let source = fields.next()?;
-        (fields.next()? == point).then_some(source)
-    })?;
-    str::from_utf8(source).ok().filter(|it| it.starts_with(SOURCE_PREFIX)).map(String::from)
-}
-
-/// A path as the mount table spells it.
-fn escaped(path: &Path) -> Vec<u8> {
-    let spell = |&byte| {
-        if b" \t\n\\".contains(&byte) { format!("\\{byte:03o}").into_bytes() } else { vec![byte] }
-    };
-    path.as_os_str().as_bytes().iter().flat_map(spell).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_our_own_topmost_mount_at_the_very_path_counts() {
-        let table = b"relayfile:7 /w/my\\040files fuse rw 0 0\n\
-                      relayfile:8 /w/hidden fuse rw 0 0\n\
-                      tmpfs /w/hidden tmpfs rw 0 0\n";
-        let source = |point: &str| source_at(table, point.as_ref());
-        assert_eq!(source("/w/my files").as_deref(), Some("relayfile:7"));
-        assert_eq!(source("/w/my files/below"), None);
-        assert_eq!(source("/w/hidden"), None);
+        // Without /proc, none of our mounts could have been made.
+        let Some(point) = if_present(fs::read_link(magic_link(&root)))? else { return Ok(None) };
+        let topmost = mounts()?.into_iter().rfind(|(it, _)| *it == point);
+        let source = topmost.map(|(_, source)| source.to_string_lossy().into_owned());
+        Ok(source.filter(|it| it.starts_with(SOURCE_PREFIX)).map(|source| Self {
+            root,
+            point,
+            source,
+        }))
     }
 }

@@ -16,7 +16,7 @@ mod staging;
 
 pub use access::make_mirror;
 pub use directory::{Directory, read_back, stamp};
-pub use linux::Watcher;
+pub use linux::{Watcher, mounts::mounts};
 pub use probe::{Abilities, Platform};
 pub use relayfile_engine::local::*;
 pub use root::Root;

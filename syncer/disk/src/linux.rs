@@ -1,5 +1,6 @@
 //! The calls that only Linux has. A sandbox may refuse any of them: [`super::Abilities`] says which.
 
+pub mod mounts;
 mod watcher;
 mod working_dirs;
 mod writers;

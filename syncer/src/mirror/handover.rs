@@ -5,9 +5,7 @@
 //! side of each conflict a name of its own when the sandbox is about to go.
 
 use std::{
-    ffi::OsStr,
     fs, io,
-    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     time::Instant,
 };
@@ -18,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::Mirror;
 use crate::{
     engine::Engine,
+    local::mounts,
     policy::Subject,
     remote::off_runtime,
     request::{Goal, Outcome, Patience, Verdict, counted},
@@ -148,21 +147,6 @@ impl Mirror {
 
 /// The mount points below `top`. Without /proc there is only the engine's warning of them.
 fn volumes(top: &Path) -> io::Result<Vec<RelPath>> {
-    let table = if_present(fs::read("/proc/self/mounts"))?.unwrap_or_default();
-    let points =
-        table.split(|byte| *byte == b'\n').filter_map(|line| line.split(|it| *it == b' ').nth(1));
-    let inside =
-        points.filter_map(|point| RelPath::from_path(unescape(point).strip_prefix(top).ok()?).ok());
-    Ok(inside.filter(|path| !path.is_root()).collect())
-}
-
-/// The kernel writes a space, a tab, a line break and a backslash in octal.
-fn unescape(field: &[u8]) -> PathBuf {
-    let mut parts = field.split(|byte| *byte == b'\\');
-    let mut bytes = parts.next().unwrap_or_default().to_vec();
-    for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
-        bytes.push(digits.iter().fold(0, |byte, digit| byte << 3 | digit & 7));
-        bytes.extend(rest);
-    }
-    OsStr::from_bytes(&bytes).into()
+    let inside = |(point, _): (PathBuf, _)| RelPath::from_path(point.strip_prefix(top).ok()?).ok();
+    Ok(mounts()?.into_iter().filter_map(inside).filter(|path| !path.is_root()).collect())
 }

@@ -61,7 +61,7 @@ pub enum ToFace {
     Settle,
     /// Answered once the disk has what was stored in shared maps.
     WriteBack,
-    /// Whether a user has lately removed the file.
+    /// Whether a user has lately removed the evictable file.
     HasRemoved(RelPath),
     /// Answered by the file's `Look`, unless it is in use. No call then reaches it until `Release`.
     Hold(RelPath),

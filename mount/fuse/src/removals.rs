@@ -1,5 +1,5 @@
-//! Why a file is missing. Without the face's word, an engine that starts after a crash would take one that
-//! a user has removed for evicted, or for one that it had yet to place.
+//! Why a lazy file is missing. Without the face's word, an engine that starts after a crash would take one
+//! that a user has removed for evicted.
 
 use std::{
     collections::HashMap,

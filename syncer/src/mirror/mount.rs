@@ -31,6 +31,6 @@ pub trait Mount: Send + Sync {
     /// Unless the file is in use, runs `remove` while no user can reach it, with how it looks to them.
     /// Returns whether it has gone.
     fn evict(&self, path: &RelPath, remove: &mut dyn FnMut(Look) -> bool) -> bool;
-    /// Whether a user has lately removed the file, alone or with its directory.
+    /// Whether a user has lately removed the file, which could otherwise have been evicted.
     fn has_removed(&self, path: &RelPath) -> bool;
 }

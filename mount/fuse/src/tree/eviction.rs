@@ -14,7 +14,7 @@ use fuser::{FileAttr, FileType, INodeNo};
 use relayfile_state::{Hash, RelPath, coverage::Look};
 use relayfile_syncer::request::Gap;
 
-use super::{Tree, synced_name, xattrs};
+use super::{Tree, xattrs};
 use crate::{
     backing,
     backing::Stat,
@@ -79,7 +79,10 @@ impl Tree {
 
     /// A user has taken the name from its file or directory. Call it under the lock on paths.
     pub(super) fn note_removal(&self, at: &Name) {
-        if let Some(path) = self.path_at(at).ok().and_then(|path| synced_name(&path)) {
+        if self.engine.rules().scope.coverage().cache_max_bytes.is_some()
+            && let Some(path) =
+                self.path_at(at).ok().and_then(|path| RelPath::from_path(&path).ok())
+        {
             self.engine.note_removal(path, Cause::User);
         }
     }

@@ -38,8 +38,8 @@ pub struct Listing {
     pass: Option<Pass>,
     /// Another pass must begin. It is true if only events have asked for it.
     wanted: Option<bool>,
-    /// When the last complete pass began, and whether it was empty.
-    completed: (Tick, bool),
+    /// When the last complete pass began.
+    completed: Tick,
     /// Of the latest pass.
     number: u32,
     /// Counts passes that fell short of the service's total.
@@ -101,7 +101,7 @@ impl Listing {
             unfinished: meta.listing.clone().filter(|_| meta.following),
             pass: None,
             wanted: None,
-            completed: (0, false),
+            completed: 0,
             number: 0,
             shortfalls: Backoff::default(),
             witness: None,
@@ -119,7 +119,7 @@ impl Listing {
     }
 
     pub fn completed_from(&self) -> Tick {
-        self.completed.0
+        self.completed
     }
 
     /// Whether this process has begun a pass.
@@ -350,9 +350,7 @@ impl Listing {
             match (is_empty, lacks_witness && pass.walker.total_files().is_none_or(|it| it == 0)) {
                 (true, true) => MAX_EMPTY_PASSES,
                 _ if pass.blank && pass.files > 0 => MAX_EMPTY_PASSES,
-                (empty, lacks) => u32::from(
-                    (empty && (!self.completed.1 || paths.totals().all.remote > 0)) || lacks,
-                ),
+                (empty, lacks) => u32::from(empty || lacks),
             };
         if adds_up && self.unconfirmed < confirmations {
             self.unconfirmed += 1;
@@ -380,7 +378,7 @@ impl Listing {
         }
         pass.forget_stale_skips(names);
         (self.shortfalls, self.unconfirmed, self.witness) = (Backoff::default(), 0, None);
-        self.completed = (pass.began, is_empty);
+        self.completed = pass.began;
         // One that left a directory out is due again.
         self.listed_at = (!pass.partial).then_some(clock.wall());
         let is_first_since_cursor = !std::mem::replace(&mut self.listed, true);

@@ -41,6 +41,10 @@ impl Line {
         self.given.push((by, path.into()));
     }
 
+    fn is_removed_at(&self, path: &str) -> bool {
+        !self.homes.contains_key(path) && self.removed.iter().any(|(_, at)| at == path)
+    }
+
     fn remove(&mut self, by: Author, path: &str) {
         // A user who has not heard of a rename removes it under its old name.
         if self.homes.remove(path).is_none() {
@@ -91,6 +95,7 @@ impl Oracle {
 
     /// A reset, a wipe or a power cut has destroyed `text`. What no file has now was beyond any mount's help.
     /// A running cache does not count, nor a file whose read was refused: each is dropped on the service's word.
+    /// Nor does a stored file from which a user has removed the line.
     pub fn destroyed(&mut self, scene: Scene<'_>, text: &Text) {
         let disks: Vec<_> = scene.mounts.iter().map(|it| (it, it.files.borrow())).collect();
         for line in text.lines() {
@@ -99,8 +104,9 @@ impl Oracle {
                     .within("")
                     .filter(|it| it.1.has(*line) && !mount.may_drop(scene.service, it.1))
             });
+            let stored = scene.service.files().chain(scene.service.shelved());
             let stored =
-                scene.service.files().chain(scene.service.shelved()).filter(|it| it.1.has(*line));
+                stored.filter(|it| it.1.has(*line) && !self.lines[*line].is_removed_at(it.0));
             // A gap that was renamed may have brought a later version to a path that no user gave it.
             let counts = |path: &&str| is_private(path) || self.paths(*line).any(|it| it == path);
             let left: Vec<_> = stored.chain(on_disks).map(|it| it.0).filter(counts).collect();

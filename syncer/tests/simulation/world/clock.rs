@@ -133,7 +133,8 @@ impl World {
     fn add_kept(&mut self, at: usize) -> Verdict {
         let files = self.mounts[at].files.borrow();
         let is_owed = |path: &&str| {
-            path.ends_with(".log") || self.service.changes_of(path, 0).next().is_some()
+            path.split('/').any(|name| name.ends_with(".log"))
+                || self.service.changes_of(path, 0).next().is_some()
         };
         let kept = files.mirrored().map(|it| it.0).filter(|it| crate::paths::is_ignored(it, true));
         let kept = kept.filter(is_owed);

@@ -236,7 +236,7 @@ impl Listing {
             pruned: false,
             unlisted: BTreeSet::new(),
             exporting: false,
-            blank: self.unfinished.is_none(),
+            blank: true,
             calls: 0,
             files: 0,
             directories: 0,

@@ -135,8 +135,11 @@ impl Copies {
             files.iter().for_each(|(copy, _)| spare(disk, copy));
             self.inodes = files.iter().filter_map(|(_, node)| inode_of(*node)).collect();
         }
-        let conflict =
-            |(copy, _): (String, Node)| Some(Conflict { path: self.path_of(&copy)?, copy });
+        // A copy is a directory if one had taken its file's name just before the exchange.
+        let conflict = |(file, _): (String, Node)| {
+            let mut names = std::iter::successors(Some(&*file), |it| Some(it.rsplit_once('/')?.0));
+            names.find_map(|copy| Some(Conflict { path: self.path_of(copy)?, copy: copy.into() }))
+        };
         let Some(files) = found else { return false };
         let open = files.into_iter().filter_map(conflict).collect();
         self.settled += self.open.difference(&open).count();

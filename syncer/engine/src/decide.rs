@@ -218,7 +218,10 @@ fn confirm_trust(case: &Case) -> Option<Decision> {
 /// Two mirrors have `a` and `b` alike; one renames `a` to `b`, and the other `b` to `a`. If each only
 /// deleted its old name, both names would go. The write makes the other's conditional delete fail.
 fn action(PathView { case, facts }: &PathView<'_>) -> Action {
+    let is_writing = case.row.sending().is_some_and(|it| it.content.is_some());
     match case.action() {
+        // If an edit in doubt has landed, going back to the base was another edit.
+        Action::Remove if is_writing && case.trust == Trust::Agreed => Action::Upload,
         Action::Nothing | Action::Agree | Action::Remove
             if facts.is_unsent_name && case.local.is_some() && case.trust != Trust::Refused =>
         {

@@ -160,11 +160,13 @@ impl Service {
 
     /// This part's share of what is committed, but for the unfinished listing.
     pub fn meta(&self) -> Meta {
+        // The cursor may have passed what called for the listing, so the next start must make it.
+        let is_owed = self.feed.is_following() && self.listing.is_pending();
         Meta {
             following: self.feed.is_following(),
             cursor: self.feed.cursor().cloned(),
             listed: self.listing.is_listed(),
-            listed_at: self.listing.listed_at(),
+            listed_at: self.listing.listed_at().filter(|_| !is_owed),
             ..Meta::default()
         }
     }

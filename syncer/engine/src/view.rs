@@ -22,7 +22,7 @@ use super::{
     rights::Rights,
     scan::{Scanner, is_synced, too_large},
     schedule::{
-        agenda::{Agenda, Differences, News, Queue, Standing},
+        agenda::{Agenda, Differences, Gate, News, Queue, Standing},
         readiness::Readiness,
         retries::Way,
     },
@@ -181,6 +181,8 @@ impl Viewing<'_> {
             {
                 true
             }
+            // It is not looked at while a rename is prepared, so its row may lack a save.
+            Standing::Behind(Gate::Ticket) => true,
             // A write in doubt may have landed, even if the disk has since gone back to the base.
             _ => {
                 let is_unseen = row.local == Local::Opaque || self.scanner.is_reading(path);

@@ -53,6 +53,21 @@ fn a_large_publication_learns_its_revisions_without_reading_each_file() {
 }
 
 #[test]
+fn a_publication_exports_nothing_even_if_its_listing_is_slow() {
+    let scene = Scene::with(&[("large", &"x".repeat(1 << 20))]);
+    scene.once(&["--review"]).exits(0);
+    scene.shell("for n in $(seq 40); do echo $n > $n; done").exits(0);
+    let gate = Gate::default();
+    scene.service.clear_journal();
+    scene.service.fail(Route::Tree, Fault::Hang(gate.clone()));
+    let publishing = begin(&scene, &["publish"]);
+    wait_until("the files are read instead", || scene.service.count(Route::Read) >= 10);
+    gate.open();
+    publishing.wait().exits(0);
+    assert_eq!(scene.service.count(Route::Export), 0);
+}
+
+#[test]
 fn nothing_is_sent_until_it_is_published_while_a_peers_edits_merge() {
     for face in faces() {
         let scene = edited(Profile::Go);

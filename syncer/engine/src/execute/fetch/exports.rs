@@ -9,6 +9,7 @@ use crate::{
     CallId,
     bootstrap::{ExportLimits, choose_exports},
     gaps::is_left_for_demand,
+    plan::same_bytes,
     remote::{BULK_READ_PATHS, Call, Failure, FailureKind, Reply},
     schedule::{
         agenda::Queue,
@@ -72,7 +73,8 @@ impl Fetching<'_> {
         let is_walked = |path: &RelPath| sparse_walk.is_some_and(|top| path.starts_with(top));
         let worth = |path: &RelPath| {
             let row = self.paths.row(path);
-            let is_sparse = row.base.is_some() || is_walked(path);
+            let is_edited = row.base.is_some() && !same_bytes(row.remote.content(), row.base);
+            let is_sparse = is_edited || is_walked(path);
             let credit = if is_sparse && !has_bulk_read { READ_COST_BYTES } else { 0 };
             Some((path.clone(), row.remote.version()?.size.saturating_add(credit)))
         };

@@ -163,7 +163,7 @@ impl Engine {
             Goal::Flush { .. } => {
                 let awaits_feed =
                     self.service.is_draining() && !self.service.has_drained_since(began);
-                self.service.check(began, self.paths.totals().all.bases > 0)
+                self.service.check(began, self.paths.totals().sent_or_synced > 0)
                     && !(awaits_feed && self.paths.awaits_peers_change())
             }
             Goal::Reconcile { .. } => self.has_bootstrapped() && self.service.catch_up(began),

@@ -294,9 +294,9 @@ impl Service {
     }
 
     /// Whether a check that began at `mark` has ended. If not, asks for what it lacks.
-    /// `has_bases` says that there is anything which the service could have lost.
-    pub fn check(&mut self, mark: Tick, has_bases: bool) -> bool {
-        if !self.pulls || !has_bases || self.listing.completed_from() > mark {
+    /// `has_stake` says that there is anything which the service could have lost.
+    pub fn check(&mut self, mark: Tick, has_stake: bool) -> bool {
+        if !self.pulls || !has_stake || self.listing.completed_from() > mark {
             return true;
         }
         if self.broken_at.is_none() && self.drained.0 > mark {

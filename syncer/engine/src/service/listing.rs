@@ -353,7 +353,8 @@ impl Listing {
                 (empty, lacks) => u32::from(empty || lacks),
             };
         if adds_up && self.unconfirmed < confirmations {
-            self.unconfirmed += 1;
+            // To whoever has asked since it began, it confirms nothing.
+            self.unconfirmed += u32::from(self.wanted.is_none());
             if self.unconfirmed > 1 {
                 clock.back_off(&mut self.shortfalls);
             }

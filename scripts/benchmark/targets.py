@@ -16,6 +16,7 @@ from benchmark.measure import Daemon
 from benchmark.table import rounded
 from mounted import speed
 from mounted.mount import ask
+from mounted.mount import run as run_command
 from support import binaries
 from support.mirror import scratch, sha256_of, temporary_mirror
 from support.process import Failure, wait_until
@@ -256,7 +257,7 @@ def _seconds(bench: Bench, daemon: Daemon, *command: str, edited: Sequence[str] 
         with (daemon.mirror.directory / name).open("a") as file:
             file.write(f"{time.time_ns()}\n")
     began = time.perf_counter()
-    ask(daemon.mirror, bench.built.mount, *command)
+    run_command(bench.built.mount, *command, "--local-dir", daemon.mirror.directory)
     return time.perf_counter() - began
 
 

@@ -137,6 +137,9 @@ impl Intake<'_> {
                 let is_listed = self.service.is_listed();
                 let Service { peeks, frontier, .. } = self.service;
                 peeks.end_if_walked(key, frontier, is_listed, self.names);
+                if is_listed {
+                    self.follow_listing();
+                }
             }
         }
     }
@@ -463,7 +466,13 @@ impl Intake<'_> {
         } else if first && self.bootstrapped {
             self.service.want_drain();
         } else if first {
-            // Only a cursor that has passed the deletes which the listing showed notices their undoing.
+            self.follow_listing();
+        }
+    }
+
+    /// Only a cursor that has passed the deletes which a listing showed notices their undoing.
+    fn follow_listing(&mut self) {
+        if self.service.feed.is_following() {
             self.service.feed.want_by(self.clock.after(FRESH_FOR));
         }
     }

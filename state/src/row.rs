@@ -321,4 +321,12 @@ impl Row {
             _ => None,
         }
     }
+
+    /// Whether a peer has written the path since its gap was renamed, and so has made another file.
+    pub fn is_rewritten_since_move(&self) -> bool {
+        let Some(Intent::Move { revision: Some(moved), .. }) = self.intent.as_deref() else {
+            return false;
+        };
+        Some(moved) != self.remote.revision()
+    }
 }

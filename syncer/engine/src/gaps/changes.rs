@@ -85,8 +85,12 @@ impl Showing<'_> {
     }
 
     fn delete(&mut self, path: &RelPath, source: &RelPath) {
-        self.fetching.paths.claim_gap(source);
-        self.ledger.witness(source, Passage::Vacated(self.fetching.paths.row(source).base));
+        if self.fetching.paths.row(source).is_rewritten_since_move() {
+            self.fetching.paths.set_intent(source, None);
+        } else {
+            self.fetching.paths.claim_gap(source);
+            self.ledger.witness(source, Passage::Vacated(self.fetching.paths.row(source).base));
+        }
         self.ledger.note(&self.fetching.paths.note(source));
         self.fetching.agenda.push_all([source.clone(), path.clone()]);
     }

@@ -5,7 +5,7 @@ use std::io;
 use bytes::Bytes;
 use relayfile_state::{
     Hash, RelPath,
-    row::{Intent, Local, Row, Version},
+    row::{Local, Row, Version},
 };
 
 use crate::{
@@ -38,9 +38,7 @@ impl Engine {
         }
         self.departures.end_gap_move(to);
         self.paths.set_intent(path, None);
-        // What a peer has written at the old name since is not the file that was renamed.
-        let is_rewritten = matches!(case.row.intent.as_deref(), Some(Intent::Move { revision: Some(it), .. }) if Some(it) != case.row.remote.revision());
-        if placed && is_rewritten {
+        if placed && case.row.is_rewritten_since_move() {
             tracing::warn!("{path} was renamed to {to} while a peer wrote it, so both names stay");
             self.outlet.changed(path);
         } else if placed {

@@ -298,6 +298,10 @@ impl Row {
     /// After a reset, nothing that the service said holds, and the base may exist only here.
     pub fn forget_service(&mut self) {
         (self.remote, self.unconfirmed, self.awaited) = (Remote::Unknown, false, None);
+        // The revision may be given again, to another file.
+        if let Some(Intent::Move { revision, .. }) = self.intent.as_deref_mut() {
+            *revision = Some(UNKNOWN_REVISION.into());
+        }
         self.unvouched |= self.base.is_some();
         self.replace_landing(None);
     }

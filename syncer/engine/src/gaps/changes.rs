@@ -87,6 +87,7 @@ impl Showing<'_> {
     fn delete(&mut self, path: &RelPath, source: &RelPath) {
         if self.fetching.paths.row(source).is_rewritten_since_move() {
             self.fetching.paths.set_intent(source, None);
+            self.fetching.outlet.changed(source);
         } else {
             self.fetching.paths.claim_gap(source);
             self.ledger.witness(source, Passage::Vacated(self.fetching.paths.row(source).base));

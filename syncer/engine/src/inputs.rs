@@ -20,7 +20,7 @@ use super::{
         calls::Job,
         readiness::Phase,
     },
-    service::Finding,
+    service::{Finding, Question},
 };
 use crate::{
     bootstrap::Reach,
@@ -135,9 +135,12 @@ impl Engine {
         self.work();
     }
 
-    /// Work has advanced, if only by part of a long transfer.
-    pub fn note_progress(&mut self) {
-        self.outlet.note_progress();
+    /// A long call has advanced. While files are arriving, nothing waits for one to the feed.
+    pub fn on_advance(&mut self, id: CallId) {
+        let is_feed = matches!(self.calls.job(id), Some(Job::Service(Question::Feed(_))));
+        if !(is_feed && self.readiness.is_hydrating()) {
+            self.outlet.note_progress();
+        }
     }
 
     /// Rises whenever work advances, and at no other time.

@@ -115,6 +115,7 @@ pub struct Engine {
     periodic: schedule::periodic::Periodic,
     readiness: schedule::readiness::Readiness,
     checkpoint: schedule::checkpoint::Checkpoint,
+    is_turn_cut_short: bool,
 }
 
 impl Engine {
@@ -144,7 +145,13 @@ impl Engine {
         self.showing().serve_requests();
         self.make_room(0);
         self.work();
+        let was_ready = self.readiness.is_done();
         self.advance_readiness();
+        // Ready is reported as it was found. A goal's fresh look may unpark a path that is named as left out.
+        self.is_turn_cut_short = self.readiness.is_done() && !was_ready;
+        if self.is_turn_cut_short {
+            return self.outlet.take_effects();
+        }
         self.advance_periodic();
         self.advance_goals();
         self.scanner.set_flushing(self.goals.wants_sending());
@@ -161,6 +168,7 @@ impl Engine {
         let now = self.clock.instant();
         let features = self.agenda.behind(Gate::Features).next().map(|_| self.features_due());
         [
+            self.is_turn_cut_short.then_some(now),
             self.agenda.next_due(),
             self.scanner.next_due(now),
             self.departures.next_due(now),

@@ -130,6 +130,7 @@ impl Engine {
             readiness: Readiness::new(&config, &meta, now),
             rights: Rights::new(config.sync_mode, meta.sync_mode, meta.scopes),
             checkpoint,
+            is_turn_cut_short: false,
             paths,
             cache,
             amendments,

@@ -170,7 +170,8 @@ impl Sink for Transfer {
         let (now, mut counted_at) = (Instant::now(), self.counted_at.lock());
         if now >= *counted_at.get_or_insert(now) + LONG_TRANSFER {
             *counted_at = Some(now);
-            self.inbox.tell(|engine| engine.note_progress());
+            let id = self.id;
+            self.inbox.tell(move |engine| engine.on_advance(id));
         }
     }
 }

@@ -66,6 +66,10 @@ impl Readiness {
         matches!(self.phase, Phase::Committing(..) | Phase::Done)
     }
 
+    pub fn is_hydrating(&self) -> bool {
+        matches!(self.phase, Phase::Hydrating(_))
+    }
+
     pub fn is_refused(&self) -> bool {
         matches!(self.phase, Phase::Refused(_))
     }

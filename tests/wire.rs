@@ -117,15 +117,12 @@ fn a_few_large_files_come_as_a_tar_only_if_they_may_shrink() {
 /// Its first page is listed again, directory by directory.
 #[test]
 fn a_tree_whose_listing_is_split_comes_as_one_tar_and_one_listing() {
-    let is_so = |_| {
-        let files = (0..4100).map(|n| (format!("d{}/{n}", n % 4), format!("{n:600}").into()));
-        let scene = Scene::seeded(slow(Profile::Go), files);
-        scene.sync();
-        scene.assert_mirrored();
-        formats(&scene) == ["tar"] && scene.service.count(Route::Tree) == 2 + 4 * 2
-    };
-    // On a busy machine the export can be silent for so long that a listing begins beside it.
-    assert!((0..3).any(is_so));
+    let files = (0..4100).map(|n| (format!("d{}/{n}", n % 4), format!("{n:600}").into()));
+    let scene = Scene::seeded(slow(Profile::Go), files);
+    scene.sync();
+    scene.assert_mirrored();
+    assert_eq!(formats(&scene), ["tar"]);
+    assert_eq!(scene.service.count(Route::Tree), 2 + 4 * 2);
 }
 
 #[test]

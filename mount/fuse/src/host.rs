@@ -163,12 +163,28 @@ impl Mount {
         };
         // Without /proc, none of our mounts could have been made.
         let Some(point) = if_present(fs::read_link(magic_link(&root)))? else { return Ok(None) };
-        let topmost = mounts()?.into_iter().rfind(|(it, _)| *it == point);
-        let source = topmost.map(|(_, source)| source.to_string_lossy().into_owned());
-        Ok(source.filter(|it| it.starts_with(SOURCE_PREFIX)).map(|source| Self {
-            root,
-            point,
-            source,
-        }))
+        Ok(source_at(&mounts()?, &point).map(|source| Self { root, point, source }))
+    }
+}
+
+/// The name of the topmost mount at `point`, if that mount is ours.
+fn source_at(mounts: &[(PathBuf, PathBuf)], point: &Path) -> Option<String> {
+    let (_, source) = mounts.iter().rfind(|(it, _)| it == point)?;
+    source.to_str().filter(|it| it.starts_with(SOURCE_PREFIX)).map(String::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_our_own_topmost_mount_at_the_very_path_counts() {
+        let mounts =
+            [("/w/my files", "relayfile:7"), ("/w/hidden", "relayfile:8"), ("/w/hidden", "tmpfs")];
+        let mounts = mounts.map(|(point, source)| (point.into(), source.into()));
+        let source = |point: &str| source_at(&mounts, point.as_ref());
+        assert_eq!(source("/w/my files").as_deref(), Some("relayfile:7"));
+        assert_eq!(source("/w/my files/below"), None);
+        assert_eq!(source("/w/hidden"), None);
     }
 }

@@ -18,7 +18,11 @@ use crate::{
     cover::Cover,
     judge::Scene,
     setup::{Given, Safeguard, Setup},
-    trace::{Edit, Event, Incident, Mode, Step},
+    trace::{
+        Edit, Event, Incident, Mode,
+        Question::{Flush, LenientFlush, Reconcile},
+        Step,
+    },
     world::{Run, World},
 };
 
@@ -53,10 +57,16 @@ const EDITS: [Edit; 8] = {
 const CROWD: usize = 23;
 const CROWDED_DIR: &str = "m";
 
-/// Most failures take several rare things at once. A dense run has each more often, and so finds them sooner.
+/// Most failures take several rare things at once. A dense run has each more often, on fewer paths and with more
+/// questions asked, and so finds them sooner.
+static IS_DENSE: LazyLock<bool> = LazyLock::new(|| env::var_os("SIMULATION_DENSE").is_some());
+
 fn densely(odds: u8) -> u8 {
-    static IS_DENSE: LazyLock<bool> = LazyLock::new(|| env::var_os("SIMULATION_DENSE").is_some());
-    if *IS_DENSE && odds < 25 { odds * 5 / 2 } else { odds }
+    match odds {
+        ..25 if *IS_DENSE => odds * 4,
+        ..45 if *IS_DENSE => odds * 3 / 2,
+        _ => odds,
+    }
 }
 
 pub struct Generator {
@@ -86,6 +96,9 @@ pub fn run(seed: u64, without: Option<Safeguard>, verbose: bool) -> Run {
     } else if seed >= AGENT_SEEDS {
         generator.add_agents();
     }
+    if *IS_DENSE {
+        generator.save_time(seed);
+    }
     generator.steps.extend(without.map(Step::Without));
     let setup = Setup::of(generator.steps.make_contiguous());
     World::play(setup, verbose, |scene| generator.next(scene))
@@ -97,6 +110,7 @@ impl Generator {
         let themes = draw_themes(THEMES, &mut rng);
         let longest = if rng.u8(..12) == 0 { 120 } else { 30 };
         let (most_paths, kinds_of_edit) = (rng.usize(1..=PATHS.len()), rng.usize(1..=4));
+        let most_paths = if *IS_DENSE { most_paths.min(3) } else { most_paths };
         let mut generator = Self {
             themes,
             paths: PATHS[..rng.usize(1..=most_paths)].to_vec(),
@@ -140,6 +154,15 @@ impl Generator {
         }
     }
 
+    /// Calls off most of the runs that have a crowd, and most of the long endings.
+    fn save_time(&mut self, seed: u64) {
+        let has_crowd = self.steps.iter().any(|it| matches!(it, Step::Service(Incident::Fill(..))));
+        if has_crowd && !seed.is_multiple_of(16) {
+            (self.steps, self.moves_left) = Default::default();
+        }
+        self.steps.retain(|it| *it != Step::Given(Given::Emptied) || seed % 8 == 1);
+    }
+
     fn next(&mut self, scene: Scene<'_>) -> Option<Step> {
         while self.steps.is_empty() && self.moves_left > 0 {
             self.moves_left -= 1;
@@ -150,6 +173,10 @@ impl Generator {
             }
             let theme = self.themes[self.rng.usize(..self.themes.len())];
             (theme.draw)(self, scene);
+            if *IS_DENSE && self.chance(15) {
+                let question = self.pick(&[Flush, Flush, LenientFlush, Reconcile]);
+                self.event(Event::Ask(question));
+            }
             if self.chance(self.pace) {
                 self.let_work();
             }

@@ -167,8 +167,7 @@ impl Paths {
             let was_away = std::mem::take(&mut sight.was_away);
             let was_unreadable = row.local == Local::Opaque && !differs;
             let is_new = (was != now && !was_unreadable) || replaced || was_moved || was_away;
-            let is_unfinished =
-                !matches!(row.intent.as_deref(), None | Some(Intent::Place { is_done: true, .. }));
+            let is_unfinished = !matches!(row.intent.as_deref(), None | Some(Intent::Place { .. }));
             let arrived = is_new || (first_look && (differs || is_unfinished || row.renamed));
             let former =
                 row.inode().zip(row.base.map(|base| was.unwrap_or(base))).filter(|_| replaced);

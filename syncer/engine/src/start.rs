@@ -9,6 +9,7 @@ use relayfile_state::{
     journal::{self, Note},
     meta::{Meta, Suspicion},
     row::Remote,
+    row::Row,
 };
 
 use super::{
@@ -81,6 +82,7 @@ impl Engine {
         seed: u64,
     ) -> Self {
         let boot = ledger.boot();
+        let doubted = forget_doubted_steps(&mut past.snapshot);
         let mut noted = journal::replay(&mut past.snapshot, past.notes);
         let (amendments, has_new_terms) = Amendments::adopt(
             (&config, &mut scope),
@@ -88,6 +90,7 @@ impl Engine {
             (&mut past.snapshot, &noted),
             disk.as_mut(),
         );
+        noted.extend(doubted);
         let Snapshot { mut meta, mut rows, mut skipped, aliases, cache, .. } = past.snapshot;
         let checkpoint = Checkpoint::new(&meta);
         // A write-only mirror has followed nothing, and a partial one has left files out.
@@ -144,11 +147,8 @@ impl Engine {
     /// Finds the work that the rows imply. Call it once, after [`Engine::set_grants`].
     pub fn begin(&mut self) {
         self.rights.apply(self.disk.as_mut(), &self.paths, &self.names);
-        for path in self.paths.select(|row| row.intent.is_some() || row.held) {
-            if self.scanner.suspicion().is_some() {
-                self.paths.set_intent(&path, None);
-                self.paths.set_held(&path, false);
-            } else if let Some(to) = self.paths.row(&path).moving_to() {
+        for path in self.paths.select(|row| row.moving_to().is_some()) {
+            if let Some(to) = self.paths.row(&path).moving_to() {
                 self.departures.move_gap(path.clone(), to.clone());
             }
         }
@@ -343,4 +343,16 @@ impl Engine {
             ref paths, names, service, scanner, gaps, copies, agenda, readiness, periodic, outlet, clock, config, scope, cache, rights;
         })
     }
+}
+
+/// An index that may not be the directory's cannot say what was under way there. The journal can, since it
+/// begins anew with each such doubt. Returns the paths whose rows have changed.
+fn forget_doubted_steps(Snapshot { meta, rows, .. }: &mut Snapshot) -> Vec<RelPath> {
+    let doubted = rows.iter_mut().filter(|_| meta.suspicion.is_some());
+    let begun = doubted.filter(|(_, row)| row.intent.is_some() || row.held);
+    let forget = |(path, row): &mut (RelPath, Box<Row>)| {
+        (row.intent, row.held) = (None, false);
+        path.clone()
+    };
+    begun.map(forget).collect()
 }

@@ -69,7 +69,12 @@ impl Amendments {
                 Ok(node @ (Node::File(_) | Node::Symlink(_))) => {
                     // A power cut can take the note of an eviction, and this may be a new file.
                     let has_rebooted = mark.is_some_and(|it| boot.is_none() || it.boot != boot);
-                    if may_be_evicted && has_rebooted && !is_unchanged(row.local, node) {
+                    let is_trusted = snapshot.meta.suspicion.is_none();
+                    if may_be_evicted
+                        && has_rebooted
+                        && is_trusted
+                        && !is_unchanged(row.local, node)
+                    {
                         row.intent = Some(Box::new(eviction(row)));
                         row.base = None;
                     }

@@ -38,6 +38,7 @@ impl Engine {
         };
         // The remote version has beaten the local delete, even if it cannot be placed.
         if case.base.is_some() {
+            self.witness_replacing(path, case);
             self.paths.drop_base(path);
         }
         // The obstacle may come and go between two scans.

@@ -220,7 +220,7 @@ pub enum Intent {
 }
 
 /// A write whose outcome is not known.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sending {
     /// Nothing, for a delete.
     pub content: Option<Content>,
@@ -236,6 +236,9 @@ pub struct Sending {
     /// Set in a stored row, if an event up to the stored cursor has shown one of them landing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub landing: Option<Landing>,
+    /// The id of the fork whose commit would apply it, if it is part of a publication.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fork: Option<String>,
 }
 
 /// What the feed has shown of a write in doubt.

@@ -22,8 +22,6 @@ const TRIES: usize = 3;
 
 #[expect(async_fn_in_trait, reason = "the simulation's futures are not `Send`")]
 pub trait Channel {
-    type Fork;
-
     /// Fails only if the engine has stopped.
     async fn ask<T: Send + 'static>(
         &self,
@@ -35,20 +33,20 @@ pub trait Channel {
     /// Runs [`deliver`] to its end even if the caller leaves, since the engine must hear how it ended.
     async fn deliver(&self, paths: Vec<RelPath>) -> Delivered;
 
-    /// A new fork, or why there can be none.
-    async fn open_fork(&self) -> Result<Result<Self::Fork, &'static str>, Failure>;
+    /// The id of a new fork, or why there can be none.
+    async fn open_fork(&self) -> Result<Result<String, &'static str>, Failure>;
 
     /// A write or a delete: in the fork, or without one in the workspace itself. Like the other calls to
     /// the service, it has waited out what it could.
-    async fn perform(&self, fork: Option<&Self::Fork>, call: Call) -> Result<Reply, Failure>;
+    async fn perform(&self, fork: Option<&str>, call: Call) -> Result<Reply, Failure>;
 
     /// `Conflict` says that a peer has written one of its paths, and that nothing was applied.
-    async fn commit(&self, fork: &Self::Fork) -> Result<(), Failure>;
+    async fn commit(&self, fork: &str) -> Result<(), Failure>;
 
     /// The operations, by path, that the commit which has just succeeded made for these paths.
     async fn operations(&self, paths: &[String]) -> HashMap<String, String>;
 
-    async fn discard(&self, fork: &Self::Fork) -> Result<(), Failure>;
+    async fn discard(&self, fork: &str) -> Result<(), Failure>;
 
     /// The most calls to make at once.
     fn width(&self) -> usize;
@@ -102,6 +100,14 @@ pub async fn publish(channel: &impl Channel, tops: &[RelPath]) -> Outcome {
 
 /// Merges what peers have done, and refuses if any change could not go with the others.
 async fn publishable(channel: &impl Channel, tops: &[RelPath]) -> Result<Vec<RelPath>, Outcome> {
+    // Such a commit must not land after the look at the service, where it could undo a peer's delete.
+    for fork in channel.ask(|engine| engine.forks_in_doubt()).await? {
+        if let Some(failure) = channel.discard(&fork).await.err().filter(Failure::is_transient) {
+            let message =
+                format!("an earlier publication cannot be called off: {failure}; run it again");
+            return Err(Outcome::new(Verdict::Unfinished, message).because(failure.kind.code()));
+        }
+    }
     let synced = channel.reconcile().await;
     // A failure that names paths may be about others than these.
     if synced.verdict == Verdict::Unfinished

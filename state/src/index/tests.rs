@@ -38,6 +38,7 @@ fn sample() -> Snapshot {
             sent_at: "2026-01-01T00:00:00Z".parse().unwrap(),
             earlier: Vec::new(),
             landing: None,
+            fork: None,
         }))),
         inode: u64::MAX.try_into().ok(),
         ..Row::default()

@@ -178,6 +178,7 @@ impl Engine {
                     self.readiness.time("listing", now);
                 }
                 Finding::ListingEnded => self.fetcher.listing_ended(now, Face::Plain),
+                Finding::Landed(path) => self.ledger.note(&self.paths.note(&path)),
                 Finding::Created(path) => self.ledger.witness(&path, Passage::Created),
                 Finding::GapDeleted(path) if self.config.face == Face::Fuse => {
                     self.remove_dirs_above(&path)

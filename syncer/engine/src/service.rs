@@ -84,6 +84,8 @@ pub enum Finding {
         doubtful: bool,
     },
     ListingEnded,
+    /// An event has come for a path whose publication is unanswered. Nothing else shows that it landed.
+    Landed(RelPath),
     /// An event says that the file is new to the workspace.
     Created(RelPath),
     /// A file that was never fetched has left the service.

@@ -36,7 +36,7 @@ impl Live {
         Self { mirror: mirror.clone(), retries, disk: Arc::default() }
     }
 
-    fn in_fork(&self, fork: &str) -> Result<Client, Failure> {
+    pub(super) fn in_fork(&self, fork: &str) -> Result<Client, Failure> {
         self.mirror.client().in_fork(fork)
     }
 }
@@ -78,7 +78,7 @@ impl Service for Live {
     }
 
     async fn open(&self, name: Option<&str>, seconds: u32) -> Result<(String, Timestamp), Failure> {
-        self.retries.repeat(|| self.mirror.client().open_named_fork(name, seconds), |_| true).await
+        self.retries.repeat(|| self.mirror.client().open_fork(name, seconds), |_| true).await
     }
 
     async fn list(&self, fork: &str, top: &str) -> Result<Vec<(String, Version)>, Failure> {

@@ -9,12 +9,14 @@ use crate::{
     branch,
     engine::Engine,
     publication::{Channel, Delivered, deliver, publish},
-    remote::{Call, Client, Failure, FailureKind, Reply},
+    remote::{Call, Failure, FailureKind, Reply},
     request::{Goal, Outcome, Patience, Verdict},
 };
 
 /// Pages of other writers' operations that a search for a commit's may pass.
 const SPARE_PAGES: usize = 3;
+/// Enough for any publication. After it, the service drops a fork that a crash left behind.
+const FORK_SECONDS: u32 = 6 * 3600;
 
 impl Mirror {
     /// Sends the unsent changes at or below `tops`: all or none of them, where the service has forks.
@@ -35,9 +37,6 @@ impl Mirror {
 }
 
 impl Channel for Live {
-    /// A client whose calls are about the fork.
-    type Fork = Client;
-
     async fn ask<T: Send + 'static>(
         &self,
         question: impl FnOnce(&mut Engine) -> T + Send + 'static,
@@ -60,12 +59,12 @@ impl Channel for Live {
         delivered.await.unwrap_or_else(|error| Delivered::InDoubt(error.to_string()))
     }
 
-    async fn open_fork(&self) -> Result<Result<Client, &'static str>, Failure> {
+    async fn open_fork(&self) -> Result<Result<String, &'static str>, Failure> {
         if self.mirror.shared.repository.is_some() {
             return Ok(Err("a cloned repository has no forks"));
         }
-        match self.retries.repeat(|| self.mirror.client().open_fork(), |_| true).await {
-            Ok(fork) => Ok(Ok(fork)),
+        match branch::Service::open(self, None, FORK_SECONDS).await {
+            Ok((fork, _)) => Ok(Ok(fork)),
             Err(failure) => match failure.kind {
                 FailureKind::Unsupported | FailureKind::NotFound => {
                     Ok(Err("the service has no forks"))
@@ -76,10 +75,11 @@ impl Channel for Live {
         }
     }
 
-    async fn perform(&self, fork: Option<&Client>, call: Call) -> Result<Reply, Failure> {
+    async fn perform(&self, fork: Option<&str>, call: Call) -> Result<Reply, Failure> {
         let shared = &self.mirror.shared;
         let outcomes = match fork {
             Some(fork) => {
+                let fork = self.in_fork(fork)?;
                 shared.prepare(&call, true, &()).await;
                 // A fork is new to a service that has seen these keys in an earlier one.
                 self.retries
@@ -91,7 +91,8 @@ impl Channel for Live {
         Ok(Reply::Written(outcomes))
     }
 
-    async fn commit(&self, fork: &Client) -> Result<(), Failure> {
+    async fn commit(&self, fork: &str) -> Result<(), Failure> {
+        let fork = self.in_fork(fork)?;
         // A fork that can still conflict has not been committed.
         let commit = || fork.commit_fork(self.mirror.safeguards().branch.as_deref());
         self.retries.repeat(commit, |it| it.kind == FailureKind::Conflict).await
@@ -125,8 +126,8 @@ impl Channel for Live {
         found
     }
 
-    async fn discard(&self, fork: &Client) -> Result<(), Failure> {
-        fork.discard_fork().await
+    async fn discard(&self, fork: &str) -> Result<(), Failure> {
+        branch::Service::discard(self, fork).await
     }
 
     fn width(&self) -> usize {

@@ -128,8 +128,7 @@ fn row_of(file: &LegacyFile, shadow: Option<&[u8]>) -> Row {
         revision: Some(file.revision.clone()).filter(|revision| !revision.is_empty()),
         key: Sending::new_key(fastrand::u128(..)),
         sent_at: Timestamp::now(),
-        earlier: Vec::new(),
-        landing: None,
+        ..Sending::default()
     };
     let base = shadow.map(|bytes| content(Hash::of(bytes), file.symlink));
     Row { base, intent: Some(Box::new(Intent::Send(sending))), ..row }
@@ -166,7 +165,7 @@ fn adopt_write(row: &mut Row, write: &LegacyWrite) {
                 key: write.command_id.clone(),
                 sent_at: Timestamp::now(),
                 earlier,
-                landing: None,
+                ..Sending::default()
             };
             row.intent = Some(Box::new(Intent::Send(sending)));
         }

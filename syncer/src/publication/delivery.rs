@@ -36,7 +36,8 @@ pub async fn deliver(channel: &impl Channel, paths: Vec<RelPath>) -> Delivered {
         Ok(fork) => fork,
         Err(failure) => return refused("nothing is published", &failure),
     };
-    let begun = channel.ask(move |engine| engine.begin_publishing(paths)).await;
+    let id = fork.clone().ok();
+    let begun = channel.ask(move |engine| engine.begin_publishing(paths, id.as_deref())).await;
     let delivered = match begun.unwrap_or_else(|stopped| Err(stopped.message)) {
         Ok((id, calls)) => {
             let (delivered, outcomes) = match &fork {
@@ -59,9 +60,9 @@ pub async fn deliver(channel: &impl Channel, paths: Vec<RelPath>) -> Delivered {
     delivered
 }
 
-async fn through_fork<C: Channel>(
-    channel: &C,
-    fork: &C::Fork,
+async fn through_fork(
+    channel: &impl Channel,
+    fork: &str,
     calls: Vec<Part>,
 ) -> (Delivered, Outcomes) {
     let paths: Vec<_> = calls.iter().flat_map(paths_of).collect();
@@ -129,11 +130,7 @@ async fn singly(
 }
 
 /// One outcome for each path, in order. After a failure that is not one path's own, no further call is made.
-async fn perform_all<C: Channel>(
-    channel: &C,
-    fork: Option<&C::Fork>,
-    calls: Vec<Part>,
-) -> Outcomes {
+async fn perform_all(channel: &impl Channel, fork: Option<&str>, calls: Vec<Part>) -> Outcomes {
     let has_failed = &AtomicBool::new(false);
     let replies = stream::iter(calls).map(|call| async move {
         let count = paths_of(&call).len();

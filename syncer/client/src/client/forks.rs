@@ -10,17 +10,10 @@ use super::Client;
 use crate::{Call, Failure, authors, payload::Payload, refusal, transport::Request};
 
 const FORKS: &str = "forks";
-/// Enough for any publication. After it, the service drops a fork that a crash left behind.
-const TTL_SECONDS: u32 = 6 * 3600;
 
 impl Client {
-    /// A client whose calls are about a new fork.
-    pub async fn open_fork(&self) -> Result<Self, Failure> {
-        self.in_fork(&self.open_named_fork(None, TTL_SECONDS).await?.0)
-    }
-
     /// The id and the expiry of the fork with this name, which is made if there is none, or of a new one.
-    pub async fn open_named_fork(
+    pub async fn open_fork(
         &self,
         name: Option<&str>,
         seconds: u32,

@@ -70,15 +70,7 @@ fn decided(sides: &str, changes: &[Change], now: Instant) -> Decision {
 /// A write of `letter` over the base has had no reply.
 fn in_doubt(given: &mut Given, letter: char) {
     let revision = given.row.base.map(|_| given.row.base_revision.clone());
-    let (key, sent_at) = (String::new(), Timestamp::UNIX_EPOCH);
-    let sending = Sending {
-        content: content(letter),
-        revision,
-        key,
-        sent_at,
-        earlier: Vec::new(),
-        landing: None,
-    };
+    let sending = Sending { content: content(letter), revision, ..Sending::default() };
     given.row.intent = Some(Box::new(Intent::Send(sending)));
 }
 

@@ -113,7 +113,7 @@ impl Engine {
         let is_gone =
             matches!(self.disk.stat(path.as_str()), Ok(Node::Absent | Node::UnderFile | Node::Dir));
         let may_go = is_gone && self.sender.deletes_paused(self.clock.instant()).is_none();
-        match may_go.then(|| self.begin_delete(path.clone())).flatten() {
+        match may_go.then(|| self.begin_delete(path.clone(), None)).flatten() {
             Some((sent, call)) => self.calls.start(
                 Lane::Delete,
                 Job::Write(vec![sent]),
@@ -126,11 +126,11 @@ impl Engine {
     }
 
     /// Nothing, if the service is not known to have the file.
-    fn begin_delete(&mut self, path: RelPath) -> Option<(Write, Call)> {
+    fn begin_delete(&mut self, path: RelPath, fork: Option<&str>) -> Option<(Write, Call)> {
         let call =
             Call::Delete { revision: self.permit(&path, None)?, path: self.names.remote(&path) };
         let read_at = self.clock.tick();
-        Some((self.begin_write(path, None, read_at), call))
+        Some((self.begin_write(path, None, read_at, fork), call))
     }
 
     /// For a write of `content` over the service's version, if it has one.
@@ -153,7 +153,7 @@ impl Engine {
             match self.read_to_send(&path) {
                 Poll::Ready(Some(read)) => {
                     bytes += read.reading.body.size();
-                    batch.push(self.begin_upload(path, read));
+                    batch.push(self.begin_upload(path, read, None));
                 }
                 // Considering it meets the same change or error, and deals with it.
                 Poll::Ready(None) => self.reconsider_soon(&path),
@@ -210,6 +210,7 @@ impl Engine {
         &mut self,
         path: RelPath,
         Read { reading, began, .. }: Read,
+        fork: Option<&str>,
     ) -> (Write, Upload) {
         let local = Local::File { content: reading.content, stamp: reading.stamp };
         if let Some(seen) = Passage::seen(self.paths.row(&path).local, local) {
@@ -223,7 +224,7 @@ impl Engine {
         let symlink = content.kind == Kind::Symlink;
         let mode = (!symlink).then_some(reading.mode);
         let kind_is_news = Case::is_news(self.paths.row(&path), content.kind);
-        let write = self.begin_write(path, Some(content), began);
+        let write = self.begin_write(path, Some(content), began, fork);
         let write = Write { bytes: reading.body.held().cloned(), size, mode, ..write };
         let (workspace, hash) = (&self.config.workspace, content.hash);
         let identity = (self.scope.conventions().identity)(
@@ -246,9 +247,16 @@ impl Engine {
         );
     }
 
-    fn begin_write(&mut self, path: RelPath, content: Option<Content>, read_at: Tick) -> Write {
+    fn begin_write(
+        &mut self,
+        path: RelPath,
+        content: Option<Content>,
+        read_at: Tick,
+        fork: Option<&str>,
+    ) -> Write {
         let (row, random) = (self.paths.row(&path), self.clock.rng().u128(..));
-        let write = Write::new((path, row), content, (read_at, self.clock.wall()), random);
+        let mut write = Write::new((path, row), content, (read_at, self.clock.wall()), random);
+        write.sending.fork = fork.map(String::from);
         let path = &write.path;
         // Our write beats a peer's delete or twin, so the base is the last copy of what both had.
         if let Some(base) =

@@ -42,6 +42,7 @@ pub struct Publications {
     /// Those who await a call that goes the ordinary way, under an id that no engine reaches.
     callers: BTreeMap<CallId, oneshot::Sender<Answer>>,
     calls: CallId,
+    forks: Forks,
     pub last: Option<Outcome>,
 }
 
@@ -57,7 +58,8 @@ struct Publication {
 #[derive(Clone)]
 struct Desk {
     requests: Rc<RefCell<VecDeque<Request>>>,
-    has_forks: bool,
+    /// Nothing, if the service has none.
+    forks: Option<Forks>,
     branch: Option<Rc<branches::Desk>>,
 }
 
@@ -68,6 +70,8 @@ enum Request {
 }
 
 type Fork = Rc<RefCell<Overlay>>;
+/// Each one's id is its place here.
+type Forks = Rc<RefCell<Vec<Fork>>>;
 
 #[derive(Default)]
 struct Overlay {
@@ -100,6 +104,10 @@ impl Flight {
 }
 
 impl Desk {
+    fn fork(&self, id: &str) -> Fork {
+        self.forks.as_ref().expect("it was opened").borrow()[id.parse::<usize>().unwrap()].clone()
+    }
+
     async fn request<T>(&self, request: impl FnOnce(oneshot::Sender<T>) -> Request) -> T {
         let (answer, answered) = oneshot::channel();
         self.requests.borrow_mut().push_back(request(answer));
@@ -108,8 +116,6 @@ impl Desk {
 }
 
 impl Channel for Desk {
-    type Fork = Fork;
-
     async fn ask<T: Send + 'static>(
         &self,
         question: impl FnOnce(&mut Engine) -> T + Send + 'static,
@@ -133,28 +139,34 @@ impl Channel for Desk {
         }
     }
 
-    async fn open_fork(&self) -> Result<Result<Fork, &'static str>, Failure> {
-        Ok(self.has_forks.then(Fork::default).ok_or("there are no forks"))
+    async fn open_fork(&self) -> Result<Result<String, &'static str>, Failure> {
+        let Some(forks) = &self.forks else { return Ok(Err("there are no forks")) };
+        forks.borrow_mut().push(Fork::default());
+        Ok(Ok((forks.borrow().len() - 1).to_string()))
     }
 
-    async fn perform(&self, fork: Option<&Fork>, call: Call) -> Answer {
+    async fn perform(&self, fork: Option<&str>, call: Call) -> Answer {
         self.request(|to| match fork {
-            Some(fork) => Request::Fork(fork.clone(), ForkCall::Write, Some(call), to),
+            Some(fork) => Request::Fork(self.fork(fork), ForkCall::Write, Some(call), to),
             None => Request::Send(call, to),
         })
         .await
     }
 
-    async fn commit(&self, fork: &Fork) -> Result<(), Failure> {
-        self.request(|to| Request::Fork(fork.clone(), ForkCall::Commit, None, to)).await.map(drop)
+    async fn commit(&self, fork: &str) -> Result<(), Failure> {
+        self.request(|to| Request::Fork(self.fork(fork), ForkCall::Commit, None, to))
+            .await
+            .map(drop)
     }
 
     async fn operations(&self, _: &[String]) -> std::collections::HashMap<String, String> {
         Default::default()
     }
 
-    async fn discard(&self, fork: &Fork) -> Result<(), Failure> {
-        self.request(|to| Request::Fork(fork.clone(), ForkCall::Discard, None, to)).await.map(drop)
+    async fn discard(&self, fork: &str) -> Result<(), Failure> {
+        self.request(|to| Request::Fork(self.fork(fork), ForkCall::Discard, None, to))
+            .await
+            .map(drop)
     }
 
     fn width(&self) -> usize {
@@ -209,8 +221,9 @@ impl World {
         if !is_able || self.publications.running[at].is_some() {
             return;
         }
-        let (has_forks, branch) = (!self.setup.is(Given::NoForks), self.branches.desk(at));
-        let desk = Desk { requests: Rc::default(), has_forks, branch };
+        let forks =
+            Some(self.publications.forks.clone()).filter(|_| !self.setup.is(Given::NoForks));
+        let desk = Desk { requests: Rc::default(), forks, branch: self.branches.desk(at) };
         let (top, channel) = (top_of(top), desk.clone());
         let (tops, asked) =
             ([top.clone()], self.judge.ask(scene!(self), at, Goal::Flush { strict: true }));

@@ -1,5 +1,7 @@
 //! Beginning the writes of a publication, all at once. Somebody else makes the calls.
 
+use std::collections::BTreeSet;
+
 use bytes::Bytes;
 use relayfile_state::RelPath;
 
@@ -14,6 +16,7 @@ use crate::{
     schedule::{
         agenda::{Differences, Queue, Standing},
         calls::{Job, Lane},
+        retries::Way,
     },
 };
 
@@ -31,7 +34,11 @@ impl Engine {
     /// The uploads and then the deletes, to be answered together by one reply. If any path is no longer
     /// as it was when it was parked, nothing is begun, and the error says which. The caller makes the calls,
     /// and gives [`Engine::on_reply`] the outcomes of them all.
-    pub fn begin_publishing(&mut self, paths: Vec<RelPath>) -> Result<(CallId, Vec<Part>), String> {
+    pub fn begin_publishing(
+        &mut self,
+        paths: Vec<RelPath>,
+        fork: Option<&str>,
+    ) -> Result<(CallId, Vec<Part>), String> {
         let (mut reads, mut gone, mut held) = (Vec::new(), Vec::new(), 0);
         for path in paths {
             let is_parked =
@@ -69,7 +76,7 @@ impl Engine {
         let (mut batch, mut writes, mut bytes) = (Vec::new(), Vec::<(Vec<_>, Vec<_>)>::new(), 0);
         for (path, read, size) in reads {
             self.unpark(&path, Queue::Upload);
-            let (mut sent, upload) = self.begin_upload(path, read);
+            let (mut sent, upload) = self.begin_upload(path, read, fork);
             bytes += size;
             if writes.last().is_none_or(|it| it.0.len() == BATCH_FILES || bytes > BATCH_BYTES) {
                 writes.push(Default::default());
@@ -87,12 +94,19 @@ impl Engine {
         let mut calls: Vec<_> = writes.into_iter().map(part).collect();
         for path in gone {
             self.unpark(&path, Queue::Delete);
-            if let Some((sent, call)) = self.begin_delete(path) {
+            if let Some((sent, call)) = self.begin_delete(path, fork) {
                 batch.push(sent);
                 calls.push(Part { call, unread: Vec::new() });
             }
         }
         Ok((self.calls.enlist(Lane::Upload, Job::Write(batch), &mut self.clock), calls))
+    }
+
+    /// The forks of earlier publications whose commits were never answered, and may yet land.
+    pub fn forks_in_doubt(&self) -> BTreeSet<String> {
+        let rows = self.paths.below(&RelPath::root());
+        let forks = rows.filter_map(|(path, row)| Some((path, row.sending()?.fork.clone()?)));
+        forks.filter(|(path, _)| !self.agenda.is_in_flight(path, Way::Out)).map(|it| it.1).collect()
     }
 
     /// Nothing, if one of its files has changed since the publication began.

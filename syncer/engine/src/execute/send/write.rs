@@ -59,7 +59,8 @@ impl Write {
         let earlier =
             rivals.into_iter().flat_map(Sending::candidates).filter(|rival| *rival != content);
         let earlier = earlier.take(MAX_EARLIER).collect();
-        let sending = Sending { content, revision, key, sent_at: now, earlier, landing: None };
+        let sending =
+            Sending { content, revision, key, sent_at: now, earlier, ..Sending::default() };
         let (repeat, replaces) = (first_try.is_some(), replaced_by(row, content));
         Self { path, sending, read_at, bytes: None, size: 0, mode: None, repeat, replaces }
     }

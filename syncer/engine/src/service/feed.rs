@@ -17,6 +17,8 @@ use crate::{
 
 /// A feed that loses this many cursors in a row is no use, and is left alone for an interval.
 const MAX_LOSSES: u32 = 3;
+/// After so many failures in a row, a 404 is believed of a feed that has worked.
+const MAX_STRAYS: u32 = 3;
 
 #[derive(Debug, Default)]
 pub struct Feed {
@@ -132,7 +134,7 @@ impl Feed {
     }
 
     pub fn want_by(&mut self, due: Instant) {
-        self.wanted_by = Some(due);
+        self.wanted_by.get_or_insert(due);
     }
 
     /// `anchored` asks for the anchor even beside an open socket.
@@ -324,7 +326,11 @@ impl Feed {
         use FailureKind::*;
         match failure.kind {
             CursorExpired | Rejected if self.following => self.lose(false),
-            Forbidden | Unsupported | NotFound | Rejected => self.close(),
+            Forbidden | Rejected => self.close(),
+            // A proxy that is being redeployed answers 404 for a moment, which must not cost the cursor.
+            Unsupported | NotFound if !self.following || self.failures() >= MAX_STRAYS => {
+                self.close()
+            }
             _ => {
                 clock.back_off(&mut self.backoff);
                 self.want(true);

@@ -331,6 +331,9 @@ impl Intake<'_> {
         self.service.listing.note_event(&path, deleted, self.paths.sight(&path).listing);
         self.service.last_event = Some((self.clock.wall(), revision.to_string()));
         self.paths.take_event(&path, (remote, revision), self.service.vantage(), self.clock.tick());
+        if self.paths.row(&path).sending().is_some_and(|it| it.fork.is_some()) {
+            self.service.findings.push(Finding::Landed(path.clone()));
+        }
         self.agenda.retries_mut().forgive(&path, Way::In);
         track_announced(self.scope, self.paths, &path);
         if is_left_for_demand(self.scope, &path, self.paths.row(&path)) {
@@ -473,7 +476,8 @@ impl Intake<'_> {
     /// Only a cursor that has passed the deletes which a listing showed notices their undoing.
     fn follow_listing(&mut self) {
         if self.service.feed.is_following() {
-            self.service.feed.want_by(self.clock.after(FRESH_FOR));
+            let rested = self.service.drained.1.map(|at| at + FRESH_FOR);
+            self.service.feed.want_by(rested.unwrap_or(self.clock.after(FRESH_FOR)));
         }
     }
 

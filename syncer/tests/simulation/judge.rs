@@ -27,7 +27,7 @@ use crate::{
     mount::Mount,
     oracle::Oracle,
     paths::{RULES_FILE, is_ignored, is_within},
-    service::{Author, Mark, Service},
+    service::{Author, Change, Mark, Service},
     setup::{Given, Setup},
     text::{LineId, Text, only_in},
     verdict::{Branch, Fault, Property, Verdict},
@@ -109,6 +109,8 @@ struct Record {
     overtaken: BTreeSet<String>,
     /// Writes that were applied: the path, the content, and the act that led to it.
     applied: BTreeSet<(String, Option<Hash>, Option<u64>)>,
+    /// What its unanswered commits wrote, by the ids of the events that it has never been given.
+    unheard: BTreeMap<String, (String, Option<Hash>)>,
 }
 
 impl Judge {
@@ -262,6 +264,26 @@ impl Judge {
         self.records[at].applied.clear();
     }
 
+    /// The mount's commit has made the changes since `mark`, and only their events can show it that.
+    pub fn committed(&mut self, service: &Service, at: usize, mark: Mark) {
+        let written =
+            |(id, it): (_, &Change)| (id, (it.path.clone(), it.new.as_ref().map(Text::hash)));
+        self.records[at].unheard.extend(service.events_since(mark).map(written));
+    }
+
+    /// It has been given this event, or the commit's reply.
+    pub fn heard(&mut self, at: usize, event: &str) {
+        self.records[at].unheard.remove(event);
+    }
+
+    /// The feed will never give the mount these events, so it may publish each of their writes once more.
+    pub fn will_not_hear(&mut self, at: usize, is_meant: impl Fn(&str) -> bool) {
+        let Record { unheard, applied, .. } = &mut self.records[at];
+        for (_, (path, hash)) in unheard.extract_if(.., |id, _| is_meant(id)) {
+            applied.retain(|it| (&it.0, it.1) != (&path, hash));
+        }
+    }
+
     /// A user has changed a path where the mount may take the file for one that the disk did not show.
     pub fn wrote_unseen(&mut self, at: usize, path: String) {
         self.records[at].overtaken.insert(path);
@@ -339,6 +361,7 @@ impl Judge {
         record.agreed.clear();
         record.vacated.clear();
         record.applied.clear();
+        record.unheard.clear();
         self.shaken = true;
     }
 

@@ -117,6 +117,12 @@ impl Service {
         self.expired = self.history.len().saturating_sub(kept.max(1)).max(self.expired);
     }
 
+    /// Each change with the id of its event.
+    pub fn events_since(&self, mark: Mark) -> impl Iterator<Item = (String, &Change)> {
+        let numbered = (1..).zip(&self.history).filter(move |(_, at)| **at >= mark);
+        numbered.map(|(number, at)| (format!("evt_{number}"), &self.log[*at]))
+    }
+
     pub fn blank_once(&mut self, blank: bool) {
         self.blank = (blank, blank);
     }

@@ -95,6 +95,10 @@ impl Service {
         (sent < self.history.len()).then(|| self.event(sent + 1, !self.setup.is(Given::BareEvents)))
     }
 
+    pub fn has_dropped(&self, event: &str) -> bool {
+        number(event) <= self.expired
+    }
+
     fn knows_event(&self, number: usize) -> bool {
         (self.expired + 1..=self.history.len()).contains(&number)
     }

@@ -30,7 +30,12 @@ impl World {
             }
             Incident::Reset => return self.restore_service(usize::MAX),
             Incident::Restore(lost) => return self.restore_service(lost),
-            Incident::Expire(kept) => self.service.expire(kept),
+            Incident::Expire(kept) => {
+                self.service.expire(kept);
+                for at in 0..MOUNTS {
+                    self.judge.will_not_hear(at, |event| self.service.has_dropped(event));
+                }
+            }
             Incident::Blank => self.service.blank_once(true),
             Incident::DenyReads(top) => {
                 self.judge.has_withdrawals = true;

@@ -80,6 +80,8 @@ struct Overlay {
     /// How many resets there had been when its first request left. Another one ends it.
     resets: Option<u32>,
     is_gone: bool,
+    /// The ids of its commit's events.
+    events: Vec<String>,
 }
 
 struct Flight {
@@ -343,6 +345,9 @@ impl World {
             }
             (_, Some(_)) => Err(lost()),
         };
+        if flight.kind == ForkCall::Commit && flight.caller.is_some() && reply.is_ok() {
+            flight.fork.borrow().events.iter().for_each(|id| self.judge.heard(flight.mount, id));
+        }
         flight.answer(reply);
         Ok(())
     }
@@ -377,6 +382,8 @@ impl World {
             let mark = std::mem::replace(&mut self.service, trial).mark();
             self.judge.reached.extend(flight.caller.is_none().then_some(Branch::CommitUnheard));
             self.judge.service_changed(scene!(self), mark, &fork.motives)?;
+            self.judge.committed(&self.service, at, mark);
+            fork.events = self.service.events_since(mark).map(|it| it.0).collect();
             // A fork's writes have keys of their own, so only the feed's hashes show that an earlier one landed.
             if self.setup.is(Given::Scoped) || self.setup.is(Given::Hashless) {
                 self.judge.landed_unseen(at);

@@ -300,6 +300,15 @@ impl World {
         let Some(id) = caller else { return Ok(()) };
         let summary = reply.as_ref().map(drop).map_err(|failure| failure.kind);
         self.log(format_args!("mount {at} gets {id}: {summary:?}"));
+        match &reply {
+            Ok(Reply::Events { events, .. }) => {
+                events.iter().for_each(|event| self.judge.heard(at, &event.id))
+            }
+            Err(Failure { kind: FailureKind::CursorExpired, .. }) => {
+                self.judge.will_not_hear(at, |_| true)
+            }
+            _ => {}
+        }
         let Some(reply) = self.publications.intercept(id, reply) else { return Ok(()) };
         self.tell(at, |engine| engine.on_reply(id, reply))
     }
@@ -313,6 +322,7 @@ impl World {
                 (self.service.socket_start(cursor.as_deref()), SocketNews::Opened)
             }
             Socket::Open(sent) if let Some(event) = self.service.socket_event(*sent) => {
+                self.judge.heard(at, &event.id);
                 (sent + 1, SocketNews::Event(event))
             }
             Socket::Open(_) | Socket::Closed => return Ok(false),

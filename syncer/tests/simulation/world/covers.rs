@@ -45,7 +45,12 @@ impl World {
         if !partial.is_empty() {
             // Convergence says nothing of a lazy file that is missing, whose delete may have been refused.
             let was_refused = self.judge.has_denials || self.judge.has_withdrawals;
+            let mark = self.service.mark();
             self.work(0..MOUNTS, FULL_LOOK + REFUSAL_REST * u32::from(was_refused))?;
+            // A write that landed late has been taken back meanwhile, and the others must get their look at that.
+            if self.service.mark() > mark {
+                self.work(0..MOUNTS, FULL_LOOK)?;
+            }
         }
         for &at in &partial {
             if self.mounts[at].mode() == Some(Mode::Fuse) {

@@ -90,6 +90,21 @@ fn nothing_is_sent_until_it_is_published_while_a_peers_edits_merge() {
 }
 
 #[test]
+fn files_that_were_restored_leave_nothing_to_publish() {
+    // The last gives `b` the inode of `c`, as a disk may when both are written anew.
+    for mistake in ["rm a b; rm -r twins", "mv twins moved", "mv c t; cat b > t; mv t b"] {
+        let twins = (0..20).map(|n| (format!("twins/{n}"), "alike\n".into()));
+        let others = ["a", "b", "c"].map(|name| (name.to_owned(), name.into()));
+        let scene = Scene::seeded(Profile::Go, twins.chain(others));
+        let _mount = daemon(&scene, &[], &["--review", "--max-delete", "100%"]);
+        scene.shell(mistake);
+        scene.run(&["flush"]).exits(1);
+        scene.run(&["restore", "."]).exits(0);
+        scene.run(&["publish"]).exits(0).says("nothing to publish");
+    }
+}
+
+#[test]
 fn git_applies_the_diff_whatever_the_names_and_the_bytes() {
     if !require_program("git") {
         return;
@@ -190,6 +205,7 @@ fn a_kill_midway_leaves_all_or_nothing_and_a_later_edit_is_no_conflict() {
         scene.once(&["--review"]).exits(0);
         assert_eq!(scene.service.writes().len(), landed);
         scene.run(&["publish"]).exits(0);
+        assert_eq!(scene.service.in_forks(), "", "the first commit could still land");
         scene.run(&["flush"]).exits(0);
         assert_eq!(scene.remote("new").unwrap(), "edited since\n");
         scene.assert_mirrored();

@@ -187,7 +187,9 @@ impl Departures {
             return old_names;
         };
         let mut others = Vec::new();
-        if let Some((inode, content)) = change.replaced {
+        if change.arrived && row.base.is_some_and(|base| base.same_bytes(&content)) {
+            others.extend(self.renames.come_back(path));
+        } else if let Some((inode, content)) = change.replaced {
             self.renames.leave(path, File { inode: Some(inode), content }, Some(now));
             others.extend(self.renames.new_names(path).into_iter().cloned());
         }

@@ -37,7 +37,7 @@ struct Arrival {
     /// The tick by which our own write of it was stored.
     stored: Option<Tick>,
     settled_at: Option<Instant>,
-    /// Whether it is to be written whatever its bytes, and whatever becomes of its old name.
+    /// Whether it is to be written whatever its bytes, though its old name no longer waits for that.
     must_write: bool,
     /// Whether the service had it from here already. An old name with its inode then waits for nothing.
     is_as_synced: bool,
@@ -229,17 +229,40 @@ impl Renames {
             None => left.replaced_at.is_none() && left.file == file,
         });
         if !is_known {
-            let other_inode = self.remove_left(path).and_then(|it| it.file.inode);
+            let other_inode = self.end_left(path).and_then(|it| it.file.inode);
             let left = Left { file, other_inode, replaced_at, is_displaced: false, awaits: None };
             self.insert_left(path, left);
         }
         !is_known
     }
 
+    /// The path has its synced bytes again, so no other name need be written for its sake. Returns those that
+    /// were to be.
+    pub fn come_back(&mut self, old: &RelPath) -> Vec<RelPath> {
+        let names = self.demand_writes(old, false);
+        self.remove_left(old);
+        names
+    }
+
+    /// A peer who has removed the old name may be about to remove the new one too.
+    fn end_left(&mut self, old: &RelPath) -> Option<Left> {
+        self.demand_writes(old, true);
+        self.remove_left(old)
+    }
+
+    fn demand_writes(&mut self, old: &RelPath, must_write: bool) -> Vec<RelPath> {
+        let names: Vec<_> = self.new_names(old).into_iter().cloned().collect();
+        for new in &names {
+            let unsent = self.arrivals.get_mut(new).filter(|it| it.stored.is_none());
+            unsent.into_iter().for_each(|it| it.must_write = must_write);
+        }
+        names
+    }
+
     /// The path is no longer waiting to be deleted.
     pub fn end_departure(&mut self, path: &RelPath) {
         if self.left.get(path).is_some_and(|left| left.replaced_at.is_none()) {
-            self.remove_left(path);
+            self.end_left(path);
         }
     }
 
@@ -281,10 +304,8 @@ impl Renames {
 
     /// The path has been decided on, and since `settled_at` has needed no more work.
     pub fn note_decided(&mut self, path: &RelPath, settled_at: Option<Instant>) {
-        let has_old_name = !self.old_names(path).is_empty();
         if let Some(arrival) = self.arrivals.get_mut(path) {
             arrival.settled_at = settled_at.map(|now| arrival.settled_at.unwrap_or(now));
-            arrival.must_write |= has_old_name && arrival.stored.is_none();
         }
     }
 
@@ -292,7 +313,7 @@ impl Renames {
         let is_old = |at: Option<Instant>| at.is_some_and(|at| now >= at + MEMORY);
         let left = self.left.iter().filter(|(_, it)| is_old(it.replaced_at));
         for path in left.map(|(path, _)| path.clone()).collect::<Vec<_>>() {
-            self.remove_left(&path);
+            self.end_left(&path);
         }
         let settled = self.arrivals.iter().filter(|(_, it)| is_old(it.settled_at));
         let spare = settled.filter(|(path, _)| self.old_names(path).is_empty());

@@ -267,7 +267,7 @@ impl Service {
     /// The service may have changed with no event since the last listing.
     pub fn doubt_listing(&mut self, now: Tick) {
         self.broken_at = Some(now);
-        self.want_listing();
+        self.listing.doubt();
     }
 
     /// Asks for what is missing at the start. A single run's goal asks for the rest.

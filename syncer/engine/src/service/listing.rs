@@ -162,6 +162,13 @@ impl Listing {
         self.wanted = Some(announced && self.wanted.unwrap_or(true));
     }
 
+    /// What has been listed so far may be out of date, so no later run may carry on from it.
+    pub fn doubt(&mut self) {
+        self.pass.iter_mut().for_each(|pass| pass.resumable = false);
+        self.unfinished = None;
+        self.want(false);
+    }
+
     /// The cursor has gone, or is a new one, and so no earlier pass counts.
     pub fn start_over(&mut self, witness: Option<RelPath>) {
         (self.listed, self.unfinished, self.pass, self.witness) = (false, None, None, witness);

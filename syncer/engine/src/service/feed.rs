@@ -17,8 +17,8 @@ use crate::{
 
 /// A feed that loses this many cursors in a row is no use, and is left alone for an interval.
 const MAX_LOSSES: u32 = 3;
-/// After so many failures in a row, a 404 is believed of a feed that has worked.
-const MAX_STRAYS: u32 = 3;
+/// So many 404s, which take a few seconds, are put down to a proxy that is being redeployed.
+const MAX_STRAYS: u32 = 6;
 
 #[derive(Debug, Default)]
 pub struct Feed {
@@ -29,6 +29,8 @@ pub struct Feed {
     closed: bool,
     /// Cursors lost in a row.
     losses: u32,
+    /// The 404s since it last worked.
+    strays: u32,
     wanted: bool,
     /// When a poll is wanted, unless one has begun by then.
     wanted_by: Option<Instant>,
@@ -295,7 +297,8 @@ impl Feed {
         {
             return self.lose(true);
         }
-        (self.backoff, self.losses, self.paging) = (Backoff::default(), 0, page.more);
+        (self.backoff, self.paging) = (Backoff::default(), page.more);
+        (self.losses, self.strays) = (0, 0);
         self.wanted |= page.more;
         Step::Page(page)
     }
@@ -327,11 +330,9 @@ impl Feed {
         match failure.kind {
             CursorExpired | Rejected if self.following => self.lose(false),
             Forbidden | Rejected => self.close(),
-            // A proxy that is being redeployed answers 404 for a moment, which must not cost the cursor.
-            Unsupported | NotFound if !self.following || self.failures() >= MAX_STRAYS => {
-                self.close()
-            }
+            Unsupported | NotFound if !self.following || self.strays >= MAX_STRAYS => self.close(),
             _ => {
+                self.strays += u32::from(matches!(failure.kind, Unsupported | NotFound));
                 clock.back_off(&mut self.backoff);
                 self.want(true);
                 Step::Failed(failure)

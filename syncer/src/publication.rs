@@ -13,12 +13,14 @@ pub use self::delivery::{Delivered, deliver};
 pub(crate) use self::retries::Retries;
 use crate::{
     engine::{Engine, Unsent},
-    remote::{Call, Failure, Reply},
+    remote::{Call, Failure, FailureKind, Reply},
     request::{Outcome, Verdict, counted},
 };
 
 /// A peer that gets in first, or a commit that is never answered, costs one.
 const TRIES: usize = 3;
+/// Enough for any publication. After it, the service drops a fork that a crash left behind.
+pub const FORK_SECONDS: u32 = 6 * 3600;
 
 #[expect(async_fn_in_trait, reason = "the simulation's futures are not `Send`")]
 pub trait Channel {
@@ -46,7 +48,8 @@ pub trait Channel {
     /// The operations, by path, that the commit which has just succeeded made for these paths.
     async fn operations(&self, paths: &[String]) -> HashMap<String, String>;
 
-    async fn discard(&self, fork: &str) -> Result<(), Failure>;
+    /// It is tried only once, unless it `is_needed`. `NotFound` says that the fork has gone already.
+    async fn discard(&self, fork: &str, is_needed: bool) -> Result<(), Failure>;
 
     /// The most calls to make at once.
     fn width(&self) -> usize;
@@ -101,8 +104,10 @@ pub async fn publish(channel: &impl Channel, tops: &[RelPath]) -> Outcome {
 /// Merges what peers have done, and refuses if any change could not go with the others.
 async fn publishable(channel: &impl Channel, tops: &[RelPath]) -> Result<Vec<RelPath>, Outcome> {
     // Such a commit must not land after the look at the service, where it could undo a peer's delete.
-    for fork in channel.ask(|engine| engine.forks_in_doubt()).await? {
-        if let Some(failure) = channel.discard(&fork).await.err().filter(Failure::is_transient) {
+    for fork in channel.ask(|engine| engine.forks_in_doubt(FORK_SECONDS)).await? {
+        if let Err(failure) = channel.discard(&fork, true).await
+            && failure.kind != FailureKind::NotFound
+        {
             let message =
                 format!("an earlier publication cannot be called off: {failure}; run it again");
             return Err(Outcome::new(Verdict::Unfinished, message).because(failure.kind.code()));

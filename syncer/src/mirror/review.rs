@@ -8,15 +8,13 @@ use super::{Mirror, live::Live, unfinished};
 use crate::{
     branch,
     engine::Engine,
-    publication::{Channel, Delivered, deliver, publish},
+    publication::{Channel, Delivered, FORK_SECONDS, deliver, publish},
     remote::{Call, Failure, FailureKind, Reply},
     request::{Goal, Outcome, Patience, Verdict},
 };
 
 /// Pages of other writers' operations that a search for a commit's may pass.
 const SPARE_PAGES: usize = 3;
-/// Enough for any publication. After it, the service drops a fork that a crash left behind.
-const FORK_SECONDS: u32 = 6 * 3600;
 
 impl Mirror {
     /// Sends the unsent changes at or below `tops`: all or none of them, where the service has forks.
@@ -126,8 +124,11 @@ impl Channel for Live {
         found
     }
 
-    async fn discard(&self, fork: &str) -> Result<(), Failure> {
-        branch::Service::discard(self, fork).await
+    async fn discard(&self, fork: &str, is_needed: bool) -> Result<(), Failure> {
+        match is_needed {
+            true => branch::Service::discard(self, fork).await,
+            false => self.in_fork(fork)?.discard_fork().await,
+        }
     }
 
     fn width(&self) -> usize {

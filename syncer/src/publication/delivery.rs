@@ -53,7 +53,7 @@ pub async fn deliver(channel: &impl Channel, paths: Vec<RelPath>) -> Delivered {
     // This also keeps a commit that is still on its way from landing later.
     if let Ok(fork) = fork
         && !matches!(delivered, Delivered::Whole)
-        && let Err(failure) = channel.discard(&fork).await
+        && let Err(failure) = channel.discard(&fork, false).await
     {
         tracing::debug!("the fork is left to expire: {failure}");
     }

@@ -165,7 +165,7 @@ impl Channel for Desk {
         Default::default()
     }
 
-    async fn discard(&self, fork: &str) -> Result<(), Failure> {
+    async fn discard(&self, fork: &str, _: bool) -> Result<(), Failure> {
         self.request(|to| Request::Fork(self.fork(fork), ForkCall::Discard, None, to))
             .await
             .map(drop)

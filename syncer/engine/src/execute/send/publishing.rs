@@ -102,11 +102,16 @@ impl Engine {
         Ok((self.calls.enlist(Lane::Upload, Job::Write(batch), &mut self.clock), calls))
     }
 
-    /// The forks of earlier publications whose commits were never answered, and may yet land.
-    pub fn forks_in_doubt(&self) -> BTreeSet<String> {
+    /// The forks of earlier publications whose commits were never answered, and may yet land, given that a
+    /// fork lives for `seconds`.
+    pub fn forks_in_doubt(&self, seconds: u32) -> BTreeSet<String> {
         let rows = self.paths.below(&RelPath::root());
-        let forks = rows.filter_map(|(path, row)| Some((path, row.sending()?.fork.clone()?)));
-        forks.filter(|(path, _)| !self.agenda.is_in_flight(path, Way::Out)).map(|it| it.1).collect()
+        let writes = rows.filter_map(|(path, row)| Some((path, row.sending()?)));
+        let open = writes.filter(|(path, it)| {
+            let age = self.clock.wall().duration_since(it.sent_at);
+            age.as_secs() < seconds.into() && !self.agenda.is_in_flight(path, Way::Out)
+        });
+        open.filter_map(|(_, it)| it.fork.clone()).collect()
     }
 
     /// Nothing, if one of its files has changed since the publication began.

@@ -4,7 +4,7 @@ use relayfile_state::{
     Hash, RelPath,
     bases::MAX_BASE_BYTES,
     changes,
-    row::{Content, Remote, Revision, Sending},
+    row::{Content, Landing, Remote, Revision, Sending},
 };
 
 use super::write::Write;
@@ -46,6 +46,12 @@ impl Engine {
     fn on_stored(&mut self, sent: &Write, mut stored: Stored, sent_at: Tick) {
         stored.revision = stored.revision.or_else(|| sent.shown_by(self.paths.row(&sent.path)));
         let (path, content, remote) = (&sent.path, sent.sending.content, sent.as_remote(&stored));
+        // After a crash, the service would know any other write by its key.
+        if sent.sending.fork.is_some() {
+            let landing = Some(Landing { content, is_undone: false });
+            self.ledger
+                .note(&self.paths.note_as(path, false, |row| _ = row.replace_landing(landing)));
+        }
         let now = self.clock.tick();
         match &stored.revision {
             // The answer may be that of an earlier write with this key, and say nothing of these bytes.

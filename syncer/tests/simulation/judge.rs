@@ -336,8 +336,10 @@ impl Judge {
         let unflushed = Text::of(&Vec::from_iter(unflushed));
         self.oracle.saved(Author::Mount(at), path, Some(&unflushed), None);
         // The file had only just been fetched, and the service may have lost it since.
-        if scene.service.since(0).iter().any(|change| change.new.as_ref() == Some(before)) {
-            self.oracle.destroyed(scene, before);
+        let unlogged = Text::of(&Vec::from_iter(only_in(Some(before), Some(&unflushed))));
+        let mut stored = scene.service.since(0).iter().flat_map(|change| &change.new);
+        if let Some(fetched) = stored.find(|text| [before, &unlogged].contains(text)) {
+            self.oracle.destroyed(scene, fetched);
         }
         if self.records[at].touched.contains_key(path) {
             self.touch(at, path);

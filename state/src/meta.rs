@@ -38,6 +38,9 @@ pub struct Cursor {
     pub id: String,
     /// Tells the event from another with its id, after a reset of the service.
     pub timestamp: String,
+    /// The number of the last revision that an event has named. Any higher one has its event after this one.
+    #[serde(default)]
+    pub revision: Option<u64>,
 }
 
 /// Why a difference between the disk and a base may not be an edit.

@@ -48,7 +48,7 @@ fn sample() -> Snapshot {
         meta: Meta {
             epoch: Epoch { index_id: 7, generation: 3 },
             following: true,
-            cursor: Some(Cursor { id: "evt_9".into(), timestamp: "then".into() }),
+            cursor: Some(Cursor { id: "evt_9".into(), timestamp: "then".into(), revision: None }),
             bootstrapped: true,
             ..Meta::default()
         },

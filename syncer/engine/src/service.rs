@@ -127,8 +127,6 @@ pub struct Service {
     drained: (Tick, Option<Instant>),
     /// Every event still to come happened after this tick.
     horizon: Tick,
-    /// The number of the revision in the newest event that this process has seen.
-    cursor_revision: Option<u64>,
     /// A past tick and its time, by which old reports are forgotten where there is no feed.
     lag_mark: Option<(Tick, Instant)>,
     last_event: Option<(Timestamp, String)>,
@@ -153,7 +151,6 @@ impl Service {
             broken_at: (!meta.listed || !meta.following || meta.cursor.is_none()).then_some(0),
             drained: (0, None),
             horizon: 0,
-            cursor_revision: None,
             lag_mark: None,
             last_event: None,
             findings: Vec::new(),
@@ -231,7 +228,7 @@ impl Service {
         let following = self.pulls && self.feed.is_following();
         Vantage {
             horizon: self.horizon,
-            cursor_revision: self.cursor_revision,
+            cursor_revision: self.feed.cursor().and_then(|cursor| cursor.revision),
             listed_from: self.listing.completed_from(),
             following,
             unbroken: self.broken_at.is_none() && (following || self.socket.is_trusted()),

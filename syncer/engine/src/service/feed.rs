@@ -11,7 +11,8 @@ use relayfile_state::meta::{Cursor, Meta};
 use crate::{
     backoff::Backoff,
     clock::{Clock, Tick},
-    remote::{Call, Event, Failure, FailureKind, Reply},
+    paths::revision_number,
+    remote::{Call, Change, Event, Failure, FailureKind, Reply},
     schedule::calls::failure_of,
 };
 
@@ -157,7 +158,7 @@ impl Feed {
     pub fn advance(&mut self, event: &Event) -> bool {
         let is_new = !self.following || !self.has_passed(event);
         if is_new && self.following {
-            self.cursor = Some(Cursor { id: event.id.clone(), timestamp: event.timestamp.clone() });
+            self.cursor = Some(cursor_at(event, self.cursor.as_ref().and_then(|it| it.revision)));
         }
         is_new
     }
@@ -229,8 +230,7 @@ impl Feed {
         let reset = newest.as_ref().zip(self.cursor.as_ref()).is_some_and(|(newest, lost)| {
             is_at_or_before(&newest.id, lost) && !names(lost, newest)
         });
-        let cursor =
-            newest.clone().map(|event| Cursor { id: event.id, timestamp: event.timestamp });
+        let cursor = newest.as_ref().map(|event| cursor_at(event, None));
         *self = Self {
             following: true,
             is_fresh: true,
@@ -339,6 +339,16 @@ impl Feed {
             }
         }
     }
+}
+
+/// `earlier` is the number of the last revision before the event.
+fn cursor_at(Event { id, timestamp, change }: &Event, earlier: Option<u64>) -> Cursor {
+    let revision = match change {
+        Change::Written { version, .. } => revision_number(&version.revision),
+        Change::Deleted { revision, .. } => revision_number(revision),
+        Change::Reconcile | Change::Other => earlier,
+    };
+    Cursor { id: id.clone(), timestamp: timestamp.clone(), revision }
 }
 
 /// The place of an id in the feed, where ids have the Go server's form. Others cannot be ordered.

@@ -20,7 +20,7 @@ use crate::{
     gaps::{is_left_for_demand, track_announced},
     names::Names,
     outlet::Outlet,
-    paths::{Origin, Paths, revision_number},
+    paths::{Origin, Paths},
     plan::same_bytes,
     problem::ProblemKind,
     remote::{ACL_NAME, Call, Change, Event, Failure, Page, Reply},
@@ -167,14 +167,12 @@ impl Intake<'_> {
             Step::Ask(job, call) => return self.ask(Lane::Control, (Question::Feed(job), call)),
             Step::Page(page) => return self.take_events(page),
             Step::Started { newest, reset } => {
-                let (written, revision) = match newest.map(|event| event.change) {
-                    Some(Change::Written { path, version, .. }) => {
-                        (self.names.local(&path).and_then(Result::ok), Some(version.revision))
+                let written = match newest.map(|event| event.change) {
+                    Some(Change::Written { path, .. }) => {
+                        self.names.local(&path).and_then(Result::ok)
                     }
-                    Some(Change::Deleted { revision, .. }) => (None, Some(revision)),
-                    _ => (None, None),
+                    _ => None,
                 };
-                self.service.cursor_revision = revision.as_ref().and_then(revision_number);
                 let is_listed = |it: &RelPath| !self.scope.is_lazy(it) && !self.scope.excludes(it);
                 self.service.horizon = sent;
                 self.break_off(reset, written.filter(is_listed));
@@ -306,7 +304,6 @@ impl Intake<'_> {
             }
             Change::Other => return None,
         };
-        self.service.cursor_revision = revision_number(&revision);
         if self.governs_access(&remote_path) {
             self.service.listing.want(true);
         }

@@ -139,8 +139,11 @@ impl Engine {
         if !sends_only && !self.checkpoint.is_committed(generation) {
             return None;
         }
-        // A path that was parked would have failed it. If that has been saved again since, it is waited for.
-        if reconcile && mark > 0 && !self.agenda.is_clear(Way::Out, mark) {
+        // A path that was parked would have been named. If that has moved again since, it is waited for.
+        if reconcile
+            && mark > 0
+            && ![Way::In, Way::Out].iter().all(|way| self.agenda.is_clear(*way, mark))
+        {
             round.stage = Stage::Settling(mark);
             return None;
         }

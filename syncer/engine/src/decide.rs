@@ -63,6 +63,7 @@ pub struct Facts {
     /// Whether the path has just been read from the service.
     pub looked: bool,
     pub currency: Currency,
+    pub has_feed: bool,
     /// Whether the feed has been drained since the reply to a write was lost, and what it showed of it.
     pub drained_since_write: bool,
     pub announced_landing: Option<Landed>,

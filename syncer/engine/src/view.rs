@@ -81,6 +81,7 @@ impl Viewing<'_> {
             content: news.bytes_for(&case.row).cloned(),
             looked: news.looked,
             currency: self.service.currency(sight.reply_lost, now),
+            has_feed: self.service.vantage().following,
             drained_since_write: self.service.has_drained_since(sight.reply_lost),
             // Another write is repeated under its key. A publication's would be new to the service.
             announced_landing: self.paths.announced_landing(path, self.rights.is_under_review()),

@@ -49,8 +49,11 @@ pub(super) fn settle(view: &PathView<'_>, context: &Context) -> Option<Decision>
     if let Some(pause) = facts.pause_out.as_ref().filter(|_| case.local != case.base) {
         return Some(Decision::WaitOut(pause.clone()));
     }
-    // A read shows the newest version. Only the feed shows whether ours came before it.
-    if moved_on && facts.currency == Currency::AskFeed && !facts.drained_since_write {
+    // A read shows the newest version. Only the feed shows whether ours came before it. Where a guess
+    // could delete a peer's file as ours, even a feed that is failing is waited for.
+    let would_delete = shown.is_some() && case.local.is_none();
+    let asks_feed = facts.currency == Currency::AskFeed || (facts.has_feed && would_delete);
+    if moved_on && asks_feed && !facts.drained_since_write {
         return Some(Decision::Wait(Gate::Feed));
     }
     if let Some(waiting) = await_current(view) {

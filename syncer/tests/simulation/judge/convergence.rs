@@ -19,7 +19,10 @@ impl Judge {
         let known = scene.service.since(0).iter().map(|change| &change.path);
         let paths: BTreeSet<_> = known.chain(record.touched.keys()).cloned().collect();
         for path in paths {
-            if files.text(&path) == scene.service.text(&path) {
+            // With no hash, only a read can show it that.
+            let is_hidden =
+                self.setup.is(Given::Hashless) && scene.mounts[at].refused.contains(&path);
+            if files.text(&path) == scene.service.text(&path) && !is_hidden {
                 let inode = files.text(&path).and(files.inode(&path));
                 record.touched.remove(&path);
                 record.vacated.remove(&path);

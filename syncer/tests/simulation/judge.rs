@@ -93,6 +93,8 @@ struct Record {
     vacated: BTreeSet<String>,
     /// Those of them that have had another file since, and so cannot be given back to the first.
     refilled: BTreeSet<String>,
+    /// Those whose files went to a name that is not sent, with the last such act.
+    withheld: BTreeMap<String, u64>,
     /// For each file that was renamed unfetched, by its new path: its first one, and the act.
     gap_moves: BTreeMap<String, (String, u64)>,
     /// Where its user's file has lost a conflict.
@@ -180,6 +182,9 @@ impl Judge {
         record.vacated.insert(from.into());
         self.touch(at, from);
         self.touch(at, to);
+        if self.may_stay_local(to, text) || self.records[at].cover.excludes(to) {
+            self.records[at].withheld.insert(from.into(), self.acts);
+        }
     }
 
     /// A user unlinked a file unread, and so meant to be rid of the version whose size it showed.

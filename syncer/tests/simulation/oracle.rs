@@ -109,11 +109,20 @@ impl Oracle {
                 stored.filter(|it| it.1.has(*line) && !self.lines[*line].is_removed_at(it.0));
             // A gap that was renamed may have brought a later version to a path that no user gave it.
             let counts = |path: &&str| is_private(path) || self.paths(*line).any(|it| it == path);
-            let left: Vec<_> = stored.chain(on_disks).map(|it| it.0).filter(counts).collect();
+            let stored: Vec<_> = stored.collect();
+            let is_stored = !stored.is_empty();
+            let left = stored.into_iter().chain(on_disks).map(|it| it.0);
+            let left: Vec<_> = left.filter(counts).collect();
             let homes = &mut self.lines[*line].homes;
             // It is owed at the homes that still have it, unless it is on its way between two names.
             if left.is_empty() || left.iter().any(|path| homes.contains_key(*path)) {
                 homes.retain(|home, _| left.contains(&home.as_str()));
+            } else if let Some(&by) = homes.values().next()
+                && !is_stored
+                && !left.iter().any(|path| is_private(path))
+            {
+                // A renamed gap has nothing left to fetch, so the line is owed under the old name that a disk has.
+                *homes = left.iter().map(|path| (path.to_string(), by)).collect();
             }
         }
     }

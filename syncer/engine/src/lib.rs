@@ -194,7 +194,7 @@ impl Engine {
 
     fn start_calls(&mut self) {
         let now = self.clock.instant();
-        if self.service.features().is_none() && now >= self.features_due() {
+        if self.service.gives_up_on_features(self.features_due(), now) {
             self.agenda.open_gate(Gate::Features);
             self.work();
         }

@@ -114,6 +114,8 @@ pub struct Service {
     pulls: bool,
     /// Missing until the service has been asked once.
     features: Option<Features>,
+    /// The end of the last wait for them that has run out.
+    features_missed: Option<Instant>,
     /// Missing while the question is on its way, and once it is answered.
     health: Option<Backoff>,
     feed: Feed,
@@ -142,6 +144,7 @@ impl Service {
         Self {
             pulls,
             features: None,
+            features_missed: None,
             health: Some(Backoff::default()),
             feed: Feed::new(meta),
             socket: Socket::new(config.live && config.websocket && pulls),
@@ -180,6 +183,11 @@ impl Service {
 
     pub fn features(&self) -> Option<Features> {
         self.features
+    }
+
+    /// Whether they were `due` and have not come. It is said once.
+    pub fn gives_up_on_features(&mut self, due: Instant, now: Instant) -> bool {
+        self.features.is_none() && now >= due && self.features_missed.replace(due) != Some(due)
     }
 
     /// Whether the rows name every file on this side of the frontier. A write-only mirror needs none.

@@ -139,11 +139,9 @@ impl Engine {
         if !sends_only && !self.checkpoint.is_committed(generation) {
             return None;
         }
-        // A path that was parked would have been named. If that has moved again since, it is waited for.
-        if reconcile
-            && mark > 0
-            && ![Way::In, Way::Out].iter().all(|way| self.agenda.is_clear(*way, mark))
-        {
+        // A parked path or a conflict would have been named. If one has moved again since, it is waited for.
+        let is_clear = [Way::In, Way::Out].iter().all(|way| self.agenda.is_clear(*way, mark));
+        if reconcile && mark > 0 && !(is_clear && round.settled == self.copies.settled()) {
             round.stage = Stage::Settling(mark);
             return None;
         }

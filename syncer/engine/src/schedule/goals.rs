@@ -34,7 +34,7 @@ pub struct Round {
     lost_sight: bool,
     looks: u32,
     /// How many conflicts had been settled when it last looked.
-    settled: usize,
+    pub settled: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -59,7 +59,7 @@ const CROWDED_DIR: &str = "m";
 
 /// Most failures take several rare things at once. A dense run has each more often, on fewer paths and with more
 /// questions asked, and so finds them sooner.
-static IS_DENSE: LazyLock<bool> = LazyLock::new(|| env::var_os("SIMULATION_DENSE").is_some());
+pub static IS_DENSE: LazyLock<bool> = LazyLock::new(|| env::var_os("SIMULATION_DENSE").is_some());
 
 fn densely(odds: u8) -> u8 {
     match odds {

@@ -37,7 +37,7 @@ use tracing::Level;
 use crate::{
     campaign::{Ceiling, in_parallel},
     enumerator::ALPHABETS,
-    generator::{AGENT_SEEDS, LONE_SEEDS, PARTIAL_SEEDS},
+    generator::{AGENT_SEEDS, IS_DENSE, LONE_SEEDS, PARTIAL_SEEDS},
     setup::{Given, Safeguard},
     trace::{Step, Trace},
     verdict::{Branch, Property},
@@ -46,6 +46,7 @@ use crate::{
 
 const DEFAULT_SEEDS: Range<u64> = 0..1200;
 const SEEDED: Ceiling = Ceiling { expiring: 8, inconvenient: 1 };
+const DENSE: Ceiling = Ceiling { expiring: 40, inconvenient: 1 };
 const ENUMERATED: Ceiling = Ceiling { expiring: 4, inconvenient: 1 };
 
 fn seeds() -> Option<Range<u64>> {
@@ -82,8 +83,10 @@ fn a_lone_writer_is_never_overruled() {
 fn check_seeds(default: Range<u64>, must_reach: fn(Branch) -> bool) {
     let seeds = seeds().unwrap_or(default.clone());
     let verbose = seeds.end - seeds.start == 1;
-    let reached =
-        campaign::check("seeds", seeds.clone(), SEEDED, |seed| generator::run(seed, None, verbose));
+    let ceiling = if *IS_DENSE { DENSE } else { SEEDED };
+    let reached = campaign::check("seeds", seeds.clone(), ceiling, |seed| {
+        generator::run(seed, None, verbose)
+    });
     let missed = Branch::ALL.iter().filter(|it| must_reach(**it) && !reached.contains(it));
     let missed: Vec<_> = missed.filter(|_| seeds == default).collect();
     assert!(missed.is_empty(), "no run reached {missed:?}");

@@ -208,7 +208,8 @@ impl Judge {
         self.reached.insert(Branch::GapUnlinked);
     }
 
-    pub fn renamed_gap(&mut self, service: &Service, at: usize, from: &str, to: &str) {
+    pub fn renamed_gap(&mut self, scene: Scene<'_>, at: usize, from: &str, to: &str) {
+        let service = scene.service;
         let moved = self.records[at].gap_moves.remove(from);
         // After any other act on it, there may have been no gap to move.
         let is_sure = self.records[at].touched.get(from) <= moved.as_ref().map(|(_, act)| act);
@@ -218,6 +219,12 @@ impl Judge {
             service.states(&source, 0).flatten().flat_map(Text::lines).copied().collect();
         let text = Text::of(&Vec::from_iter(lines));
         self.renamed(at, from, to, &text, None);
+        // A reset may have taken its content before the rename, as well as after.
+        if let Some(Change { by: Author::Reset, old: Some(lost), .. }) =
+            service.changes_of(&source, 0).last()
+        {
+            self.oracle.destroyed(scene, lost);
+        }
         self.records[at].gap_moves.insert(to.into(), (source, if is_sure { self.acts } else { 0 }));
     }
 

@@ -93,8 +93,8 @@ struct Record {
     vacated: BTreeSet<String>,
     /// Those of them that have had another file since, and so cannot be given back to the first.
     refilled: BTreeSet<String>,
-    /// Those whose files went to a name that is not sent, with the last such act.
-    withheld: BTreeMap<String, u64>,
+    /// The last act that removed each line at a path, or took it from there to a name that is not sent.
+    withheld: BTreeMap<(String, LineId), u64>,
     /// For each file that was renamed unfetched, by its new path: its first one, and the act.
     gap_moves: BTreeMap<String, (String, u64)>,
     /// Where its user's file has lost a conflict.
@@ -155,8 +155,8 @@ impl Judge {
         if let Author::Mount(at) = by {
             let record = &mut self.records[at];
             record.refilled.extend(record.vacated.get(path).filter(|_| old.is_none()).cloned());
-
             self.touch(at, path);
+            self.withhold(at, path, only_in(old, new));
         }
     }
 
@@ -183,7 +183,7 @@ impl Judge {
         self.touch(at, from);
         self.touch(at, to);
         if self.may_stay_local(to, text) || self.records[at].cover.excludes(to) {
-            self.records[at].withheld.insert(from.into(), self.acts);
+            self.withhold(at, from, text.lines().iter().copied());
         }
     }
 
@@ -377,6 +377,10 @@ impl Judge {
         record.applied.clear();
         record.unheard.clear();
         self.shaken = true;
+    }
+
+    fn withhold(&mut self, at: usize, path: &str, lines: impl Iterator<Item = LineId>) {
+        self.records[at].withheld.extend(lines.map(|line| ((path.into(), line), self.acts)));
     }
 
     fn touch(&mut self, at: usize, path: &str) {

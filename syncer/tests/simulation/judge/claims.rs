@@ -152,8 +152,8 @@ impl Judge {
                 || (is_in_conflict && asked.goal != Goal::Flush { strict: true })
                 || named.contains(&path.as_str())
                 || mount.covered.cover.excludes(path)
-                // That was a delete, and a file that has come back since is a later save.
-                || self.records[at].withheld.get(path) > Some(&asked.acts)
+                // Its user has taken it away since, and its return is a later save.
+                || self.records[at].withheld.get(&(path.clone(), *line)) > Some(&asked.acts)
                 || files.text(path).is_some_and(|text| self.may_stay_local(path, text));
             if !is_left_out {
                 let is_changed = self.records[at].touched.get(path) > Some(&asked.acts);

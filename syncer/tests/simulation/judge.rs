@@ -208,23 +208,22 @@ impl Judge {
         self.reached.insert(Branch::GapUnlinked);
     }
 
-    pub fn renamed_gap(&mut self, scene: Scene<'_>, at: usize, from: &str, to: &str) {
-        let service = scene.service;
+    pub fn renamed_gap(&mut self, service: &Service, at: usize, from: &str, to: &str) {
         let moved = self.records[at].gap_moves.remove(from);
         // After any other act on it, there may have been no gap to move.
         let is_sure = self.records[at].touched.get(from) <= moved.as_ref().map(|(_, act)| act);
         let source = moved.map_or_else(|| from.to_owned(), |(source, _)| source);
         // The user has not seen which version it is.
-        let lines: BTreeSet<_> =
+        let mut lines: BTreeSet<_> =
             service.states(&source, 0).flatten().flat_map(Text::lines).copied().collect();
+        // What a reset has taken from it may still come, in a reply, but is not owed at its new name.
+        let reset = service.changes_of(&source, 0).last().filter(|it| it.by == Author::Reset);
+        for line in reset.into_iter().flat_map(|it| only_in(it.old.as_ref(), it.new.as_ref())) {
+            lines.remove(&line);
+            self.oracle.allow(Author::Mount(at), to, line);
+        }
         let text = Text::of(&Vec::from_iter(lines));
         self.renamed(at, from, to, &text, None);
-        // A reset may have taken its content before the rename, as well as after.
-        if let Some(Change { by: Author::Reset, old: Some(lost), .. }) =
-            service.changes_of(&source, 0).last()
-        {
-            self.oracle.destroyed(scene, lost);
-        }
         self.records[at].gap_moves.insert(to.into(), (source, if is_sure { self.acts } else { 0 }));
     }
 

@@ -93,6 +93,11 @@ impl Oracle {
         }
     }
 
+    /// A user has let the line come to this path. It is owed where it was.
+    pub fn allow(&mut self, by: Author, path: &str, line: LineId) {
+        self.lines[line].give(by, path, false);
+    }
+
     /// A reset, a wipe or a power cut has destroyed `text`. What no file has now was beyond any mount's help.
     /// A running cache does not count, nor a file whose read was refused: each is dropped on the service's word.
     /// Nor does a stored file from which a user has removed the line.

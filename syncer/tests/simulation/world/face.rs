@@ -270,7 +270,7 @@ impl World {
             // A call that never returned may have moved only some of a directory's gaps.
             self.judge.shaken |= gaps.len() > 1 && self.mounts[at].files.borrow().faults.has_died();
             for gap in gaps {
-                self.judge.renamed_gap(scene!(self), at, &gap, &paths::moved(&gap, from, to));
+                self.judge.renamed_gap(&self.service, at, &gap, &paths::moved(&gap, from, to));
             }
         }
         self.tell(at, |_| {})

@@ -46,8 +46,9 @@ impl Line {
     }
 
     fn remove(&mut self, by: Author, path: &str) {
-        // A user who has not heard of a rename removes it under its old name.
-        if self.homes.remove(path).is_none() {
+        // A user who has not heard of a rename removes it under its old name. One who has not heard of
+        // its removal there takes nothing from a copy.
+        if !self.is_removed_at(path) && self.homes.remove(path).is_none() {
             self.homes.clear();
         }
         self.removed.push((by, path.into()));
@@ -126,7 +127,7 @@ impl Oracle {
                 && !is_stored
                 && !left.iter().any(|path| is_private(path))
             {
-                // A renamed gap has nothing left to fetch, so the line is owed under the old name that a disk has.
+                // Nothing can fill its homes, as a renamed gap would have. So it is owed where a disk has it.
                 *homes = left.iter().map(|path| (path.to_string(), by)).collect();
             }
         }

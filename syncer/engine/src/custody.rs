@@ -57,7 +57,7 @@ pub enum Waiver {
     Evicted,
     /// The service no longer lets them be read.
     Denied,
-    /// A user has removed or overwritten a file that was never fetched, and whose hash is not known.
+    /// The service has named them with no hash, and a user has removed or overwritten them unread.
     Unread,
     /// They are a clone's copy of a file under a name that a newer one has taken over.
     Superseded,

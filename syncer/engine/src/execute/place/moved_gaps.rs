@@ -78,7 +78,12 @@ impl Engine {
                 self.paths.saw_away(to);
                 Ok(self.disk.read(to.as_str())?.content.hash == Hash::of(bytes))
             }
-            created => created.map(|_| true),
+            created => {
+                created?;
+                // A peer may have brought the same lines to this name.
+                self.paths.chosen(to);
+                Ok(true)
+            }
         }
     }
 

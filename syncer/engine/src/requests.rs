@@ -228,12 +228,21 @@ impl Engine {
             }
             // Where a file has changed on the service with no event, ours may turn out to be the only copy.
             Goal::Flush { .. } => {
-                let mut open = self.agenda.open(Way::In).iter();
-                open.all(|(path, since)| *since > mark || !self.paths.sight(path).unannounced)
+                let has_feed = self.service.vantage().following;
+                let is_in_doubt = |path| {
+                    let row = self.paths.row(path);
+                    let is_unsure = row.unconfirmed && row.base.is_some() && !has_feed;
+                    is_unsure || self.paths.sight(path).unannounced
+                };
+                self.agenda
+                    .open(Way::In)
+                    .iter()
+                    .all(|(path, since)| *since > mark || !is_in_doubt(path))
             }
             Goal::Drain => true,
         };
-        if !fetched || !self.agenda.is_clear(Way::Out, mark) || self.service.awaits_first_cursor() {
+        let is_sent = self.scanner.has_tried(mark) && self.agenda.is_clear(Way::Out, mark);
+        if !fetched || !is_sent || self.service.awaits_first_cursor() {
             return false;
         }
         // A displaced file may hold a save, which then has to be sent too.

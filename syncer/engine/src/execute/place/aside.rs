@@ -3,7 +3,7 @@
 //! One that has the bytes that were planned for goes to the store, and `custody` then unlinks it; any other
 //! becomes a conflict copy. Its name says which bytes those are, so a crash loses nothing:
 //! `<path>.<old bytes>.<new bytes>.<random>`, the first three as hashes. The last part begins with `q` if
-//! they are to be pinned.
+//! they are to be pinned. A short path is spelt as `=` and base64, since its row may go while the file has a writer.
 
 use std::{
     io,
@@ -11,6 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use relayfile_state::{
     Hash, RelPath,
     row::{Revision, Stamp},
@@ -26,6 +27,8 @@ use crate::{
 
 /// For an open that had found the old file just before it moved.
 pub const GRACE: Duration = Duration::from_millis(200);
+/// With such a path, a label still fits the 143 bytes that an encrypted file system allows.
+const LONGEST_SPELT_PATH: usize = 49;
 
 /// What becomes of a displaced file that has the bytes that were planned for.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -65,6 +68,14 @@ impl<'a> Label<'a> {
         let [path, old, new, random] = name.split('.').collect::<Vec<_>>()[..] else { return None };
         Some(Self { path, old, new, pinned: random.starts_with('q') })
     }
+
+    /// The file's own path, if that was short enough to be spelt out.
+    pub fn origin(&self) -> Option<RelPath> {
+        let text =
+            String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(self.path.strip_prefix('=')?).ok()?)
+                .ok()?;
+        RelPath::new(&text).ok().filter(|path| !path.is_root())
+    }
 }
 
 /// A place aside for the file at `path`, where the engine finds it after a restore or a crash. If it still
@@ -85,8 +96,11 @@ pub fn name_aside(
 }
 
 fn label(path: &RelPath, [old, new]: [Option<Hash>; 2], pinned: bool, random: u32) -> String {
-    let [path, old, new] = [Some(Hash::of(path.as_str())), old, new]
-        .map(|hash| hash.map(|hash| hash.short()).unwrap_or_default());
+    let path = match path.as_str() {
+        long if long.len() > LONGEST_SPELT_PATH => Hash::of(long).short(),
+        short => format!("={}", BASE64_URL_SAFE_NO_PAD.encode(short)),
+    };
+    let [old, new] = [old, new].map(|hash| hash.map(|hash| hash.short()).unwrap_or_default());
     format!("{TEMPORARY_DIR}/{path}.{old}.{new}.{}{random:x}", if pinned { "q" } else { "" })
 }
 
@@ -230,5 +244,21 @@ impl SetAside {
             Unlinked::Waived(waiver) => Fate::Gone(Some(waiver)),
             Unlinked::InUse | Unlinked::Changed | Unlinked::NotKept => Fate::Stays,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_is_short_enough_for_any_file_system_and_spells_a_path_that_fits() {
+        for length in 1..200 {
+            let path = RelPath::new(&"a.".repeat(100)[..length]).unwrap();
+            let file = label(&path, [Some(Hash::of("old")), Some(Hash::of("new"))], true, u32::MAX);
+            assert!(file.len() - TEMPORARY_DIR.len() - 1 <= 143, "{file}");
+            let origin = Label::of(&file).unwrap().origin();
+            assert_eq!(origin, (length <= LONGEST_SPELT_PATH).then_some(path));
+        }
     }
 }

@@ -147,8 +147,8 @@ impl Engine {
             .collect();
         for file in files {
             let Some(label) = Label::of(&file) else { continue };
-            let path = match origins.get(label.path) {
-                Some(path) => path.clone(),
+            let path = match label.origin().or_else(|| origins.get(label.path).cloned()) {
+                Some(path) => path,
                 None if self.scanner.has_scanned() => {
                     RelPath::new(UNKNOWN_ORIGIN).unwrap_or_default()
                 }

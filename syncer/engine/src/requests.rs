@@ -350,7 +350,7 @@ impl Engine {
     /// Has every file looked at, whatever the service does. Returns a mark for [`Engine::has_scanned`].
     pub fn request_scan(&mut self) -> u64 {
         self.scanning().end_rests();
-        self.scanner.request_all(&mut self.clock)
+        self.scanner.request_for_history(&mut self.clock)
     }
 
     /// Nothing, while that scan is under way.

@@ -62,6 +62,8 @@ pub struct Scanner {
     keys: BTreeMap<RelPath, Option<Stamp>>,
     /// A scan that was asked for by this tick is a flush's, and takes temporaries too.
     flush_mark: Tick,
+    /// A reading that began before this tick, and is out of date, will not do for the history's last scan.
+    history_mark: Tick,
     /// Set until a whole scan has judged every file on disk.
     suspicion: Option<Suspicion>,
     /// Trees to scan, oldest request first.
@@ -150,6 +152,7 @@ impl Scanner {
             fresh: BTreeSet::new(),
             keys: BTreeMap::new(),
             flush_mark: 0,
+            history_mark: 0,
             resting: BTreeMap::new(),
             open_files: BTreeSet::new(),
             half_made: BTreeSet::new(),
@@ -246,6 +249,12 @@ impl Scanner {
     pub fn request_all(&mut self, clock: &mut Clock) -> Tick {
         self.flush_mark = self.request_whole(clock);
         self.flush_mark
+    }
+
+    /// The same, for a history that must show the files as they are now.
+    pub fn request_for_history(&mut self, clock: &mut Clock) -> Tick {
+        self.history_mark = self.request_all(clock);
+        self.history_mark
     }
 }
 

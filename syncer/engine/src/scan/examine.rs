@@ -126,7 +126,10 @@ impl Scanning<'_> {
         Poll::Ready(
             match std::task::ready!(self.chores.read(self.disk, self.clock, path.as_str(), stamp)) {
                 // A large log that never rests is sent as it was read, but is never taken to be in sync.
-                Ok(read) if read.outdated && is_stored(&read) => {
+                Ok(read)
+                    if read.outdated
+                        && (is_stored(&read) || read.began < self.scanner.history_mark) =>
+                {
                     self.chores.read_again(self.clock, path.as_str(), stamp);
                     return Poll::Pending;
                 }

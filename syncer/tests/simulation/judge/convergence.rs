@@ -22,7 +22,9 @@ impl Judge {
             // With no hash, only a read can show it that.
             let is_hidden =
                 self.setup.is(Given::Hashless) && scene.mounts[at].refused.contains(&path);
-            if files.text(&path) == scene.service.text(&path) && !is_hidden {
+            // Nor does it find out what became of its user's work on a path that is now excluded.
+            let is_unfollowed = record.cover.excludes(&path) && record.touched.contains_key(&path);
+            if files.text(&path) == scene.service.text(&path) && !is_hidden && !is_unfollowed {
                 let inode = files.text(&path).and(files.inode(&path));
                 record.touched.remove(&path);
                 record.vacated.remove(&path);

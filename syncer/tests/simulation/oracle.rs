@@ -204,6 +204,11 @@ impl Oracle {
         }
     }
 
+    /// The line has left the path on the service once more, so what a mount does next may be about that.
+    pub fn left_again(&mut self, path: &str, line: LineId) {
+        self.doubted.retain(|(_, other, doubted, _)| other != path || *doubted != line);
+    }
+
     /// For when all has settled. `stays_local` picks the files that their users chose not to send.
     pub fn check_end(
         &self,

@@ -108,6 +108,8 @@ impl Judge {
 
                 self.count_branches(at, change);
             }
+            only_in(change.old.as_ref(), change.new.as_ref())
+                .for_each(|line| self.oracle.left_again(&change.path, line));
             self.records.iter_mut().for_each(|it| drop(it.forgotten.remove(&change.path)));
             only_in(change.new.as_ref(), None).for_each(|line| self.lines[line].was_stored = true);
             self.service_was_empty |= scene.service.files().next().is_none();

@@ -279,7 +279,8 @@ impl Paths {
                     sight.unannounced |= !same_bytes(row.remote.content(), row.base);
                     were_listed |= expected.is(&row.remote) && expected.is_listed();
                     if expected.is(&row.remote) && !expected.is_listed() {
-                        (row.unconfirmed, sight.rechecked, sight.seen) = (true, true, now);
+                        (row.unconfirmed, sight.rechecked) = (true, true);
+                        (sight.seen, sight.ahead) = (now, now);
                     }
                     // The event of a lazy file may have come before anybody followed the path.
                     row.unvouched |=

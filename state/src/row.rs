@@ -233,7 +233,7 @@ pub struct Sending {
     /// Unanswered writes under the same precondition, any one of which may yet land instead.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub earlier: Vec<Option<Content>>,
-    /// Set in a stored row, if an event up to the stored cursor has shown one of them landing.
+    /// Set in a stored row, if an event or the reply to a commit has shown one of them landing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub landing: Option<Landing>,
     /// The id of the fork whose commit would apply it, if it is part of a publication.
